@@ -1,0 +1,1 @@
+"""GRPO with Megatron-Core training and vLLM sampling on the same GPUs."""

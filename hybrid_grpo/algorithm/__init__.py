@@ -1,0 +1,1 @@
+"""Advantages, objectives and batch arithmetic, as pure functions."""

@@ -1,0 +1,1 @@
+"""Files and hub datasets, turned into prompts."""

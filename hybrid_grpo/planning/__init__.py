@@ -1,0 +1,1 @@
+"""The choice of layout and of memory sizes."""

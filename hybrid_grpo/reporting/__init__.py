@@ -1,0 +1,1 @@
+"""The progress bar and the files of a run's folder."""

@@ -1,0 +1,1 @@
+"""Layouts, the plan between two of them, and its executor."""

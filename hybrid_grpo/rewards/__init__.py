@@ -1,0 +1,1 @@
+"""Built-in rewards, plugins and the scorer that calls them."""

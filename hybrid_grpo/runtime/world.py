@@ -1,0 +1,77 @@
+"""This process among the ranks of a job: its device, and small exchanges with the others."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from hybrid_grpo.runtime.errors import UserError
+
+# A rank that has finished sampling waits in a collective for the slowest one.
+COLLECTIVE_TIMEOUT = timedelta(hours=2)
+
+
+def gpu_count() -> int:
+    """Asks NVML, so it starts no CUDA context."""
+    return torch.cuda.device_count()
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int
+    size: int
+    local_size: int  # ranks on this node
+    device: torch.device
+    control: dist.ProcessGroup  # gloo: Python objects never pass through a GPU
+
+    @classmethod
+    def join(cls, init_method: str = "env://") -> "World":
+        """Start the process groups from torchrun's variables."""
+        rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        device = torch.device("cpu")
+        if gpu_count():
+            # More ranks than GPUs is refused by the checks that follow, which need the ranks to have met.
+            device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % gpu_count())
+            torch.cuda.set_device(device)
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, init_method, COLLECTIVE_TIMEOUT, world_size=size, rank=rank)
+        control = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
+        return cls(rank, size, int(os.environ.get("LOCAL_WORLD_SIZE", size)), device, control)
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def gather[T](self, value: T) -> list[T]:
+        """Every rank's value, on every rank, in rank order."""
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self.control)
+        return values
+
+    def barrier(self) -> None:
+        dist.barrier(group=self.control)
+
+    @contextmanager
+    def agreeing(self) -> Iterator[None]:
+        """If the block raises a UserError on any rank, raise the first such on all. The block runs no collective."""
+        message = None
+        try:
+            yield
+        except UserError as error:
+            message = str(error)
+        messages = [found for found in self.gather(message) if found is not None]
+        if messages:
+            raise AgreedError(messages[0])
+
+    def leave(self) -> None:
+        if dist.is_initialized():  # vLLM's shutdown destroys the groups itself
+            dist.destroy_process_group()
+
+
+class AgreedError(UserError):
+    """A UserError that every rank raises, so that only one need show it."""
