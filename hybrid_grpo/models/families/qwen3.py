@@ -1,0 +1,10 @@
+"""Dense Qwen3."""
+
+from hybrid_grpo.models.architecture import Dimensions, TensorSpec
+from hybrid_grpo.models.decoder import decoder_tensors
+
+REQUIRED = {"hidden_act": "silu", "attention_bias": False}
+
+
+def tensors(dims: Dimensions) -> list[TensorSpec]:
+    return decoder_tensors(dims, qk_norm=True)

@@ -1,0 +1,96 @@
+"""A layout says which rank holds which slice of each checkpoint tensor, and where in which local tensor."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from math import prod
+
+import torch
+
+type Shape = tuple[int, ...]
+
+EVERY_RANK = -1  # the holder of what any rank can read: files
+
+
+class LayoutError(Exception):
+    """Two layouts, or a layout and its tensors, don't describe the same model."""
+
+
+@dataclass(frozen=True, slots=True)
+class Box:
+    """A rectangular part of a tensor."""
+
+    start: Shape
+    size: Shape
+
+    @classmethod
+    def whole(cls, shape: Shape) -> "Box":
+        return cls((0,) * len(shape), shape)
+
+    @property
+    def numel(self) -> int:
+        return prod(self.size)
+
+    @property
+    def index(self) -> tuple[slice, ...]:
+        return tuple(slice(start, start + size) for start, size in zip(self.start, self.size, strict=True))
+
+    def along(self, dim: int, offset: int, size: int) -> "Box":
+        """The part that starts `offset` into this box on one dimension."""
+        return Box(
+            (*self.start[:dim], self.start[dim] + offset, *self.start[dim + 1 :]),
+            (*self.size[:dim], size, *self.size[dim + 1 :]),
+        )
+
+    def overlap(self, other: "Box") -> "Box | None":
+        start, size = [], []
+        for a, a_size, b, b_size in zip(self.start, self.size, other.start, other.size, strict=True):
+            start.append(max(a, b))
+            size.append(min(a + a_size, b + b_size) - max(a, b))
+        return Box(tuple(start), tuple(size)) if min(size) > 0 else None
+
+
+@dataclass(frozen=True, slots=True)
+class Shard:
+    """A box of a checkpoint tensor, held by a rank."""
+
+    rank: int
+    box: Box
+    local_name: str
+    local_start: Shape  # where the box's first element is in the local tensor
+
+    def locate(self, part: Box) -> Box:
+        """Where a part of this shard is in the local tensor."""
+        corners = zip(self.local_start, part.start, self.box.start, strict=True)
+        return Box(tuple(local + start - origin for local, start, origin in corners), part.size)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The shards of one tensor are equal (replicas) or disjoint. Local elements outside every shard are padding."""
+
+    shapes: Mapping[str, Shape]  # by checkpoint name
+    shards: Mapping[str, tuple[Shard, ...]]  # by checkpoint name
+    local_shapes: Mapping[int, Mapping[str, Shape]]  # by rank, then local name
+
+    def only(self, names: Collection[str]) -> "Layout":
+        shapes = {name: self.shapes[name] for name in names}
+        return Layout(shapes, {name: self.shards[name] for name in names}, self.local_shapes)
+
+    def check(self, rank: int, tensors: Mapping[str, torch.Tensor]) -> None:
+        """Raise unless these are exactly the tensors that the layout gives this rank."""
+        expected = self.local_shapes.get(rank, {})
+        found = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+        if difference := describe_difference(expected, found):
+            raise LayoutError(f"rank {rank}'s tensors don't match their layout: {difference}")
+
+
+def describe_difference(expected: Mapping[str, Shape], found: Mapping[str, Shape]) -> str:
+    """The first few names that are missing, unknown or of another shape; empty if there is none."""
+    faults = [f"{name} is missing" for name in expected if name not in found]
+    faults += [f"{name} is unknown" for name in found if name not in expected]
+    faults += [
+        f"{name} has shape {list(found[name])}, not {list(shape)}"
+        for name, shape in expected.items()
+        if found.get(name, shape) != shape
+    ]
+    return "; ".join(faults[:3]) + (f"; and {len(faults) - 3} more" if len(faults) > 3 else "")

@@ -1,0 +1,116 @@
+"""The layouts that a model is held in.
+
+The trainer keeps vLLM's local names, QKV order and vocabulary padding, so `sharded_layout` describes both, and equal
+seats hold equal tensors.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from math import lcm
+
+from hybrid_grpo.models.architecture import EMBEDDING, HEAD, Architecture, Dimensions, Split, TensorSpec
+from hybrid_grpo.resharding.layout import Box, Layout, Shape, Shard
+
+VOCAB_MULTIPLE = 64  # vLLM's, whatever its TP size
+
+
+@dataclass(frozen=True)
+class Seat:
+    """One rank's part of a model."""
+
+    tp_rank: int
+    tp_size: int
+    layers: range
+    separate_head: bool = False  # holds a tied head as a second tensor
+
+
+def padded_vocab(vocab: int, tp_size: int) -> int:
+    multiple = lcm(VOCAB_MULTIPLE, tp_size)
+    return -(-vocab // multiple) * multiple
+
+
+def vocab_rows(vocab: int, tp_rank: int, tp_size: int) -> range:
+    """The token ids on a rank; the rest of its rows, perhaps all, are padding."""
+    rows = padded_vocab(vocab, tp_size) // tp_size
+    return range(tp_rank * rows, min((tp_rank + 1) * rows, vocab))
+
+
+def pipeline_stages(layers: int, stages: int) -> list[range]:
+    """Spare layers go to the earlier stages, since the last one also runs the head."""
+    each, spare = divmod(layers, stages)
+    edges = [stage * each + min(stage, spare) for stage in range(stages + 1)]
+    return [range(edges[stage], edges[stage + 1]) for stage in range(stages)]
+
+
+def trainer_seats(dims: Dimensions, world_size: int, tp_size: int, pp_size: int) -> list[Seat]:
+    """In Megatron's rank order: TP varies fastest, then DP, then PP."""
+    stages = pipeline_stages(dims.layers, pp_size)
+    per_stage = world_size // pp_size
+    return [
+        Seat(rank % tp_size, tp_size, stages[rank // per_stage], pp_size > 1 and rank >= world_size - per_stage)
+        for rank in range(world_size)
+    ]
+
+
+def sampler_seats(dims: Dimensions, world_size: int, tp_size: int, separate_head: bool = False) -> list[Seat]:
+    """In vLLM's rank order: consecutive ranks form a TP group."""
+    return [Seat(rank % tp_size, tp_size, range(dims.layers), separate_head) for rank in range(world_size)]
+
+
+def sharded_layout(architecture: Architecture, seats: Sequence[Seat]) -> Layout:
+    shards: dict[str, list[Shard]] = defaultdict(list)
+    local_shapes: dict[int, dict[str, Shape]] = {}
+    for rank, seat in enumerate(seats):
+        held = local_shapes[rank] = {}
+        for tensor in _seated(architecture, seat):
+            box, rows = _slice(tensor, architecture.dims, seat)
+            first_row = held.get(tensor.fused_name, (0,))[0]
+            held[tensor.fused_name] = (first_row + rows, *box.size[1:])
+            if box.numel:
+                shards[tensor.name].append(Shard(rank, box, tensor.fused_name, (first_row, *[0] * (len(box.size) - 1))))
+    return Layout(checkpoint_shapes(architecture), {name: tuple(found) for name, found in shards.items()}, local_shapes)
+
+
+def whole_layout(shapes: Mapping[str, Shape], holders: Mapping[int, Iterable[str]]) -> Layout:
+    """Whole tensors under their checkpoint names: a transformers model, or files."""
+    local_shapes = {rank: {name: shapes[name] for name in names} for rank, names in holders.items()}
+    shards: dict[str, tuple[Shard, ...]] = defaultdict(tuple)
+    for rank, held in local_shapes.items():
+        for name, shape in held.items():
+            shards[name] += (Shard(rank, Box.whole(shape), name, (0,) * len(shape)),)
+    return Layout({name: shapes[name] for name in shards}, dict(shards), local_shapes)
+
+
+def checkpoint_shapes(architecture: Architecture) -> dict[str, Shape]:
+    return {tensor.name: tensor.shape for tensor in architecture.tensors}
+
+
+def _seated(architecture: Architecture, seat: Seat) -> Iterator[TensorSpec]:
+    for tensor in architecture.tensors:
+        if tensor.layer in seat.layers:
+            yield tensor
+        if tensor.name == EMBEDDING and architecture.dims.tied and seat.separate_head:
+            yield replace(tensor, fused_name=HEAD)
+
+
+def _slice(tensor: TensorSpec, dims: Dimensions, seat: Seat) -> tuple[Box, int]:
+    """A seat's box of a tensor, and the local rows that it takes, padding included."""
+    box, rank, ranks = Box.whole(tensor.shape), seat.tp_rank, seat.tp_size
+    match tensor.split:
+        case Split.VOCAB:
+            ids = vocab_rows(dims.vocab, rank, ranks)
+            return box.along(0, ids.start, len(ids)), padded_vocab(dims.vocab, ranks) // ranks
+        case Split.ROWS:
+            box = _share(box, 0, rank, ranks)
+        case Split.COLUMNS:
+            box = _share(box, 1, rank, ranks)
+        case Split.KV_HEADS:
+            parts = min(ranks, dims.kv_heads)
+            box = _share(box, 0, rank * parts // ranks, parts)
+    return box, box.size[0]
+
+
+def _share(box: Box, dim: int, part: int, parts: int) -> Box:
+    size = box.size[dim] // parts
+    return box.along(dim, part * size, size)

@@ -1,0 +1,20 @@
+"""A model's weights as one rank sees them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+from hybrid_grpo.resharding.layout import Layout
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Where the trainer and the samplers meet. The tensors are the live ones, by local name, not copies."""
+
+    layout: Layout
+    rank: int
+    tensors: Mapping[str, torch.Tensor]
+
+    def __post_init__(self) -> None:
+        self.layout.check(self.rank, self.tensors)

@@ -1,0 +1,65 @@
+"""What the trainer needs from a sampling engine."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from hybrid_grpo.resharding.weights import Weights
+from hybrid_grpo.runtime.records import FinishReason
+
+
+@dataclass(frozen=True)
+class SamplingOptions:
+    max_tokens: int
+    temperature: float
+    top_p: float  # 1 is off
+    top_k: int  # 0 is off
+    stop_ids: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Request:
+    id: int  # unique among the requests in flight
+    prompt_ids: tuple[int, ...]
+    seed: int
+    options: SamplingOptions
+
+
+@dataclass(frozen=True)
+class Response:
+    request_id: int
+    ids: tuple[int, ...]  # with the stop token
+    logprobs: tuple[float, ...]  # at the request's temperature, over the whole vocabulary whatever top_p and top_k are
+    finish_reason: FinishReason
+
+
+@dataclass(frozen=True)
+class Replica:
+    """The ranks that run one copy of a sampler together."""
+
+    index: int
+    count: int
+    is_leader: bool  # one rank of each replica runs the rewards
+
+    @classmethod
+    def of(cls, rank: int, world_size: int, tp_size: int) -> "Replica":
+        return cls(rank // tp_size, world_size // tp_size, rank % tp_size == 0)
+
+
+class Sampler(Protocol):
+    """The ranks of a replica each run a scheduler, so they must make the same calls in the same order."""
+
+    replica: Replica
+    weights: Weights
+    policy_version: int
+
+    def submit(self, requests: Sequence[Request]) -> None: ...
+
+    def step(self) -> list[Response]:
+        """Run the engine once, and return the requests that finished."""
+
+    def weights_changed(self, policy_version: int) -> None:
+        """Call after writing into `weights`, with nothing in flight: forgets all that the old weights computed."""
+
+    def close(self) -> None:
+        """May destroy the process groups, so it comes last."""

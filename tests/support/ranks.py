@@ -1,0 +1,56 @@
+"""Real ranks for tests, started by the product's launcher from a server that has done the slow imports once."""
+
+import multiprocessing
+import os
+import pickle
+import sys
+import traceback
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from hybrid_grpo.runtime.ranks import Node, start_ranks
+
+SERVER = multiprocessing.get_context("forkserver")
+SERVER.set_forkserver_preload(["tests.support.preload"] if find_spec("tests.support.preload") else [])
+
+
+def in_fresh_process(function, *args):
+    """Return function(*args), called in a process that has computed nothing. `function` is module-level."""
+    with TemporaryDirectory() as scratch:
+        outcome = Path(scratch) / "outcome"
+        process = SERVER.Process(target=_call, args=(outcome, dict(os.environ), function, args))
+        process.start()
+        try:
+            process.join()
+        finally:
+            process.kill()
+        assert outcome.exists(), f"the process ended with status {process.exitcode}"
+        failure, value = pickle.loads(outcome.read_bytes())
+    assert failure is None, failure
+    return value
+
+
+def run_ranks(count, function, *args):
+    """Call function(world, *args) on `count` ranks, and return what each returned. `function` is module-level."""
+    return in_fresh_process(_launch, count, function, args)
+
+
+def _call(outcome, environment, function, args):
+    os.environ.update(environment)
+    try:
+        result = None, function(*args)
+    except Exception:
+        result = traceback.format_exc(), None
+    outcome.write_bytes(pickle.dumps(result))
+    sys.stdout.flush()
+
+
+def _launch(count, function, args):
+    with TemporaryDirectory() as scratch:
+        start_ranks(Node(count), _keep_result, Path(scratch), function, args)
+        return [pickle.loads((Path(scratch) / str(rank)).read_bytes()) for rank in range(count)]
+
+
+def _keep_result(world, scratch, function, args):
+    (scratch / str(world.rank)).write_bytes(pickle.dumps(function(world, *args)))
