@@ -16,6 +16,7 @@ class Prompt:
     columns: Mapping[str, Any]  # the whole row, for rewards
     text: str
     ids: tuple[int, ...]
+    where: str = ""  # for messages about the row, such as "train.jsonl, line 3"
 
 
 @dataclass(frozen=True)

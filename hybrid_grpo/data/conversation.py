@@ -1,0 +1,86 @@
+"""From a row's columns to the messages that the model is shown."""
+
+from typing import Any
+
+from hybrid_grpo.data.row import Row
+from hybrid_grpo.runtime.errors import UserError
+
+type Message = dict[str, Any]
+
+# In order of precedence. Chat datasets often keep the bare question beside the conversation made from it,
+# so only two columns of one tier are ambiguous.
+_PROMPT_TIERS = (("messages",), ("prompt",), ("question", "problem", "query", "instruction"))
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+def conversation(row: Row, system: str | None) -> tuple[Message, ...]:
+    messages = _messages(row, _prompt_column(row))
+    while messages and messages[-1]["role"] == "assistant":
+        messages.pop()
+    if not any(message["role"] == "user" and message["content"].strip() for message in messages):
+        raise UserError(f"{row.where}: the prompt has no user turn with text in it. Add one, or remove the row.")
+    if own := _filled(row, "system", "system_prompt"):
+        system = _text(row, own[0])
+    if system is not None and not any(message["role"] == "system" for message in messages):
+        messages.insert(0, {"role": "system", "content": system})
+    return tuple(messages)
+
+
+def _filled(row: Row, *names: str) -> list[str]:
+    """The row's columns that have one of these names, in any case, and a value."""
+    return [name for name, value in row.columns.items() if name.strip().lower() in names and not _is_blank(value)]
+
+
+def _is_blank(value: Any) -> bool:
+    return value is None or value == "" or value != value  # pandas writes NaN for an empty cell
+
+
+def _prompt_column(row: Row) -> str:
+    for tier in _PROMPT_TIERS:
+        if found := _filled(row, *tier):
+            break
+    if len(found) == 1:
+        return found[0]
+    columns = f"Columns found: {', '.join(row.columns) or 'none'}."
+    if found:
+        raise UserError(
+            f"{row.where}: {' and '.join(found)} could each be the prompt. {columns} Rename the right one to prompt."
+        )
+    known = ", ".join(name for tier in _PROMPT_TIERS for name in tier)
+    raise UserError(f"{row.where}: the prompt is missing or empty. {columns} Put it in one of: {known}.")
+
+
+def _messages(row: Row, column: str) -> list[Message]:
+    value, kind = row.columns[column], column.strip().lower()
+    if isinstance(value, list):
+        return [_message(row, column, turn) for turn in value]
+    if kind == "messages":
+        raise UserError(f"{row.where}: {column} must be a list of turns, not {value!r:.60}. For text, use prompt.")
+    parts = [column, *_filled(row, "input")] if kind == "instruction" else [column]
+    return [{"role": "user", "content": "\n".join(_text(row, part) for part in parts)}]
+
+
+def _text(row: Row, column: str) -> str:
+    value = row.columns[column]
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        raise UserError(f"{row.where}: {column} must be text, not {value!r:.60}. Write it as a string.")
+    return str(value)
+
+
+def _message(row: Row, column: str, turn: Any) -> Message:
+    # Templates skip a role that they don't know, and print a list of content parts as Python code.
+    if isinstance(turn, dict) and turn.get("role") in _ROLES:
+        content = "" if turn.get("content") is None and turn.get("tool_calls") else turn.get("content")
+        if isinstance(content, list) and all(_is_text_part(part) for part in content):
+            content = "".join(part["text"] for part in content)
+        if isinstance(content, str):
+            # Arrow gives every turn the keys of all turns, and templates test whether a key is there.
+            return {key: value for key, value in turn.items() if value is not None} | {"content": content}
+    raise UserError(
+        f"{row.where}: {column} has the turn {turn!r:.80}. "
+        f'Write each turn as {{"role": ..., "content": "text"}}, with a role among {", ".join(_ROLES)}.'
+    )
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, dict) and isinstance(part.get("text"), str)
