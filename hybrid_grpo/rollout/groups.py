@@ -1,0 +1,60 @@
+"""A step's prompts, turned into groups of completions."""
+
+from collections.abc import Sequence
+from itertools import batched, product
+
+from transformers import PreTrainedTokenizerBase
+
+from hybrid_grpo.rollout.sampler import Request, Response, Sampler, SamplingOptions
+from hybrid_grpo.runtime.records import Completion, Group, Prompt
+from hybrid_grpo.runtime.seeds import derive_seed
+
+
+def sample_groups(
+    sampler: Sampler,
+    prompts: Sequence[tuple[int, Prompt]],
+    *,
+    num_generations: int,
+    options: SamplingOptions,
+    seed: int,
+    tokenizer: PreTrainedTokenizerBase,
+) -> list[Group]:
+    """This replica's groups on its leader, and none on its other ranks.
+
+    `prompts` is the whole step's (group id, prompt) list, the same on every rank. Shares are consecutive, so the ranks'
+    results, joined in rank order, are in the order of `prompts`.
+    """
+    replica = sampler.replica
+    share = prompts[len(prompts) * replica.index // replica.count : len(prompts) * (replica.index + 1) // replica.count]
+    requests = [
+        Request(number, prompt.ids, derive_seed(seed, group, index), options)
+        for number, ((group, prompt), index) in enumerate(product(share, range(num_generations)))
+    ]
+    responses = complete(sampler, requests)
+    if not replica.is_leader:
+        return []
+    completions = (
+        Completion(
+            response.ids,
+            response.logprobs,
+            response.finish_reason,
+            # Ids that the tokenizer lacks give no text, and a character that was cut short gives U+FFFD.
+            tokenizer.decode(response.ids, skip_special_tokens=True, clean_up_tokenization_spaces=False),
+            sampler.policy_version,
+        )
+        for response in responses
+    )
+    return [
+        Group(group, prompt, members)
+        for (group, prompt), members in zip(share, batched(completions, num_generations), strict=True)
+    ]
+
+
+def complete(sampler: Sampler, requests: Sequence[Request]) -> list[Response]:
+    """Run an idle sampler until all of these have finished, and return their responses in the same order."""
+    sampler.submit(requests)
+    finished: list[Response] = []
+    while len(finished) < len(requests):
+        finished += sampler.step()
+    by_id = {response.request_id: response for response in finished}
+    return [by_id[request.id] for request in requests]
