@@ -1,0 +1,107 @@
+"""The pass over token chunks that yields log-probabilities, entropy, losses and gradients.
+
+A token's gradient needs only its own row of logits, so each chunk is differentiated while it is still in memory.
+Nothing is computed twice: three GEMMs for a trainable head, two for a frozen one.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from hybrid_grpo_kernels.backends import resolve_backend
+from hybrid_grpo_kernels.chunk_torch import TorchChunk
+from hybrid_grpo_kernels.chunk_triton import TritonChunk
+from hybrid_grpo_kernels.head import Head, VocabShard
+from hybrid_grpo_kernels.matmul import add_matmul, matmul
+from hybrid_grpo_kernels.objectives import Objective
+from hybrid_grpo_kernels.partials import Softmax, empty_partials, gather_partials, merge_partials
+
+__all__ = ["Head", "SweepResult", "TokenStats", "VocabShard", "sweep", "token_stats"]
+
+
+class TokenStats(NamedTuple):
+    logprobs: Tensor  # [T] fp32
+    entropy: Tensor  # [T] fp32
+
+
+class SweepResult(NamedTuple):
+    logprobs: Tensor  # [T] fp32
+    entropy: Tensor  # [T] fp32
+    losses: Tensor  # [T] fp32
+    hidden_grad: Tensor  # [T, H] in hidden's dtype; this shard's share, for the caller to sum over the group
+
+
+class Chunk(Protocol):
+    """The logits of some tokens over this rank's real rows, stored however a backend likes."""
+
+    def partials(self) -> Tensor:
+        """[4, tokens], as `partials.py` defines them."""
+
+    def logits_grad(self, log_normalizer: Tensor, logprobs_grad: Tensor) -> Tensor:
+        """[tokens, rows] in hidden's dtype: the gradient of `hidden @ weight.T`. May overwrite the logits."""
+
+
+# (hidden, weight, each target's row of that weight, temperature). A target's row may lie outside the weight.
+_CHUNKS: dict[str, Callable[[Tensor, Tensor, Tensor, float], Chunk]] = {"torch": TorchChunk, "triton": TritonChunk}
+
+
+@torch.no_grad()
+def token_stats(hidden: Tensor, head: Head, targets: Tensor) -> TokenStats:
+    """What `sweep` reports for the same inputs, bit for bit, without gradients."""
+    head.check_inputs(hidden, targets)
+    stats = TokenStats(_per_token(hidden), _per_token(hidden))
+    for rows in head.chunks(len(hidden)):
+        softmax = _forward(hidden[rows], head, targets[rows])[0]
+        stats.logprobs[rows], stats.entropy[rows] = softmax.logprobs, softmax.entropy
+    return stats
+
+
+@torch.no_grad()
+def sweep(hidden: Tensor, head: Head, targets: Tensor, objective: Objective, weight_grad: Tensor | None) -> SweepResult:
+    """Evaluates `objective` and differentiates the sum of its losses.
+
+    The weight's gradient is added to `weight_grad`, an fp32 buffer of the weight's shape; None means a frozen head.
+    Every rank of the shard's group must call this with the same hidden states, targets and objective.
+    """
+    head.check_inputs(hidden, targets, weight_grad)
+    result = SweepResult(_per_token(hidden), _per_token(hidden), _per_token(hidden), hidden.new_zeros(hidden.shape))
+    valid = _shard(head).valid
+
+    # A function, so that one chunk is freed before the next is made.
+    def visit(rows: slice) -> None:
+        softmax, chunk = _forward(hidden[rows], head, targets[rows])
+        result.logprobs[rows], result.entropy[rows] = softmax.logprobs, softmax.entropy
+        result.losses[rows], logprobs_grad = objective(softmax.logprobs, rows)
+        if chunk is None:
+            return
+        logits_grad = chunk.logits_grad(softmax.log_normalizer, logprobs_grad)
+        del chunk
+        result.hidden_grad[rows] = matmul(logits_grad, head.weight[:valid])
+        if weight_grad is not None:
+            add_matmul(weight_grad[:valid], logits_grad.T, hidden[rows])
+
+    for rows in head.chunks(len(hidden)):
+        visit(rows)
+    return result
+
+
+def _forward(hidden: Tensor, head: Head, targets: Tensor) -> tuple[Softmax, Chunk | None]:
+    """A shard that is all padding has no chunk, but still takes part in the exchange."""
+    shard = _shard(head)
+    chunk = None
+    if shard.valid:
+        make_chunk = _CHUNKS[resolve_backend(head.backend, hidden.device)]
+        # Padding is cut off rather than masked, so it may hold anything, NaN included.
+        chunk = make_chunk(hidden, head.weight[: shard.valid], targets.long() - shard.start, float(head.temperature))
+    partials = empty_partials(len(hidden), hidden.device) if chunk is None else chunk.partials()
+    return merge_partials(gather_partials(partials, shard.group)), chunk
+
+
+def _shard(head: Head) -> VocabShard:
+    return head.shard or VocabShard(0, len(head.weight), None)
+
+
+def _per_token(hidden: Tensor) -> Tensor:
+    return hidden.new_empty(len(hidden), dtype=torch.float32)
