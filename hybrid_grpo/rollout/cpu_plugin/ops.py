@@ -1,0 +1,142 @@
+"""Stand-ins for the C++ operators with which vLLM's CPU runner keeps its books.
+
+They rely on the names and argument orders in the private `vllm._cpu_ops`, and on the runner looking them up there at
+each call. A request has a `row` in the batch and a `slot` in the runner's tables: `slots` maps one to the other, and
+`edges` holds where each row's tokens start in the flat batch.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from vllm import _cpu_ops
+
+from hybrid_grpo.rollout.draws import draw
+
+
+def install() -> None:
+    for op in (
+        gather_block_table_cpu,
+        compute_slot_mapping_cpu,
+        prepare_prefill_inputs_cpu,
+        prepare_pos_seq_lens_cpu,
+        combine_sampled_and_draft_tokens_cpu,
+        gumbel_sample_cpu,
+        post_update_cpu,
+    ):
+        if not hasattr(_cpu_ops, op.__name__):
+            raise RuntimeError(f"This vLLM has no {op.__name__}. Install the version that hybrid-grpo pins.")
+        setattr(_cpu_ops, op.__name__, op)
+
+
+def gather_block_table_cpu(table: Tensor, out: Tensor, slots: Tensor, block_counts: Tensor, padded_rows: int) -> None:
+    """Each row's cache blocks. The caller has zeroed `out`."""
+    for row, (slot, count) in enumerate(zip(slots.tolist(), block_counts[slots].tolist(), strict=True)):
+        out[row, :count] = table[slot, :count]
+
+
+def compute_slot_mapping_cpu(
+    table: Tensor, out: Tensor, slots: Tensor, edges: Tensor, positions: Tensor, block: int, enabled: bool, pad: int
+) -> None:
+    """Where in the cache each token's key and value go."""
+    out.fill_(pad)
+    if enabled:
+        owners = slots.repeat_interleave(_widths(slots, edges))
+        places = positions[: len(owners)]
+        out[: len(owners)] = table[owners, places // block].long() * block + places % block
+
+
+def prepare_prefill_inputs_cpu(
+    input_ids: Tensor,
+    lookahead: Tensor,  # read only by speculative decoding
+    slots: Tensor,
+    edges: Tensor,
+    tokens: Tensor,
+    prefill_lengths: Tensor,
+    computed: Tensor,
+) -> None:
+    """The next piece of every unfinished prefill: a prompt, and after a preemption its completion so far."""
+    for slot, start, end in _spans(slots, edges):
+        done = int(computed[slot])
+        if done < prefill_lengths[slot]:
+            input_ids[start:end] = tokens[slot, done : done + end - start]
+
+
+def prepare_pos_seq_lens_cpu(
+    slots: Tensor, edges: Tensor, computed: Tensor, positions: Tensor, lengths: Tensor
+) -> None:
+    """Each token's position, and each row's length after this step."""
+    widths = _widths(slots, edges)
+    shifts = (computed[slots] - edges[: len(slots)]).repeat_interleave(widths)
+    positions[: len(shifts)] = torch.arange(len(shifts)) + shifts
+    lengths[: len(slots)] = computed[slots] + widths
+    lengths[len(slots) :] = 0
+
+
+def combine_sampled_and_draft_tokens_cpu(
+    input_ids: Tensor,
+    slots: Tensor,
+    last_sampled: Tensor,
+    edges: Tensor,
+    lengths: Tensor,
+    prefill_lengths: Tensor,
+    drafts: Tensor,
+    logit_edges: Tensor,
+    logit_count: int,
+    new_tokens: int,
+) -> Tensor:
+    """Feeds each decoding row its last token, and returns the places that need logits."""
+    if logit_count != len(slots) or new_tokens != 1:
+        raise NotImplementedError("vLLM on a CPU samples one token per request and step.")
+    ends = edges[1 : len(slots) + 1].long() - 1
+    decoding = lengths[: len(slots)] > prefill_lengths[slots]
+    input_ids[ends[decoding]] = last_sampled[slots[decoding], 0].to(input_ids.dtype)
+    return ends
+
+
+def gumbel_sample_cpu(
+    logits: Tensor,
+    slots: Tensor,
+    temperatures: Tensor,
+    seeds: Tensor,
+    positions: Tensor,
+    apply_temperature: bool,
+    drafting: bool,
+    float64: bool,
+) -> Tensor:
+    """The transformers sampler's draw, so that on a CPU both samplers give a seed the same tokens."""
+    if apply_temperature or drafting or not temperatures[slots].all():
+        raise NotImplementedError("vLLM on a CPU supports neither drafts nor a temperature of 0.")
+    return draw(logits, seeds[slots].tolist(), positions.tolist())
+
+
+def post_update_cpu(
+    slots: Tensor,
+    computed: Tensor,
+    last_sampled: Tensor,
+    token_counts: Tensor | None,
+    sampled: Tensor,
+    sampled_counts: Tensor,  # 0 for a row in the middle of its prefill
+    rejected_counts: Tensor,  # of drafts, so 0
+    edges: Tensor,
+    tokens: Tensor,
+    total_lengths: Tensor,
+) -> None:
+    """Records what the step computed and sampled."""
+    computed[slots] += _widths(slots, edges)
+    grew = sampled_counts[: len(slots)] > 0
+    grown, new = slots[grew], sampled[grew, 0]
+    last_sampled[grown, 0] = new
+    tokens[grown, total_lengths[grown]] = new.to(tokens.dtype)
+    total_lengths[grown] += 1
+    if token_counts is not None:
+        token_counts[grown, new] += 1
+
+
+def _widths(slots: Tensor, edges: Tensor) -> Tensor:
+    return edges[: len(slots) + 1].diff()
+
+
+def _spans(slots: Tensor, edges: Tensor) -> Iterator[tuple[int, int, int]]:
+    bounds = edges[: len(slots) + 1].tolist()
+    return zip(slots.tolist(), bounds[:-1], bounds[1:], strict=True)

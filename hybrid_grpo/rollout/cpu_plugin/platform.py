@@ -1,0 +1,45 @@
+"""Tells vLLM which worker and attention to use, and refuses what they can't do."""
+
+from typing import TYPE_CHECKING
+
+from vllm.platforms.cpu import CpuPlatform
+from vllm.platforms.interface import CpuArchEnum
+
+if TYPE_CHECKING:  # vllm.config needs the platform that is being loaded here
+    from vllm.config import VllmConfig
+
+
+class PlainCpuPlatform(CpuPlatform):
+    @classmethod
+    def get_cpu_architecture(cls) -> CpuArchEnum:
+        """Each architecture that vLLM knows selects compiled kernels, some of which repack the weights."""
+        return CpuArchEnum.OTHER
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """The wheel's are for CUDA."""
+
+    @classmethod
+    def get_attn_backend_cls(cls, *args: object, **kwargs: object) -> str:
+        return f"{__package__}.attention.PlainBackend"
+
+    @classmethod
+    def check_and_update_config(cls, config: "VllmConfig") -> None:
+        """Replaces the parent's, which tunes the compiled kernels and overwrites LOCAL_WORLD_SIZE and LD_PRELOAD."""
+        model, cache = config.model_config, config.cache_config
+        unsupported = {
+            "compilation": model is not None and not model.enforce_eager,
+            "mixtures of experts": model is not None and model.is_moe,
+            "quantisation": model is not None and (model.quantization is not None or cache.cache_dtype != "auto"),
+            "LoRA": config.lora_config is not None,
+            "speculative decoding": config.speculative_config is not None,
+            "a KV cache of no given size": model is not None and cache.kv_cache_memory_bytes is None,
+        }
+        if asked := [feature for feature, wanted in unsupported.items() if wanted]:
+            raise NotImplementedError(f"vLLM on a CPU does not support: {', '.join(asked)}.")
+        config.parallel_config.worker_cls = f"{__package__}.worker.PlainWorker"
+        config.parallel_config.disable_custom_all_reduce = True
+        config.scheduler_config.async_scheduling = False  # there is no device to overlap with
+        config.compilation_config.custom_ops = ["none"]  # each layer's PyTorch form
+        config.compilation_config.cudagraph_capture_sizes = []
+        config.kernel_config.enable_jit_warmup = False

@@ -1,0 +1,117 @@
+"""Starts a vLLM engine inside a rank of the trainer."""
+
+import os
+from importlib import import_module
+from typing import Any
+
+import torch
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from hybrid_grpo.config.settings import SamplerSettings
+from hybrid_grpo.models.source import ModelSource
+from hybrid_grpo.rollout.process_state import process_state_kept
+from hybrid_grpo.rollout.vllm_environment import prepare_environment
+from hybrid_grpo.runtime.errors import UserError
+from hybrid_grpo.runtime.world import World
+
+prepare_environment()
+
+from vllm import EngineArgs, LLMEngine, ModelRegistry  # noqa: E402
+from vllm.platforms import current_platform  # noqa: E402
+from vllm.usage.usage_lib import UsageContext  # noqa: E402
+
+# Per engine step. vLLM's defaults follow the GPU's size, as if it were alone there; these bound its activations.
+MAX_SEQUENCES = 256
+MAX_BATCHED_TOKENS = 8192
+CPU_BLOCK_TOKENS = 16  # as on a GPU, so that the prefix cache serves the same prompts
+
+# What an engine imports only as it starts.
+LATE_CPU_MODULES = (
+    "hybrid_grpo.rollout.cpu_plugin.worker",
+    "hybrid_grpo.rollout.cpu_plugin.attention",
+    "vllm.model_executor.models.transformers",
+    "vllm.model_executor.models.qwen3",
+)
+
+
+def preload() -> None:
+    """On a CPU, import ahead of a fork what each rank would import for itself. Ranks on GPUs are not forked."""
+    if current_platform.is_cpu():
+        for name in LATE_CPU_MODULES:
+            import_module(name)
+
+
+def start_engine(
+    source: ModelSource,
+    dtype: torch.dtype,
+    world: World,
+    settings: SamplerSettings,
+    max_model_len: int,
+    kv_cache_bytes: int | None,
+) -> LLMEngine:
+    """All ranks call this together. The weights are placeholders."""
+    if current_platform.device_type != world.device.type:
+        raise RuntimeError(
+            f"vLLM chose the device {current_platform.device_type!r}, but this rank runs on {world.device}. "
+            "Call prepare_environment() before anything imports vLLM."
+        )
+    tp_size = settings.vllm_tensor_parallel_size
+    assert tp_size is not None
+    if world.local_size % tp_size == 0:  # no TP group leaves its node, so vLLM needn't look for an outside address
+        os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+    arguments = EngineArgs(
+        model=str(source.folder),
+        dtype=dtype,
+        hf_overrides={"architectures": [_register_model(source)], "head_dtype": "float32"},
+        load_format="dummy",  # under which a tied model stays tied, even if its files hold an lm_head
+        skip_tokenizer_init=True,
+        generation_config="vllm",
+        logprobs_mode="raw_logprobs",
+        distributed_executor_backend="external_launcher",
+        tensor_parallel_size=tp_size,  # the rest of the world becomes independent replicas
+        max_model_len=max_model_len,
+        max_num_seqs=MAX_SEQUENCES,
+        max_num_batched_tokens=MAX_BATCHED_TOKENS,
+        enable_chunked_prefill=True,
+        enable_prefix_caching=True,
+        enable_extensible_kv_cache=False,  # it caps the whole process's GPU memory, the trainer's too
+        disable_log_stats=True,
+        **_device_arguments(world, settings, kv_cache_bytes),
+    )
+    with process_state_kept(world.device):
+        return LLMEngine.from_engine_args(arguments, UsageContext.LLM_CLASS)
+
+
+def _register_model(source: ModelSource) -> str:
+    """Give vLLM its own class for the model, or it inspects that class in a subprocess that imports vLLM anew.
+
+    Relies on the registry's `models` table and its entries' `load_model_cls`.
+    """
+    name = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[source.config.model_type]
+    ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
+    return name
+
+
+def _device_arguments(world: World, settings: SamplerSettings, kv_cache_bytes: int | None) -> dict[str, Any]:
+    share = settings.vllm_gpu_memory_utilization
+    if (share is None) == (kv_cache_bytes is None):
+        raise ValueError("Give exactly one of kv_cache_bytes and vllm_gpu_memory_utilization.")
+    if world.device.type == "cpu":
+        return {"enforce_eager": True, "block_size": CPU_BLOCK_TOKENS, "kv_cache_memory_bytes": kv_cache_bytes}
+    torch.cuda.synchronize(world.device)
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(world.device)
+    # vLLM demands that this share of the GPU is free even when the cache's size is given, and its default is 0.92.
+    wanted = kv_cache_bytes / total if kv_cache_bytes is not None else share
+    with world.agreeing():
+        if wanted * total > free:
+            raise UserError(
+                f"vLLM is to take {wanted * total / 2**30:.1f} GiB of rank {world.rank}'s GPU, but the trainer leaves "
+                f"{free / 2**30:.1f} GiB free. Set --vllm_gpu_memory_utilization below {free / total:.2f}, or split "
+                "the model over more GPUs."
+            )
+    return {
+        "enforce_eager": settings.vllm_enforce_eager,
+        "gpu_memory_utilization": wanted,
+        "kv_cache_memory_bytes": kv_cache_bytes,
+    }

@@ -1,0 +1,113 @@
+"""vLLM as a sampler, in the trainer's own processes.
+
+On a CPU, importing this module does all of vLLM's slow imports, so that ranks forked afterwards inherit them.
+"""
+
+from collections.abc import Sequence
+
+import torch
+
+from hybrid_grpo.config.settings import SamplerSettings
+from hybrid_grpo.models.source import ModelSource
+from hybrid_grpo.resharding.model_layouts import sampler_seats, sharded_layout
+from hybrid_grpo.resharding.weights import Weights
+from hybrid_grpo.rollout.checks import require_finite, require_idle
+from hybrid_grpo.rollout.sampler import Replica, Request, Response
+from hybrid_grpo.rollout.vllm_engine import preload, start_engine  # prepares the environment for the imports below
+from hybrid_grpo.rollout.vllm_logprobs import temper_raw_logprobs
+from hybrid_grpo.runtime.world import World
+
+# isort: split
+from vllm import RequestOutput, SamplingParams
+from vllm.inputs import tokens_input
+from vllm.sampling_params import RequestOutputKind
+
+preload()
+
+
+class VllmSampler:
+    """All ranks build it together. `weights` holds vLLM's live parameters: write into them, and never rebind them."""
+
+    def __init__(
+        self,
+        source: ModelSource,
+        dtype: torch.dtype,
+        world: World,
+        settings: SamplerSettings,
+        max_model_len: int,
+        kv_cache_bytes: int | None,
+    ) -> None:
+        self._engine = start_engine(source, dtype, world, settings, max_model_len, kv_cache_bytes)
+        self._device = world.device
+        # Relies on the engine running in this process, where a call returns the worker's objects and not copies.
+        (runner,) = self._engine.collective_rpc(lambda worker: worker.model_runner)
+        temper_raw_logprobs(runner.sampler)
+        tp_size = self._engine.vllm_config.parallel_config.tensor_parallel_size
+        layout = sharded_layout(source.architecture, sampler_seats(source.architecture.dims, world.size, tp_size))
+        self.replica = Replica.of(world.rank, world.size, tp_size)
+        self.weights = Weights(layout, world.rank, dict(runner.get_model().named_parameters()))
+        self.policy_version = 0
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            self._engine.add_request(str(request.id), tokens_input(list(request.prompt_ids)), _parameters(request))
+
+    def step(self) -> list[Response]:
+        outputs = self._engine.step()
+        if not self._engine.has_unfinished_requests():
+            self._settle()
+        # Sorted, since vLLM adds a random suffix to each id, and the ranks of a replica must see one order.
+        return sorted((require_finite(_response(output)) for output in outputs), key=lambda done: done.request_id)
+
+    def weights_changed(self, policy_version: int) -> None:
+        require_idle(self._engine.get_num_unfinished_requests())
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)  # the writes may be queued on a stream other than vLLM's
+        if not self._engine.reset_prefix_cache():
+            raise RuntimeError("vLLM kept its prefix cache, which the old weights computed.")
+        self.policy_version = policy_version
+
+    def close(self) -> None:
+        """Destroys every process group, the trainer's too."""
+        self._engine.engine_core.shutdown()
+
+    def _settle(self) -> None:
+        """Finish the batch that async scheduling starts before it learns that the last request has stopped.
+
+        That batch reads the weights and holds cache blocks. Relies on the in-process core's `scheduler` and
+        `batch_queue`, which vLLM's own busy loop asks in the same way.
+        """
+        core = self._engine.engine_core.engine_core
+        while core.scheduler.has_requests() or core.batch_queue:
+            self._engine.step()
+
+
+def _parameters(request: Request) -> SamplingParams:
+    options = request.options
+    return SamplingParams(
+        n=1,
+        seed=request.seed,
+        max_tokens=options.max_tokens,
+        temperature=options.temperature,
+        top_p=options.top_p,
+        top_k=options.top_k,
+        min_p=0.0,
+        repetition_penalty=1.0,
+        presence_penalty=0.0,
+        frequency_penalty=0.0,
+        stop_token_ids=list(options.stop_ids),
+        ignore_eos=True,  # or the end tokens of generation_config.json would stop it too
+        logprobs=0,  # the sampled token's alone
+        flat_logprobs=True,
+        detokenize=False,
+        output_kind=RequestOutputKind.FINAL_ONLY,
+    )
+
+
+def _response(output: RequestOutput) -> Response:
+    (completion,) = output.outputs
+    if completion.finish_reason not in ("stop", "length"):
+        raise RuntimeError(f"vLLM ended request {output.request_id} with {completion.finish_reason!r}.")
+    ids = tuple(completion.token_ids)
+    logprobs = tuple(entry[token].logprob for token, entry in zip(ids, completion.logprobs, strict=True))
+    return Response(int(output.request_id), ids, logprobs, completion.finish_reason)
