@@ -1,5 +1,7 @@
 """From messages to text and token ids, with the tokenizer's own chat template."""
 
+import json
+import re
 from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
@@ -8,6 +10,8 @@ from jinja2 import TemplateError
 
 from hybrid_grpo.data.conversation import Message
 from hybrid_grpo.runtime.errors import UserError
+
+_DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
 
 
 class ChatTemplate:
@@ -18,13 +22,15 @@ class ChatTemplate:
                 "Use the model's instruct version, or put a chat_template.jinja in its folder."
             )
         self._tokenizer = tokenizer
-        self._now = datetime.now()
+        # Llama's templates print the date on each call. transformers passes a template only plain data, so the
+        # function can't be replaced; its results are written into the template instead.
+        now = datetime.now()
+        self._template = _DATE_CALL.sub(lambda call: json.dumps(now.strftime(call[2])), tokenizer.get_chat_template())
 
     def render(self, messages: Sequence[Message], where: str) -> str:
         try:
-            # Llama's templates print today's date through strftime_now; a variable hides the global of that name.
             text = self._tokenizer.apply_chat_template(
-                list(messages), tokenize=False, add_generation_prompt=True, strftime_now=self._strftime_now
+                list(messages), chat_template=self._template, tokenize=False, add_generation_prompt=True
             )
             text.encode()  # JSON can spell half of a surrogate pair, which the tokenizer rejects without naming a row
         except TemplateError as error:
@@ -42,6 +48,3 @@ class ChatTemplate:
     def encode(self, texts: list[str]) -> list[list[int]]:
         # The template has written any BOS already. Over-long prompts are the caller's to report, hence not verbose.
         return self._tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
-
-    def _strftime_now(self, pattern: str) -> str:
-        return self._now.strftime(pattern)

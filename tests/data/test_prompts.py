@@ -1,0 +1,153 @@
+import json
+import pickle
+from datetime import datetime
+
+import pytest
+from tokenizers.processors import TemplateProcessing
+
+from hybrid_grpo.config.settings import DataSettings
+from hybrid_grpo.data.prompts import load_prompts
+from hybrid_grpo.runtime.errors import UserError
+from tests.support.tiny import tiny_tokenizer
+
+
+def turn(role, content):
+    return {"role": role, "content": content}
+
+
+HI = turn("user", "hi")
+
+
+@pytest.fixture
+def tokenizer():
+    return tiny_tokenizer()
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch, tokenizer):
+    monkeypatch.chdir(tmp_path)
+
+    def load(*rows, limit=1000, dataset=("a.jsonl",), system=None):
+        (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        return load_prompts(DataSettings(dataset=dataset, system=system), tokenizer, limit)
+
+    return load
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"question": "hi", "answer": "4"},
+        {"Problem": "hi"},
+        {"query": "hi", "question": None},
+        {"instruction": "hi", "input": ""},
+        {"prompt": "hi", "question": "other"},
+        {"prompt": [HI]},
+        {"messages": [HI, turn("assistant", "the worked answer")], "problem": "other"},
+        {"messages": [turn("user", [{"type": "text", "text": "hi"}]) | {"tool_calls": None}]},
+    ],
+)
+def test_each_shape_of_row_gives_the_same_prompt_and_keeps_its_columns(load, tokenizer, row):
+    [prompt] = load(row).prompts
+    assert prompt.text == "<|im_start|>user\nhi<|im_end|>\n<|im_start|>assistant\n"
+    assert tokenizer.decode(list(prompt.ids)) == prompt.text
+    assert prompt.messages == (HI,)
+    assert prompt.columns == row
+
+
+def test_input_follows_its_instruction(load):
+    assert load({"instruction": "add", "input": "1 2"}).prompts[0].messages == (turn("user", "add\n1 2"),)
+
+
+def test_earlier_assistant_turns_stay(load):
+    chat = [HI, turn("assistant", "hello"), HI]
+    assert load({"messages": [*chat, turn("assistant", "bye")]}).prompts[0].messages == tuple(chat)
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"text": "a", "label": 1}, "missing or empty. Columns found: text, label"),
+        ({"question": "a", "problem": "b"}, "question and problem could each be the prompt"),
+        ({"question": {"en": "a"}}, "question must be text"),
+        ({"messages": "hi"}, "must be a list of turns"),
+        ({"messages": [turn("human", "hi")]}, "with a role among"),
+        ({"messages": [turn("user", [{"type": "image"}])]}, "Write each turn as"),
+        ({"messages": [turn("assistant", "hi")]}, "no user turn"),
+        ({"question": "\ud83d"}, "half of a character"),
+    ],
+)
+def test_a_row_with_no_usable_prompt_is_named(load, row, message):
+    with pytest.raises(UserError, match=f"a.jsonl, line 2: .*{message}"):
+        load({"question": "fine"}, row)
+
+
+def test_a_rows_own_system_prompt_wins_over_the_flag(load):
+    rows = {"question": "hi"}, {"messages": [turn("system", "turn"), HI]}, {"question": "hi", "system": "column"}
+    assert [prompt.messages for prompt in load(*rows, system=r"one\ntwo").prompts] == [
+        (turn("system", text), HI) for text in ("one\ntwo", "turn", "column")
+    ]
+
+
+def test_a_system_file_is_read_with_its_backslashes(load, tmp_path):
+    (tmp_path / "system.txt").write_bytes(b"\xef\xbb\xbfuse \\neq\r\n")
+    assert load({"question": "hi"}, system="system.txt").prompts[0].messages[0] == turn("system", "use \\neq\n")
+
+
+def test_a_system_prompt_may_be_longer_than_a_file_name(load):
+    assert load({"question": "hi"}, system="x" * 500).prompts[0].messages[0] == turn("system", "x" * 500)
+
+
+@pytest.mark.parametrize(("file", "message"), [("no.txt", "no such file"), ("a.txt", "empty"), ("a.md", "only .txt")])
+def test_a_file_name_never_becomes_the_system_prompt(load, tmp_path, file, message):
+    (tmp_path / "a.txt").touch()
+    (tmp_path / "a.md").write_text("Be brief.")
+    with pytest.raises(UserError, match=f"--system {file}.*{message}"):
+        load({"question": "hi"}, system=file)
+
+
+def test_prompts_over_the_limit_are_dropped_and_counted(load):
+    rows = [{"question": "x" * length} for length in (6, 5, 500, 4)]
+    template_tokens = 19
+    loaded = load(*rows, limit=template_tokens + 5)
+    assert ([prompt.row for prompt in loaded.prompts], loaded.dropped) == ([1, 3], 2)
+    with pytest.raises(UserError, match=r"shortest \(a.jsonl, line 4\) has 23. Raise --max_length"):
+        load(*rows, limit=template_tokens + 3)
+
+
+def test_datasets_are_joined_in_order_and_survive_pickling(load, tmp_path, tokenizer):
+    (tmp_path / "b.jsonl").write_text('\n{"prompt": "last"}')
+    loaded = load(*({"question": row} for row in range(1030)), dataset=("a.jsonl", "b.jsonl"))
+    assert [(prompt.dataset, prompt.row, prompt.where) for prompt in loaded.prompts[-2:]] == [
+        ("a.jsonl", 1029, "a.jsonl, line 1030"),
+        ("b.jsonl", 0, "b.jsonl, line 2"),
+    ]
+    assert "1029" in tokenizer.decode(list(loaded.prompts[-2].ids))
+    assert pickle.loads(pickle.dumps(loaded)) == loaded
+
+
+@pytest.mark.parametrize("written_by_template", [1, 2])
+def test_a_template_and_a_tokenizer_that_both_add_bos_give_one(load, tokenizer, written_by_template):
+    tokenizer.bos_token = bos = "<|endoftext|>"
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+        single=f"{bos} $A", special_tokens=[(bos, tokenizer.bos_token_id)]
+    )
+    tokenizer.chat_template = "{{ bos_token }}" * written_by_template + tokenizer.chat_template
+    assert load({"question": "hi"}).prompts[0].ids.count(tokenizer.bos_token_id) == 1
+
+
+def test_every_prompt_shows_the_same_moment(load, tokenizer):
+    tokenizer.chat_template = "{% if strftime_now is defined %}{{ strftime_now('%Y-%m-%d %H:%M:%S.%f') }}{% endif %}"
+    before = datetime.now()
+    [text] = {prompt.text for prompt in load(*[{"question": "hi"}] * 5).prompts}
+    assert before <= datetime.fromisoformat(text) <= datetime.now()
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [(None, "--model has no chat template"), ("{{ raise_exception('no system role') }}", "line 1: .*no system role")],
+)
+def test_a_missing_or_refusing_template_is_explained(load, tokenizer, template, message):
+    tokenizer.chat_template = template
+    with pytest.raises(UserError, match=message):
+        load({"question": "hi"})

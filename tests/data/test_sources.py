@@ -1,0 +1,88 @@
+import datasets
+import huggingface_hub
+import pytest
+
+from hybrid_grpo.data.sources import read_rows
+from hybrid_grpo.runtime.errors import UserError
+
+TWO_ROWS = '{"q": "caf\u00e9\u2028x", "a": 4}\n{"q": "b", "a": "1/2"}\n'
+
+
+@pytest.fixture(autouse=True)
+def offline_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+
+
+@pytest.mark.parametrize(
+    ("content", "lines"),
+    [
+        (TWO_ROWS.encode(), [1, 2]),
+        (TWO_ROWS.encode("utf-8-sig"), [1, 2]),
+        (TWO_ROWS.encode("utf-16"), [1, 2]),
+        (TWO_ROWS.replace("\n", "\r\n").encode(), [1, 2]),
+        (("\n" + TWO_ROWS.replace("\n", "\n  \n")).encode(), [2, 4]),
+        ('\n[\n {"q": "caf\u00e9\u2028x",\n  "a": 4},\n {"q": "b", "a": "1/2"}\n]'.encode(), [3, 5]),
+    ],
+    ids=["plain", "bom", "utf-16", "crlf", "blank lines", "array"],
+)
+def test_a_file_gives_the_same_rows_however_it_was_saved(tmp_path, content, lines):
+    (tmp_path / "a.jsonl").write_bytes(content)
+    rows = read_rows("a.jsonl")
+    assert [row.columns for row in rows] == [{"q": "caf\u00e9\u2028x", "a": 4}, {"q": "b", "a": "1/2"}]
+    assert [row.where for row in rows] == [f"a.jsonl, line {line}" for line in lines]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b'{"q": 1}\n\n{"q": \n', "a.jsonl, line 3: invalid JSON"),
+        (b'[\n{"q": 1},\n{q: 2}]', "a.jsonl, line 3: invalid JSON"),
+        (b'{"q": 1}\n{"q": "caf\xe9"}', "a.jsonl, line 2: this is not UTF-8"),
+        ('{"q": 1}'.encode("utf-16-le"), "line 1: .* not UTF-8"),
+        (b'{"q": 1}\n"text"', "line 2: a row must be a JSON object"),
+        (b"\n", "has no rows"),
+    ],
+)
+def test_a_broken_file_is_refused_with_its_line(tmp_path, content, message):
+    (tmp_path / "a.jsonl").write_bytes(content)
+    with pytest.raises(UserError, match=message):
+        read_rows("a.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ("trian.jsonl", r"no such file or folder .* Did you mean train.jsonl\?"),
+        ("data/train.jsonl", "no such file or folder"),
+        ("./data", "no such file or folder"),
+        ("table.csv", "Convert it to a .jsonl file"),
+        ("train.jsonl#5", "#N is not supported"),
+        ("", "empty value"),
+        ("nobody/set-v0.1:main", "nobody/set-v0.1:main: .* did not load from the Hugging Face hub"),
+    ],
+)
+def test_a_source_that_cannot_be_read_says_why(tmp_path, spec, message):
+    (tmp_path / "train.jsonl").touch()
+    (tmp_path / "table.csv").touch()
+    with pytest.raises(UserError, match=message):
+        read_rows(spec)
+
+
+def test_a_dataset_gives_the_train_split_of_the_named_subset(tmp_path):
+    folder = tmp_path / "sums"
+    folder.mkdir()
+    card = "---\nconfigs:\n"
+    for subset in ("easy", "hard"):
+        card += f"- config_name: {subset}\n  data_files:\n"
+        for split in ("test", "train"):
+            card += f"  - split: {split}\n    path: {subset}-{split}.jsonl\n"
+            (folder / f"{subset}-{split}.jsonl").write_text(f'{{"q": "{subset} {split}"}}\n')
+    (folder / "README.md").write_text(card + "---\n")
+
+    [row] = read_rows("sums:hard")
+    assert (row.columns, row.where) == ({"q": "hard train"}, "sums:hard, row 1")
+    with pytest.raises(UserError, match=r"sums:medium.*easy.*hard"):
+        read_rows("sums:medium")
