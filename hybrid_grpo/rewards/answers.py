@@ -48,7 +48,7 @@ def gold_answer(value: Any) -> str | None:
 def _narrow(text: str) -> tuple[str, bool]:
     """The part that the text marks as its answer, and whether it marks any."""
     text = text.rpartition("</think>")[2]
-    tags = _TAGS.search(text)
+    tags = _TAGS.match(text, max(text.find("<answer>"), 0))
     if tags:
         text = tags[1]
     if boxed := _last_boxes(text):

@@ -6,12 +6,18 @@ from functools import lru_cache
 from typing import Any
 
 _PLAIN_NUMBER = re.compile(r"-?(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?(?:[eE][-+]?\d{1,3})?")
-_DECORATION = re.compile(r"\\?\$|(?<!\\)\\[()\[\]]|\A[\s*]+|[\s*]+\Z|(?<!\\right)\.[\s*$]*\Z")
+_DECORATION = re.compile(r"\\?\$|(?<!\\)\\[()\[\]]|(?<!\\)\\[,;!]")
+_ASSIGNMENT = re.compile(r"\A[A-Za-z] ?= ?")
+_FULL_STOP = re.compile(r"(?<!\\right)\.\Z")
+# A model that rambles would cost the parser its whole time limit, again and again.
+_MOST_EXTRA_CHARACTERS = 300
 _WORDS = re.compile(r"(?:\\(?:boxed|text\w*)\{)*\(?([^\W\d_]+(?: [^\W\d_]+)*)\)?\}*")
 
 
 def same_answer(gold: str, answer: str) -> bool:
     gold, answer = _undecorated(gold), _undecorated(answer)
+    if _PLAIN_NUMBER.fullmatch(gold):
+        answer = _ASSIGNMENT.sub("", answer)  # the parser would take "h = 8,000" for a list
     if gold == answer:
         return True
     if _PLAIN_NUMBER.fullmatch(gold) and _PLAIN_NUMBER.fullmatch(answer):
@@ -20,6 +26,8 @@ def same_answer(gold: str, answer: str) -> bool:
     if gold_words and answer_words and max(len(gold_words[1]), len(answer_words[1])) > 2:
         # As a product of letters, "east" would equal "seat".
         return gold_words[1].casefold() == answer_words[1].casefold()
+    if len(answer) > len(gold) + _MOST_EXTRA_CHARACTERS:
+        return False
 
     from math_verify import verify
 
@@ -27,8 +35,8 @@ def same_answer(gold: str, answer: str) -> bool:
 
 
 def _undecorated(text: str) -> str:
-    text = _DECORATION.sub("", text).replace("\u2212", "-").replace("{,}", ",").replace(",\\!", ",")
-    text = " ".join(text.split())
+    text = _DECORATION.sub("", text).replace("\u2212", "-").replace("\u2013", "-").replace("{,}", ",")
+    text = _FULL_STOP.sub("", " ".join(text.split()).strip("* ")).strip("* ")
     # In "15 * 23 = 345" the left side is working. SymPy would turn the whole into True.
     working, _, result = text.rpartition("=")
     return result.strip() if re.fullmatch(r"[-+*/\u00d7\u00f7=()\d\s.,%]+", working) else text

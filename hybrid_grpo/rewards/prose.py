@@ -14,15 +14,18 @@ _WORD = (
 _CJK = r"[\u3000-\u9fff\uac00-\ud7af\uff00-\uffef]+"
 # A run of letters next to an operator is a product too, so a word must stand alone or beside another term.
 _PROSE = re.compile(rf"\A\W*{_WORD}\W*\Z|{_WORD}[,:.!?*]*\s+[*-]*[\w$\\]|{_WORD}:|[\w$.,%}})]\s+{_WORD}|{_CJK}")
-_OPAQUE = re.compile(rf"{_BOXED}|{_TEXT_COMMAND}", re.DOTALL)
+_NOT_WORDS = re.compile(rf"{_BOXED}|{_TEXT_COMMAND}| (?:and|or) ", re.DOTALL)  # "2 and 3" is one answer, a list
 
 # A closing $ follows no space and comes before no digit, which keeps "$5 and $6" as two prices.
-_DELIMITED = re.compile(r"\$\$(.+?)\$\$|\\\[(.+?)\\\]|\\\((.+?)\\\)|(?<![\\\d])\$([^$\n]*[^$\s])\$(?!\d)", re.DOTALL)
+# The lengths are bounded because a model that repeats an opening delimiter would make the search quadratic.
+_DELIMITED = re.compile(
+    r"\$\$(.+?)\$\$|\\\[(.{1,2000}?)\\\]|\\\((.{1,500}?)\\\)|(?<![\\\d])\$([^$\n]*[^$\s])\$(?!\d)", re.DOTALL
+)
 _BREAK = re.compile(rf"(?:\b[aI] )?{_WORD}(?:['\u2019]\w+)?|{_CJK}|[.!?](?:\s|$)|[;\n]|:\s|\*\*(?!\d)|</?\w+>")
 
 
 def is_prose(text: str) -> bool:
-    return bool(_PROSE.search(_OPAQUE.sub("+", text)))
+    return bool(_PROSE.search(_NOT_WORDS.sub(" + ", text)))
 
 
 def formulas(text: str) -> list[str]:
@@ -36,7 +39,7 @@ def formulas(text: str) -> list[str]:
 
 
 def _undelimited(text: str) -> list[str]:
-    pieces = (piece.strip(" \t\r,:=*\"'") for piece in _BREAK.split(text))
+    pieces = (piece.strip(" \t\r,:=*/\"'") for piece in _BREAK.split(text))
     return [_without_stray_bracket(piece) for piece in pieces if re.search(r"\d|\\[a-z]", piece)]
 
 
