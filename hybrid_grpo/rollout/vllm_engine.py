@@ -1,7 +1,6 @@
 """Starts a vLLM engine inside a rank of the trainer."""
 
 import os
-from importlib import import_module
 from typing import Any
 
 import torch
@@ -10,11 +9,11 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from hybrid_grpo.config.settings import SamplerSettings
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.rollout.process_state import process_state_kept
-from hybrid_grpo.rollout.vllm_environment import prepare_environment
+from hybrid_grpo.rollout.vllm_import import import_vllm
 from hybrid_grpo.runtime.errors import UserError
 from hybrid_grpo.runtime.world import World
 
-prepare_environment()
+import_vllm()
 
 from vllm import EngineArgs, LLMEngine, ModelRegistry  # noqa: E402
 from vllm.platforms import current_platform  # noqa: E402
@@ -25,21 +24,6 @@ MAX_SEQUENCES = 256
 MAX_BATCHED_TOKENS = 8192
 CPU_BLOCK_TOKENS = 16  # as on a GPU, so that the prefix cache serves the same prompts
 
-# What an engine imports only as it starts.
-LATE_CPU_MODULES = (
-    "hybrid_grpo.rollout.cpu_plugin.worker",
-    "hybrid_grpo.rollout.cpu_plugin.attention",
-    "vllm.model_executor.models.transformers",
-    "vllm.model_executor.models.qwen3",
-)
-
-
-def preload() -> None:
-    """On a CPU, import ahead of a fork what each rank would import for itself. Ranks on GPUs are not forked."""
-    if current_platform.is_cpu():
-        for name in LATE_CPU_MODULES:
-            import_module(name)
-
 
 def start_engine(
     source: ModelSource,
@@ -49,7 +33,11 @@ def start_engine(
     max_model_len: int,
     kv_cache_bytes: int | None,
 ) -> LLMEngine:
-    """All ranks call this together. The weights are placeholders."""
+    """All ranks call this together. The weights are placeholders.
+
+    On a GPU, vLLM picks the device from LOCAL_RANK as World.join does, and makes a stream of its own the current one
+    for good, so the trainer's later work is ordered with the engine's.
+    """
     if current_platform.device_type != world.device.type:
         raise RuntimeError(
             f"vLLM chose the device {current_platform.device_type!r}, but this rank runs on {world.device}. "
@@ -98,7 +86,7 @@ def _device_arguments(world: World, settings: SamplerSettings, kv_cache_bytes: i
         raise ValueError("Give exactly one of kv_cache_bytes and vllm_gpu_memory_utilization.")
     if world.device.type == "cpu":
         return {"enforce_eager": True, "block_size": CPU_BLOCK_TOKENS, "kv_cache_memory_bytes": kv_cache_bytes}
-    torch.cuda.synchronize(world.device)
+    torch.cuda.synchronize(world.device)  # the trainer's work so far is on the stream that vLLM replaces
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(world.device)
     # vLLM demands that this share of the GPU is free even when the cache's size is given, and its default is 0.92.

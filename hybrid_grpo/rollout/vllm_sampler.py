@@ -13,7 +13,7 @@ from hybrid_grpo.resharding.model_layouts import sampler_seats, sharded_layout
 from hybrid_grpo.resharding.weights import Weights
 from hybrid_grpo.rollout.checks import require_finite, require_idle
 from hybrid_grpo.rollout.sampler import Replica, Request, Response
-from hybrid_grpo.rollout.vllm_engine import preload, start_engine  # prepares the environment for the imports below
+from hybrid_grpo.rollout.vllm_engine import start_engine  # prepares the environment for the imports below
 from hybrid_grpo.rollout.vllm_logprobs import temper_raw_logprobs
 from hybrid_grpo.runtime.world import World
 
@@ -21,8 +21,6 @@ from hybrid_grpo.runtime.world import World
 from vllm import RequestOutput, SamplingParams
 from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind
-
-preload()
 
 
 class VllmSampler:

@@ -1,6 +1,13 @@
 """What the ranks' server imports before it forks. Nothing here may compute, start a thread or touch CUDA."""
 
+from importlib.util import find_spec
+
 import torch._dynamo  # noqa: F401
 import transformers.models.llama.modeling_llama
 import transformers.models.qwen2.modeling_qwen2
 import transformers.models.qwen3.modeling_qwen3  # noqa: F401
+
+from hybrid_grpo.runtime.world import gpu_count
+
+if find_spec("vllm") and not gpu_count():  # ranks on a GPU are spawned, and import it themselves
+    import hybrid_grpo.rollout.vllm_sampler  # noqa: F401

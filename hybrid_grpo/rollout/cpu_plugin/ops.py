@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 from vllm import _cpu_ops
+from vllm.model_executor.layers import utils as linear_dispatch
 
 from hybrid_grpo.rollout.draws import draw
 
@@ -27,6 +28,9 @@ def install() -> None:
         if not hasattr(_cpu_ops, op.__name__):
             raise RuntimeError(f"This vLLM has no {op.__name__}. Install the version that hybrid-grpo pins.")
         setattr(_cpu_ops, op.__name__, op)
+    # Relies on this being the only way to a compiled matrix product. It asks the processor, not the platform, and with
+    # AMX it would have small bfloat16 weights repacked.
+    linear_dispatch.check_cpu_sgl_kernel = lambda *shape_and_dtype: False
 
 
 def gather_block_table_cpu(table: Tensor, out: Tensor, slots: Tensor, block_counts: Tensor, padded_rows: int) -> None:

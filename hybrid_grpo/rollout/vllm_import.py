@@ -1,0 +1,55 @@
+"""Imports vLLM quickly and quietly."""
+
+import gc
+import logging
+import warnings
+from functools import cache
+from importlib import import_module
+
+from hybrid_grpo.rollout.vllm_environment import prepare_environment
+from hybrid_grpo.runtime.world import gpu_count
+
+# What an engine would import only as it starts. Ranks on a CPU are forked, and inherit these.
+LATE_CPU_MODULES = (
+    "hybrid_grpo.rollout.cpu_plugin.worker",
+    "hybrid_grpo.rollout.cpu_plugin.attention",
+    "vllm.model_executor.models.transformers",
+    "vllm.model_executor.models.qwen3",
+    "vllm.model_executor.layers.quantization.online.base",
+    "vllm.distributed.elastic_ep.elastic_execute",
+)
+
+# Warnings that only restate how we run vLLM: by logger, how each starts.
+EXPECTED_WARNINGS = {
+    "vllm.engine.arg_utils": ("The global random seed is set",),
+    "vllm.config.vllm": ("Enforce eager set", "Inductor compilation was disabled"),
+    "vllm.renderers.base": ("Using None for EOS token id",),
+    "torch.utils.cpp_extension": ("No CUDA runtime is found",),
+}
+
+
+@cache
+def import_vllm() -> None:
+    """Prepare the environment and do the slow imports. Starts no thread and computes nothing, so a fork may follow."""
+    prepare_environment()
+    for name in EXPECTED_WARNINGS:
+        logging.getLogger(name).addFilter(_is_news)
+    warnings.filterwarnings("ignore", "`torch.distributed.all_gather_into_tensor` is deprecated", FutureWarning)
+    collecting = gc.isenabled()
+    gc.disable()  # the imports make millions of objects that all stay
+    try:
+        from vllm.config.logging import LoggingConfig
+        from vllm.logger import configure_logging_if_needed
+
+        # Left to the engine, this runs in every rank, and its time is quadratic in the loggers that exist by then.
+        configure_logging_if_needed(LoggingConfig())
+        for name in ("vllm.v1.engine.llm_engine", *(() if gpu_count() else LATE_CPU_MODULES)):
+            import_module(name)
+        gc.freeze()  # an engine collects several times as it starts, and would walk them all each time
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    return not str(record.msg).startswith(EXPECTED_WARNINGS[record.name])
