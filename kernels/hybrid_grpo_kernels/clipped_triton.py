@@ -73,8 +73,8 @@ def clipped_loss(
     """The losses and their gradients, for a ratio clipped to [low, high]. All tensors are [tokens] fp32."""
     tokens = len(logprobs)
     losses, grads = (logprobs.new_empty(tokens, dtype=torch.float32) for _ in range(2))
-    inputs = [tensor.contiguous() for tensor in (logprobs, advantages, weights, old_logprobs)]
+    per_token = [tensor.contiguous() for tensor in (advantages, weights, old_logprobs)]
     reference = None if ref_logprobs is None else ref_logprobs.contiguous()
-    arguments = (*inputs, reference, losses, grads, tokens, low, high, beta)
-    launch(clipped_loss_kernel, (triton.cdiv(tokens, BLOCK),), *arguments, BLOCK=BLOCK)
+    arguments = (*per_token, reference, losses, grads, tokens, low, high, beta)
+    launch(clipped_loss_kernel, (triton.cdiv(tokens, BLOCK),), logprobs.contiguous(), *arguments, BLOCK=BLOCK)
     return losses, grads
