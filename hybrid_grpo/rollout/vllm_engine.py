@@ -90,7 +90,8 @@ def _device_arguments(world: World, settings: SamplerSettings, kv_cache_bytes: i
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(world.device)
     # vLLM demands that this share of the GPU is free even when the cache's size is given, and its default is 0.92.
-    wanted = kv_cache_bytes / total if kv_cache_bytes is not None else share
+    wanted = share if kv_cache_bytes is None else kv_cache_bytes / total
+    assert wanted is not None
     with world.agreeing():
         if wanted * total > free:
             raise UserError(

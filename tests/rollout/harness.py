@@ -1,0 +1,68 @@
+"""Builds either sampler inside a rank, and says what plain transformers computes."""
+
+from dataclasses import replace
+from importlib.util import find_spec
+
+import pytest
+import torch
+import transformers
+
+from hybrid_grpo.config.settings import SamplerSettings
+from hybrid_grpo.models.source import ModelSource
+from hybrid_grpo.resharding.files import WeightFiles
+from hybrid_grpo.rollout.sampler import Request, SamplingOptions
+from hybrid_grpo.rollout.transformers_sampler import TransformersSampler
+from tests.support.tiny import STOP_IDS
+
+needs_vllm = pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")
+OPTIONS = SamplingOptions(max_tokens=12, temperature=0.7, top_p=1.0, top_k=0, stop_ids=tuple(STOP_IDS))
+PROMPTS = [(7,), tuple(range(20, 29)), tuple(range(100, 141))]  # the last is longer than two cache blocks
+
+
+def build(world, engine, folder, tp_size=1, dtype=torch.float32, kv_cache_bytes=2**22):
+    source = ModelSource.open(str(folder))
+    if engine == "transformers":
+        return TransformersSampler(source, dtype, world)
+    from hybrid_grpo.rollout.vllm_sampler import VllmSampler
+
+    return VllmSampler(source, dtype, world, SamplerSettings(vllm_tensor_parallel_size=tp_size), 96, kv_cache_bytes)
+
+
+def load(world, sampler, folder, version=0):
+    WeightFiles.open(folder, ModelSource.open(str(folder)).architecture).load_into(sampler.weights, world, 2**20)
+    sampler.weights_changed(version)
+
+
+def requests(copies=2, first_seed=0, **changes):
+    options = replace(OPTIONS, **changes)
+    prompts = [prompt for prompt in PROMPTS for _ in range(copies)]
+    return [Request(number, prompt, first_seed + number, options) for number, prompt in enumerate(prompts)]
+
+
+def error_of(function, *args):
+    """What a rank can send back of an exception."""
+    try:
+        function(*args)
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    return "no error"
+
+
+def reference_model(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+@torch.no_grad()
+def reference_logprobs(model, request, response):
+    """[completion tokens, vocab], from one pass with no cache."""
+    logits = model(torch.tensor([request.prompt_ids + response.ids])).logits[0, len(request.prompt_ids) - 1 : -1]
+    return (logits / request.options.temperature).log_softmax(-1)
+
+
+def largest_error(model, asked, responses):
+    errors = [
+        reference_logprobs(model, request, response)[range(len(response.ids)), response.ids]
+        - torch.tensor(response.logprobs)
+        for request, response in zip(asked, responses, strict=True)
+    ]
+    return torch.cat(errors).abs().max().item()

@@ -1,0 +1,49 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from hybrid_grpo.rollout.groups import complete
+from hybrid_grpo.runtime.world import World
+from tests.rollout.harness import PROMPTS, build, largest_error, load, reference_model, requests
+from tests.support.tiny import write_tiny_model
+
+ALONE = World(0, 1, 1, torch.device("cpu"), None)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_tiny_model(tmp_path_factory.mktemp("model"))
+
+
+def test_each_prompt_is_prefilled_once_and_finished_rows_leave(folder):
+    sampler = build(ALONE, "transformers", folder)
+    load(ALONE, sampler, folder)
+    fed = []
+    sampler._decoder.register_forward_pre_hook(lambda _, args: fed.append(args[0].numel()))
+    responses = complete(sampler, requests(copies=4))
+    assert len({len(response.ids) for response in responses}) > 2
+    assert sum(fed) == sum(map(len, PROMPTS)) + sum(len(response.ids) - 1 for response in responses)
+
+
+def test_a_bfloat16_model_keeps_float32_rope_frequencies(folder):
+    sampler = build(ALONE, "transformers", folder, dtype=torch.bfloat16)
+    load(ALONE, sampler, folder)
+    reference = reference_model(folder)
+    torch.testing.assert_close(
+        sampler._decoder.rotary_emb.inv_freq, reference.model.rotary_emb.inv_freq, rtol=0, atol=0
+    )
+    assert largest_error(reference, requests(), complete(sampler, requests())) < 0.4
+
+
+def test_weights_that_were_never_written_are_an_error(folder):
+    with pytest.raises(RuntimeError, match="never written"):
+        complete(build(ALONE, "transformers", folder), requests(max_tokens=1))
+
+
+def test_it_imports_on_a_host_without_vllm():
+    modules = ", ".join(
+        f"hybrid_grpo.rollout.{name}" for name in ("transformers_sampler", "groups", "vllm_environment")
+    )
+    subprocess.run([sys.executable, "-c", f"import sys; sys.modules['vllm'] = None; import {modules}"], check=True)
