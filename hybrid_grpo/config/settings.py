@@ -95,12 +95,16 @@ class SamplerSettings(SettingsGroup):
     vllm_enforce_eager: bool = Field(False, description="skip vLLM's compilation and CUDA graphs")
     sync_bucket_mb: float = Field(256.0, ge=0.001, description="MiB per rank for weights on their way between layouts")
 
+    @property
+    def bucket_bytes(self) -> int:
+        return int(self.sync_bucket_mb * 2**20)
+
 
 class LossSettings(SettingsGroup):
     """Loss"""
 
     rlhf_type: Literal["grpo"] = Field("grpo", description="the algorithm")
-    loss_type: Literal["grpo"] = Field("grpo", description="the token loss and its normaliser")
+    loss_type: str = Field("grpo", description="the token loss and its normaliser")
     beta: float = Field(0.04, ge=0, description="weight of the KL term; 0 builds no reference model")
     epsilon: float = Field(0.2, ge=0, description="the ratio is clipped to 1 +- epsilon")
     loss_backend: Literal["auto", "triton", "torch"] = Field(

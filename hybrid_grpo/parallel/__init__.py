@@ -1,1 +1,24 @@
 """Everything that imports Megatron."""
+
+import logging
+import warnings
+
+# Megatron says these on every rank. Each is deliberate here, or internal to Megatron.
+_WARNINGS = (
+    "Transformer Engine",
+    "Apex",
+    "absl.logging",
+    "CUDA_DEVICE_MAX_CONNECTIONS",
+    "full scope is deprecated",
+    "MimoModelConfig is experimental",
+    r"`torch\.distributed\.\w+` is deprecated",
+)
+_LOG_LINES = {
+    "megatron.core.models.gpt.gpt_model": "GPTModel IS DEPRECATED",
+    "megatron.core.distributed.distributed_data_parallel": "Auto-computing layout",
+    "torch.utils.cpp_extension": "No CUDA runtime is found",
+}
+
+warnings.filterwarnings("ignore", message=f"(?s).*({'|'.join(_WARNINGS)})", module=r"megatron|torch\.distributed")
+for _logger in _LOG_LINES:
+    logging.getLogger(_logger).addFilter(lambda record: _LOG_LINES[record.name] not in str(record.msg))

@@ -18,3 +18,7 @@ class Weights:
 
     def __post_init__(self) -> None:
         self.layout.check(self.rank, self.tensors)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return next(iter(self.tensors.values())).dtype

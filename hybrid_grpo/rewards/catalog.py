@@ -1,7 +1,7 @@
 """From the names in --reward_funcs to rewards."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from types import ModuleType
 
@@ -16,16 +16,16 @@ from hybrid_grpo.runtime.errors import UserError, did_you_mean
 BUILT_INS: dict[str, Callable[[], Reward]] = {"accuracy": Accuracy, "format": Format}
 
 
-def load_rewards(settings: RewardSettings) -> dict[str, Reward]:
+def load_rewards(settings: RewardSettings, columns: Collection[str]) -> dict[str, Reward]:
     for name in settings.reward_funcs:
         if settings.reward_funcs.count(name) > 1:
             raise UserError(f"--reward_funcs has {name} more than once. Name it once and use --reward_weights.")
     files = {Path(file).resolve(): file for file in settings.external_plugins}.values()
     plugins = {file: import_plugin(file) for file in files}
-    return {name: _find(name, plugins) for name in settings.reward_funcs}
+    return {name: _find(name, plugins, columns) for name in settings.reward_funcs}
 
 
-def _find(name: str, plugins: Mapping[str, ModuleType]) -> Reward:
+def _find(name: str, plugins: Mapping[str, ModuleType], columns: Collection[str]) -> Reward:
     found = {file: value for file, module in plugins.items() if callable(value := vars(module).get(name))}
     if (name in BUILT_INS) + len({id(value) for value in found.values()}) > 1:
         owners = ["the built-in rewards"] * (name in BUILT_INS) + list(found)
@@ -37,7 +37,7 @@ def _find(name: str, plugins: Mapping[str, ModuleType]) -> Reward:
     file, function = found.popitem()
     if inspect.isclass(function):
         raise UserError(f"--reward_funcs {name} is a class in {file}. Name a function, or an instance of the class.")
-    return FunctionReward(name, function)
+    return FunctionReward(name, function, columns)
 
 
 def _unknown(name: str, plugins: Mapping[str, ModuleType]) -> UserError:

@@ -1,7 +1,7 @@
 """A user's function as a reward: called once per batch, with ms-swift's and TRL's keyword arguments."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
 from typing import Any
 
@@ -32,19 +32,17 @@ ARGUMENTS: dict[str, Callable[[Prompt, Completion], Any]] = {
 
 
 class FunctionReward:
-    def __init__(self, name: str, function: Callable[..., Any]) -> None:
+    def __init__(self, name: str, function: Callable[..., Any], columns: Iterable[str]) -> None:
         self._name = name
         self._function = function
         parameters = inspect.signature(function).parameters.values()
         self._named = {p.name: p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
         self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        self._columns: set[str] = set()
+        self._columns = frozenset(columns)
 
     def check(self, prompts: Sequence[Prompt]) -> list[str]:
         required = [name for name, p in self._named.items() if p.default is p.empty and name not in ARGUMENTS]
         for prompt in prompts:
-            # Kept so that a column which few rows have is passed in every batch.
-            self._columns.update(prompt.columns)
             for name in required:
                 if name not in prompt.columns:
                     fix = (

@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import weakref
-from collections.abc import Awaitable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any
@@ -16,8 +16,9 @@ from hybrid_grpo.runtime.records import Group, Prompt, Score, ScoredGroup
 
 
 class Scorer:
-    def __init__(self, settings: RewardSettings) -> None:
-        self._rewards = load_rewards(settings)
+    def __init__(self, settings: RewardSettings, columns: Collection[str] = ()) -> None:
+        """Functions get `columns` in every batch, even one in which no row has them."""
+        self._rewards = load_rewards(settings, columns)
         self._weights = dict(zip(self._rewards, settings.reward_weights or [1.0] * len(self._rewards), strict=True))
         # One loop for the whole run: a plugin's client or semaphore is bound to the loop that first used it.
         self._runner = asyncio.Runner()

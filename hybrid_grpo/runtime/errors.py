@@ -1,5 +1,6 @@
-"""The error that a user can fix."""
+"""The errors that end a command, and how they are shown."""
 
+import sys
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -8,6 +9,20 @@ USER_ERROR_STATUS = 2
 
 class UserError(Exception):
     """A mistake in a command or its files. The message names the cause and the fix, and is shown with no traceback."""
+
+
+class AgreedError(UserError):
+    """A UserError that every rank raises, so that only one need show it."""
+
+
+class RankFailure(Exception):
+    """The first rank that failed, with its traceback or its cause of death."""
+
+
+def show_error(error: UserError | RankFailure) -> int:
+    """Print it, and return the exit status."""
+    print(f"hybrid-grpo: error: {error}", file=sys.stderr)
+    return USER_ERROR_STATUS if isinstance(error, UserError) else 1
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

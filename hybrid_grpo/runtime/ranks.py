@@ -7,40 +7,33 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NoReturn
 
-from hybrid_grpo.runtime.errors import UserError
+import torch
+
+from hybrid_grpo.runtime.errors import USER_ERROR_STATUS, AgreedError, RankFailure, UserError, show_error
+from hybrid_grpo.runtime.node import Node
 from hybrid_grpo.runtime.world import World, gpu_count
 
 
-class RankFailure(Exception):
-    """The first rank that failed, with its traceback or its cause of death."""
+def ranks_are_forked() -> bool:
+    """Forked ranks inherit the imports. CUDA does not survive a fork, so on GPUs they are spawned."""
+    return gpu_count() == 0
 
 
-@dataclass(frozen=True)
-class Node:
-    """This node's place in a job."""
-
-    ranks: int
-    index: int = 0
-    count: int = 1
-
-    @property
-    def world_size(self) -> int:
-        return self.ranks * self.count
+def one_thread_until_fork() -> None:
+    """A forked rank would hang on the OpenMP threads of its parent, so the parent starts none."""
+    torch.set_num_threads(1)
 
 
 def start_ranks(node: Node, function: Callable[..., object], *args: object) -> None:
-    """Call `function(world, *args)` in one process per rank, and raise the first failure.
-
-    On a CPU the ranks are forked, so they inherit the imports. CUDA does not survive a fork, so there they are spawned.
-    """
-    context: Any = multiprocessing.get_context("spawn" if gpu_count() else "fork")
+    """Call `function(world, *args)` in one process per rank, and raise the first failure."""
+    context: Any = multiprocessing.get_context("fork" if ranks_are_forked() else "spawn")
     with TemporaryDirectory(prefix="hybrid-grpo-") as scratch:
         processes = [
             context.Process(target=_rank_main, args=(node, local_rank, Path(scratch), function, args))
@@ -57,14 +50,38 @@ def start_ranks(node: Node, function: Callable[..., object], *args: object) -> N
                     process.join()
 
 
-def exit_now(status: int) -> NoReturn:
+def run_as_rank(function: Callable[..., object], *args: object) -> None:
+    """Call `function(world, *args)` in a rank that torchrun started. It ends the others when this one fails."""
+    if os.environ.get("LOCAL_WORLD_SIZE") == os.environ["WORLD_SIZE"]:
+        _keep_to_loopback()
+    world = World.join()
+    try:
+        function(world, *args)
+    except AgreedError as error:
+        if world.is_main:
+            show_error(error)
+        with suppress(RuntimeError):  # no rank leaves before the message is out; the first to leave breaks the barrier
+            world.barrier()
+        _exit_now(USER_ERROR_STATUS)
+    except UserError as error:
+        _exit_now(show_error(error))
+    except Exception:
+        _exit_now(show_error(RankFailure(_traceback(world.rank))))
+    world.leave()
+
+
+def _traceback(rank: int) -> str:
+    return f"Rank {rank} failed:\n{traceback.format_exc().rstrip()}"
+
+
+def _exit_now(status: int) -> NoReturn:
     """End this rank without the usual clean-up, which can wait for ever on a collective that others have left."""
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(status)
 
 
-def keep_to_loopback() -> None:
+def _keep_to_loopback() -> None:
     """For a job on one node: no socket of gloo, NCCL or vLLM faces the network, unless the user says so."""
     for name, value in {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "VLLM_HOST_IP": "127.0.0.1"}.items():
         os.environ.setdefault(name, value)
@@ -103,24 +120,23 @@ def _rank_main(node: Node, local_rank: int, scratch: Path, function: Callable[..
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent too, which ends every rank
     threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
+        fair_share = max(len(os.sched_getaffinity(0)) // node.ranks, 1)
+        torch.set_num_threads(int(os.environ.setdefault("OMP_NUM_THREADS", str(fair_share))))
         if node.count == 1:
-            keep_to_loopback()
+            _keep_to_loopback()
         world = World.join(f"file://{scratch / 'rendezvous'}" if node.count == 1 else "env://")
         function(world, *args)
         world.leave()
     except BaseException as error:
-        message = f"Rank {rank} failed:\n{traceback.format_exc().rstrip()}"
-        report = f"{UserError.__name__}\n{error}" if isinstance(error, UserError) else f"\n{message}"
+        report = f"{UserError.__name__}\n{error}" if isinstance(error, UserError) else f"\n{_traceback(rank)}"
         _leave_report(report, scratch / f"error-{local_rank}")
-        exit_now(1)
+        _exit_now(1)
 
 
 def _leave_report(report: str, path: Path) -> None:
     path.write_text(report, encoding="utf-8", errors="backslashreplace")
-    try:
+    with suppress(FileExistsError):  # another rank failed first
         path.with_name("first-error").hardlink_to(path)
-    except FileExistsError:
-        return  # another rank failed first
 
 
 def _end_with_parent() -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from hybrid_grpo.runtime.errors import UserError
+from hybrid_grpo.runtime.errors import AgreedError, UserError
 
 # A rank that has finished sampling waits in a collective for the slowest one.
 COLLECTIVE_TIMEOUT = timedelta(hours=2)
@@ -71,7 +71,3 @@ class World:
     def leave(self) -> None:
         if dist.is_initialized():  # vLLM's shutdown destroys the groups itself
             dist.destroy_process_group()
-
-
-class AgreedError(UserError):
-    """A UserError that every rank raises, so that only one need show it."""

@@ -22,11 +22,12 @@ GROUPS = [
 def scorer(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
 
-    def scorer(source, *names, weights=None, more=()):
+    def scorer(source, *names, weights=None, more=(), columns=()):
         path = tmp_path / "plugin.py"
         path.write_text(dedent(source))
         plugins = tuple(map(str, (path, *more)))
-        return Scorer(RewardSettings(reward_funcs=names or ("f",), reward_weights=weights, external_plugins=plugins))
+        settings = RewardSettings(reward_funcs=names or ("f",), reward_weights=weights, external_plugins=plugins)
+        return Scorer(settings, columns)
 
     return scorer
 
@@ -58,9 +59,8 @@ def test_a_function_gets_only_what_its_signature_takes(scorer):
 
 
 def test_a_column_of_few_rows_is_passed_in_a_batch_that_has_none_of_them(scorer):
-    checked = scorer("def f(**given): return [level is None for level in given['level']]")
-    checked.check([FIRST, SECOND])
-    assert totals(checked, GROUPS[:1]) == [1, 1]
+    sparse = scorer("def f(**given): return [level is None for level in given['level']]", columns=["level"])
+    assert totals(sparse, GROUPS[:1]) == [1, 1]
 
 
 def test_a_function_cannot_change_the_rows(scorer):

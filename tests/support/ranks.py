@@ -5,14 +5,14 @@ import os
 import pickle
 import sys
 import traceback
-from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from hybrid_grpo.runtime.ranks import Node, start_ranks
+from hybrid_grpo.runtime.node import Node
+from hybrid_grpo.runtime.ranks import start_ranks
 
 SERVER = multiprocessing.get_context("forkserver")
-SERVER.set_forkserver_preload(["tests.support.preload"] if find_spec("tests.support.preload") else [])
+SERVER.set_forkserver_preload(["tests.support.preload"])
 
 
 def in_fresh_process(function, *args):

@@ -43,6 +43,7 @@ def tiny_config(family="qwen2", **changes):
         "rope_parameters": {"rope_type": "default", "rope_theta": 777.0},
         "tie_word_embeddings": False,
         "bos_token_id": None,
+        "pad_token_id": VOCAB - 1,  # the template uses it too
         "eos_token_id": VOCAB - 1,
     }
     if family == "qwen3":

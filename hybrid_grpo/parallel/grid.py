@@ -1,0 +1,38 @@
+"""The trainer's ranks as a TP x DP x PP grid."""
+
+from dataclasses import dataclass
+
+from megatron.core import parallel_state
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
+
+from hybrid_grpo.config.settings import ParallelSettings
+from hybrid_grpo.parallel import cpu_shim
+from hybrid_grpo.runtime.world import COLLECTIVE_TIMEOUT, World
+
+
+@dataclass(frozen=True)
+class Grid:
+    world: World
+    groups: ProcessGroupCollection  # `tp`, `dp` and `pp` each have a rank() and a size()
+    sequence_parallel: bool
+
+    @classmethod
+    def start(cls, world: World, settings: ParallelSettings, seed: int) -> "Grid":
+        if world.device.type == "cpu":
+            cpu_shim.install()
+        parallel_state.initialize_model_parallel(
+            settings.tensor_model_parallel_size,
+            settings.pipeline_model_parallel_size,
+            distributed_timeout_minutes=int(COLLECTIVE_TIMEOUT.total_seconds() // 60),
+        )
+        model_parallel_cuda_manual_seed(seed)
+        return cls(world, ProcessGroupCollection.use_mpu_process_groups(), bool(settings.sequence_parallel))
+
+    @property
+    def is_first_stage(self) -> bool:
+        return self.groups.pp.rank() == 0
+
+    @property
+    def is_last_stage(self) -> bool:
+        return self.groups.pp.rank() == self.groups.pp.size() - 1

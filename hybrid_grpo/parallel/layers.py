@@ -1,0 +1,69 @@
+"""Megatron's transformer layer, with the parts that its local spec lacks or lays out differently from vLLM."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.transformer.attention import SelfAttention
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
+from megatron.core.transformer.transformer_config import TransformerConfig
+from torch import Tensor, nn
+
+from hybrid_grpo.parallel.attention import packed_attention
+from hybrid_grpo.parallel.packing import Segment
+
+
+class RMSNorm(nn.RMSNorm):
+    """Megatron's own refuses sequence parallelism, and ignores the model's dtype and device."""
+
+    returns_residual = False
+
+    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
+        device = "cpu" if config.use_cpu_initialization else torch.cuda.current_device()
+        super().__init__(hidden_size, eps, device=device, dtype=config.params_dtype)
+        # Tells Megatron to sum this gradient over the TP ranks, each of which saw a part of the sequence.
+        self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+
+
+class RowParams(PackedSeqParams):
+    """Carries a row's segments to the attention: the one argument that recomputation passes on untouched."""
+
+    def __init__(self, segments: Sequence[Segment]) -> None:
+        super().__init__()
+        self.segments = segments
+
+
+class PackedCoreAttention(nn.Module):
+    def __init__(self, **megatron_options: Any) -> None:
+        super().__init__()
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: None, *, packed_seq_params: RowParams, **_: Any) -> Tensor:
+        """[row, 1, heads, d] -> [row, 1, heads * d]"""
+        output = packed_attention(q.squeeze(1), k.squeeze(1), v.squeeze(1), packed_seq_params.segments)
+        return output.view(len(q), 1, -1)
+
+
+class StackedSelfAttention(SelfAttention):
+    """Keeps a rank's QKV rows as [q | k | v], like vLLM. Megatron interleaves them by KV head."""
+
+    def get_query_key_value_tensors(self, hidden_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor, Tensor]:
+        mixed, _bias = self.linear_qkv(hidden_states)
+        heads = mixed.unflatten(-1, (-1, self.hidden_size_per_attention_head))
+        kv_heads = self.num_query_groups_per_partition
+        query, key, value = heads.split([self.num_attention_heads_per_partition, kv_heads, kv_heads], dim=2)
+        if self.config.qk_layernorm:
+            query, key = self.q_layernorm(query), self.k_layernorm(key)
+        return query, key, value
+
+
+def block_spec(config: TransformerConfig, layers: int) -> TransformerBlockSubmodules:
+    spec = get_gpt_layer_local_spec(normalization="RMSNorm")
+    layer, attention = spec.submodules, spec.submodules.self_attention
+    layer.input_layernorm = layer.pre_mlp_layernorm = RMSNorm
+    attention.module = StackedSelfAttention
+    attention.submodules.core_attention = PackedCoreAttention
+    if config.qk_layernorm:
+        attention.submodules.q_layernorm = attention.submodules.k_layernorm = RMSNorm
+    return TransformerBlockSubmodules(layer_specs=[spec] * layers, layer_norm=RMSNorm)

@@ -1,0 +1,127 @@
+"""One rank's part of a Hugging Face model, as a Megatron GPTModel."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core.distributed import finalize_model_grads
+from megatron.core.models.gpt import GPTModel
+from megatron.core.transformer.transformer_config import TransformerConfig
+from torch import Tensor, nn
+
+from hybrid_grpo.models.architecture import EMBEDDING, HEAD
+from hybrid_grpo.models.config import rotary_frequencies
+from hybrid_grpo.models.source import ModelSource
+from hybrid_grpo.parallel.grid import Grid
+from hybrid_grpo.parallel.layers import block_spec
+from hybrid_grpo.resharding.model_layouts import padded_vocab, pipeline_stages, sharded_layout, trainer_seats
+from hybrid_grpo.resharding.weights import Weights
+
+# From Megatron's names to the layouts' local names.
+OUTER_NAMES = {
+    "embedding.word_embeddings.weight": EMBEDDING,
+    "decoder.final_layernorm.weight": "model.norm.weight",
+    "output_layer.weight": HEAD,
+}
+LAYER_NAMES = {
+    "input_layernorm": "input_layernorm",
+    "self_attention.linear_qkv": "self_attn.qkv_proj",
+    "self_attention.q_layernorm": "self_attn.q_norm",
+    "self_attention.k_layernorm": "self_attn.k_norm",
+    "self_attention.linear_proj": "self_attn.o_proj",
+    "pre_mlp_layernorm": "post_attention_layernorm",
+    "mlp.linear_fc1": "mlp.gate_up_proj",
+    "mlp.linear_fc2": "mlp.down_proj",
+}
+
+
+class PackedGPT(GPTModel):
+    """Takes each token's position from `position_ids`, which GPTModel's RoPE ignores. Built with all weights 0."""
+
+    def __init__(self, source: ModelSource, grid: Grid, dtype: torch.dtype, recompute: bool) -> None:
+        dims, tp_size = source.architecture.dims, grid.groups.tp.size()
+        seats = trainer_seats(dims, grid.world.size, tp_size, grid.groups.pp.size())
+        config = _megatron_config(source, grid, dtype, recompute)
+        super().__init__(
+            config,
+            block_spec(config, len(seats[grid.world.rank].layers)),
+            vocab_size=padded_vocab(dims.vocab, tp_size),
+            max_sequence_length=source.config.max_position_embeddings,
+            pre_process=grid.is_first_stage,
+            post_process=grid.is_last_stage,
+            share_embeddings_and_output_weights=dims.tied,
+            position_embedding_type="none",
+            pg_collection=grid.groups,
+        )
+        pad_id = source.config.pad_token_id
+        self.pad_id = None if pad_id is None else pad_id % dims.vocab  # negative ids count from the end
+        frequencies, rope_scale = rotary_frequencies(source.config)
+        self.frequencies = frequencies.to(grid.world.device)
+        for layer in self.decoder.layers:
+            # Private: the factor that the attention puts on cos and sin.
+            layer.self_attention._yarn_concentration_factor = rope_scale
+        for parameter in self.parameters():
+            nn.init.zeros_(parameter)  # no file fills the vocabulary's padding
+        # Parameters, not their data: DDP moves that into its own buffer.
+        tensors = {self._local_name(name): parameter for name, parameter in self.named_parameters()}
+        self.weights = Weights(sharded_layout(source.architecture, seats), grid.world.rank, tensors)
+
+    def _preprocess(self, *, input_ids: Tensor, position_ids: Tensor, **inputs: Any) -> tuple[Any, ...]:
+        """Private in GPTModel, whose forward takes the second item for the rotary angles, [row, 1, 1, head_dim]."""
+        embedded, _, *rest = super()._preprocess(input_ids=input_ids, position_ids=position_ids, **inputs)
+        if self.pre_process and self.pad_id is not None:
+            # transformers gives the pad token's row no gradient from look-ups, even where a template uses that token.
+            is_pad = (input_ids == self.pad_id).view(-1, 1, 1)
+            if self.config.sequence_parallel:
+                is_pad = is_pad.chunk(self.tp_group.size())[self.tp_group.rank()]
+            embedded = torch.where(is_pad, embedded.detach(), embedded)
+        angles = position_ids.view(-1, 1, 1, 1).float() * self.frequencies
+        return embedded, torch.cat([angles, angles], dim=-1), *rest
+
+    def _local_name(self, name: str) -> str:
+        if name in OUTER_NAMES:
+            return OUTER_NAMES[name]
+        index, _, rest = name.removeprefix("decoder.layers.").partition(".")
+        module, _, leaf = rest.rpartition(".")
+        # Indices restart on each stage; layer_number counts through the model, from 1.
+        return f"model.layers.{self.decoder.layers[int(index)].layer_number - 1}.{LAYER_NAMES[module]}.{leaf}"
+
+
+def _megatron_config(source: ModelSource, grid: Grid, dtype: torch.dtype, recompute: bool) -> TransformerConfig:
+    dims, tp_size, pp_size = source.architecture.dims, grid.groups.tp.size(), grid.groups.pp.size()
+    stages = [["decoder"] * len(layers) for layers in pipeline_stages(dims.layers, pp_size)]
+    stages[0].insert(0, "embedding")
+    stages[-1].append("loss")
+    recomputation = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+    return TransformerConfig(
+        num_layers=dims.layers,
+        hidden_size=dims.hidden,
+        ffn_hidden_size=dims.intermediate,
+        num_attention_heads=dims.heads,
+        num_query_groups=max(dims.kv_heads, tp_size),  # with more ranks than KV heads, each rank holds a whole copy
+        kv_channels=dims.head_dim,
+        normalization="RMSNorm",
+        layernorm_epsilon=source.config.rms_norm_eps,
+        gated_linear_unit=True,
+        activation_func=F.silu,
+        add_bias_linear=False,
+        add_qkv_bias=source.architecture.has("q_proj.bias"),
+        qk_layernorm=source.architecture.has("q_norm.weight"),
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        transformer_impl="local",
+        bf16=dtype == torch.bfloat16,
+        params_dtype=dtype,
+        pipeline_dtype=dtype,
+        perform_initialization=False,
+        use_cpu_initialization=grid.world.device.type == "cpu",
+        tensor_model_parallel_size=tp_size,
+        sequence_parallel=grid.sequence_parallel,
+        pipeline_model_parallel_size=pp_size,
+        pipeline_model_parallel_layout=stages if pp_size > 1 else None,
+        variable_seq_lengths=True,
+        # With these two, Megatron only sums gradients: the loss's weights already hold the normaliser.
+        calculate_per_token_loss=True,
+        finalize_model_grads_func=lambda model, num_tokens, **options: finalize_model_grads(model, None, **options),
+        **(recomputation if recompute else {}),
+    )

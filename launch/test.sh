@@ -1,0 +1,6 @@
+#!/usr/bin/env bash
+# Installs hybrid-grpo and runs its tests. Arguments go to pytest.
+set -euo pipefail
+source "$(dirname "$0")/environment.sh"
+cd "$root"
+exec pytest "$@"
