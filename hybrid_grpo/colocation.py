@@ -25,6 +25,10 @@ from hybrid_grpo.runtime.world import World
 
 class Colocation:
     def __init__(self, world: World, settings: Settings, source: ModelSource, files: WeightFiles) -> None:
+        if settings.sampler.use_vllm:
+            from hybrid_grpo.rollout.vllm_engine import adopt_stream
+
+            adopt_stream(world.device)
         # The trainer goes first: it owns the weights, and the sampler's cache is sized from what it leaves.
         self.policy = start_policy(world, settings, source, files)
         self._sampler = _start_sampler(world, settings, source, self.policy)

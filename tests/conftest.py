@@ -1,5 +1,10 @@
+import json
 import os
 from pathlib import Path
+
+import pytest
+
+pytest.register_assert_rewrite("tests.support.command", "tests.support.replay")
 
 ROOT = Path(__file__).parent.parent
 
@@ -13,15 +18,29 @@ os.environ.update(
     PYTHONPATH=os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "kernels"), os.environ.get("PYTHONPATH")])),
 )
 
-import pytest  # noqa: E402
-import torch  # noqa: E402
+
+def pytest_configure(config):
+    """Only `pytest -m gpu` sees the GPUs. The other tests start more ranks than a machine has GPUs."""
+    if config.getoption("markexpr") != "gpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
 
 
-@pytest.fixture(autouse=True)
-def _device(request, monkeypatch):
-    """Tests marked gpu need one. The others' child processes see none, as they start more ranks than there are GPUs."""
-    if request.node.get_closest_marker("gpu"):
-        if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA device")
-    else:
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+def pytest_runtest_setup(item):
+    import torch
+
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("runs with `-m gpu`, on a CUDA device")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--outcomes", type=Path, help="append a JSON line per test as it ends, so a killed run keeps them")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if (path := item.config.getoption("outcomes")) and (report.when == "call" or not report.passed):
+        line = {"test": item.nodeid, "outcome": report.outcome, "seconds": round(report.duration, 1)}
+        with path.open("a") as file:
+            file.write(json.dumps(line | {"detail": report.longreprtext[-4000:]}) + "\n")
+    return report

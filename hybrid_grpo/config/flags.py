@@ -48,7 +48,7 @@ def _with_underscores(word: str) -> str:
 
 def _argument(field: FieldInfo) -> dict[str, Any]:
     """Values stay strings here; pydantic converts and checks them."""
-    kind = field.annotation
+    kind: Any = field.annotation
     if get_origin(kind) in (Union, UnionType):
         kind = get_args(kind)[0]
     default = "" if field.is_required() or field.default in (None, ()) else f" (default: {field.default})".lower()

@@ -35,7 +35,7 @@ def packed_attention(query: Tensor, key: Tensor, value: Tensor, segments: Sequen
             if segment.parent is not None:
                 k, v = torch.cat([keys[segment.parent], k]), torch.cat([values[segment.parent], v])
             mask = _Causal(CausalVariant.LOWER_RIGHT, len(q), len(k))
-            heads_first = (x[None].transpose(1, 2) for x in (q, k, v))
-            output = F.scaled_dot_product_attention(*heads_first, mask, enable_gqa=q.shape[1] != k.shape[1])
+            q, k, v = (x[None].transpose(1, 2) for x in (q, k, v))  # [1, heads, tokens, d]
+            output = F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=q.shape[1] != k.shape[1])
             outputs.append(output.transpose(1, 2).squeeze(0))
     return torch.cat(outputs)

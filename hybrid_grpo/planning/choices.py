@@ -11,6 +11,7 @@ from hybrid_grpo.planning.layouts import check_sampler_layout, check_trainer_lay
 from hybrid_grpo.runtime.errors import UserError, did_you_mean
 
 FULL_LEARNING_RATE = 1e-5
+VLLM_MAX_TEMPERATURE = 2.0
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,10 @@ def choose(settings: Settings, dims: Dimensions, world_size: int, on_gpu: bool) 
     use_vllm = on_gpu and has_vllm if settings.sampler.use_vllm is None else settings.sampler.use_vllm
     if use_vllm and not has_vllm:
         raise UserError("--use_vllm true, but vLLM is not installed. Install it, or pass --use_vllm false.")
+    if use_vllm and settings.sampling.temperature > VLLM_MAX_TEMPERATURE:
+        raise UserError(
+            f"--temperature: vLLM takes at most {VLLM_MAX_TEMPERATURE}. Lower it, or pass --use_vllm false."
+        )
     tp_size = settings.parallel.tensor_model_parallel_size or 1
     pp_size = settings.parallel.pipeline_model_parallel_size or 1
     sampler_tp_size = (settings.sampler.vllm_tensor_parallel_size or tp_size) if use_vllm else 1

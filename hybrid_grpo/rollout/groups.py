@@ -5,6 +5,7 @@ from itertools import batched, product
 
 from transformers import PreTrainedTokenizerBase
 
+from hybrid_grpo.algorithm.batching import share
 from hybrid_grpo.rollout.sampler import Request, Response, Sampler, SamplingOptions
 from hybrid_grpo.runtime.records import Completion, Group, Prompt
 from hybrid_grpo.runtime.seeds import derive_seed
@@ -25,10 +26,10 @@ def sample_groups(
     results, joined in rank order, are in the order of `prompts`.
     """
     replica = sampler.replica
-    share = prompts[len(prompts) * replica.index // replica.count : len(prompts) * (replica.index + 1) // replica.count]
+    mine = share(prompts, replica.index, replica.count)
     requests = [
         Request(number, prompt.ids, derive_seed(seed, group, index), options)
-        for number, ((group, prompt), index) in enumerate(product(share, range(num_generations)))
+        for number, ((group, prompt), index) in enumerate(product(mine, range(num_generations)))
     ]
     responses = complete(sampler, requests)
     if not replica.is_leader:
@@ -46,7 +47,7 @@ def sample_groups(
     )
     return [
         Group(group, prompt, members)
-        for (group, prompt), members in zip(share, batched(completions, num_generations), strict=True)
+        for (group, prompt), members in zip(mine, batched(completions, num_generations), strict=True)
     ]
 
 

@@ -18,11 +18,21 @@ import_vllm()
 from vllm import EngineArgs, LLMEngine, ModelRegistry  # noqa: E402
 from vllm.platforms import current_platform  # noqa: E402
 from vllm.usage.usage_lib import UsageContext  # noqa: E402
+from vllm.utils.torch_utils import current_stream  # noqa: E402
 
 # Per engine step. vLLM's defaults follow the GPU's size, as if it were alone there; these bound its activations.
 MAX_SEQUENCES = 256
 MAX_BATCHED_TOKENS = 8192
 CPU_BLOCK_TOKENS = 16  # as on a GPU, so that the prefix cache serves the same prompts
+
+
+def adopt_stream(device: torch.device) -> None:
+    """vLLM makes a CUDA stream of its own the current one for good. Call this first, to build the trainer on it too.
+
+    Otherwise DDP's gradient hooks would stay on the default stream, and synchronise with this one for every tensor.
+    """
+    if device.type == "cuda":
+        current_stream()
 
 
 def start_engine(
@@ -33,11 +43,7 @@ def start_engine(
     max_model_len: int,
     kv_cache_bytes: int | None,
 ) -> LLMEngine:
-    """All ranks call this together. The weights are placeholders.
-
-    On a GPU, vLLM picks the device from LOCAL_RANK as World.join does, and makes a stream of its own the current one
-    for good, so the trainer's later work is ordered with the engine's.
-    """
+    """All ranks call this together. The weights are placeholders. vLLM takes its GPU from LOCAL_RANK, as World does."""
     if current_platform.device_type != world.device.type:
         raise RuntimeError(
             f"vLLM chose the device {current_platform.device_type!r}, but this rank runs on {world.device}. "
@@ -86,7 +92,6 @@ def _device_arguments(world: World, settings: SamplerSettings, kv_cache_bytes: i
         raise ValueError("Give exactly one of kv_cache_bytes and vllm_gpu_memory_utilization.")
     if world.device.type == "cpu":
         return {"enforce_eager": True, "block_size": CPU_BLOCK_TOKENS, "kv_cache_memory_bytes": kv_cache_bytes}
-    torch.cuda.synchronize(world.device)  # the trainer's work so far is on the stream that vLLM replaces
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(world.device)
     # vLLM demands that this share of the GPU is free even when the cache's size is given, and its default is 0.92.

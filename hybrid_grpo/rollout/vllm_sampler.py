@@ -15,15 +15,12 @@ from hybrid_grpo.rollout.checks import require_finite, require_idle
 from hybrid_grpo.rollout.sampler import Replica, Request, Response
 from hybrid_grpo.rollout.vllm_engine import start_engine  # prepares the environment for the imports below
 from hybrid_grpo.rollout.vllm_logprobs import temper_raw_logprobs
-from hybrid_grpo.runtime.errors import UserError
 from hybrid_grpo.runtime.world import World
 
 # isort: split
 from vllm import RequestOutput, SamplingParams
 from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind
-
-MAX_TEMPERATURE = 2.0  # vLLM's
 
 
 class VllmSampler:
@@ -85,8 +82,6 @@ class VllmSampler:
 
 def _parameters(request: Request) -> SamplingParams:
     options = request.options
-    if options.temperature > MAX_TEMPERATURE:
-        raise UserError(f"--temperature: vLLM takes at most {MAX_TEMPERATURE}. Lower it, or pass --use_vllm false.")
     return SamplingParams(
         n=1,
         seed=request.seed,

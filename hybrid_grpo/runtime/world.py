@@ -40,7 +40,7 @@ class World:
             torch.cuda.set_device(device)
         backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, init_method, COLLECTIVE_TIMEOUT, world_size=size, rank=rank)
-        control = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
+        control: Any = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
         return cls(rank, size, int(os.environ.get("LOCAL_WORLD_SIZE", size)), device, control)
 
     @property

@@ -33,7 +33,6 @@ def misuse(world, old, new):
     # Relies on the scheduler's block pool: a block that is still held makes vLLM refuse the reset.
     engine.engine_core.engine_core.scheduler.kv_cache_manager.block_pool.get_new_blocks(1)
     seen = {"refused reset": error_of(load, world, sampler, new), "stale": complete(sampler, requests())}
-    seen["hot"] = error_of(sampler.submit, requests(temperature=2.5))
     seen["sleep"] = error_of(engine.collective_rpc, "sleep")
     norm = sampler.weights.tensors[NORM]
     norm.data = norm.data.clone()
@@ -54,10 +53,6 @@ def test_a_prefix_cache_that_stays_is_an_error_because_it_would_serve_old_weight
 
 def test_a_parameter_that_has_moved_stops_sampling(misused):
     assert f"{NORM} has moved" in misused["moved"]
-
-
-def test_a_temperature_beyond_vllms_limit_is_the_users_to_fix(misused):
-    assert misused["hot"].startswith("UserError: --temperature")
 
 
 def test_sleep_on_a_cpu_raises(misused):
@@ -178,7 +173,7 @@ def gpu_memory_arguments(world):
     from vllm.v1.worker.utils import request_memory  # the GPU worker's check at start-up
 
     free, total = 20 * 2**30, 80 * 2**30
-    torch.cuda.synchronize, torch.cuda.mem_get_info = lambda device: None, lambda device: (free, total)
+    torch.cuda.mem_get_info = lambda device: (free, total)
     world = replace(world, device=torch.device("cuda", 0))
 
     def check(share, kv_cache_bytes):

@@ -9,5 +9,9 @@ import transformers.models.qwen3.modeling_qwen3  # noqa: F401
 
 from hybrid_grpo.runtime.world import gpu_count
 
-if find_spec("vllm") and not gpu_count():  # ranks on a GPU are spawned, and import it themselves
-    import hybrid_grpo.rollout.vllm_sampler  # noqa: F401
+if not gpu_count():  # ranks on a GPU are spawned, and import these themselves
+    import hybrid_grpo.rollout.transformers_sampler
+    import hybrid_grpo.trainer
+
+    if find_spec("vllm"):
+        import hybrid_grpo.rollout.vllm_sampler  # noqa: F401

@@ -1,0 +1,54 @@
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from hybrid_grpo.models.architecture import Architecture, Dimensions
+from hybrid_grpo.models.decoder import decoder_tensors
+from hybrid_grpo.resharding.executor import Transfer
+from hybrid_grpo.resharding.model_layouts import sampler_seats, sharded_layout, trainer_seats
+from hybrid_grpo.resharding.plan import plan
+from tests.support.ranks import run_ranks
+from tests.support.sharding import PADDING, numbered_checkpoint, shard_by_hand
+
+DIMS = Dimensions(layers=3, hidden=12, intermediate=8, heads=4, kv_heads=2, head_dim=2, vocab=70, tied=True)
+
+
+class Allocations(TorchDispatchMode):
+    """Adds up the storage of every result that is no view of an argument."""
+
+    total = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        known = self.storages((args, kwargs))
+        self.total += sum(size for address, size in self.storages(result).items() if address not in known)
+        return result
+
+    @staticmethod
+    def storages(tree):
+        found = (leaf.untyped_storage() for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor))
+        return {storage.data_ptr(): storage.nbytes() for storage in found}
+
+
+def reshard(world, trainer_tp, trainer_pp, sampler_tp, bucket_bytes):
+    architecture = Architecture(DIMS, tuple(decoder_tensors(DIMS, qkv_bias=True, qk_norm=True)))
+    seats = trainer_seats(DIMS, world.size, trainer_tp, trainer_pp), sampler_seats(DIMS, world.size, sampler_tp)
+    source, expected = (shard_by_hand(numbered_checkpoint(architecture), DIMS, side[world.rank]) for side in seats)
+    target = {name: torch.where(tensor == PADDING, PADDING, torch.nan) for name, tensor in expected.items()}
+    transfer = Transfer(
+        plan(*(sharded_layout(architecture, side) for side in seats)), world, torch.float32, bucket_bytes
+    )
+    with Allocations() as allocations:
+        transfer.run(source, target)
+    torch.testing.assert_close(target, expected, atol=0, rtol=0)
+    return allocations.total
+
+
+@pytest.mark.parametrize(
+    ("sizes", "bucket_bytes"),
+    [((2, 2, 4), 44), ((4, 1, 1), 500), ((1, 2, 2), 2**20)],
+    ids=["bucket-under-a-row", "bucket-under-a-tensor", "one-round"],
+)
+def test_real_ranks_replace_every_nan_and_allocate_one_bucket_at_most(sizes, bucket_bytes):
+    assert all(0 < allocated <= bucket_bytes for allocated in run_ranks(4, reshard, *sizes, bucket_bytes))
