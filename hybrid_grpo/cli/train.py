@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from hybrid_grpo.config.flags import parse_flags
@@ -32,6 +33,7 @@ def run(words: Sequence[str]) -> None:
     if node.index == 0:
         print(job.summary, file=sys.stderr)
     if ranks_are_forked():  # the slow imports once, for all of them
+        import_module("hybrid_grpo.trainer")
         from hybrid_grpo.colocation import sampler_class
 
         sampler_class(bool(job.settings.sampler.use_vllm))
