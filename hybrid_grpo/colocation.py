@@ -74,7 +74,8 @@ def start_policy(world: World, settings: Settings, source: ModelSource, files: W
     # After the optimizer: DDP briefly holds the policy's weights twice.
     reference = load(recompute=False).requires_grad_(False).eval() if settings.loss.beta else None
     head = FusedHead(grid, dims.vocab, settings.sampling.temperature, settings.loss)
-    return Policy(grid, model, reference, head, optimizer, settings.loss, settings.batch.per_device_train_batch_size)
+    sizes = settings.batch.per_device_train_batch_size, settings.sampling.max_completion_length
+    return Policy(grid, model, reference, head, optimizer, settings.loss, *sizes)
 
 
 def sampler_class(use_vllm: bool) -> type:

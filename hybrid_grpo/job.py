@@ -52,12 +52,14 @@ def prepare(asked: Settings, world_size: int, local_ranks: int) -> Job:
     folder = RunFolder(Path(str(settings.output.output_dir)).expanduser())
     folder.check_unused()
 
-    scorer = Scorer(settings.rewards)
     tokenizer = source.load_tokenizer()
     limit = prompt_limit(settings, source.config.max_position_embeddings)
     data = load_prompts(settings.data, tokenizer, limit)
     _check_token_ids(data.prompts, source)
-    notices = [*choices.notices, *scorer.check(data.prompts)]
+    # Each rank loads the rewards again. On GPUs, plugins wait until then: one may load a model, and take a GPU here.
+    if not (gpus and settings.rewards.external_plugins):
+        Scorer(settings.rewards).check(data.prompts)
+    notices = list(choices.notices)
     if data.dropped:
         notices.append(f"Dropped {data.dropped} prompts of over {limit} tokens.")
 

@@ -18,13 +18,17 @@ from hybrid_grpo.runtime.world import World
 def train(world: World, job: Job) -> None:
     settings, seed, group_size = job.settings, job.settings.batch.seed, job.settings.batch.num_generations
     prompts = PromptOrder(job.prompts, prompts_per_step(settings.batch, world.size), seed)
-    scorer = Scorer(settings.rewards, job.columns)
+    with world.agreeing():
+        scorer = Scorer(settings.rewards, job.columns)
+        notices = scorer.check(job.prompts) if world.is_main else []
     colocation = Colocation(world, settings, job.source, job.files)
     policy = colocation.policy
     reporter = Reporter(world, job.folder, settings.output, job.steps, settings.flat())
     saver = Saver(
         world, job.folder.path, job.source.folder, settings.output.save_steps, job.steps, settings.sampler.bucket_bytes
     )
+    for notice in notices:
+        reporter.say(notice)
 
     for step, learning_rate in enumerate(learning_rates(settings.optimizer, job.steps), start=1):
         with reporter.timed("sync"):

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.support.command import read_lines, train
+from tests.support.command import REWARDS, read_lines, train
 from tests.support.replay import assert_replays, backpropagate, load, update_errors
 from tests.support.tiny import write_tiny_model
 
@@ -54,6 +54,12 @@ def test_the_seed_decides_the_samples_and_the_layout_does_not(model, tmp_path):
 def test_a_random_reward_is_drawn_once_and_shared(model, tmp_path):
     sizes = {"tensor_model_parallel_size": 2, "pipeline_model_parallel_size": 2, "vllm_tensor_parallel_size": 2}
     assert_replays(train(model, tmp_path, ranks=4, reward_funcs="unrepeatable", use_vllm=True, max_steps=2, **sizes))
+
+
+def test_a_plugin_that_turns_gradients_off_changes_nothing(model, tmp_path):
+    (at_import := tmp_path / "plugin.py").write_text("import torch\ntorch.set_grad_enabled(False)")
+    flags = {"external_plugins": [REWARDS, at_import], "reward_funcs": "turns_gradients_off"}
+    assert_replays(train(model, tmp_path, max_steps=2, **flags))
 
 
 def test_a_zero_gradient_still_steps_the_optimizer(model, tmp_path):

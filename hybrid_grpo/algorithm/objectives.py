@@ -51,14 +51,14 @@ def clipped_surrogate(logprobs: Tensor, terms: TokenTerms, settings: LossSetting
     return -terms.advantages * torch.where(is_clipped(logprobs, terms, settings), bounded, ratio)
 
 
-def mean_per_completion(lengths: Sequence[int]) -> list[float]:
+def mean_per_completion(lengths: Sequence[int], max_length: int) -> list[float]:
     return [1 / (max(length, 1) * len(lengths)) for length in lengths]
 
 
 @dataclass(frozen=True)
 class LossType:
     policy_term: Callable[[Tensor, TokenTerms, LossSettings], Tensor]
-    weights: Callable[[Sequence[int]], list[float]]  # from the lengths of all the step's completions
+    weights: Callable[[Sequence[int], int], list[float]]  # from all the step's completion lengths, and their limit
 
 
 LOSS_TYPES = {"grpo": LossType(clipped_surrogate, mean_per_completion)}

@@ -27,6 +27,8 @@ class Saver:
         folder = self.run_folder / f"checkpoint-{step}"
         draft = self.run_folder / f".{folder.name}.partial"
         if self.world.is_main:
+            if draft.exists():  # left by a run that died while saving
+                shutil.rmtree(draft)
             draft.mkdir()
             write_metadata(draft, self.source_folder, step, str(weights.dtype).removeprefix("torch."))
         self.world.barrier()

@@ -22,7 +22,8 @@ class Optimizer:
     def __init__(self, model: PackedGPT, dims: Dimensions, grid: Grid, settings: OptimizerSettings) -> None:
         # overlap_param_gather stays off, so the weights are whole when step() returns, for a sync or a save.
         ddp_config = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
-        self.ddp = DistributedDataParallel(model.config, ddp_config, model)
+        with torch.enable_grad():  # DDP hooks into the autograd graph, which a plugin's import may have turned off
+            self.ddp = DistributedDataParallel(model.config, ddp_config, model)
         config = OptimizerConfig(
             lr=settings.learning_rate,
             adam_beta1=settings.adam_beta1,

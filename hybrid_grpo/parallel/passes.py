@@ -14,8 +14,8 @@ from hybrid_grpo.parallel.packing import PackedRow
 type Finish[T] = Callable[[int, Tensor, Tensor], tuple[Tensor, T]]
 
 
-def run_pass[T](model: nn.Module, rows: Sequence[PackedRow], finish: Finish[T]) -> list[T]:
-    """One micro-batch per row, with a backward pass unless gradients are off. Only the last stage gets results."""
+def run_pass[T](model: nn.Module, rows: Sequence[PackedRow], finish: Finish[T], *, backward: bool) -> list[T]:
+    """One micro-batch per row. Only the last stage gets results."""
 
     def forward(indices: Iterator[int], model: nn.Module) -> tuple[Tensor, Callable[[Tensor], tuple[Any, ...]]]:
         index = next(indices)
@@ -31,12 +31,14 @@ def run_pass[T](model: nn.Module, rows: Sequence[PackedRow], finish: Finish[T]) 
         # The token count is part of Megatron's protocol; nothing is divided by it.
         return output, lambda loss: (loss, torch.tensor(0, dtype=torch.int), kept[0])
 
-    return get_forward_backward_func()(
-        forward_step_func=forward,
-        data_iterator=iter(range(len(rows))),
-        model=model,
-        num_microbatches=len(rows),
-        seq_length=max(len(row.tokens) for row in rows),  # stages tell each other the real lengths
-        micro_batch_size=1,
-        forward_only=not torch.is_grad_enabled(),
-    )
+    # Set here whatever it was: a reward plugin may have turned gradients off for the whole process.
+    with torch.set_grad_enabled(backward):
+        return get_forward_backward_func()(
+            forward_step_func=forward,
+            data_iterator=iter(range(len(rows))),
+            model=model,
+            num_microbatches=len(rows),
+            seq_length=max(len(row.tokens) for row in rows),  # stages tell each other the real lengths
+            micro_batch_size=1,
+            forward_only=not backward,
+        )

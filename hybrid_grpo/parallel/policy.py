@@ -38,6 +38,7 @@ class Policy:
     optimizer: Optimizer
     settings: LossSettings
     micro_batch_size: int  # completions
+    max_completion_length: int
     version: int = 0  # optimizer steps taken
 
     def update(self, batch: Sequence[Sample], learning_rate: float) -> Metrics:
@@ -53,14 +54,15 @@ class Policy:
             return output.loss, self._sums(micro, terms, output)
 
         self.optimizer.zero_grad()
-        sums = run_pass(self.optimizer.ddp, [micro.row for micro in micro_batches], finish)
+        sums = run_pass(self.optimizer.ddp, [micro.row for micro in micro_batches], finish, backward=True)
         grad_norm = self.optimizer.step(learning_rate)
         self.version += 1
         return {**self._metrics(sums, batch), "grad_norm": grad_norm, "learning_rate": learning_rate}
 
     def _micro_batches(self, batch: Sequence[Sample]) -> list[MicroBatch]:
         """This replica's share. With none it still runs one empty row, to take part in the collectives."""
-        weights = LOSS_TYPES[self.settings.loss_type].weights([len(sample.completion.ids) for sample in batch])
+        lengths = [len(sample.completion.ids) for sample in batch]
+        weights = LOSS_TYPES[self.settings.loss_type].weights(lengths, self.max_completion_length)
         mine = share(range(len(batch)), self.grid.groups.dp.rank(), self.grid.groups.dp.size())
         return [
             self._micro_batch([batch[i] for i in indices], [weights[i] for i in indices])
@@ -77,13 +79,12 @@ class Policy:
         ]
         return MicroBatch(row, *torch.tensor(per_token, dtype=torch.float32, device=device).view(-1, 3).T.contiguous())
 
-    @torch.no_grad()
     def _reference_logprobs(self, rows: Sequence[PackedRow]) -> list[Tensor]:
         def finish(index: int, hidden: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
             logprobs = self.head.logprobs(hidden, weight, rows[index])
             return logprobs.sum(), logprobs
 
-        return [] if self.reference is None else run_pass(self.reference, rows, finish)
+        return [] if self.reference is None else run_pass(self.reference, rows, finish, backward=False)
 
     def _sums(self, micro: MicroBatch, terms: TokenTerms, output: HeadOutput) -> dict[str, Tensor]:
         sums = {

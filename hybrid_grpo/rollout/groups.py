@@ -52,7 +52,8 @@ def sample_groups(
 
 
 def complete(sampler: Sampler, requests: Sequence[Request]) -> list[Response]:
-    """Run an idle sampler until all of these have finished, and return their responses in the same order."""
+    """Run an idle sampler until the leader's requests have finished, and return their responses in the same order."""
+    requests = sampler.replica.from_leader(requests)
     sampler.submit(requests)
     finished: list[Response] = []
     while len(finished) < len(requests):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from hybrid_grpo.resharding.weights import Weights
+from hybrid_grpo.rollout.replica import Replica
 from hybrid_grpo.runtime.records import FinishReason
 
 
@@ -31,19 +32,6 @@ class Response:
     ids: tuple[int, ...]  # with the stop token
     logprobs: tuple[float, ...]  # at the request's temperature, over the whole vocabulary whatever top_p and top_k are
     finish_reason: FinishReason
-
-
-@dataclass(frozen=True)
-class Replica:
-    """The ranks that run one copy of a sampler together."""
-
-    index: int
-    count: int
-    is_leader: bool  # one rank of each replica runs the rewards
-
-    @classmethod
-    def of(cls, rank: int, world_size: int, tp_size: int) -> "Replica":
-        return cls(rank // tp_size, world_size // tp_size, rank % tp_size == 0)
 
 
 class Sampler(Protocol):

@@ -14,7 +14,8 @@ from hybrid_grpo.resharding.weights import Weights
 from hybrid_grpo.rollout.checks import require_finite, require_idle
 from hybrid_grpo.rollout.draws import draw, truncated
 from hybrid_grpo.rollout.kv_batch import KvBatch
-from hybrid_grpo.rollout.sampler import Replica, Request, Response
+from hybrid_grpo.rollout.replica import Replica
+from hybrid_grpo.rollout.sampler import Request, Response
 from hybrid_grpo.runtime.world import World
 
 
@@ -44,7 +45,7 @@ class TransformersSampler:
         tensors = {
             name: torch.full(shape, torch.nan, dtype=dtype, device=world.device) for name, shape in shapes.items()
         }
-        self.replica = Replica.of(world.rank, world.size, tp_size=1)
+        self.replica = Replica.form(world, size=1)
         self.weights = Weights(whole_layout(shapes, dict.fromkeys(range(world.size), shapes)), world.rank, tensors)
         self.policy_version = 0
         self._device = world.device

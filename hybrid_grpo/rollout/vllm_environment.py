@@ -13,6 +13,8 @@ def prepare_environment() -> None:
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
     if gpu_count():
+        # vLLM would compile this sampler as it warms up, for minutes, and never use it on requests that have a seed.
+        os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")
         os.environ.pop(SWITCH, None)
         return
     os.environ[SWITCH] = "1"

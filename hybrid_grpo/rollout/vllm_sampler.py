@@ -12,7 +12,8 @@ from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.resharding.model_layouts import sampler_seats, sharded_layout
 from hybrid_grpo.resharding.weights import Weights
 from hybrid_grpo.rollout.checks import require_finite, require_idle
-from hybrid_grpo.rollout.sampler import Replica, Request, Response
+from hybrid_grpo.rollout.replica import Replica
+from hybrid_grpo.rollout.sampler import Request, Response
 from hybrid_grpo.rollout.vllm_engine import start_engine  # prepares the environment for the imports below
 from hybrid_grpo.rollout.vllm_logprobs import temper_raw_logprobs
 from hybrid_grpo.runtime.world import World
@@ -42,7 +43,7 @@ class VllmSampler:
         temper_raw_logprobs(runner.sampler)
         tp_size = self._engine.vllm_config.parallel_config.tensor_parallel_size
         layout = sharded_layout(source.architecture, sampler_seats(source.architecture.dims, world.size, tp_size))
-        self.replica = Replica.of(world.rank, world.size, tp_size)
+        self.replica = Replica.form(world, tp_size)
         self.weights = Weights(layout, world.rank, dict(runner.get_model().named_parameters()))
         self.policy_version = 0
 

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import pickle
 import signal
 import sys
 import threading
@@ -35,10 +36,9 @@ def start_ranks(node: Node, function: Callable[..., object], *args: object) -> N
     """Call `function(world, *args)` in one process per rank, and raise the first failure."""
     context: Any = multiprocessing.get_context("fork" if ranks_are_forked() else "spawn")
     with TemporaryDirectory(prefix="hybrid-grpo-") as scratch:
-        processes = [
-            context.Process(target=_rank_main, args=(node, local_rank, Path(scratch), function, args))
-            for local_rank in range(node.ranks)
-        ]
+        # In a file: through spawn's pipe, each start() would wait until its rank had done all its imports.
+        (Path(scratch) / "call").write_bytes(pickle.dumps((function, args)))
+        processes = [context.Process(target=_rank_main, args=(node, rank, Path(scratch))) for rank in range(node.ranks)]
         try:
             for process in processes:
                 process.start()
@@ -113,7 +113,7 @@ def _first_failure(statuses: list[int | None], node: Node, scratch: Path) -> Exc
     return UserError(message) if kind == UserError.__name__ else RankFailure(message)
 
 
-def _rank_main(node: Node, local_rank: int, scratch: Path, function: Callable[..., object], args: tuple) -> None:
+def _rank_main(node: Node, local_rank: int, scratch: Path) -> None:
     rank = node.index * node.ranks + local_rank
     places = {"RANK": rank, "LOCAL_RANK": local_rank, "WORLD_SIZE": node.world_size, "LOCAL_WORLD_SIZE": node.ranks}
     os.environ.update({name: str(value) for name, value in places.items()})
@@ -124,6 +124,7 @@ def _rank_main(node: Node, local_rank: int, scratch: Path, function: Callable[..
         torch.set_num_threads(int(os.environ.setdefault("OMP_NUM_THREADS", str(fair_share))))
         if node.count == 1:
             _keep_to_loopback()
+        function, args = pickle.loads((scratch / "call").read_bytes())
         world = World.join(f"file://{scratch / 'rendezvous'}" if node.count == 1 else "env://")
         function(world, *args)
         world.leave()

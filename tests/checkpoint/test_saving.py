@@ -48,7 +48,9 @@ def test_ranks_write_several_files_that_transformers_loads_without_padding_or_co
 
 def test_a_save_that_fails_leaves_no_checkpoint_and_spares_the_earlier_one(tmp_path):
     model = write_tiny_model(tmp_path / "model")
+    (tmp_path / ".checkpoint-1.partial/left-by-an-earlier-run").mkdir(parents=True)
     with pytest.raises(AssertionError, match="Rank 1 failed"):
         run_ranks(2, save_until_a_rank_fails, model, tmp_path)
     assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-1"]
+    assert not (tmp_path / "checkpoint-1/left-by-an-earlier-run").exists()
     torch.testing.assert_close(load(tmp_path / "checkpoint-1").state_dict(), load(model).state_dict(), atol=0, rtol=0)

@@ -6,10 +6,18 @@ import signal
 import time
 from pathlib import Path
 
+import torch
+
 
 def checksum(completion_ids):
     """Differs between the completions of a random model."""
     return [sum(ids) % 11 / 11 for ids in completion_ids]
+
+
+def turns_gradients_off(completion_ids):
+    """As code that runs a reward model often does."""
+    torch.set_grad_enabled(False)
+    return checksum(completion_ids)
 
 
 def constant(completions):

@@ -1,0 +1,37 @@
+import os
+
+import pytest
+
+from hybrid_grpo.rollout.replica import Replica
+from hybrid_grpo.runtime import ranks
+from hybrid_grpo.runtime.errors import RankFailure, UserError
+from hybrid_grpo.runtime.node import Node
+from tests.support.ranks import in_fresh_process, run_ranks
+
+
+class ExitsWhenLoaded:
+    def __reduce__(self):
+        return os._exit, (9,)
+
+
+def spawn_with_a_large_argument():
+    ranks.ranks_are_forked = lambda: False  # as on GPUs
+    with pytest.raises(RankFailure) as raised:
+        ranks.start_ranks(Node(2), print, ExitsWhenLoaded(), [str(number) for number in range(10**6)])
+    return str(raised.value)
+
+
+@pytest.mark.timeout(240)
+def test_a_spawned_rank_that_dies_as_it_starts_is_reported():
+    assert in_fresh_process(spawn_with_a_large_argument).endswith("exited with status 9.")
+
+
+def disagree(world):
+    with pytest.raises(UserError) as raised, world.agreeing():
+        if world.rank > 0:
+            raise UserError(f"from rank {world.rank}")
+    return str(raised.value), Replica.form(world, 2).from_leader(world.rank)
+
+
+def test_ranks_agree_on_the_first_mistake_and_on_their_leaders_value():
+    assert run_ranks(4, disagree) == [("from rank 1", leader) for leader in (0, 0, 2, 2)]
