@@ -53,7 +53,8 @@ def start_engine(
     assert tp_size is not None
     if world.local_size % tp_size == 0:  # no TP group leaves its node, so vLLM needn't look for an outside address
         os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
-    if dtype == torch.float32:  # vLLM's float32 attention is a Triton kernel, whose products default to TF32
+    if dtype == torch.float32 and world.device.type == "cuda":
+        # vLLM's float32 attention is a Triton kernel, whose products default to TF32.
         os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")
     arguments = EngineArgs(
         model=str(source.folder),

@@ -1,4 +1,3 @@
-import datasets
 import huggingface_hub
 import pytest
 
@@ -11,6 +10,7 @@ TWO_ROWS = '{"q": "caf\u00e9\u2028x", "a": 4}\n{"q": "b", "a": "1/2"}\n'
 @pytest.fixture(autouse=True)
 def offline_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    datasets = pytest.importorskip("datasets")
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)

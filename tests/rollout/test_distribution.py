@@ -36,7 +36,7 @@ def sample(world, engine, folder):
 # With two ranks, the second one's part of the vocabulary is all padding.
 @pytest.fixture(scope="module", params=[("transformers", 1), pytest.param(("vllm", 2), marks=needs_vllm)], ids=str)
 def drawn(request, tmp_path_factory):
-    config = tiny_config("llama", vocab_size=4, eos_token_id=3, num_hidden_layers=1, rms_norm_eps=1e-12)
+    config = tiny_config("llama", vocab_size=4, eos_token_id=3, pad_token_id=3, num_hidden_layers=1, rms_norm_eps=1e-12)
     model = transformers.AutoModelForCausalLM.from_config(config).requires_grad_(False)
     for name, parameter in model.named_parameters():
         parameter.fill_("norm" in name or "embed" in name)
