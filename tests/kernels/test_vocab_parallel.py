@@ -36,9 +36,7 @@ def sweep_every_case(world):
 
 @pytest.fixture(scope="module")
 def ranks():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("CUDA_VISIBLE_DEVICES", "")  # The per-test fixture that hides GPUs runs after this one.
-        return run_ranks(2, sweep_every_case)
+    return run_ranks(2, sweep_every_case)
 
 
 @pytest.mark.parametrize(("backend", "name"), CASES)
