@@ -120,8 +120,9 @@ def _rank_main(node: Node, local_rank: int, scratch: Path) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent too, which ends every rank
     threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
-        fair_share = max(len(os.sched_getaffinity(0)) // node.ranks, 1)
-        torch.set_num_threads(int(os.environ.setdefault("OMP_NUM_THREADS", str(fair_share))))
+        # Beside a GPU, more threads would only spin against the one that launches its kernels.
+        threads = 1 if gpu_count() else max(len(os.sched_getaffinity(0)) // node.ranks, 1)
+        torch.set_num_threads(int(os.environ.setdefault("OMP_NUM_THREADS", str(threads))))
         if node.count == 1:
             _keep_to_loopback()
         function, args = pickle.loads((scratch / "call").read_bytes())
