@@ -18,7 +18,18 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 BENCHMARKS = ("loss_kernels",)  # scripts in this folder that take --json FILE and --tiny
-NEEDED = ("torch", "triton", "transformers", "megatron-core", "pydantic", "psutil", "tqdm", "pytest", "hypothesis")
+NEEDED = (
+    "torch",
+    "triton",
+    "transformers",
+    "megatron-core",
+    "pydantic",
+    "psutil",
+    "tqdm",
+    "pytest",
+    "pytest-timeout",
+    "hypothesis",
+)
 TEST_WORKERS = 4  # with pytest-xdist; the tests spend most of their time importing
 TEST_SHARE = 0.75  # of the time limit, so that slow tests leave the benchmarks some
 
