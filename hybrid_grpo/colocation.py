@@ -94,9 +94,9 @@ def _start_sampler(world: World, settings: Settings, source: ModelSource, policy
     if not sampler.use_vllm:
         return sampler_class(use_vllm=False)(source, dtype, world)
     assert sampler.vllm_tensor_parallel_size and sampler.vllm_max_model_len
-    free = min(world.gather(free_bytes(world) - policy.optimizer.moment_bytes))
     cache_bytes = None
     if sampler.vllm_gpu_memory_utilization is None:
+        free = min(world.gather(free_bytes(world) - policy.optimizer.moment_bytes))
         replicas = world.size // sampler.vllm_tensor_parallel_size
         with world.agreeing():
             cache_bytes = kv_cache_bytes(

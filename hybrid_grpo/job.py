@@ -90,6 +90,6 @@ def _check_token_ids(prompts: tuple[Prompt, ...], source: ModelSource) -> None:
     vocab = source.architecture.dims.vocab
     if prompt := next((prompt for prompt in prompts if max(prompt.ids) >= vocab), None):
         raise UserError(
-            f"--model: the tokenizer gives id {max(prompt.ids)} for row {prompt.row + 1} of {prompt.dataset}, but the "
+            f"--model: the tokenizer gives id {max(prompt.ids)} for {prompt.where}, but the "
             f"model has {vocab} embeddings. Use the model's own tokenizer, or resize its embeddings."
         )

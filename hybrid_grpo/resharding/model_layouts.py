@@ -53,9 +53,9 @@ def trainer_seats(dims: Dimensions, world_size: int, tp_size: int, pp_size: int)
     ]
 
 
-def sampler_seats(dims: Dimensions, world_size: int, tp_size: int, separate_head: bool = False) -> list[Seat]:
+def sampler_seats(dims: Dimensions, world_size: int, tp_size: int) -> list[Seat]:
     """In vLLM's rank order: consecutive ranks form a TP group."""
-    return [Seat(rank % tp_size, tp_size, range(dims.layers), separate_head) for rank in range(world_size)]
+    return [Seat(rank % tp_size, tp_size, range(dims.layers)) for rank in range(world_size)]
 
 
 def sharded_layout(architecture: Architecture, seats: Sequence[Seat]) -> Layout:
