@@ -69,7 +69,7 @@ def start_policy(world: World, settings: Settings, source: ModelSource, files: W
         files.load_into(model.weights, world, settings.sampler.bucket_bytes)
         return model
 
-    model = load(settings.parallel.gradient_checkpointing)
+    model = load(bool(settings.parallel.gradient_checkpointing))
     optimizer = Optimizer(model, dims, grid, settings.optimizer)
     # After the optimizer: DDP briefly holds the policy's weights twice.
     reference = load(recompute=False).requires_grad_(False).eval() if settings.loss.beta else None

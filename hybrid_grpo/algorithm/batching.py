@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from math import ceil
 
-from hybrid_grpo.config.settings import BatchSettings
+from hybrid_grpo.config.algorithm import BatchSettings
 
 
 def requested_batch_size(settings: BatchSettings, processes: int) -> int:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hybrid_grpo.config.settings import LossSettings
+from hybrid_grpo.config.algorithm import LossSettings
 
 MAX_LOG_RATIO = 20.0
 MAX_KL = 10.0

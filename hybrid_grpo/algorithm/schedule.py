@@ -5,7 +5,7 @@ from math import ceil
 import torch
 from transformers import get_scheduler
 
-from hybrid_grpo.config.settings import OptimizerSettings
+from hybrid_grpo.config.algorithm import OptimizerSettings
 
 
 def learning_rates(settings: OptimizerSettings, steps: int) -> list[float]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import batched
 from typing import Any
 
-from hybrid_grpo.config.settings import DataSettings
+from hybrid_grpo.config.data import DataSettings
 from hybrid_grpo.data.conversation import conversation
 from hybrid_grpo.data.sources import read_rows
 from hybrid_grpo.data.system import system_prompt

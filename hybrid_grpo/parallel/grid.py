@@ -6,7 +6,7 @@ from megatron.core import parallel_state
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
 
-from hybrid_grpo.config.settings import ParallelSettings
+from hybrid_grpo.config.engines import ParallelSettings
 from hybrid_grpo.parallel import cpu_shim
 from hybrid_grpo.runtime.world import COLLECTIVE_TIMEOUT, World
 

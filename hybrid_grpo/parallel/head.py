@@ -8,7 +8,7 @@ from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region, 
 from torch import Tensor
 
 from hybrid_grpo.algorithm.objectives import LOSS_TYPES, TokenTerms, clipped_surrogate, token_losses
-from hybrid_grpo.config.settings import LossSettings
+from hybrid_grpo.config.algorithm import LossSettings
 from hybrid_grpo.parallel.grid import Grid
 from hybrid_grpo.parallel.packing import PackedRow
 from hybrid_grpo.resharding.model_layouts import vocab_rows

@@ -6,7 +6,7 @@ import torch
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
-from hybrid_grpo.config.settings import OptimizerSettings
+from hybrid_grpo.config.algorithm import OptimizerSettings
 from hybrid_grpo.models.architecture import Dimensions
 from hybrid_grpo.parallel.grid import Grid
 from hybrid_grpo.parallel.kv_replicas import KvReplicas

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hybrid_grpo.algorithm.batching import share
 from hybrid_grpo.algorithm.objectives import LOSS_TYPES, TokenTerms, is_clipped, kl_estimate
-from hybrid_grpo.config.settings import LossSettings
+from hybrid_grpo.config.algorithm import LossSettings
 from hybrid_grpo.parallel.grid import Grid
 from hybrid_grpo.parallel.head import FusedHead, HeadOutput
 from hybrid_grpo.parallel.model import PackedGPT

@@ -5,7 +5,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from hybrid_grpo.algorithm.objectives import LOSS_TYPES
-from hybrid_grpo.config.settings import SamplerSettings, Settings
+from hybrid_grpo.config.engines import SamplerSettings
+from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.models.architecture import Dimensions
 from hybrid_grpo.planning.layouts import check_sampler_layout, check_trainer_layout
 from hybrid_grpo.runtime.errors import UserError, did_you_mean
@@ -44,6 +45,7 @@ def choose(settings: Settings, dims: Dimensions, world_size: int, on_gpu: bool) 
         tensor_model_parallel_size=tp_size,
         pipeline_model_parallel_size=pp_size,
         sequence_parallel=bool(settings.parallel.sequence_parallel) and tp_size > 1,
+        gradient_checkpointing=settings.parallel.gradient_checkpointing is not False,
         vllm_tensor_parallel_size=sampler_tp_size,
         vllm_gpu_memory_utilization=settings.sampler.vllm_gpu_memory_utilization if on_gpu else None,
         learning_rate=FULL_LEARNING_RATE if learning_rate is None else learning_rate,

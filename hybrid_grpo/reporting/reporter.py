@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from hybrid_grpo.config.settings import OutputSettings
+from hybrid_grpo.config.output import OutputSettings
 from hybrid_grpo.reporting.batch_metrics import batch_metrics
 from hybrid_grpo.reporting.run_folder import RunFolder
 from hybrid_grpo.runtime.memory import peak_bytes

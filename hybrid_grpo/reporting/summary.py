@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from math import prod
 
 from hybrid_grpo.algorithm.batching import prompts_per_step, requested_batch_size
-from hybrid_grpo.config.settings import BatchSettings, Settings
+from hybrid_grpo.config.algorithm import BatchSettings
+from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.models.architecture import Architecture
 
 

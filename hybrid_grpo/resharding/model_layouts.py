@@ -58,6 +58,11 @@ def sampler_seats(dims: Dimensions, world_size: int, tp_size: int) -> list[Seat]
     return [Seat(rank % tp_size, tp_size, range(dims.layers)) for rank in range(world_size)]
 
 
+def same_slices(tp_size: int, pp_size: int, sampler_tp_size: int) -> bool:
+    """Whether each rank's trainer and sampler hold the same part of the model, and so can hold it once."""
+    return pp_size == 1 and tp_size == sampler_tp_size
+
+
 def sharded_layout(architecture: Architecture, seats: Sequence[Seat]) -> Layout:
     shards: dict[str, list[Shard]] = defaultdict(list)
     local_shapes: dict[int, dict[str, Shape]] = {}

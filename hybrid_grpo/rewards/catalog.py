@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from types import ModuleType
 
-from hybrid_grpo.config.settings import RewardSettings
+from hybrid_grpo.config.rewards import RewardSettings
 from hybrid_grpo.rewards.accuracy import Accuracy
 from hybrid_grpo.rewards.format import Format
 from hybrid_grpo.rewards.function import FunctionReward

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
-from hybrid_grpo.config.settings import RewardSettings
+from hybrid_grpo.config.rewards import RewardSettings
 from hybrid_grpo.rewards.catalog import load_rewards
 from hybrid_grpo.rewards.results import checked_values
 from hybrid_grpo.rewards.reward import Batch

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from hybrid_grpo.config.settings import SamplerSettings
+from hybrid_grpo.config.engines import SamplerSettings
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.rollout.process_state import process_state_kept
 from hybrid_grpo.rollout.vllm_import import import_vllm

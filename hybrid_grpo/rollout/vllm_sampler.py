@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from hybrid_grpo.config.settings import SamplerSettings
+from hybrid_grpo.config.engines import SamplerSettings
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.resharding.model_layouts import sampler_seats, sharded_layout
 from hybrid_grpo.resharding.weights import Weights

@@ -1,7 +1,7 @@
 import pytest
 
 from hybrid_grpo.algorithm.batching import prompts_per_step, share, total_steps
-from hybrid_grpo.config.settings import BatchSettings
+from hybrid_grpo.config.algorithm import BatchSettings
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from hybrid_grpo.algorithm.objectives import TokenTerms, is_clipped, token_losses
-from hybrid_grpo.config.settings import LossSettings
+from hybrid_grpo.config.algorithm import LossSettings
 from hybrid_grpo_kernels.objectives import ClippedLoss
 
 

@@ -5,7 +5,7 @@ from datetime import datetime
 import pytest
 from tokenizers.processors import TemplateProcessing
 
-from hybrid_grpo.config.settings import DataSettings
+from hybrid_grpo.config.data import DataSettings
 from hybrid_grpo.data.prompts import load_prompts
 from hybrid_grpo.runtime.errors import UserError
 from tests.support.tiny import tiny_tokenizer

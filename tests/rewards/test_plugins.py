@@ -4,7 +4,7 @@ from textwrap import dedent
 
 import pytest
 
-from hybrid_grpo.config.settings import RewardSettings
+from hybrid_grpo.config.rewards import RewardSettings
 from hybrid_grpo.rewards.scorer import Scorer
 from hybrid_grpo.runtime.errors import UserError
 from hybrid_grpo.runtime.records import Completion, Group, Prompt, Score

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from hybrid_grpo.config.settings import SamplerSettings
+from hybrid_grpo.config.engines import SamplerSettings
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.resharding.files import WeightFiles
 from hybrid_grpo.rollout.sampler import Request, SamplingOptions

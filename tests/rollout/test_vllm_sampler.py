@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from hybrid_grpo.config.settings import SamplerSettings
+from hybrid_grpo.config.engines import SamplerSettings
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.rollout.groups import complete
 from tests.rollout.harness import build, error_of, largest_error, load, needs_vllm, reference_model, requests

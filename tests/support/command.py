@@ -14,6 +14,7 @@ REWARDS = Path(__file__).with_name("rewards.py")
 # With an epsilon of 1, Adam's update is proportional to the gradient, so the weights show the gradient's size.
 REPLAYABLE = {
     "torch_dtype": "float32",
+    "tuner_type": "full",
     "adam_epsilon": 1,
     "learning_rate": 0.1,
     "lr_scheduler_type": "constant",

@@ -1,0 +1,77 @@
+"""LoRA adapters as a table of tensors under PEFT's names, which layouts and plans take as they take a model's."""
+
+from dataclasses import dataclass
+
+from hybrid_grpo.config.model import ModelSettings
+from hybrid_grpo.models.architecture import Architecture, Split, TensorSpec
+from hybrid_grpo.runtime.errors import UserError, did_you_mean
+
+ALL_LINEAR = "all-linear"
+PEFT_PREFIX = "base_model.model."
+
+
+def factor_name(module: str, factor: str) -> str:
+    """`factor` is "A", [rank, inputs], or "B", [outputs, rank]."""
+    return f"{PEFT_PREFIX}{module}.lora_{factor}.weight"
+
+
+@dataclass(frozen=True)
+class Lora:
+    """A targeted projection computes W x + scale * B A x."""
+
+    rank: int
+    alpha: float
+    dropout: float
+    modules: tuple[str, ...]  # in full, such as "model.layers.0.self_attn.q_proj"
+    table: Architecture  # each factor is a local tensor of its own, under its checkpoint name
+
+    @classmethod
+    def of(cls, settings: ModelSettings, architecture: Architecture) -> "Lora | None":
+        """None for full fine-tuning."""
+        if settings.tuner_type != "lora":
+            return None
+        targeted, rank = _targeted(architecture, settings.target_modules), settings.lora_rank
+        factors = tuple(factor for module, weight in targeted.items() for factor in _factors(module, weight, rank))
+        return cls(
+            rank, settings.lora_alpha, settings.lora_dropout, tuple(targeted), Architecture(architecture.dims, factors)
+        )
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+    @property
+    def projections(self) -> list[str]:
+        """The last parts of the modules' names. Each is targeted in every layer."""
+        return sorted({_projection(module) for module in self.modules})
+
+
+def _targeted(architecture: Architecture, targets: tuple[str, ...]) -> dict[str, TensorSpec]:
+    linears = {
+        tensor.name.removesuffix(".weight"): tensor
+        for tensor in architecture.tensors
+        if len(tensor.shape) == 2 and tensor.split != Split.VOCAB
+    }
+    known = [ALL_LINEAR, *dict.fromkeys(map(_projection, linears))]
+    for target in targets:
+        if target not in known:
+            raise UserError(
+                f"--target_modules {target} can't have adapters.{did_you_mean(target, known)} Use any of: "
+                f"{' '.join(known)}. To train the embedding or the head, pass --tuner_type full."
+            )
+    return {module: weight for module, weight in linears.items() if {ALL_LINEAR, _projection(module)} & set(targets)}
+
+
+def _factors(module: str, weight: TensorSpec, rank: int) -> list[TensorSpec]:
+    """The factor that has the weight's split side is split as the weight is. Every TP rank holds the other whole."""
+    outputs, inputs = weight.shape
+    splits = (Split.COLUMNS, Split.NONE) if weight.split == Split.COLUMNS else (Split.NONE, weight.split)
+    names = [factor_name(module, factor) for factor in "AB"]
+    return [
+        TensorSpec(name, shape, split, weight.layer, name)
+        for name, shape, split in zip(names, [(rank, inputs), (outputs, rank)], splits, strict=True)
+    ]
+
+
+def _projection(module: str) -> str:
+    return module.rpartition(".")[2]
