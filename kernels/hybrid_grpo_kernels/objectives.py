@@ -1,4 +1,4 @@
-"""What a sweep minimises: a loss for each token that depends on that token's log-probability alone."""
+"""What a sweep minimises: a loss for each token, as a function of the log-probabilities."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -28,6 +28,11 @@ def from_function(fn: Callable[[Tensor, slice], Tensor]) -> Objective:
         return losses.detach(), grad
 
     return objective
+
+
+def linear(coefficients: Tensor) -> Objective:
+    """The objective whose gradient is `coefficients`, which is [T]."""
+    return lambda logprobs, rows: (coefficients[rows] * logprobs, coefficients[rows])
 
 
 @dataclass(frozen=True)

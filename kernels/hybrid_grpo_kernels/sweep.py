@@ -15,10 +15,10 @@ from hybrid_grpo_kernels.chunk_torch import TorchChunk
 from hybrid_grpo_kernels.chunk_triton import TritonChunk
 from hybrid_grpo_kernels.head import Head, VocabShard
 from hybrid_grpo_kernels.matmul import add_matmul, matmul
-from hybrid_grpo_kernels.objectives import Objective
+from hybrid_grpo_kernels.objectives import Objective, linear
 from hybrid_grpo_kernels.partials import Softmax, empty_partials, gather_partials, merge_partials
 
-__all__ = ["Head", "SweepResult", "TokenStats", "VocabShard", "sweep", "token_stats"]
+__all__ = ["Head", "SweepResult", "TokenStats", "VocabShard", "coupled_sweep", "sweep", "token_stats"]
 
 
 class TokenStats(NamedTuple):
@@ -85,6 +85,24 @@ def sweep(hidden: Tensor, head: Head, targets: Tensor, objective: Objective, wei
     for rows in head.chunks(len(hidden)):
         visit(rows)
     return result
+
+
+@torch.no_grad()
+def coupled_sweep(
+    hidden: Tensor, head: Head, targets: Tensor, objective: Objective, weight_grad: Tensor | None
+) -> SweepResult:
+    """`sweep` for an objective that couples tokens, as sequence-level ratios do. It is called once, with them all.
+
+    A row of the hidden states' gradient can be scaled afterwards, so a frozen head still takes two GEMMs. The weight's
+    gradient mixes the rows, so a trainable head computes the logits again: four.
+    """
+    everything = slice(0, len(hidden))
+    if weight_grad is None:
+        unit = sweep(hidden, head, targets, linear(_per_token(hidden).fill_(1)), None)
+        losses, logprobs_grad = objective(unit.logprobs, everything)
+        return SweepResult(unit.logprobs, unit.entropy, losses, unit.hidden_grad.mul_(logprobs_grad[:, None]))
+    losses, logprobs_grad = objective(token_stats(hidden, head, targets).logprobs, everything)
+    return sweep(hidden, head, targets, linear(logprobs_grad), weight_grad)._replace(losses=losses)
 
 
 def _forward(hidden: Tensor, head: Head, targets: Tensor) -> tuple[Softmax, Chunk | None]:

@@ -11,7 +11,7 @@ from hybrid_grpo_kernels.chunk_triton import MAX_BLOCK
 from hybrid_grpo_kernels.head import GPU_CHUNK_BYTES, MAX_CHUNK_TOKENS, default_chunk_tokens
 from hybrid_grpo_kernels.launch import launch
 from hybrid_grpo_kernels.objectives import from_function
-from hybrid_grpo_kernels.sweep import Head, VocabShard, sweep, token_stats
+from hybrid_grpo_kernels.sweep import Head, VocabShard, coupled_sweep, sweep, token_stats
 from tests.kernels.reference import (
     assert_close,
     both_backends,
@@ -36,6 +36,23 @@ def test_matches_autograd_however_the_tokens_are_chunked(backend, chunk_tokens, 
     objective = loss if fused_loss else from_function(partial(clipped_losses, loss))
     actual = fused_sweep(hidden, Head(weight, None, 0.7, backend, chunk_tokens), targets, objective)
     assert_close(actual, dense_sweep(hidden, weight, targets, loss, 0.7))
+
+
+@both_backends
+@pytest.mark.parametrize("trainable", [True, False])
+def test_an_objective_may_couple_tokens_of_different_chunks(backend, trainable):
+    def losses(logprobs, rows):
+        assert rows == slice(0, 7)
+        return torch.linspace(-1, 2, 7) * (logprobs.mean() + 5).exp() + logprobs.flip(0).sin()
+
+    hidden, weight, targets = inputs()
+    leaves = [tensor.double().requires_grad_() for tensor in (hidden, weight)]
+    expected = losses(dense_stats(*leaves, targets, 0.7)[0], slice(0, 7))
+    hidden_grad, weight_grad = torch.autograd.grad(expected.sum(), leaves)
+    buffer = torch.zeros_like(weight) if trainable else None
+    result = coupled_sweep(hidden, Head(weight, None, 0.7, backend, 3), targets, from_function(losses), buffer)
+    assert_close((result.losses, result.hidden_grad), (expected, hidden_grad))
+    assert_close(buffer, weight_grad if trainable else None)
 
 
 @both_backends
