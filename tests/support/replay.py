@@ -8,6 +8,7 @@ import math
 
 import pytest
 import torch
+from peft import PeftModel
 from transformers import AutoModelForCausalLM, get_scheduler
 
 from tests.support.command import read_lines
@@ -15,6 +16,24 @@ from tests.support.command import read_lines
 
 def load(folder):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def load_checkpoint(args, folder):
+    if args["tuner_type"] == "lora":
+        return PeftModel.from_pretrained(load(args["model"]), folder, is_trainable=True).eval()
+    return load(folder)
+
+
+def load_start(args, run):
+    """The policy before step 1. While B is 0, A has no gradient, so the first checkpoint holds the A that was drawn."""
+    if args["tuner_type"] != "lora":
+        return load(args["model"])
+    assert not args["weight_decay"], "weight decay moves A in the first step"
+    policy = load_checkpoint(args, run / "checkpoint-1")
+    for name, parameter in policy.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.zeros_(parameter)
+    return policy
 
 
 def distributions(model, prompt_ids, completion_ids, temperature):
@@ -50,7 +69,7 @@ def update_errors(start, expected, actual):
     """By tensor, the distance from `expected` as a share of how far that moved, allowing for float32's rounding."""
     start, actual = start.state_dict(), actual.state_dict()
     return {
-        name: ((actual[name] - tensor).norm() / ((tensor - start[name]).norm() + 1e-4 * tensor.norm())).item()
+        name: ((actual[name] - tensor).norm() / ((tensor - start[name]).norm() + 1e-4 * tensor.norm() + 1e-12)).item()
         for name, tensor in expected.state_dict().items()
     }
 
@@ -60,7 +79,8 @@ def assert_replays(run):
     log, completions = read_lines(run / "logging.jsonl"), read_lines(run / "completions.jsonl")
     assert [line["step"] for line in log] == list(range(1, args["max_steps"] + 1))
     assert any(row["advantage"] for row in completions), "the run learnt nothing, so it shows nothing"
-    policy, reference = load(args["model"]), load(args["model"])
+    start, policy = load_start(args, run), load_start(args, run)
+    reference = load(args["ref_model"] or args["model"])
     optimizer = _adamw(policy, args)
     schedule = get_scheduler(args["lr_scheduler_type"], optimizer, math.ceil(args["warmup_ratio"] * len(log)), len(log))
 
@@ -85,12 +105,12 @@ def assert_replays(run):
 
         optimizer.step()
         schedule.step()
-        errors = update_errors(reference, policy, load(run / f"checkpoint-{line['step']}"))
+        errors = update_errors(start, policy, load_checkpoint(args, run / f"checkpoint-{line['step']}"))
         assert {name: error for name, error in errors.items() if not error < 2e-3} == {}
 
 
 def _adamw(model, args):
-    matrices, vectors = ([p for p in model.parameters() if p.ndim == ndim] for ndim in (2, 1))
+    matrices, vectors = ([p for p in model.parameters() if p.requires_grad and p.ndim == ndim] for ndim in (2, 1))
     groups = [{"params": matrices, "weight_decay": args["weight_decay"]}, {"params": vectors, "weight_decay": 0.0}]
     betas = (args["adam_beta1"], args["adam_beta2"])
     return torch.optim.AdamW(groups, args["learning_rate"], betas, args["adam_epsilon"])
