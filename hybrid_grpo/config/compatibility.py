@@ -1,0 +1,28 @@
+"""ms-swift's flags that have another meaning here, or whose feature is not built yet."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from hybrid_grpo.config.group import SettingsGroup
+
+
+class CompatibilitySettings(SettingsGroup):
+    """Taken from ms-swift"""
+
+    use_hf: bool = Field(True, description="models and datasets come from Hugging Face or a path, even if false")
+    infer_backend: Literal["vllm", "transformers", "pt"] | None = Field(
+        None, description="another way to set --use_vllm; pt is transformers"
+    )
+    dataloader_num_workers: int | None = Field(
+        None, ge=0, description="not needed: prompts are tokenized once, at start-up"
+    )
+
+
+class EpisodeSettings(SettingsGroup):
+    """Not built yet: a dry run takes these, and a real run refuses them"""
+
+    async_generate: bool = Field(False, description="sample the next batch while this one trains")
+    multi_turn_scheduler: str | None = Field(None, description="the plugin that answers the model between its turns")
+    max_turns: int | None = Field(None, ge=1, description="most turns of the model in an episode")
+    agent_template: Literal["hermes"] | None = Field(None, description="how tool calls are written")
