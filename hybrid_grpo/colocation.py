@@ -1,7 +1,7 @@
 """The trainer and the sampler on the same devices: start-up order, the change between them, and shutdown."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from math import ceil
 
 import torch
@@ -72,7 +72,8 @@ def start_policy(world: World, settings: Settings, source: ModelSource, files: W
     model = load(bool(settings.parallel.gradient_checkpointing))
     optimizer = Optimizer(model, dims, grid, settings.optimizer)
     # After the optimizer: DDP briefly holds the policy's weights twice.
-    reference = load(recompute=False).requires_grad_(False).eval() if settings.loss.beta else None
+    frozen = load(recompute=False).requires_grad_(False).eval() if settings.loss.beta else None
+    reference = None if frozen is None else lambda: nullcontext(frozen)
     head = FusedHead(grid, dims.vocab, settings.sampling.temperature, settings.loss)
     sizes = settings.batch.per_device_train_batch_size, settings.sampling.max_completion_length
     return Policy(grid, model, reference, head, optimizer, settings.loss, *sizes)

@@ -1,58 +1,60 @@
-"""Writes sharded weights as Hugging Face safetensors. Ranks write in parallel, and each holds one file at a time."""
+"""Writes sharded weights as safetensors. Ranks write in parallel, and each holds a bucket or one tensor at a time."""
 
-import json
-from collections.abc import Mapping
-from itertools import batched
-from math import prod
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import batched, zip_longest
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 
 from hybrid_grpo.resharding.executor import Transfer
-from hybrid_grpo.resharding.files import INDEX_FILE, SINGLE_FILE
+from hybrid_grpo.resharding.file_writer import FILE_BYTES, FileWriter, bundles, model_files, write_index
 from hybrid_grpo.resharding.layout import Shape
 from hybrid_grpo.resharding.model_layouts import whole_layout
 from hybrid_grpo.resharding.plan import plan
 from hybrid_grpo.resharding.weights import Weights
+from hybrid_grpo.runtime.errors import UserError
 from hybrid_grpo.runtime.world import World
-
-FILE_BYTES = 2 * 2**30
 
 
 def write_weights(
     folder: Path, weights: Weights, world: World, bucket_bytes: int, file_bytes: int = FILE_BYTES
 ) -> None:
-    shapes, dtype = weights.layout.shapes, weights.dtype
-    files = _files(shapes, file_bytes // dtype.itemsize)
+    """As a Hugging Face model's files. All ranks call this together."""
+    files = model_files(weights.layout.shapes, weights.dtype, file_bytes)
+    write_files(folder, files, weights, world, bucket_bytes)
+    with writing(world, folder):
+        if world.is_main:
+            write_index(folder, files, dict.fromkeys(weights.layout.shapes, weights.dtype))
+
+
+def write_files(
+    folder: Path, files: Mapping[str, Mapping[str, Shape]], weights: Weights, world: World, bucket_bytes: int
+) -> None:
+    """A file has one writer: shared file systems don't keep the writes of two nodes to one page apart."""
+    dtype = weights.dtype
     for turn in batched(files, world.size):
-        target = whole_layout(shapes, {rank: files[file] for rank, file in enumerate(turn)})
-        mine = {
-            name: torch.empty(shape, dtype=dtype) for name, shape in target.local_shapes.get(world.rank, {}).items()
-        }
-        copies = plan(weights.layout.only(target.shapes), target)
-        Transfer(copies, world, dtype, bucket_bytes).run(weights.tensors, mine)
-        if mine:
-            save_file(mine, folder / turn[world.rank], metadata={"format": "pt"})
-        del mine
-    if world.is_main and len(files) > 1:
-        index = {
-            "metadata": {"total_size": sum(map(prod, shapes.values())) * dtype.itemsize},
-            "weight_map": {name: file for file, names in files.items() for name in names},
-        }
-        (folder / INDEX_FILE).write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
+        with writing(world, folder):
+            if world.rank < len(turn):
+                shapes = files[turn[world.rank]]
+                writer = FileWriter(folder / turn[world.rank], shapes, dict.fromkeys(shapes, dtype))
+        for parts in zip_longest(
+            *(bundles(files[file], bucket_bytes // dtype.itemsize) for file in turn), fillvalue=()
+        ):
+            target = whole_layout(weights.layout.shapes, dict(enumerate(parts)))
+            mine = {name: torch.empty(s, dtype=dtype) for name, s in target.local_shapes.get(world.rank, {}).items()}
+            copies = plan(weights.layout.only(target.shapes), target)
+            Transfer(copies, world, dtype, bucket_bytes).run(weights.tensors, mine)
+            with writing(world, folder):
+                for name in list(mine):
+                    writer.append(name, mine.pop(name))
 
 
-def _files(shapes: Mapping[str, Shape], capacity: int) -> dict[str, list[str]]:
-    """Tensor names by file name. A tensor over `capacity` elements gets a file to itself."""
-    contents: list[list[str]] = []
-    room = 0
-    for name, shape in shapes.items():
-        if prod(shape) > room:
-            contents.append([])
-            room = capacity
-        contents[-1].append(name)
-        room -= prod(shape)
-    if len(contents) == 1:
-        return {SINGLE_FILE: contents[0]}
-    return {f"model-{i:05d}-of-{len(contents):05d}.safetensors": names for i, names in enumerate(contents, start=1)}
+@contextmanager
+def writing(world: World, folder: Path) -> Iterator[None]:
+    """If any rank can't write, all raise. The block runs no collective."""
+    with world.agreeing():
+        try:
+            yield
+        except OSError as error:
+            raise UserError(f"Rank {world.rank} can't write to {folder}: {error.strerror or error}.") from error

@@ -30,11 +30,22 @@ class Lora:
         """None for full fine-tuning."""
         if settings.tuner_type != "lora":
             return None
-        targeted, rank = _targeted(architecture, settings.target_modules), settings.lora_rank
-        factors = tuple(factor for module, weight in targeted.items() for factor in _factors(module, weight, rank))
-        return cls(
-            rank, settings.lora_alpha, settings.lora_dropout, tuple(targeted), Architecture(architecture.dims, factors)
+        return cls.on(
+            architecture, settings.lora_rank, settings.lora_alpha, settings.target_modules, settings.lora_dropout
         )
+
+    @classmethod
+    def on(
+        cls,
+        architecture: Architecture,
+        rank: int,
+        alpha: float,
+        targets: tuple[str, ...] = (ALL_LINEAR,),
+        dropout: float = 0.0,
+    ) -> "Lora":
+        targeted = _targeted(architecture, targets)
+        factors = tuple(factor for module, weight in targeted.items() for factor in _factors(module, weight, rank))
+        return cls(rank, alpha, dropout, tuple(targeted), Architecture(architecture.dims, factors))
 
     @property
     def scale(self) -> float:

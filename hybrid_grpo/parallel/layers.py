@@ -28,11 +28,11 @@ class RMSNorm(nn.RMSNorm):
 
 
 class RowParams(PackedSeqParams):
-    """Carries a row's segments to the attention: the one argument that recomputation passes on untouched."""
+    """What a layer needs to know of a row: the one argument that recomputation passes on untouched."""
 
-    def __init__(self, segments: Sequence[Segment]) -> None:
+    def __init__(self, segments: Sequence[Segment], dropout_seed: int | None) -> None:
         super().__init__()
-        self.segments = segments
+        self.segments, self.dropout_seed = segments, dropout_seed
 
 
 class PackedCoreAttention(nn.Module):

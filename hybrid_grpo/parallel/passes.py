@@ -9,13 +9,16 @@ from torch import Tensor, nn
 
 from hybrid_grpo.parallel.layers import RowParams
 from hybrid_grpo.parallel.packing import PackedRow
+from hybrid_grpo.runtime.seeds import derive_seed
 
 # (the row's index, its final hidden states, the output weight) -> (a loss to back-propagate, a result to keep)
 type Finish[T] = Callable[[int, Tensor, Tensor], tuple[Tensor, T]]
 
 
-def run_pass[T](model: nn.Module, rows: Sequence[PackedRow], finish: Finish[T], *, backward: bool) -> list[T]:
-    """One micro-batch per row. Only the last stage gets results."""
+def run_pass[T](
+    model: nn.Module, rows: Sequence[PackedRow], finish: Finish[T], *, backward: bool, step: int = 0
+) -> list[T]:
+    """One micro-batch per row. Only the last stage gets results. Dropout needs `backward`, and follows from `step`."""
 
     def forward(indices: Iterator[int], model: nn.Module) -> tuple[Tensor, Callable[[Tensor], tuple[Any, ...]]]:
         index = next(indices)
@@ -26,7 +29,7 @@ def run_pass[T](model: nn.Module, rows: Sequence[PackedRow], finish: Finish[T], 
             kept.append(result)
             return loss
 
-        params = RowParams(row.segments)
+        params = RowParams(row.segments, derive_seed(step, index) if backward else None)
         output = model(row.tokens[None], row.positions[None], None, packed_seq_params=params, output_processor=head)
         # The token count is part of Megatron's protocol; nothing is divided by it.
         return output, lambda loss: (loss, torch.tensor(0, dtype=torch.int), kept[0])

@@ -1,6 +1,7 @@
 """The model under training: a batch goes in, and the weights take one optimizer step."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import batched
 
@@ -33,7 +34,8 @@ class MicroBatch:
 class Policy:
     grid: Grid
     model: PackedGPT
-    reference: PackedGPT | None
+    # Lends the reference for a pass: with LoRA, `model` with its adapters off. Use it before zero_grad().
+    reference: Callable[[], AbstractContextManager[PackedGPT]] | None
     head: FusedHead
     optimizer: Optimizer
     settings: LossSettings
@@ -54,7 +56,8 @@ class Policy:
             return output.loss, self._sums(micro, terms, output)
 
         self.optimizer.zero_grad()
-        sums = run_pass(self.optimizer.ddp, [micro.row for micro in micro_batches], finish, backward=True)
+        rows = [micro.row for micro in micro_batches]
+        sums = run_pass(self.optimizer.ddp, rows, finish, backward=True, step=self.version)
         grad_norm = self.optimizer.step(learning_rate)
         self.version += 1
         return {**self._metrics(sums, batch), "grad_norm": grad_norm, "learning_rate": learning_rate}
@@ -84,7 +87,10 @@ class Policy:
             logprobs = self.head.logprobs(hidden, weight, rows[index])
             return logprobs.sum(), logprobs
 
-        return [] if self.reference is None else run_pass(self.reference, rows, finish, backward=False)
+        if self.reference is None:
+            return []
+        with self.reference() as reference:
+            return run_pass(reference, rows, finish, backward=False)
 
     def _sums(self, micro: MicroBatch, terms: TokenTerms, output: HeadOutput) -> dict[str, Tensor]:
         sums = {

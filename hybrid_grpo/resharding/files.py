@@ -20,6 +20,7 @@ from hybrid_grpo.runtime.world import World
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 TIE_CHECK_ROWS = 256
+DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,10 @@ class StoredTensor:
     path: Path
     name: str
     shape: Shape
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self[(slice(0, 1),)].dtype
 
     def __getitem__(self, index: tuple[slice, ...]) -> torch.Tensor:
         # Opened for each read, so that the pages of one slice are mapped at a time.
@@ -43,7 +48,7 @@ class WeightFiles:
     def open(cls, folder: Path, architecture: Architecture) -> "WeightFiles":
         """Checks the files' headers against the model's table."""
         # Older Llama checkpoints store RoPE's frequencies, which follow from the config.
-        tensors = {t.name: t for t in _stored_tensors(folder) if not t.name.endswith("rotary_emb.inv_freq")}
+        tensors = {t.name: t for t in tensors_in(folder) if not t.name.endswith("rotary_emb.inv_freq")}
         spare_head = tensors.pop(HEAD, None) if architecture.dims.tied else None
         shapes = checkpoint_shapes(architecture)
         if difference := describe_difference(shapes, {name: tensor.shape for name, tensor in tensors.items()}):
@@ -57,6 +62,11 @@ class WeightFiles:
                 f"--model: {folder / 'config.json'} ties the head to the embedding, but the two differ in the "
                 'weights. Set "tie_word_embeddings": false there.'
             )
+        return cls.of({name: tensors[name] for name in shapes})
+
+    @classmethod
+    def of(cls, tensors: Mapping[str, StoredTensor]) -> "WeightFiles":
+        shapes = {name: tensor.shape for name, tensor in tensors.items()}
         return cls(whole_layout(shapes, {EVERY_RANK: shapes}), tensors)
 
     def load_into(self, weights: Weights, world: World, bucket_bytes: int) -> None:
@@ -65,14 +75,18 @@ class WeightFiles:
         Transfer(copies, world, torch.float32, bucket_bytes).run(self.tensors, weights.tensors)
 
 
-def _stored_tensors(folder: Path) -> Iterator[StoredTensor]:
+def tensors_in(folder: Path) -> Iterator[StoredTensor]:
     for path in _paths(folder):
-        try:
-            with safe_open(path, "pt") as file:
-                names = file.keys()
-                yield from (StoredTensor(path, name, tuple(file.get_slice(name).get_shape())) for name in names)
-        except (OSError, SafetensorError) as error:
-            raise UserError(f"--model: can't read {path}: {error}. Copy or download that file again.") from error
+        yield from stored_tensors(path)
+
+
+def stored_tensors(path: Path) -> list[StoredTensor]:
+    try:
+        with safe_open(path, "pt") as file:
+            names = file.keys()
+            return [StoredTensor(path, name, tuple(file.get_slice(name).get_shape())) for name in names]
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"can't read {path}: {error}. Copy or download that file again.") from error
 
 
 def _paths(folder: Path) -> list[Path]:

@@ -27,7 +27,7 @@ class World:
     size: int
     local_size: int  # ranks on this node
     device: torch.device
-    control: dist.ProcessGroup  # gloo: Python objects never pass through a GPU
+    control: dist.ProcessGroup | None  # gloo: Python objects never pass through a GPU
 
     @classmethod
     def join(cls, init_method: str = "env://") -> "World":
@@ -43,18 +43,25 @@ class World:
         control: Any = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
         return cls(rank, size, int(os.environ.get("LOCAL_WORLD_SIZE", size)), device, control)
 
+    @classmethod
+    def alone(cls) -> "World":
+        """One rank on the CPU, with no process group."""
+        return cls(0, 1, 1, torch.device("cpu"), None)
+
     @property
     def is_main(self) -> bool:
         return self.rank == 0
 
     def gather[T](self, value: T) -> list[T]:
         """Every rank's value, on every rank, in rank order."""
-        values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, group=self.control)
+        values: list[Any] = [value] * self.size
+        if self.control is not None:
+            dist.all_gather_object(values, value, group=self.control)
         return values
 
     def barrier(self) -> None:
-        dist.barrier(group=self.control)
+        if self.control is not None:
+            dist.barrier(group=self.control)
 
     @contextmanager
     def agreeing(self) -> Iterator[None]:

@@ -1,9 +1,7 @@
-import json
-
 import pytest
 import torch
 
-from hybrid_grpo.checkpoint.metadata import write_metadata
+from hybrid_grpo.checkpoint.metadata import copy_metadata
 from hybrid_grpo.checkpoint.saver import Saver
 from hybrid_grpo.checkpoint.weights import write_weights
 from hybrid_grpo.models.source import ModelSource
@@ -39,11 +37,9 @@ def test_ranks_write_several_files_that_transformers_loads_without_padding_or_co
     model = write_tiny_model(tmp_path / "model", tie_word_embeddings=True, num_key_value_heads=1)
     (saved := tmp_path / "saved").mkdir()
     run_ranks(4, write_small_files, model, saved)
-    write_metadata(saved, model, 7, "float32")
+    copy_metadata(model, saved)
     assert len(list(saved.glob("*.safetensors"))) > 4
     torch.testing.assert_close(load(saved).state_dict(), load(model).state_dict(), atol=0, rtol=0)
-    manifest = json.loads((saved / "hybrid_grpo.json").read_text())
-    assert manifest == {"format_version": 1, "step": 7, "contents": ["weights"]}
 
 
 def test_a_save_that_fails_leaves_no_checkpoint_and_spares_the_earlier_one(tmp_path):

@@ -1,0 +1,76 @@
+"""The file that gives a checkpoint's format and says what belongs to it."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from hybrid_grpo.runtime.disk import write_whole
+from hybrid_grpo.runtime.errors import UserError
+
+MANIFEST = "hybrid_grpo.json"
+FORMAT_VERSION = 1
+TRAINING_STATE = "training_state"  # the subfolder with all that only a resume needs
+
+
+class DamagedCheckpoint(UserError):
+    """A file of it is missing or cut short."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    step: int
+    files: dict[str, int]  # bytes, by path within the checkpoint
+    eval_reward: float | None = None
+
+    @classmethod
+    def of(cls, folder: Path, step: int, eval_reward: float | None = None) -> "Manifest":
+        paths = sorted(path for path in folder.rglob("*") if path.is_file() and path.name != MANIFEST)
+        return cls(step, {str(path.relative_to(folder)): path.stat().st_size for path in paths}, eval_reward)
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        path = folder / MANIFEST
+        try:
+            values = json.loads(path.read_bytes())
+            if (version := values["format_version"]) > FORMAT_VERSION:
+                raise UserError(
+                    f"{folder} has checkpoint format version {version}, and this hybrid-grpo reads up to version "
+                    f"{FORMAT_VERSION}. Upgrade hybrid-grpo."
+                )
+            return cls(values["step"], values.get("files", {}), values.get("eval_reward"))
+        except OSError as error:
+            raise DamagedCheckpoint(f"{path} can't be read ({error.strerror}).") from error
+        except (ValueError, KeyError, TypeError) as error:
+            raise DamagedCheckpoint(f"{path} is cut short or was edited ({error!r}).") from error
+
+    @property
+    def is_resumable(self) -> bool:
+        return any(map(_is_training_state, self.files))
+
+    def without_training_state(self) -> "Manifest":
+        files = {name: size for name, size in self.files.items() if not _is_training_state(name)}
+        return Manifest(self.step, files, self.eval_reward)
+
+    def check(self, folder: Path) -> None:
+        """Sizes, not checksums: a full 72B checkpoint is 1 TB."""
+        for name, size in self.files.items():
+            if not (path := folder / name).is_file():
+                raise DamagedCheckpoint(f"{path} is missing.")
+            # Users do edit a config or a template, and a resume reads neither.
+            if (name.endswith(".safetensors") or _is_training_state(name)) and path.stat().st_size != size:
+                raise DamagedCheckpoint(f"{path} has {path.stat().st_size:,} bytes, and was saved with {size:,}.")
+
+    def write(self, folder: Path) -> None:
+        """Replaces an earlier one in a single move."""
+        values = {
+            "format_version": FORMAT_VERSION,
+            "step": self.step,
+            "contents": ["weights", *[TRAINING_STATE] * self.is_resumable],
+            "eval_reward": self.eval_reward,
+            "files": self.files,
+        }
+        write_whole(folder / MANIFEST, json.dumps(values, indent=2) + "\n")
+
+
+def _is_training_state(name: str) -> bool:
+    return name.startswith(f"{TRAINING_STATE}/")
