@@ -6,8 +6,11 @@ None means "chosen for you": planning fills it in before a run starts.
 from typing import Any
 
 from hybrid_grpo.config.algorithm import BatchSettings, LossSettings, OptimizerSettings, SamplingSettings
+from hybrid_grpo.config.checkpoints import CheckpointSettings
+from hybrid_grpo.config.compatibility import CompatibilitySettings, EpisodeSettings
 from hybrid_grpo.config.data import DataSettings
 from hybrid_grpo.config.engines import MemorySettings, ParallelSettings, SamplerSettings
+from hybrid_grpo.config.evaluation import EvaluationSchedule, EvaluationSettings
 from hybrid_grpo.config.group import SettingsGroup
 from hybrid_grpo.config.model import ModelSettings
 from hybrid_grpo.config.output import OutputSettings
@@ -26,6 +29,11 @@ class Settings(SettingsGroup):
     parallel: ParallelSettings
     memory: MemorySettings
     output: OutputSettings
+    checkpoints: CheckpointSettings
+    evaluation: EvaluationSettings
+    eval_schedule: EvaluationSchedule
+    compatibility: CompatibilitySettings
+    episodes: EpisodeSettings
 
     def flat(self) -> dict[str, Any]:
         """Every setting under its flag's name, as JSON values."""
