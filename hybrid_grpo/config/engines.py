@@ -6,15 +6,20 @@ from pydantic import Field
 
 from hybrid_grpo.config.group import SettingsGroup
 
+# Per step of vLLM. Its defaults follow the GPU's size, as if it were alone there; these bound its activations.
+VLLM_MAX_SEQUENCES = 256
+VLLM_MAX_BATCHED_TOKENS = 8192
+
 
 class SamplerSettings(SettingsGroup):
     """Sampler"""
 
     use_vllm: bool | None = Field(None, description="left out: vLLM on a GPU where it is installed, else transformers")
-    vllm_mode: Literal["colocate"] = Field("colocate", description="vLLM runs in the trainer's processes")
-    vllm_tensor_parallel_size: int | None = Field(None, ge=1, description="left out: the trainer's")
+    vllm_mode: Literal["colocate", "server"] = Field("colocate", description="colocate runs vLLM in every rank")
+    vllm_device: str | None = Field(None, description="no effect: vLLM shares every rank's GPU")
+    vllm_tensor_parallel_size: int | None = Field(None, ge=1, description="ranks per sampler; left out: planned")
     vllm_gpu_memory_utilization: float | None = Field(
-        None, gt=0, le=1, description="share of a GPU for vLLM's allocations; left out: the KV cache is sized for you"
+        None, gt=0, le=1, description="share of a GPU for vLLM's own allocations, in place of --vllm_kv_cache_gb"
     )
     vllm_kv_cache_gb: float | None = Field(None, gt=0, description="GiB of KV cache per rank; left out: planned")
     vllm_max_model_len: int | None = Field(
@@ -29,19 +34,23 @@ class SamplerSettings(SettingsGroup):
 
 
 class ParallelSettings(SettingsGroup):
-    """Trainer layout (data parallelism is what remains)"""
+    """Trainer layout (planned where left out; data parallelism is what remains)"""
 
-    tensor_model_parallel_size: int | None = Field(None, ge=1, description="ranks that split each layer; left out: 1")
-    pipeline_model_parallel_size: int | None = Field(None, ge=1, description="stages of layers; left out: 1")
-    sequence_parallel: bool | None = Field(None, description="split activations over the TP ranks; left out: false")
+    tensor_model_parallel_size: int | None = Field(None, ge=1, description="ranks that split each layer")
+    pipeline_model_parallel_size: int | None = Field(None, ge=1, description="stages of layers")
+    sequence_parallel: bool | None = Field(None, description="split activations over the TP ranks")
     gradient_checkpointing: bool | None = Field(None, description="recompute each layer in the backward pass")
     micro_batch_tokens: int | None = Field(
         None, ge=1, description="most tokens in a micro-batch, which always has room for one prompt and completion"
     )
+    deepspeed: Literal["zero0", "zero1", "zero2", "zero3", "zero1_offload", "zero2_offload", "zero3_offload"] | None = (
+        Field(None, description="below zero3 the planner keeps the model whole; _offload is --offload_optimizer true")
+    )
+    ds3_gather_for_generation: bool | None = Field(None, description="no effect: the sampler has a layout of its own")
 
 
 class MemorySettings(SettingsGroup):
-    """Taking turns on a GPU"""
+    """Taking turns on a GPU (planned where left out)"""
 
     sleep_level: int | None = Field(
         None,
@@ -51,3 +60,15 @@ class MemorySettings(SettingsGroup):
     )
     offload_model: bool | None = Field(None, description="the trainer's weights and the reference wait on the host")
     offload_optimizer: bool | None = Field(None, description="master weights and Adam live and step on the host")
+    check_memory: bool = Field(True, description="false runs the leanest layout even if the plan says it won't fit")
+
+
+class HardwareSettings(SettingsGroup):
+    """Hardware to plan for"""
+
+    gpus: int | None = Field(None, ge=1, description="GPUs in the whole job, for a plan or a dry run made elsewhere")
+    gpus_per_node: int | None = Field(None, ge=1, description="with --gpus; left out: 8, or --gpus if that is fewer")
+    gpu_memory_gb: float | None = Field(None, gt=0, description="GiB per GPU; left out: the visible GPUs', else 80")
+    host_memory_gb: float | None = Field(
+        None, gt=0, description="GiB of RAM per node; left out: this node's, or with --gpus unchecked"
+    )
