@@ -1,1 +1,1 @@
-"""Built-in rewards, plugins and the scorer that calls them."""
+"""Built-in rewards, plugins, reward models, and the scorer that calls them."""

@@ -1,38 +1,36 @@
-"""The built-in `accuracy`: 1 where the completion's final answer equals the row's gold answer."""
+"""Whether a completion's final answer equals its row's gold answer."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from hybrid_grpo.rewards.answers import final_answer, gold_answer
 from hybrid_grpo.rewards.equality import same_answer
-from hybrid_grpo.rewards.reward import Batch, missing_column, place
+from hybrid_grpo.rewards.reward import missing_column, place
 from hybrid_grpo.runtime.records import Prompt
 
 _GOLD_COLUMNS = ("solution", "answer")
 
 
-class Accuracy:
-    def check(self, prompts: Sequence[Prompt]) -> list[str]:
-        for prompt in prompts:
-            if not _gold_values(prompt):
-                raise missing_column("accuracy", " or ".join(_GOLD_COLUMNS), prompt, "Put the right answer in one.")
-        unread = [prompt for prompt in prompts if _gold(prompt) is None]
-        if not unread:
-            return []
-        return [
-            f"accuracy can't parse the gold answer in {len(unread)} of {len(prompts)} rows and won't score them. "
-            f"The first is {place(unread[0])}: {_gold_values(unread[0])[0]!r:.60}. Put such answers in \\boxed{{}}."
-        ]
-
-    def __call__(self, batch: Batch) -> list[float | None]:
-        return [_score(_gold(prompt), completion.text) for prompt, completion in batch]
-
-
-def _score(gold: str | None, completion: str) -> float | None:
+def is_right(prompt: Prompt, completion: str) -> bool | None:
+    """None where the gold can't be parsed."""
+    gold = _gold(prompt)
     if gold is None:
         return None
     answer = final_answer(completion)
-    return float(answer is not None and same_answer(gold, answer))
+    return answer is not None and same_answer(gold, answer)
+
+
+def check_golds(reward: str, prompts: Sequence[Prompt]) -> list[str]:
+    for prompt in prompts:
+        if not _gold_values(prompt):
+            raise missing_column(reward, " or ".join(_GOLD_COLUMNS), prompt, "Put the right answer in one.")
+    unread = [prompt for prompt in prompts if _gold(prompt) is None]
+    if not unread:
+        return []
+    return [
+        f"{reward} can't parse the gold answer in {len(unread)} of {len(prompts)} rows and won't score them. "
+        f"The first is {place(unread[0])}: {_gold_values(unread[0])[0]!r:.60}. Put such answers in \\boxed{{}}."
+    ]
 
 
 def _gold(prompt: Prompt) -> str | None:

@@ -1,56 +1,82 @@
-"""From the names in --reward_funcs to rewards."""
+"""From the names in --reward_funcs and --reward_model to rewards."""
 
 import inspect
-from collections.abc import Callable, Collection, Mapping
-from pathlib import Path
-from types import ModuleType
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
 
 from hybrid_grpo.config.rewards import RewardSettings
-from hybrid_grpo.rewards.accuracy import Accuracy
-from hybrid_grpo.rewards.format import Format
+from hybrid_grpo.rewards.built_ins import BUILT_INS, BuiltInChecker
+from hybrid_grpo.rewards.failures import raised
 from hybrid_grpo.rewards.function import FunctionReward
-from hybrid_grpo.rewards.plugins import import_plugin
-from hybrid_grpo.rewards.reward import Reward
+from hybrid_grpo.rewards.per_sample import MARK, PluginChecker
+from hybrid_grpo.rewards.plugins import Plugins
+from hybrid_grpo.rewards.pool import Pool
+from hybrid_grpo.rewards.reward import Classifier, Reward, RewardContext
+from hybrid_grpo.rewards.signature import Signature
 from hybrid_grpo.runtime.errors import UserError, did_you_mean
 
-BUILT_INS: dict[str, Callable[[], Reward]] = {"accuracy": Accuracy, "format": Format}
 
+@dataclass(frozen=True)
+class Catalog:
+    settings: RewardSettings
+    context: RewardContext
+    plugins: Plugins
+    pool: Pool
 
-def load_rewards(settings: RewardSettings, columns: Collection[str]) -> dict[str, Reward]:
-    for name in settings.reward_funcs:
-        if settings.reward_funcs.count(name) > 1:
-            raise UserError(f"--reward_funcs has {name} more than once. Name it once and use --reward_weights.")
-    files = {Path(file).resolve(): file for file in settings.external_plugins}.values()
-    plugins = {file: import_plugin(file) for file in files}
-    return {name: _find(name, plugins, columns) for name in settings.reward_funcs}
+    def reward(self, name: str) -> Reward:
+        given = self.context.given.get(name, Classifier(name) if name in self.settings.reward_model else None)
+        if isinstance(given, Classifier):
+            from hybrid_grpo.rewards.model import ModelReward  # imports torch
 
+            return ModelReward(name, given, self.settings, self.context)
+        if given is not None:
+            return FunctionReward(name, given, self.settings, self.context)
+        if self.plugins.is_registered(name):  # as in ms-swift, it may take a built-in's place
+            return self._from_plugin(name)
+        owners = ["the built-in rewards"] * (name in BUILT_INS) + self.plugins.owners(name)
+        if len(owners) > 1:
+            raise UserError(
+                f"--reward_funcs {name} is defined in {' and in '.join(owners)}. Rename a plugin's function."
+            )
+        if not owners:
+            raise self._unknown(name)
+        return (
+            self.pool.add(name, BuiltInChecker(name, self.settings)) if name in BUILT_INS else self._from_plugin(name)
+        )
 
-def _find(name: str, plugins: Mapping[str, ModuleType], columns: Collection[str]) -> Reward:
-    found = {file: value for file, module in plugins.items() if callable(value := vars(module).get(name))}
-    if (name in BUILT_INS) + len({id(value) for value in found.values()}) > 1:
-        owners = ["the built-in rewards"] * (name in BUILT_INS) + list(found)
-        raise UserError(f"--reward_funcs {name} is defined in {' and in '.join(owners)}. Rename a plugin's function.")
-    if name in BUILT_INS:
-        return BUILT_INS[name]()
-    if not found:
-        raise _unknown(name, plugins)
-    file, function = found.popitem()
-    if inspect.isclass(function):
-        raise UserError(f"--reward_funcs {name} is a class in {file}. Name a function, or an instance of the class.")
-    return FunctionReward(name, function, columns)
+    def _from_plugin(self, name: str) -> Reward:
+        found = self.plugins.find(name)
+        function = self._instance(name, found) if inspect.isclass(found) else found
+        if not callable(function):
+            raise UserError(
+                f"--reward_funcs {name} is {found!r:.60}, which can't be called. Give it a __call__ method."
+            )
+        signature = Signature.of(function)
+        if MARK not in signature.named:
+            return FunctionReward(
+                name, function, self.settings, self.context, first_is_completions=function is not found
+            )
+        if function is not found:
+            raise UserError(f"--reward_funcs {name} is a class that takes {MARK}. Name an instance of it instead.")
+        return self.pool.add(name, PluginChecker(name, tuple(self.plugins.modules), signature))
 
+    def _instance(self, name: str, cls: Callable[..., Any]) -> Any:
+        """ms-swift passes the settings as `args`. Its older versions passed those that the constructor names."""
+        flags = {**self.context.flags, **self.settings.model_dump(mode="json")}
+        signature = Signature.of(cls)
+        values = {flag: flags[flag] for flag in signature.named if flags.get(flag) is not None}
+        if signature.taken(["args"]):
+            values["args"] = SimpleNamespace(**flags)
+        try:
+            return cls(**values)
+        except (Exception, SystemExit) as error:
+            raise UserError(raised(name, "being built", error).message) from error
 
-def _unknown(name: str, plugins: Mapping[str, ModuleType]) -> UserError:
-    available = [*BUILT_INS, *(function for module in plugins.values() for function in _own_functions(module))]
-    return UserError(
-        f"--reward_funcs {name} is not a known reward.{did_you_mean(name, available)} "
-        f"Available: {', '.join(available)}. For a function of your own, give its file with --external_plugins."
-    )
-
-
-def _own_functions(module: ModuleType) -> list[str]:
-    return [
-        name
-        for name, value in vars(module).items()
-        if inspect.isfunction(value) and value.__module__ == module.__name__ and not name.startswith("_")
-    ]
+    def _unknown(self, name: str) -> UserError:
+        available = [*BUILT_INS, *self.plugins.names()]
+        return UserError(
+            f"--reward_funcs {name} is not a known reward.{did_you_mean(name, available)} "
+            f"Available: {', '.join(available)}. For a function of your own, give its file with --external_plugins."
+        )

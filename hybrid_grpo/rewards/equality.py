@@ -1,5 +1,6 @@
 """Whether two final answers are the same."""
 
+import logging
 import re
 from decimal import Decimal
 from functools import lru_cache
@@ -31,7 +32,13 @@ def same_answer(gold: str, answer: str) -> bool:
 
     from math_verify import verify
 
-    return bool(verify(_parsed(gold), _parsed(answer)))
+    return bool(verify(_parsed(gold), _parsed(answer), timeout_seconds=None))
+
+
+def load_parser() -> None:
+    """The slow first use of math-verify. Its own time limits are off, since they give a 0 that no one can count."""
+    logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns of that
+    same_answer("1/2", r"\frac{2}{4}")
 
 
 def _undecorated(text: str) -> str:
@@ -52,6 +59,5 @@ def _parsed(text: str) -> list[Any]:
     """A SymPy expression if the text is one, and its normalised LaTeX, which is compared as a string."""
     from math_verify import LatexExtractionConfig, parse
 
-    return parse(
-        rf"$$\boxed{{{text}}}$$", [LatexExtractionConfig(boxed_match_priority=0)], extraction_mode="first_match"
-    )
+    targets = [LatexExtractionConfig(boxed_match_priority=0)]
+    return parse(rf"$$\boxed{{{text}}}$$", targets, extraction_mode="first_match", parsing_timeout=None)

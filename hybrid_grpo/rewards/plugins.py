@@ -1,17 +1,60 @@
 """Imports the files of --external_plugins."""
 
 import importlib.util
+import inspect
 import sys
 import traceback
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
+from hybrid_grpo.rewards import swift
 from hybrid_grpo.runtime.errors import UserError
 from hybrid_grpo.runtime.seeds import derive_seed
 
 
-def import_plugin(file: str) -> ModuleType:
-    path = Path(file).expanduser().resolve()
+@dataclass(frozen=True)
+class Plugins:
+    modules: Mapping[str, ModuleType]  # by the file's full path
+
+    @classmethod
+    def load(cls, files: tuple[str, ...]) -> "Plugins":
+        if files:
+            swift.install()
+        paths = {Path(file).expanduser().resolve(): file for file in files}
+        return cls({str(path): _import(file, path) for path, file in paths.items()})
+
+    @classmethod
+    @cache
+    def of(cls, files: tuple[str, ...]) -> "Plugins":
+        """Loads once, however many of its rewards a worker has."""
+        return cls.load(files)
+
+    def is_registered(self, name: str) -> bool:
+        return name in swift.orms
+
+    def owners(self, name: str) -> list[str]:
+        """The files that have a callable of this name. One that several import counts once."""
+        found = {id(value): file for file, module in self.modules.items() if callable(value := vars(module).get(name))}
+        return list(found.values())
+
+    def find(self, name: str) -> Any:
+        return swift.orms[name] if self.is_registered(name) else vars(self.modules[self.owners(name)[0]])[name]
+
+    def names(self) -> list[str]:
+        functions = [
+            name
+            for module in self.modules.values()
+            for name, value in vars(module).items()
+            if inspect.isfunction(value) and value.__module__ == module.__name__ and not name.startswith("_")
+        ]
+        return [*swift.orms, *functions]
+
+
+def _import(file: str, path: Path) -> ModuleType:
     if not path.is_file():
         raise UserError(f"--external_plugins {file}: no such file (looked for {path}). Give the path of a .py file.")
     # Not the file's own name, which another plugin or an installed package may have.

@@ -1,68 +1,94 @@
 """Scores groups of completions with every reward of the run."""
 
-import asyncio
-import inspect
-import weakref
-from collections.abc import Awaitable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import islice
-from typing import Any
+from typing import Self
 
+from hybrid_grpo.config.algorithm import SamplingSettings
 from hybrid_grpo.config.rewards import RewardSettings
-from hybrid_grpo.rewards.catalog import load_rewards
-from hybrid_grpo.rewards.results import checked_values
-from hybrid_grpo.rewards.reward import Batch
+from hybrid_grpo.rewards.built_ins import BUILT_INS, idle_flags, with_lengths
+from hybrid_grpo.rewards.catalog import Catalog
+from hybrid_grpo.rewards.failures import FailureLimit
+from hybrid_grpo.rewards.plugins import Plugins
+from hybrid_grpo.rewards.pool import Pool
+from hybrid_grpo.rewards.reward import Outcome, RewardContext, RewardError
+from hybrid_grpo.rewards.tally import Tally
 from hybrid_grpo.runtime.records import Group, Prompt, Score, ScoredGroup
 
 
 class Scorer:
-    def __init__(self, settings: RewardSettings, columns: Collection[str] = ()) -> None:
-        """Functions get `columns` in every batch, even one in which no row has them."""
-        self._rewards = load_rewards(settings, columns)
-        self._weights = dict(zip(self._rewards, settings.reward_weights or [1.0] * len(self._rewards), strict=True))
-        # One loop for the whole run: a plugin's client or semaphore is bound to the loop that first used it.
-        self._runner = asyncio.Runner()
-        weakref.finalize(self, self._runner.close)
+    def __init__(self, settings: RewardSettings, context: RewardContext | Collection[str] = ()) -> None:
+        """Imports the plugins. Workers and the weights of reward models wait for start()."""
+        context = context if isinstance(context, RewardContext) else RewardContext(columns=context)
+        longest = SamplingSettings.model_fields["max_completion_length"].default
+        self._settings = settings = with_lengths(settings, context.flags.get("max_completion_length", longest))
+        self._pool = Pool(settings)
+        self._plugins = Plugins.load(settings.external_plugins)
+        catalog = Catalog(settings, context, self._plugins, self._pool)
+        self._rewards = {name: catalog.reward(name) for name in settings.names}
+        self._weights = dict(zip(settings.names, settings.reward_weights or [1.0] * len(settings.names), strict=True))
+        self._limits = {name: FailureLimit(name, settings.reward_max_failure_rate) for name in settings.names}
+        self._tally = Tally()
 
     def check(self, prompts: Sequence[Prompt]) -> list[str]:
         """Raises UserError if a row lacks a column that a reward needs, and returns notices for the user."""
-        return [notice for reward in self._rewards.values() for notice in reward.check(prompts)]
+        notices = idle_flags(self._settings)
+        if not any(reward.in_workers for reward in self._rewards.values()):
+            given = self._settings.model_dump(include={"reward_timeout", "reward_workers"}, exclude_defaults=True)
+            notices += [f"--{flag} is for built-in and per-sample rewards, and this run has none." for flag in given]
+        replaced = [name for name in self._rewards if name in BUILT_INS and self._plugins.is_registered(name)]
+        notices += [f"The reward {name} is a plugin's entry in orms, not the built-in." for name in replaced]
+        return notices + [notice for reward in self._rewards.values() for notice in reward.check(prompts)]
+
+    def start(self) -> None:
+        """Does now what the first score() would."""
+        for reward in self._rewards.values():
+            reward.load()
 
     def score(self, groups: Sequence[Group]) -> list[ScoredGroup]:
-        """Call from the main thread: math-verify's time limit is a signal."""
-        batch = [(group.prompt, completion) for group in groups for completion in group.completions]
-        if not batch:
+        """Raises RewardError where the run should save and stop."""
+        if not groups:
             return []
-        values = {name: checked_values(name, result, batch) for name, result in self._results(batch).items()}
-        scores = (self._combine(dict(zip(values, row, strict=True))) for row in zip(*values.values(), strict=True))
+        self.start()
+        # The workers get their share first, and are busy while this process does its own.
+        order = sorted(self._rewards, key=lambda name: not self._rewards[name].in_workers)
+        pending = {name: self._rewards[name].submit(groups) for name in order}
+        outcomes = {name: self._collect(name, pending[name]) for name in reversed(order)}
+        rows = zip(*(outcomes[name] for name in self._rewards), strict=True)
+        scores = (self._combine(dict(zip(self._rewards, row, strict=True))) for row in rows)
         return [ScoredGroup(group, tuple(islice(scores, len(group.completions)))) for group in groups]
 
-    def _results(self, batch: Batch) -> dict[str, Any]:
-        # Plain functions run outside the loop, so they are free to start one of their own.
-        results = {}
-        for name, reward in self._rewards.items():
-            with _blaming(name):
-                results[name] = reward(batch)
-        pending = {name: result for name, result in results.items() if inspect.isawaitable(result)}
-        return results | self._runner.run(_await_together(pending)) if pending else results
+    def take_tally(self) -> Tally:
+        """Of all that was scored since the last call."""
+        tally, self._tally = self._tally, Tally()
+        return tally
 
-    def _combine(self, rewards: Mapping[str, float | None]) -> Score:
+    def close(self) -> None:
+        self._pool.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def _collect(self, name: str, pending: Iterable[Outcome]) -> list[Outcome]:
+        outcomes = [self._decided(outcome) for outcome in pending]
+        in_workers = self._rewards[name].in_workers
+        self._tally.add(name, outcomes, ("timeouts", "crashes", "errors") if in_workers else ("errors",))
+        self._limits[name].check(outcomes)
+        return outcomes
+
+    def _decided(self, outcome: Outcome) -> Outcome:
+        if outcome.failure is None:
+            return outcome
+        action = self._settings.reward_on_error if outcome.failure.kind == "errors" else "zero"
+        if action == "stop":
+            raise RewardError(f"{outcome.failure.message}\nMend it, or go on with --reward_on_error zero or skip.")
+        return replace(outcome, value=0.0 if action == "zero" else None)
+
+    def _combine(self, outcomes: Mapping[str, Outcome]) -> Score:
+        rewards = {name: outcome.value for name, outcome in outcomes.items()}
         terms = [self._weights[name] * value for name, value in rewards.items() if value is not None]
         return Score(rewards, sum(terms) if terms else None)
-
-
-async def _await_together(pending: Mapping[str, Awaitable[Any]]) -> dict[str, Any]:
-    async def named(name: str) -> tuple[str, Any]:
-        with _blaming(name):
-            return name, await pending[name]
-
-    return dict(await asyncio.gather(*map(named, pending)))
-
-
-@contextmanager
-def _blaming(name: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        error.add_note(f"Raised by the reward {name} (--reward_funcs).")
-        raise

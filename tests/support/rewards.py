@@ -29,18 +29,21 @@ def unrepeatable(completions):
 
 
 def raises_on_rank_one(completions):
-    _stall_other_ranks()
-    raise ArithmeticError("the checker broke")
+    _leave_process_id()
+    if os.environ["RANK"] == "1":
+        raise ArithmeticError("the checker broke")
+    return constant(completions)
 
 
 def dies_on_rank_one(completions):
-    _stall_other_ranks()
+    """Once every rank is here. The others never return."""
+    folder = _leave_process_id()
+    while os.environ["RANK"] != "1" or len(list(folder.iterdir())) < int(os.environ["WORLD_SIZE"]):
+        time.sleep(0.05)
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def _stall_other_ranks():
-    """Each rank leaves its process id in PID_FOLDER. Only rank 1 returns, once all have."""
+def _leave_process_id():
     folder = Path(os.environ["PID_FOLDER"])
     (folder / str(os.getpid())).touch()
-    while os.environ["RANK"] != "1" or len(list(folder.iterdir())) < int(os.environ["WORLD_SIZE"]):
-        time.sleep(0.05)
+    return folder

@@ -1,0 +1,148 @@
+"""A frozen sequence classifier as a reward: its first logit for the prompt and the completion together."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from jinja2 import TemplateError
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
+
+from hybrid_grpo.config.rewards import RewardSettings
+from hybrid_grpo.rewards.batch import Attempt, BatchReward
+from hybrid_grpo.rewards.function import conversation, has_text_prompt
+from hybrid_grpo.rewards.results import outcome_of
+from hybrid_grpo.rewards.reward import Classifier, Outcome, RewardContext, pairs, place
+from hybrid_grpo.runtime.errors import UserError
+from hybrid_grpo.runtime.records import Completion, Group, Prompt
+
+TOKENS_PER_PASS = 16384  # padding included
+
+
+class ModelReward(BatchReward):
+    def __init__(self, name: str, classifier: Classifier, settings: RewardSettings, context: RewardContext) -> None:
+        """Reads no weights: only a rank that scores needs them."""
+        super().__init__(name, settings)
+        self._source, self._context = classifier.model, context
+        self._model: Any = None
+        with self._loading():
+            if isinstance(self._source, str):
+                self._source = self._checked_place(self._source)
+                self._config = self._checked_config(AutoConfig.from_pretrained(self._source))
+            else:
+                self._config = self._source.config
+            self._tokenizer = classifier.tokenizer or AutoTokenizer.from_pretrained(self._config.name_or_path)
+
+    def check(self, prompts: Sequence[Prompt]) -> list[str]:
+        # Templates refuse an order of roles, such as a system turn, so one prompt of each order is enough.
+        kinds = {(has_text_prompt(prompt), *(turn["role"] for turn in prompt.messages)): prompt for prompt in prompts}
+        for prompt in kinds.values():
+            try:
+                self._text(prompt, Completion((), (), "stop", "Yes.", 0))
+            except TemplateError as error:
+                raise UserError(
+                    f"{place(prompt)}: the chat template of the reward model {self.name} refused this prompt "
+                    f"({error}). Change its turns or --system."
+                ) from error
+        labels = self._config.num_labels
+        return [f"The reward model {self.name} has {labels} logits. The first is the reward."] if labels > 1 else []
+
+    def load(self) -> None:
+        if self._model is None:
+            model = self._read_weights() if isinstance(self._source, str) else self._source
+            self._model = model.to(self._context.device).eval()
+
+    def begin(self, groups: Sequence[Group]) -> Attempt:
+        return partial(self._score, groups)
+
+    def _score(self, groups: Sequence[Group]) -> list[Outcome]:
+        batch = pairs(groups)
+        texts = [self._text(*pair) for pair in batch]
+        rows = self._tokenizer(texts, add_special_tokens=False, padding=False, verbose=False)["input_ids"]
+        order = sorted(range(len(rows)), key=lambda index: -len(rows[index]))
+        self._check_length(len(rows[order[0]]))
+        logits: dict[int, float] = {}
+        while order:
+            count = max(TOKENS_PER_PASS // len(rows[order[0]]), 1)
+            chunk, order = order[:count], order[count:]
+            logits.update(zip(chunk, self._forward([rows[index] for index in chunk]), strict=True))
+        return [outcome_of(self.name, logits[index], place(prompt)) for index, (prompt, _) in enumerate(batch)]
+
+    def _text(self, prompt: Prompt, completion: Completion) -> str:
+        if self._context.trl_shapes and has_text_prompt(prompt):
+            return prompt.columns["prompt"] + completion.text
+        if not self._tokenizer.chat_template:
+            raise UserError(
+                f"The reward model {self.name} has no chat template. Put a chat_template.jinja in its folder."
+            )
+        return self._tokenizer.apply_chat_template(conversation(prompt, completion), tokenize=False)
+
+    @torch.no_grad()
+    def _forward(self, rows: list[list[int]]) -> list[float]:
+        """Each row gets the logit that it would get alone."""
+        # A decoder reads its logit at the last token that is not config.pad_token_id. Where the config has none, an id
+        # that ends no row serves.
+        config, device = self._model.config.get_text_config(), self._context.device
+        own = config.pad_token_id
+        pad = own if own is not None and own >= 0 else min(set(range(len(rows) + 1)) - {row[-1] for row in rows})
+        tensors = [torch.tensor(row) for row in rows]
+        ids = pad_sequence(tensors, batch_first=True, padding_value=pad)
+        mask = pad_sequence([torch.ones_like(row) for row in tensors], batch_first=True)
+        no_cache = {"use_cache": False} if getattr(config, "use_cache", False) else {}
+        config.pad_token_id = pad
+        try:
+            return (
+                self._model(input_ids=ids.to(device), attention_mask=mask.to(device), **no_cache).logits[:, 0].tolist()
+            )
+        finally:
+            config.pad_token_id = own
+
+    def _check_length(self, tokens: int) -> None:
+        """Past the end of a table of positions, a GPU kernel asserts, and the rank could no longer save."""
+        config = self._config.get_text_config()
+        limit = getattr(config, "max_position_embeddings", None)
+        if limit and tokens > limit and not getattr(config, "rope_parameters", None):
+            raise ValueError(f"a prompt and its completion have {tokens} tokens, and the model takes {limit}")
+
+    def _checked_place(self, name: str) -> str:
+        path = Path(name).expanduser()
+        if not path.is_dir() and (path.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1):
+            raise UserError(f"--reward_model {name} is not a folder. Give the one that holds config.json, or a hub id.")
+        if path.is_dir() and not any(path.glob("tokenizer*")):  # transformers would make an empty one
+            raise UserError(f"--reward_model {name} has no tokenizer. Copy the tokenizer's files into that folder.")
+        return str(path) if path.is_dir() else name
+
+    def _checked_config(self, config: Any) -> Any:
+        if not any(kind.endswith("ForSequenceClassification") for kind in config.architectures or ()):
+            raise UserError(
+                f"--reward_model {self.name} is a {', '.join(config.architectures or ['model'])}, with no trained head "
+                "for scores. Give a ...ForSequenceClassification model, or call this one from a plugin."
+            )
+        return config
+
+    def _read_weights(self) -> Any:
+        dtype = self._context.flags.get("torch_dtype") or ("float32" if self._context.device == "cpu" else "bfloat16")
+        with self._loading():
+            model, report = AutoModelForSequenceClassification.from_pretrained(
+                self._source, dtype=getattr(torch, dtype), output_loading_info=True
+            )
+        if missing := sorted(report["missing_keys"]):
+            raise UserError(
+                f"--reward_model {self.name} lacks {missing[0]}, which would be random. Give all its weights."
+            )
+        return model
+
+    @contextmanager
+    def _loading(self) -> Iterator[None]:
+        try:
+            yield
+        except UserError:
+            raise
+        except Exception as error:  # transformers passes on the errors of the hub client, tokenizers and safetensors
+            cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+            raise UserError(
+                f"--reward_model {self.name} failed to load ({cause}). Check its files, or its name and the network."
+            ) from error

@@ -1,0 +1,141 @@
+"""A process that scores one completion at a time, and that can be killed with all its children.
+
+It is a new interpreter, because a fork of a rank would inherit its CUDA context, locks and sockets.
+"""
+
+import inspect
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from typing import Any, Protocol
+
+from hybrid_grpo.rewards.awaiting import begin
+from hybrid_grpo.rewards.failures import raised
+from hybrid_grpo.rewards.results import outcome_of
+from hybrid_grpo.rewards.reward import Failure, FailureKind, Outcome, RewardError
+from hybrid_grpo.runtime.records import Completion, Prompt
+
+_SECONDS_TO_START = 600  # a plugin may import torch from a slow file system
+_ROOT = str(Path(__file__).parents[2])
+_SERVE = f"import sys; sys.path.insert(0, {_ROOT!r}); from {__name__} import serve; del sys.path[0]; serve()"
+# Waits on a pipe that closes when the rank dies, however it dies, and then kills its own process group. A thread in
+# the worker could not: a checker that is stuck in C code holds the GIL.
+_GUARD = ["/bin/sh", "-c", "read _; kill -s KILL 0"]
+
+
+class Checker(Protocol):
+    """A reward of one completion. It is pickled, and sent to each worker."""
+
+    def check(self, prompts: Sequence[Prompt]) -> list[str]: ...
+
+    def arguments(self, prompt: Prompt, completion: Completion) -> dict[str, Any]: ...
+
+    def load(self) -> Callable[..., Any]:
+        """In the worker, before any time limit: the function that takes the arguments."""
+
+
+class Worker:
+    def __init__(self, checkers: Mapping[str, Checker]) -> None:
+        self._connection, theirs = Pipe()
+        self._guard = subprocess.Popen(_GUARD, stdin=subprocess.PIPE, process_group=0)
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-c", _SERVE, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=2,  # stdout may carry a command's JSON
+                pass_fds=[theirs.fileno()],
+                process_group=self._guard.pid,
+                env={"OMP_NUM_THREADS": "1", **os.environ},
+            )
+        self._connection.send(checkers)
+        self._ready = False
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def score(self, name: str, arguments: Mapping[str, Any], where: str, timeout: float) -> Outcome:
+        try:
+            self._wait_until_ready()
+            self._connection.send((name, arguments, where))
+            return self._receive(timeout)
+        except TimeoutError:
+            kind: FailureKind = "timeouts"
+            message = f"The reward {name} took over {timeout:g} s (--reward_timeout) on {where}."
+        except (EOFError, ConnectionError):
+            kind, message = "crashes", f"The process of the reward {name} {self._ending()} on {where}."
+        self.close()
+        return Outcome(failure=Failure(kind, message))
+
+    def kill(self) -> None:
+        """Safe while another thread waits in score()."""
+        if self._guard.returncode is None:  # until the guard is reaped, no other group can have its id
+            with suppress(ProcessLookupError):
+                os.killpg(self._guard.pid, signal.SIGKILL)
+        self._process.kill()  # it may have left the group
+
+    def close(self) -> None:
+        self.kill()
+        with self._connection, self._guard, self._process:  # leaving closes pipes and reaps
+            pass
+
+    def _wait_until_ready(self) -> None:
+        if self._ready:
+            return
+        try:
+            self._ready = self._receive(_SECONDS_TO_START)
+        except (TimeoutError, EOFError, ConnectionError) as error:
+            how = f"took over {_SECONDS_TO_START} s" if isinstance(error, TimeoutError) else self._ending()
+            raise RewardError(
+                f"A reward worker {how} while it started. Check what --external_plugins do on import, "
+                "and that there is memory for --reward_workers copies of them."
+            ) from error
+
+    def _receive(self, timeout: float) -> Any:
+        if not self._connection.poll(timeout):
+            raise TimeoutError if self.is_alive else EOFError  # a dead worker's child can keep the pipe open
+        reply = self._connection.recv()
+        if isinstance(reply, RewardError):
+            raise reply
+        return reply
+
+    def _ending(self) -> str:
+        with suppress(subprocess.TimeoutExpired):
+            status = self._process.wait(1)
+            return f"was killed ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
+        return "closed its pipe"
+
+
+def serve() -> None:
+    """The worker's side."""
+    connection = Connection(int(sys.argv.pop()))
+    os.set_inheritable(connection.fileno(), False)
+    with suppress(EOFError, ConnectionError):
+        checkers = connection.recv()
+        try:
+            functions = {name: checker.load() for name, checker in checkers.items()}
+        except Exception as error:
+            connection.send(RewardError(f"A reward worker could not start: {error}"))
+            return
+        connection.send(True)
+        while True:
+            name, arguments, where = connection.recv()
+            connection.send(_reply(name, functions[name], arguments, where))
+
+
+def _reply(name: str, function: Callable[..., Any], arguments: Mapping[str, Any], where: str) -> Outcome | RewardError:
+    try:
+        result = function(**arguments)
+        if inspect.isawaitable(result):
+            result = begin(result)()
+    except Exception as error:
+        return Outcome(failure=raised(name, where, error))
+    try:
+        return outcome_of(name, result, where)
+    except RewardError as error:
+        return error
