@@ -1,6 +1,7 @@
 """A user's function of a batch, called with ms-swift's and TRL's keyword arguments."""
 
 import inspect
+import json
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import replace
@@ -155,7 +156,8 @@ class _Log:
             self._metrics.setdefault(key, []).append(number)
 
     def extra(self, column: str, values: Any) -> None:
-        self._extras.setdefault(column, []).extend(values.tolist() if hasattr(values, "tolist") else values)
+        items = values.tolist() if hasattr(values, "tolist") else list(values)
+        self._extras.setdefault(column, []).extend(json.loads(json.dumps(items, default=str)))
 
     def added_to(self, outcome: Outcome, index: int) -> Outcome:
         for column, values in self._extras.items():

@@ -1,0 +1,151 @@
+"""`hybrid-grpo score`: try rewards on a file of completions, with no policy."""
+
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from hybrid_grpo.config.algorithm import SamplingSettings
+from hybrid_grpo.config.flags import Command
+from hybrid_grpo.config.group import SettingsGroup
+from hybrid_grpo.config.rewards import RewardSettings
+from hybrid_grpo.data.conversation import conversation
+from hybrid_grpo.data.json_file import read_json
+from hybrid_grpo.data.row import Row
+from hybrid_grpo.rewards.built_ins import BUILT_INS
+from hybrid_grpo.rewards.reward import RewardContext
+from hybrid_grpo.rewards.scorer import Scorer
+from hybrid_grpo.runtime.errors import UserError
+from hybrid_grpo.runtime.records import Completion, Group, Prompt, ScoredGroup
+
+type Encode = Callable[[str], Sequence[int]]
+
+
+class ScoreFlags(SettingsGroup):
+    """Completions"""
+
+    file: str = Field(min_length=1, description="JSON Lines, with a completion and any other columns in each row")
+    model: str | None = Field(None, min_length=1, description="its tokenizer counts tokens where a row has no ids")
+    max_completion_length: int = SamplingSettings.model_fields["max_completion_length"]  # type: ignore[assignment]
+    rewards: RewardSettings
+
+
+COMMAND = Command("score", ScoreFlags, "FILE --reward_funcs F [flags]", positionals=("file",))
+
+
+def run(words: Sequence[str]) -> None:
+    flags = COMMAND.parse(words)
+    rows = _read(flags.file)
+    encode = _tokenizer(flags.model) if flags.model else _words
+    groups = [Group(index, _prompt(flags, index, row), (_completion(row, encode),)) for index, row in enumerate(rows)]
+    with _printing_to_stderr():
+        scored = _score(flags, groups)
+    for (score,) in (group.scores for group in scored):
+        print(json.dumps({"rewards": score.rewards, "reward": score.total}))
+
+
+def _score(flags: ScoreFlags, groups: Sequence[Group]) -> list[ScoredGroup]:
+    prompts = [group.prompt for group in groups]
+    columns = {name for prompt in prompts for name in prompt.columns}
+    context = RewardContext(flags.model_dump(exclude={"rewards"}), columns, _device(flags.rewards))
+    with Scorer(flags.rewards, context) as scorer:
+        for notice in scorer.check(prompts):
+            print(notice)
+        if _needs_tokens(flags.rewards) and not flags.model and any(map(_lacks_ids, prompts)):
+            print("Where a row has no completion_ids, each word counts as a token. Give --model for its true length.")
+        scored = scorer.score(groups)
+        tally = scorer.take_tally()
+    for notice in tally.notices:
+        print(notice)
+    for metric, value in tally.metrics().items():
+        if value or metric not in tally.failures:
+            print(f"{metric}: {value:g}")
+    return scored
+
+
+def _needs_tokens(settings: RewardSettings) -> bool:
+    return any(name not in BUILT_INS or BUILT_INS[name].counts_tokens for name in settings.reward_funcs)
+
+
+def _lacks_ids(prompt: Prompt) -> bool:
+    return prompt.columns.get("completion_ids") is None
+
+
+def _read(file: str) -> list[Row]:
+    path = Path(file).expanduser()
+    if not path.exists():
+        raise UserError(f"{file}: no such file (looked for {path.absolute()}). Give a JSONL file of completions.")
+    if not (rows := read_json(path)):
+        raise UserError(f'{file} has no rows. Write one on each line, such as {{"completion": "4", "answer": 4}}.')
+    return rows
+
+
+def _prompt(flags: ScoreFlags, index: int, row: Row) -> Prompt:
+    try:
+        messages = conversation(row, None)
+    except UserError:
+        if flags.rewards.reward_model:
+            raise
+        messages = ()  # most rewards read no prompt
+    text = row.columns.get("prompt")
+    return Prompt(flags.file, index, messages, row.columns, text if isinstance(text, str) else "", (), row.where)
+
+
+def _completion(row: Row, encode: Encode) -> Completion:
+    text, ids = row.columns.get("completion"), row.columns.get("completion_ids")
+    if not isinstance(text, str):
+        raise UserError(
+            f"{row.where}: a row needs the column completion, with the text to score as a string. "
+            f"Columns found: {', '.join(row.columns) or 'none'}."
+        )
+    if ids is not None and not (isinstance(ids, list) and all(isinstance(token, int) for token in ids)):
+        raise UserError(f"{row.where}: completion_ids is {ids!r:.60}. Give a list of token ids, or leave it out.")
+    reason: Any = row.columns.get("finish_reason") or "stop"
+    return Completion(tuple(encode(text) if ids is None else ids), (), reason, text, 0)
+
+
+def _words(text: str) -> list[int]:
+    ids: dict[str, int] = {}
+    return [ids.setdefault(word, len(ids)) for word in text.split()]
+
+
+def _tokenizer(model: str) -> Encode:
+    from tokenizers import Tokenizer  # transformers would import torch
+
+    folder = Path(model).expanduser()
+    try:
+        tokenizer = (
+            Tokenizer.from_file(str(folder / "tokenizer.json")) if folder.exists() else Tokenizer.from_pretrained(model)
+        )
+    except Exception as error:  # tokenizers raises plain Exception
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise UserError(f"--model {model}: can't load its tokenizer.json ({cause}). Check the name.") from error
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return lambda text: tokenizer.encode(text, add_special_tokens=False).ids
+
+
+def _device(settings: RewardSettings) -> str:
+    if not settings.reward_model:
+        return "cpu"
+    import torch
+
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@contextmanager
+def _printing_to_stderr() -> Iterator[None]:
+    """Stdout is for the scores alone, whatever a plugin or its children print."""
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
