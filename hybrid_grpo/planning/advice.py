@@ -1,0 +1,113 @@
+"""Why a job doesn't fit, and the smallest changes with which it would. Each is planned before it is offered."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import combinations
+from math import ceil
+
+from hybrid_grpo.planning import search
+from hybrid_grpo.planning.cluster import GIB, USUAL_GPUS_PER_NODE
+from hybrid_grpo.planning.layouts import may_split
+from hybrid_grpo.planning.memory import Estimate
+from hybrid_grpo.planning.overheads import usable_bytes
+from hybrid_grpo.planning.text import gib, largest_parts
+from hybrid_grpo.planning.workload import Workload
+
+MOST_OFFERS = 4
+MOST_GPUS = 1024
+LEAST_TOKENS = 256  # no shorter prompts or completions are offered
+
+
+def refusal(work: Workload, nearest: Estimate) -> str:
+    if not search.holds_a_sequence(work, nearest):
+        return _small_cache(work, nearest)
+    changes = [*_given_flags(work), *_shorter(work), *_more_gpus(work), *_other_training(work)][:MOST_OFFERS]
+    offers = "".join(f"\n  - {change}" for change in changes)
+    fix = f"Any one of these fits:{offers}" if changes else "No single change makes it fit: take a smaller model."
+    return f"{_cause(work, nearest)} {fix}\nIf the plan seems too cautious, --check_memory false runs it all the same."
+
+
+def _small_cache(work: Workload, nearest: Estimate) -> str:
+    sampler, least = work.settings.sampler, work.sampler.least_cache(nearest.arrangement.sampler_tp)
+    flag = "vllm_kv_cache_gb" if sampler.vllm_kv_cache_gb else "vllm_gpu_memory_utilization"
+    return (
+        f"--{flag} {getattr(sampler, flag):g} gives the KV cache {nearest.kv_cache / GIB:.3g} GiB per rank, and one "
+        f"whole sequence needs {least / GIB:.3g} GiB. Raise it, or leave it out to have it planned."
+    )
+
+
+def _cause(work: Workload, nearest: Estimate) -> str:
+    cluster = work.cluster
+    if search.fits_gpus(work, nearest):
+        return (
+            f"This job needs {gib(nearest.host)} GiB of host RAM per node, and there are "
+            f"{gib(cluster.host_bytes or 0)} (--host_memory_gb)."
+        )
+    phase, parts = max(nearest.phases.items(), key=lambda item: item[1].total)
+    return (
+        f"This job doesn't fit on {cluster.ranks} x {cluster.gpu_bytes / GIB:g} GiB. At best a GPU needs "
+        f"{gib(parts.total)} GiB in the {phase} phase ({largest_parts(parts)}), and {gib(usable_bytes(cluster))} are "
+        "usable."
+    )
+
+
+def _fits(work: Workload, **flags: object) -> bool:
+    work = replace(work, settings=work.settings.changed(**flags))
+    found = search.best(work)
+    return found is not None and search.fits_host(work, found)
+
+
+def _given_flags(work: Workload) -> Iterator[str]:
+    """One of the flags that the planner could have chosen, else two, else all."""
+    settings = work.settings
+    flat, planned = settings.flat(), [*next(search.arrangements(work)).flags]
+    if not settings.sampler.use_vllm:
+        planned = [name for name in planned if name not in ("vllm_tensor_parallel_size", "sleep_level")]
+    planned += ["vllm_gpu_memory_utilization", "vllm_kv_cache_gb", *([] if may_split(settings) else ["deepspeed"])]
+    given = [name for name in planned if flat[name] is not None]
+    if not given or not _fits(work, **dict.fromkeys(given)):
+        return
+    for count in (1, 2, len(given)):
+        if enough := [names for names in combinations(given, count) if _fits(work, **dict.fromkeys(names))]:
+            yield from ("leave out " + " and ".join(f"--{name}" for name in names) for names in enough[:2])
+            return
+
+
+def _shorter(work: Workload) -> Iterator[str]:
+    """Halves the longer of the prompt and the completion, as often as it takes."""
+    asked = (work.prompt_tokens, work.settings.sampling.max_completion_length)
+    prompt, completion = asked
+    while max(prompt, completion) >= 2 * LEAST_TOKENS:
+        prompt, completion = (prompt // 2, completion) if prompt > completion else (prompt, completion // 2)
+        if _fits(replace(work, prompt_tokens=prompt), max_completion_length=completion):
+            lengths = zip(("max_length", "max_completion_length"), (prompt, completion), asked, strict=True)
+            yield " ".join(f"--{name} {length}" for name, length, before in lengths if length != before)
+            return
+
+
+def _more_gpus(work: Workload) -> Iterator[str]:
+    """A single node doubles until it is full; then the nodes do."""
+    cluster = work.cluster
+    while cluster.ranks < MOST_GPUS:
+        if cluster.ranks == cluster.ranks_per_node < USUAL_GPUS_PER_NODE:
+            gpus = 2 ** cluster.ranks.bit_length()
+            cluster = replace(cluster, ranks=gpus, ranks_per_node=gpus)
+        else:
+            cluster = replace(cluster, ranks=2 * cluster.ranks)
+        if _fits(replace(work, cluster=cluster)):
+            nodes = ceil(cluster.ranks / cluster.ranks_per_node)
+            yield f"{cluster.ranks} GPUs" + (f" on {nodes} nodes" if nodes > 1 else "") + f" (--gpus {cluster.ranks})"
+            return
+
+
+def _other_training(work: Workload) -> Iterator[str]:
+    settings = work.settings
+    for name, value, effect in (
+        ("torch_dtype", "bfloat16", ""),
+        ("use_vllm", True, ", which can split the sampler"),
+        ("tuner_type", "lora", ""),
+        ("beta", 0, ", which needs no reference model"),
+    ):
+        unset = {"vllm_tensor_parallel_size": None, "sleep_level": None} if name == "use_vllm" else {}
+        if settings.flat()[name] != value and _fits(work, **{name: value}, **unset):
+            yield f"--{name} {str(value).lower()}{effect}"

@@ -1,0 +1,67 @@
+"""The hardware that a plan is made for. Only totals count: what is free differs from rank to rank."""
+
+from dataclasses import dataclass
+from math import floor
+
+import psutil
+import torch
+
+from hybrid_grpo.config.engines import HardwareSettings
+from hybrid_grpo.runtime.errors import UserError
+from hybrid_grpo.runtime.world import gpu_count
+
+GIB = 2**30
+USUAL_GPU_GIB = 80.0
+USUAL_GPUS_PER_NODE = 8
+
+
+@dataclass(frozen=True)
+class Cluster:
+    ranks: int
+    ranks_per_node: int
+    gpu_bytes: int = 0  # per GPU; 0 where the ranks run on the CPU
+    host_bytes: int | None = None  # per node; None where it is unknown
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.gpu_bytes > 0
+
+    @classmethod
+    def of(cls, hardware: HardwareSettings, ranks: int, ranks_per_node: int, *, dry_run: bool) -> "Cluster":
+        """The ranks that were launched, on nodes like this one. With --gpus, a dry run plans for others instead."""
+        if hardware.gpus and dry_run:
+            return cls._described(hardware, hardware.gpus)
+        if hardware.gpus and not gpu_count():
+            raise UserError(f"--gpus {hardware.gpus}, but no GPU is visible. Add --dry_run true, or leave --gpus out.")
+        for name, launched in (("gpus", ranks), ("gpus_per_node", ranks_per_node)):
+            if getattr(hardware, name) not in (None, launched):
+                raise UserError(
+                    f"--{name} {getattr(hardware, name)} differs from the {launched} launched. It only describes "
+                    "hardware to `plan` and to --dry_run true --gpus N; NPROC_PER_NODE and NNODES start the ranks."
+                )
+        if not gpu_count():
+            if hardware.gpu_memory_gb or hardware.host_memory_gb:
+                raise UserError("--gpu_memory_gb and --host_memory_gb need a GPU, or --dry_run true --gpus N.")
+            return cls(ranks, ranks_per_node)
+        return cls(ranks, ranks_per_node, _gpu_bytes(hardware), _host_bytes(hardware) or psutil.virtual_memory().total)
+
+    @classmethod
+    def _described(cls, hardware: HardwareSettings, gpus: int) -> "Cluster":
+        per_node = min(hardware.gpus_per_node or USUAL_GPUS_PER_NODE, gpus)
+        if gpus % per_node:
+            raise UserError(f"--gpus {gpus} doesn't fill nodes of {per_node}. Give a --gpus_per_node that divides it.")
+        return cls(gpus, per_node, _gpu_bytes(hardware), _host_bytes(hardware))
+
+
+def _gpu_bytes(hardware: HardwareSettings) -> int:
+    return max(int((hardware.gpu_memory_gb or _visible_gib() or USUAL_GPU_GIB) * GIB), 1)
+
+
+def _host_bytes(hardware: HardwareSettings) -> int | None:
+    return None if hardware.host_memory_gb is None else int(hardware.host_memory_gb * GIB)
+
+
+def _visible_gib() -> float | None:
+    """The smallest GPU, rounded down to half a GiB: drivers report the same card a little differently."""
+    sizes = [torch.cuda.get_device_properties(index).total_memory for index in range(gpu_count())]
+    return floor(2 * min(sizes) / GIB) / 2 if sizes else None

@@ -1,0 +1,116 @@
+"""The defaults that need no plan, the refusal of flags that can't work, and notices for those with no effect."""
+
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+from hybrid_grpo.config.engines import SamplerSettings
+from hybrid_grpo.config.model import ModelSettings
+from hybrid_grpo.config.settings import Settings
+from hybrid_grpo.models.architecture import Dimensions
+from hybrid_grpo.planning.cluster import Cluster
+from hybrid_grpo.planning.layouts import check_sampler_layout, check_trainer_layout, may_split
+from hybrid_grpo.runtime.errors import UserError
+
+LEARNING_RATES = {"full": 1e-5, "lora": 1e-4}
+VLLM_MAX_TEMPERATURE = 2.0
+
+
+@dataclass(frozen=True)
+class Choices[T]:
+    settings: T
+    notices: tuple[str, ...]
+
+
+def with_defaults(asked: Settings, dims: Dimensions, cluster: Cluster) -> Choices[Settings]:
+    """What the planner is to choose stays None."""
+    parallel, rate = asked.parallel, asked.optimizer.learning_rate
+    tp, pp = parallel.tensor_model_parallel_size or 1, parallel.pipeline_model_parallel_size or 1
+    check_trainer_layout(dims, cluster.ranks, tp, pp)
+    sampler = sampler_defaults(asked.sampler, asked.sampling.temperature, dims, cluster)
+    if sampler.settings.use_vllm and not cluster.on_gpu:
+        check_sampler_layout(dims, cluster.ranks, sampler.settings.vllm_tensor_parallel_size or tp)
+    settings = asked.changed(
+        **sampler.settings.model_dump(),
+        torch_dtype=default_dtype(asked.model, cluster),
+        sleep_level=asked.memory.sleep_level if sampler.settings.use_vllm else 0,
+        offload_optimizer=_offload_optimizer(asked),
+        learning_rate=LEARNING_RATES[asked.model.tuner_type] if rate is None else rate,
+        output_dir=asked.output.output_dir or str(Path("output") / Path(asked.model.model).absolute().name),
+    )
+    return Choices(settings, (*sampler.notices, *_notices(asked, settings)))
+
+
+def default_dtype(settings: ModelSettings, cluster: Cluster) -> str:
+    return settings.torch_dtype or ("bfloat16" if cluster.on_gpu else "float32")
+
+
+def sampler_defaults(
+    asked: SamplerSettings, temperature: float, dims: Dimensions, cluster: Cluster
+) -> Choices[SamplerSettings]:
+    has_vllm = find_spec("vllm") is not None
+    use_vllm = cluster.on_gpu and has_vllm if asked.use_vllm is None else asked.use_vllm
+    if not use_vllm:
+        unset = {"vllm_gpu_memory_utilization": None, "vllm_kv_cache_gb": None, "vllm_tensor_parallel_size": 1}
+        given = [name for name in asked.model_dump(exclude_defaults=True) if name.startswith("vllm_")]
+        notices = [
+            f"--{name} has no effect without --use_vllm true."
+            for name in given
+            if getattr(asked, name) != unset.get(name)
+        ]
+        return Choices(asked.model_copy(update=unset | {"use_vllm": False}), tuple(notices))
+    if not has_vllm:
+        raise UserError("--use_vllm true, but vLLM is not installed. Install it, or pass --use_vllm false.")
+    if temperature > VLLM_MAX_TEMPERATURE:
+        raise UserError(
+            f"--temperature: vLLM takes at most {VLLM_MAX_TEMPERATURE}. Lower it, or pass --use_vllm false."
+        )
+    if asked.vllm_gpu_memory_utilization and asked.vllm_kv_cache_gb:
+        raise UserError("--vllm_gpu_memory_utilization and --vllm_kv_cache_gb both size the KV cache. Give only one.")
+    check_sampler_layout(dims, cluster.ranks, asked.vllm_tensor_parallel_size or 1)
+    share, notices = asked.vllm_gpu_memory_utilization if cluster.on_gpu else None, []
+    if share != asked.vllm_gpu_memory_utilization:
+        notices.append("--vllm_gpu_memory_utilization has no effect on a CPU: the KV cache is sized for the batch.")
+    if asked.vllm_device is not None:
+        notices.append("--vllm_device has no effect: vLLM shares every rank's GPU, so NPROC_PER_NODE can be all GPUs.")
+    return Choices(asked.model_copy(update={"use_vllm": True, "vllm_gpu_memory_utilization": share}), tuple(notices))
+
+
+def prompt_limit(model_limit: int, sampler: SamplerSettings, completion_tokens: int, max_length: int | None) -> int:
+    """The longest prompt that leaves room for a whole completion."""
+    limit, source = model_limit, "the model's max_position_embeddings"
+    if sampler.use_vllm and (asked := sampler.vllm_max_model_len):
+        if asked > model_limit:
+            raise UserError(f"--vllm_max_model_len {asked} is over the model's {model_limit} positions. Lower it.")
+        limit, source = asked, "--vllm_max_model_len"
+    room = limit - completion_tokens
+    if room < 1:
+        raise UserError(
+            f"--max_completion_length {completion_tokens} leaves no room for a prompt: "
+            f"{source} is {limit}. Lower --max_completion_length."
+        )
+    return min(room, max_length or room)
+
+
+def _offload_optimizer(asked: Settings) -> bool | None:
+    stage = asked.parallel.deepspeed or ""
+    if not stage.endswith("_offload"):
+        return asked.memory.offload_optimizer
+    if asked.memory.offload_optimizer is False:
+        raise UserError(
+            f"--deepspeed {stage} offloads the optimizer, and --offload_optimizer false forbids that. Leave one out."
+        )
+    return True
+
+
+def _notices(asked: Settings, settings: Settings) -> list[str]:
+    notices = []
+    if stage := asked.parallel.deepspeed:
+        model = "the planner may split the model" if may_split(asked) else "the planner keeps the model whole"
+        place = ", on the host" if stage.endswith("_offload") else ""
+        notices.append(f"--deepspeed {stage} means Megatron's distributed optimizer{place}; {model}.")
+    if asked.parallel.ds3_gather_for_generation is not None:
+        notices.append("--ds3_gather_for_generation has no effect: --vllm_tensor_parallel_size splits the sampler.")
+    if asked.memory.sleep_level and not settings.sampler.use_vllm:
+        notices.append("--sleep_level has no effect without --use_vllm true.")
+    return notices

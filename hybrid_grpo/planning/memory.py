@@ -1,0 +1,145 @@
+"""Memory per GPU in each phase of a run, and per node on the host. It follows colocation.py's order of events."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+
+from hybrid_grpo.planning.activations import Passes
+from hybrid_grpo.planning.overheads import FRAGMENTS, HOST_BYTES_PER_RANK, overhead_bytes, usable_bytes
+from hybrid_grpo.planning.workload import Arrangement, Workload
+
+FLOAT32 = 4
+VLLM_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
+
+
+@dataclass(frozen=True)
+class Parts:
+    """Bytes on one GPU at the fullest moment of a phase."""
+
+    weights: int = 0  # the trainer's, with its adapters
+    sampler_weights: int = 0  # what is not the trainer's own memory
+    reference: int = 0
+    gradients: int = 0
+    optimizer: int = 0
+    activations: int = 0  # and other short-lived tensors
+    head_scratch: int = 0
+    kv_cache: int = 0
+    reward_models: int = 0
+    overheads: int = 0
+
+    @property
+    def total(self) -> int:
+        return sum(getattr(self, field.name) for field in fields(self))
+
+
+@dataclass(frozen=True)
+class Estimate:
+    arrangement: Arrangement
+    phases: Mapping[str, Parts]  # each on the pipeline stage where it is fullest
+    weights: int  # the most that one GPU holds of the policy, counting each copy of its base weights
+    kv_cache: int
+    host: int  # per node
+
+    @property
+    def peak(self) -> int:
+        return max(parts.total for parts in self.phases.values())
+
+
+def estimate(work: Workload, way: Arrangement) -> Estimate:
+    # A middle stage holds no more than the first: no more layers, no embedding, and fewer rows in flight.
+    stages = [Stage(work, way, index) for index in sorted({0, way.pp - 1})]
+    phases = [stage.phases() for stage in stages]
+    fullest = {name: max((found[name] for found in phases), key=lambda parts: parts.total) for name in phases[0]}
+    awake = list(fullest)[1:] if work.settings.sampler.use_vllm and way.sleep_level == 0 else ["sampling"]
+    room = usable_bytes(work.cluster) - max(fullest[name].total for name in awake)
+    own = stages[0].sampler_weights + work.sampler.workspace(way.sampler_tp)
+    cache = work.sampler.cache(way.sampler_tp, room, own)
+    fullest |= {name: replace(fullest[name], kv_cache=cache) for name in awake}
+    weights = max(parts.weights + (0 if way.shared else parts.sampler_weights) for parts in fullest.values())
+    host = work.cluster.ranks_per_node * max(stage.host() for stage in stages)
+    return Estimate(way, fullest, weights, cache, host)
+
+
+def checkpoint_bytes(work: Workload) -> int:
+    """The trained tensors, with the optimizer's state that a resume needs."""
+    return work.trained.whole * (work.itemsize + _optimizer_bytes_each(work))
+
+
+class Stage:
+    """One rank of a pipeline stage."""
+
+    def __init__(self, work: Workload, way: Arrangement, index: int) -> None:
+        self._work, self._way, self.passes = work, way, Passes(work, way, index)
+        self._trained = work.trained.per_stage(way.tp, way.pp)[index]
+        self._base = work.base.per_stage(way.tp, way.pp)[index] * work.itemsize
+        self._owned = -(-self._trained // work.replicas(way.tp, way.pp))  # by this rank's optimizer
+        self._sampler_base = 0 if way.shared else work.base.per_stage(way.sampler_tp)[0] * work.itemsize
+        self.sampler_weights = self._sampler_base + _sampler_adapters(work, way)
+        self._weights = self._base + (self._trained * work.itemsize if work.lora else 0)
+        self._reference = self._base if work.has_reference else 0
+
+    def phases(self) -> dict[str, Parts]:
+        """Without the KV cache, which gets what these leave. Start-up comes first."""
+        work, way = self._work, self._way
+        resident = Parts(
+            weights=self._weights,
+            sampler_weights=self.sampler_weights,
+            reference=0 if way.offload_model else self._reference,
+            gradients=0 if way.offload_model else FLOAT32 * self._trained,
+            optimizer=0 if way.offload_optimizer else _optimizer_bytes_each(work) * self._owned,
+            reward_models=work.reward_bytes,
+            overheads=overhead_bytes(work.cluster, work.settings.sampler),
+        )
+        asleep = replace(resident, sampler_weights=0) if way.sleep_level and not way.shared else resident
+        phases = {"start-up": self._start_up(resident), "sampling": self._sampling(resident)}
+        if work.has_reference:
+            phases["reference"] = replace(asleep, reference=self._reference, **vars(self.passes.forward_only()))
+        phases["training"] = replace(asleep, gradients=FLOAT32 * self._trained, **vars(self.passes.training()))
+        return {name: _with_fragments(parts) for name, parts in phases.items()}
+
+    def host(self) -> int:
+        work, way = self._work, self._way
+        held = HOST_BYTES_PER_RANK
+        if way.offload_optimizer:  # masters, two moments and the gradients
+            held += 4 * FLOAT32 * self._owned
+        if way.offload_model:
+            held += self._reference + (0 if way.shared else self._weights)
+        if way.sleep_level == 1 and work.settings.sampler.use_vllm:
+            held += self._sampler_base
+        return held
+
+    def _start_up(self, resident: Parts) -> Parts:
+        """Before the sampler starts, which holds no more than sampling does."""
+        work = self._work
+        bare = replace(resident, sampler_weights=0, reference=0, optimizer=0, gradients=FLOAT32 * self._trained)
+        # DDP fills its own buffer while the tensors that it replaces are alive.
+        wrapping = replace(bare, weights=self._weights + self._trained * work.itemsize)
+        masters = max(resident.optimizer - 2 * FLOAT32 * self._owned, 0)  # the moments come with the first step
+        bucket = work.settings.sampler.bucket_bytes
+        loading = replace(
+            bare, gradients=resident.gradients, optimizer=masters, reference=self._reference, activations=bucket
+        )
+        return max(wrapping, loading, key=lambda parts: parts.total)
+
+    def _sampling(self, resident: Parts) -> Parts:
+        """With the sync before it and the scoring after it."""
+        work, way = self._work, self._way
+        scratch = max(work.sampler.workspace(way.sampler_tp), work.settings.sampler.bucket_bytes)
+        away = way.offload_model and not way.shared
+        return replace(resident, weights=0 if away else self._weights, activations=scratch)
+
+
+def _with_fragments(parts: Parts) -> Parts:
+    return replace(parts, overheads=parts.overheads + int(FRAGMENTS * (parts.activations + parts.head_scratch)))
+
+
+def _optimizer_bytes_each(work: Workload) -> int:
+    """Adam's two moments, and a master weight unless the weight is float32 itself."""
+    return FLOAT32 * (2 if work.itemsize == FLOAT32 else 3)
+
+
+def _sampler_adapters(work: Workload, way: Arrangement) -> int:
+    if not work.lora:
+        return 0
+    rank = work.lora.rank
+    held = next((size for size in VLLM_LORA_RANKS if size >= rank), rank) if work.settings.sampler.use_vllm else rank
+    return work.trained.per_stage(way.sampler_tp)[0] * work.itemsize * held // rank

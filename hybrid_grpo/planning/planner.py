@@ -1,0 +1,87 @@
+"""Fills in the layout and the memory settings that were left out, or refuses a job that can't fit."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from hybrid_grpo.config.settings import Settings
+from hybrid_grpo.models.architecture import Architecture
+from hybrid_grpo.planning import search
+from hybrid_grpo.planning.advice import refusal
+from hybrid_grpo.planning.cluster import GIB, Cluster
+from hybrid_grpo.planning.memory import Estimate
+from hybrid_grpo.planning.text import brief
+from hybrid_grpo.planning.workload import Workload
+from hybrid_grpo.runtime.errors import UserError
+
+
+@dataclass(frozen=True)
+class Plan:
+    work: Workload
+    estimate: Estimate  # where nothing fits, of what comes nearest
+    fits: bool
+
+    @property
+    def flags(self) -> dict[str, Any]:
+        """Given back to the planner, these leave it nothing to choose."""
+        sampler, flags = self.work.settings.sampler, dict[str, Any](self.estimate.arrangement.flags)
+        if sampler.vllm_gpu_memory_utilization:
+            flags["vllm_gpu_memory_utilization"] = sampler.vllm_gpu_memory_utilization
+        elif sampler.use_vllm:
+            flags["vllm_kv_cache_gb"] = sampler.vllm_kv_cache_gb or self.estimate.kv_cache / GIB
+        return flags
+
+    @property
+    def settings(self) -> Settings:
+        settings = self.work.settings
+        longest = settings.sampler.vllm_max_model_len or self.work.sequence_tokens
+        return settings.changed(**self.flags, vllm_max_model_len=longest if settings.sampler.use_vllm else None)
+
+    @property
+    def lines(self) -> list[tuple[str, str]]:
+        """For the start-up summary: a label and its text."""
+        return brief(self.work, self.estimate, self.flags)
+
+    @property
+    def notices(self) -> list[str]:
+        asked, way = self.work.settings, self.estimate.arrangement
+        notices = []
+        if asked.parallel.sequence_parallel and not way.sequence_parallel:
+            notices.append("--sequence_parallel has no effect without --tensor_model_parallel_size over 1.")
+        if way.shared and asked.memory.sleep_level:
+            notices.append(f"The weights are shared, so --sleep_level {way.sleep_level} releases only the KV cache.")
+        if way.shared and asked.memory.offload_model:
+            reference = ", and keeps the reference on the host" if self.work.has_reference else ""
+            notices.append(f"The weights are shared, so --offload_model releases only the gradients{reference}.")
+        if self.work.cluster.on_gpu and any(self.work.cluster.ranks_per_node % tp for tp in (way.tp, way.sampler_tp)):
+            notices.append("A tensor-parallel group spans nodes, so every layer waits for the network.")
+        if self.fits and self._share_costs_speed():
+            notices.append("--vllm_gpu_memory_utilization forces a slower layout. Leave it out to have it planned.")
+        if not self.fits and not asked.memory.check_memory:
+            notices.append("--check_memory false: the plan says that this job won't fit, and it runs all the same.")
+        return notices
+
+    def _share_costs_speed(self) -> bool:
+        work = self.work
+        if not work.settings.sampler.vllm_gpu_memory_utilization:
+            return False
+        free = replace(work, settings=work.settings.changed(vllm_gpu_memory_utilization=None))
+        found = search.best(free)
+        return found is not None and search.points(work, self.estimate) - search.points(free, found) > search.RECOMPUTE
+
+
+def plan_run(settings: Settings, architecture: Architecture, cluster: Cluster, prompt_tokens: int) -> Plan:
+    """`settings` come from `with_defaults`, and `prompt_tokens` is the longest prompt's length."""
+    plan = best_effort(settings, architecture, cluster, prompt_tokens)
+    if not plan.fits and (settings.memory.check_memory or not search.holds_a_sequence(plan.work, plan.estimate)):
+        raise UserError(refusal(plan.work, plan.estimate))
+    return plan
+
+
+def best_effort(settings: Settings, architecture: Architecture, cluster: Cluster, prompt_tokens: int) -> Plan:
+    work = Workload(settings, architecture, cluster, prompt_tokens)
+    if not cluster.on_gpu:
+        found = search.plain(work)
+        return Plan(work, found, search.holds_a_sequence(work, found))
+    if chosen := search.best(work):
+        return Plan(work, chosen, search.fits_host(work, chosen))
+    return Plan(work, search.leanest(work), fits=False)

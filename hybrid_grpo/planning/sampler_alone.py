@@ -1,0 +1,40 @@
+"""The plan for a sampler with no trainer beside it, as in evaluation."""
+
+from hybrid_grpo.config.engines import SamplerSettings
+from hybrid_grpo.models.architecture import Architecture
+from hybrid_grpo.planning.cluster import GIB
+from hybrid_grpo.planning.layouts import inside_a_node, sampler_sizes
+from hybrid_grpo.planning.overheads import overhead_bytes, usable_bytes
+from hybrid_grpo.planning.sampler_memory import SamplerLoad
+from hybrid_grpo.planning.shards import Shards
+from hybrid_grpo.runtime.errors import UserError
+
+ROOMY_SEQUENCES = 32  # a cache for fewer is worth a wider split
+
+
+def plan_sampler(load: SamplerLoad, architecture: Architecture, other_bytes: int = 0) -> SamplerSettings:
+    """The smallest TP that leaves a roomy KV cache, else the largest. `load.settings` come from `sampler_defaults`."""
+    settings, cluster = load.settings, load.cluster
+    if not settings.use_vllm:
+        return settings
+    given = settings.vllm_tensor_parallel_size
+    sizes = [given] if given else inside_a_node(sampler_sizes(load.dims), cluster) if cluster.on_gpu else [1]
+    for tp in sizes:
+        own = Shards(architecture).per_stage(tp)[0] * load.itemsize + load.workspace(tp)
+        room = usable_bytes(cluster) - overhead_bytes(cluster, settings) - other_bytes - own
+        cache = load.cache(tp, room, own)
+        if room >= cache >= min(load.batch_cache(tp), ROOMY_SEQUENCES * load.least_cache(tp)):
+            break
+    if cache < load.least_cache(tp) or (cluster.on_gpu and room < load.least_cache(tp)):
+        raise UserError(
+            f"At --vllm_tensor_parallel_size {tp}, vLLM needs {own / GIB:.1f} GiB per rank, and is left too small a KV "
+            f"cache for one sequence ({load.least_cache(tp) / GIB:.3g} GiB). Split it over more GPUs, and raise or "
+            "leave out --vllm_kv_cache_gb and --vllm_gpu_memory_utilization."
+        )
+    return settings.model_copy(
+        update={
+            "vllm_tensor_parallel_size": tp,
+            "vllm_kv_cache_gb": None if settings.vllm_gpu_memory_utilization else cache / GIB,
+            "vllm_max_model_len": settings.vllm_max_model_len or load.sequence_tokens,
+        }
+    )

@@ -1,0 +1,111 @@
+"""What is to run, and one way to run it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from math import ceil
+
+from hybrid_grpo.algorithm.batching import prompts_per_step
+from hybrid_grpo.config.settings import Settings
+from hybrid_grpo.models.adapters import Lora
+from hybrid_grpo.models.architecture import Architecture, Dimensions
+from hybrid_grpo.planning.cluster import Cluster
+from hybrid_grpo.planning.sampler_memory import SamplerLoad
+from hybrid_grpo.planning.shards import Shards
+from hybrid_grpo.resharding.model_layouts import same_slices
+
+ITEMSIZES = {"bfloat16": 2, "float32": 4}
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """The planner's choices, but for the KV cache's size."""
+
+    tp: int
+    pp: int
+    sampler_tp: int
+    sequence_parallel: bool
+    recompute: bool
+    micro_batch_tokens: int
+    sleep_level: int
+    offload_model: bool
+    offload_optimizer: bool
+
+    @property
+    def shared(self) -> bool:
+        return same_slices(self.tp, self.pp, self.sampler_tp)
+
+    @property
+    def flags(self) -> dict[str, int | bool]:
+        return {
+            "tensor_model_parallel_size": self.tp,
+            "pipeline_model_parallel_size": self.pp,
+            "vllm_tensor_parallel_size": self.sampler_tp,
+            "sequence_parallel": self.sequence_parallel,
+            "gradient_checkpointing": self.recompute,
+            "micro_batch_tokens": self.micro_batch_tokens,
+            "sleep_level": self.sleep_level,
+            "offload_model": self.offload_model,
+            "offload_optimizer": self.offload_optimizer,
+        }
+
+
+@dataclass(frozen=True)
+class Workload:
+    settings: Settings  # with its defaults, and None for what the planner is to choose
+    architecture: Architecture
+    cluster: Cluster
+    prompt_tokens: int  # of the longest
+    reward_bytes: int = 0  # reward models, on a sampler's leader
+
+    @property
+    def dims(self) -> Dimensions:
+        return self.architecture.dims
+
+    @property
+    def itemsize(self) -> int:
+        return ITEMSIZES[str(self.settings.model.torch_dtype)]
+
+    @property
+    def sequence_tokens(self) -> int:
+        return self.prompt_tokens + self.settings.sampling.max_completion_length
+
+    @property
+    def has_reference(self) -> bool:
+        """Whether the KL term needs weights of its own. Otherwise it turns the adapters off."""
+        return self.settings.loss.beta > 0 and (self.lora is None or self.settings.model.ref_model is not None)
+
+    @cached_property
+    def lora(self) -> Lora | None:
+        return Lora.of(self.settings.model, self.architecture)
+
+    @cached_property
+    def base(self) -> Shards:
+        return Shards(self.architecture)
+
+    @cached_property
+    def trained(self) -> Shards:
+        return Shards(self.lora.table) if self.lora else self.base
+
+    @cached_property
+    def sampler(self) -> SamplerLoad:
+        settings, cluster = self.settings, self.cluster
+        completion, group_size = settings.sampling.max_completion_length, settings.batch.num_generations
+        return SamplerLoad(
+            settings.sampler, self.dims, cluster, self.itemsize, self.prompt_tokens, completion, self.groups, group_size
+        )
+
+    @cached_property
+    def groups(self) -> int:
+        """In a batch."""
+        return prompts_per_step(self.settings.batch, self.cluster.ranks)
+
+    def replicas(self, tp: int, pp: int) -> int:
+        return self.cluster.ranks // (tp * pp)
+
+    def replica_groups(self, tp: int, pp: int) -> int:
+        return ceil(self.groups / self.replicas(tp, pp))
+
+    def replica_tokens(self, tp: int, pp: int) -> int:
+        """The most that one data-parallel replica trains on in a step, with each group's prompt packed once."""
+        completions = self.settings.batch.num_generations * self.settings.sampling.max_completion_length
+        return self.replica_groups(tp, pp) * (self.prompt_tokens + completions)
