@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 
 USER_ERROR_STATUS = 2
+STOPPED_STATUS = 75  # EX_TEMPFAIL: unfinished, and worth running again
 
 
 class UserError(Exception):
@@ -19,9 +20,19 @@ class RankFailure(Exception):
     """The first rank that failed, with its traceback or its cause of death."""
 
 
-def show_error(error: UserError | RankFailure) -> int:
+class Stopped(Exception):
+    """Raised by every rank when a run ends early on request. The message is one line: where it stopped and saved."""
+
+
+def show_error(error: UserError | RankFailure | Stopped) -> int:
     """Print it, and return the exit status."""
-    print(f"hybrid-grpo: error: {error}", file=sys.stderr)
+    print(f"hybrid-grpo: {'' if isinstance(error, Stopped) else 'error: '}{error}", file=sys.stderr)
+    return exit_status(error)
+
+
+def exit_status(error: UserError | RankFailure | Stopped) -> int:
+    if isinstance(error, Stopped):
+        return STOPPED_STATUS
     return USER_ERROR_STATUS if isinstance(error, UserError) else 1
 
 

@@ -9,6 +9,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from multiprocessing import resource_tracker
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -17,7 +18,8 @@ from typing import Any, NoReturn
 
 import torch
 
-from hybrid_grpo.runtime.errors import USER_ERROR_STATUS, AgreedError, RankFailure, UserError, show_error
+from hybrid_grpo.runtime import stop
+from hybrid_grpo.runtime.errors import AgreedError, RankFailure, Stopped, UserError, exit_status, show_error
 from hybrid_grpo.runtime.node import Node
 from hybrid_grpo.runtime.world import World, gpu_count
 
@@ -33,15 +35,18 @@ def one_thread_until_fork() -> None:
 
 
 def start_ranks(node: Node, function: Callable[..., object], *args: object) -> None:
-    """Call `function(world, *args)` in one process per rank, and raise the first failure."""
+    """Call `function(world, *args)` in one process per rank, and raise the first failure, or Stopped."""
     context: Any = multiprocessing.get_context("fork" if ranks_are_forked() else "spawn")
-    with TemporaryDirectory(prefix="hybrid-grpo-") as scratch:
+    if not ranks_are_forked():
+        resource_tracker.ensure_running()  # as it starts, it unblocks the signals that are held back below
+    with stop.listening(second_interrupt=(signal.SIGINT,)), TemporaryDirectory(prefix="hybrid-grpo-") as scratch:
         # In a file: through spawn's pipe, each start() would wait until its rank had done all its imports.
         (Path(scratch) / "call").write_bytes(pickle.dumps((function, args)))
         processes = [context.Process(target=_rank_main, args=(node, rank, Path(scratch))) for rank in range(node.ranks)]
         try:
-            for process in processes:
-                process.start()
+            with stop.held_back():
+                for process in processes:
+                    process.start()
             _supervise(processes, node, Path(scratch))
         finally:
             for process in processes:
@@ -54,15 +59,21 @@ def run_as_rank(function: Callable[..., object], *args: object) -> None:
     """Call `function(world, *args)` in a rank that torchrun started. It ends the others when this one fails."""
     if os.environ.get("LOCAL_WORLD_SIZE") == os.environ["WORLD_SIZE"]:
         _keep_to_loopback()
-    world = World.join()
+    # torchrun passes a second Ctrl-C on as SIGTERM.
+    with stop.listening(second_interrupt=(signal.SIGINT, signal.SIGTERM)):
+        _run_joined(World.join(), function, args)
+
+
+def _run_joined(world: World, function: Callable[..., object], args: tuple[object, ...]) -> None:
     try:
+        stop.stop_before_training(world)
         function(world, *args)
-    except AgreedError as error:
+    except (AgreedError, Stopped) as error:
         if world.is_main:
             show_error(error)
         with suppress(RuntimeError):  # no rank leaves before the message is out; the first to leave breaks the barrier
             world.barrier()
-        _exit_now(USER_ERROR_STATUS)
+        _exit_now(exit_status(error))
     except UserError as error:
         _exit_now(show_error(error))
     except Exception:
@@ -88,9 +99,13 @@ def _keep_to_loopback() -> None:
 
 
 def _supervise(processes: list[BaseProcess], node: Node, scratch: Path) -> None:
-    running = list(processes)
+    running, passed_on = list(processes), False
     while running:
-        ended = wait([process.sentinel for process in running], timeout=1)
+        if stop.signalled() and not passed_on:
+            passed_on = True
+            for process in running:
+                process.terminate()  # to a rank, a request to stop
+        ended = wait([process.sentinel for process in running], timeout=0.2)
         for process in running:
             if process.sentinel in ended:
                 process.join()
@@ -110,14 +125,14 @@ def _first_failure(statuses: list[int | None], node: Node, scratch: Path) -> Exc
             hint = " The system may have run out of memory." if status == -signal.SIGKILL else ""
             return RankFailure(f"Rank {rank} {how}.{hint}")
     kind, _, message = (scratch / "first-error").read_text(encoding="utf-8").partition("\n")
-    return UserError(message) if kind == UserError.__name__ else RankFailure(message)
+    return {"UserError": UserError, "Stopped": Stopped}.get(kind, RankFailure)(message)
 
 
 def _rank_main(node: Node, local_rank: int, scratch: Path) -> None:
     rank = node.index * node.ranks + local_rank
     places = {"RANK": rank, "LOCAL_RANK": local_rank, "WORLD_SIZE": node.world_size, "LOCAL_WORLD_SIZE": node.ranks}
     os.environ.update({name: str(value) for name, value in places.items()})
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent too, which ends every rank
+    stop.listen_for_good()
     threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
         # Beside a GPU, more threads would only spin against the one that launches its kernels.
@@ -127,10 +142,16 @@ def _rank_main(node: Node, local_rank: int, scratch: Path) -> None:
             _keep_to_loopback()
         function, args = pickle.loads((scratch / "call").read_bytes())
         world = World.join(f"file://{scratch / 'rendezvous'}" if node.count == 1 else "env://")
-        function(world, *args)
+        stop.stop_before_training(world)
+        try:
+            function(world, *args)
+        except Stopped:
+            world.barrier()  # the first rank to end has the others killed, so all must have finished their files
+            raise
         world.leave()
     except BaseException as error:
-        report = f"{UserError.__name__}\n{error}" if isinstance(error, UserError) else f"\n{_traceback(rank)}"
+        kind = next((kind.__name__ for kind in (UserError, Stopped) if isinstance(error, kind)), "")
+        report = f"{kind}\n{error if kind else _traceback(rank)}"
         _leave_report(report, scratch / f"error-{local_rank}")
         _exit_now(1)
 
