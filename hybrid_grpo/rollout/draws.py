@@ -7,8 +7,8 @@ import torch
 from hybrid_grpo.runtime.seeds import derive_seed
 
 
-def draw(scores: torch.Tensor, seeds: Sequence[int], positions: Sequence[int]) -> torch.Tensor:
-    """One token per row of `scores` [rows, vocab], with probability softmax(scores).
+def draw(scores: torch.Tensor, seeds: Sequence[int | None], positions: Sequence[int]) -> torch.Tensor:
+    """One token per row of `scores` [rows, vocab], with probability softmax(scores); with no seed, the likeliest.
 
     Gumbel-max, because rounding then changes a draw only in a near tie. With an inverse CDF it shifts every edge of
     the vocabulary, and a request's tokens would depend on what it is batched with.
@@ -17,7 +17,10 @@ def draw(scores: torch.Tensor, seeds: Sequence[int], positions: Sequence[int]) -
     # float32 uniforms are too coarse near 1 to give a rare token its chance.
     uniform = torch.empty_like(scores, dtype=torch.float64)
     for row, seed, position in zip(uniform, seeds, positions, strict=True):
-        row.uniform_(generator=generator.manual_seed(derive_seed(seed, position)))
+        if seed is None:
+            row.fill_(0.5)
+        else:
+            row.uniform_(generator=generator.manual_seed(derive_seed(seed, position)))
     return uniform.log_().neg_().log_().neg_().add_(scores).argmax(-1)
 
 

@@ -12,7 +12,7 @@ from hybrid_grpo.runtime.records import FinishReason
 @dataclass(frozen=True)
 class SamplingOptions:
     max_tokens: int
-    temperature: float
+    temperature: float  # 0 is greedy, with log-probabilities at temperature 1
     top_p: float  # 1 is off
     top_k: int  # 0 is off
     stop_ids: tuple[int, ...]
@@ -39,6 +39,7 @@ class Sampler(Protocol):
 
     replica: Replica
     weights: Weights
+    adapters: Weights | None  # LoRA's unscaled factors. All of them are written before each `weights_changed`
     policy_version: int
 
     def submit(self, requests: Sequence[Request]) -> None: ...
@@ -46,8 +47,17 @@ class Sampler(Protocol):
     def step(self) -> list[Response]:
         """Run the engine once, and return the requests that finished."""
 
+    def sleep(self) -> None:
+        """Release memory for the trainer, with nothing in flight. A sampler starts awake."""
+
+    def wake_weights(self) -> bool:
+        """Make `weights` and `adapters` writable. True if sleep dropped values, so that all must be written again."""
+
     def weights_changed(self, policy_version: int) -> None:
-        """Call after writing into `weights`, with nothing in flight: forgets all that the old weights computed."""
+        """Call after any weight has changed, with nothing in flight: forgets all that the old weights computed."""
+
+    def wake_cache(self) -> None:
+        """Follows `wake_weights`, and makes the sampler ready for requests."""
 
     def close(self) -> None:
         """May destroy the process groups, so it comes last."""

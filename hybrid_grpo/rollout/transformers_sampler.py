@@ -3,19 +3,23 @@
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
+import torch.nn.functional as F
 from transformers import AutoModel, PreTrainedConfig
 
-from hybrid_grpo.models.architecture import EMBEDDING, HEAD
+from hybrid_grpo.models.adapters import Lora, factor_name
+from hybrid_grpo.models.architecture import EMBEDDING, HEAD, Architecture
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.resharding.model_layouts import checkpoint_shapes, whole_layout
 from hybrid_grpo.resharding.weights import Weights
-from hybrid_grpo.rollout.checks import require_finite, require_idle
+from hybrid_grpo.rollout.checks import require_finite, require_idle, require_shared
 from hybrid_grpo.rollout.draws import draw, truncated
 from hybrid_grpo.rollout.kv_batch import KvBatch
 from hybrid_grpo.rollout.replica import Replica
 from hybrid_grpo.rollout.sampler import Request, Response
+from hybrid_grpo.rollout.wakefulness import Wakefulness
 from hybrid_grpo.runtime.world import World
 
 
@@ -29,6 +33,10 @@ class _Sequence:
     def last_position(self) -> int:
         return len(self.request.prompt_ids) + len(self.ids) - 1
 
+    @property
+    def seed(self) -> int | None:
+        return self.request.seed if self.request.options.temperature else None
+
     def response(self) -> Response | None:
         """None while it has further to go."""
         stopped = self.ids[-1] in self.request.options.stop_ids
@@ -38,28 +46,40 @@ class _Sequence:
 
 
 class TransformersSampler:
-    """Each step gives every request in flight one token. The weights are NaN until they are written."""
+    """Each step gives every request in flight one token. Weights of its own are NaN until they are written."""
 
-    def __init__(self, source: ModelSource, dtype: torch.dtype, world: World) -> None:
-        shapes = checkpoint_shapes(source.architecture)
-        tensors = {
-            name: torch.full(shape, torch.nan, dtype=dtype, device=world.device) for name, shape in shapes.items()
-        }
+    def __init__(
+        self,
+        source: ModelSource,
+        dtype: torch.dtype,
+        world: World,
+        *,
+        shared: Weights | None = None,
+        lora: Lora | None = None,
+    ) -> None:
+        """`shared` are the weights of a trainer that holds the whole model on every rank."""
+        tensors = _views(shared) if shared else _unwritten(source.architecture, dtype, world)
         self.replica = Replica.form(world, size=1)
-        self.weights = Weights(whole_layout(shapes, dict.fromkeys(range(world.size), shapes)), world.rank, tensors)
+        self.weights = _on_every_rank(source.architecture, tensors, world)
+        self.adapters: Weights | None = None
         self.policy_version = 0
-        self._device = world.device
+        self._device, self._shared, self._wakefulness = world.device, shared, Wakefulness()
         self._decoder = _decoder_over(tensors, source.config)
+        if lora:
+            self.adapters = _on_every_rank(lora.table, _unwritten(lora.table, dtype, world), world)
+            _adapt(self._decoder, lora, self.adapters.tensors)
         self._head = tensors[EMBEDDING if source.architecture.dims.tied else HEAD]
         self._waiting: list[Request] = []
         self._running: list[_Sequence] = []
         self._batch: KvBatch | None = None  # one row per running sequence
 
     def submit(self, requests: Sequence[Request]) -> None:
+        self._wakefulness.require_awake()
         self._waiting += requests
 
     @torch.inference_mode()
     def step(self) -> list[Response]:
+        self._wakefulness.require_awake()
         if not self._running and not self._waiting:
             return []
         parts: list[tuple[KvBatch, torch.Tensor]] = []
@@ -78,9 +98,22 @@ class TransformersSampler:
         self._sample(torch.cat([hidden for _, hidden in parts]))
         return self._retire(KvBatch.joined([batch for batch, _ in parts]))
 
+    def sleep(self) -> None:
+        require_idle(len(self._waiting) + len(self._running), "sleep")  # no cache outlives its request
+        self._wakefulness.sleep()
+
+    def wake_weights(self) -> bool:
+        return self._wakefulness.wake_weights()
+
     def weights_changed(self, policy_version: int) -> None:
-        require_idle(len(self._waiting) + len(self._running))  # no cache outlives its request
+        require_idle(len(self._waiting) + len(self._running), "change its weights")
+        self._wakefulness.weights_changed()
+        if self._shared:
+            require_shared(_views(self._shared), self.weights.tensors)
         self.policy_version = policy_version
+
+    def wake_cache(self) -> None:
+        self._wakefulness.wake_cache()
 
     def close(self) -> None:
         self._waiting, self._running, self._batch = [], [], None
@@ -88,10 +121,10 @@ class TransformersSampler:
     def _sample(self, hidden: torch.Tensor) -> None:
         options = [sequence.request.options for sequence in self._running]
         logits = _float32_logits(hidden, self._head)
-        logprobs = logits.div_(logits.new_tensor([[option.temperature] for option in options])).log_softmax(-1)
+        logprobs = logits.div_(logits.new_tensor([[option.temperature or 1] for option in options])).log_softmax(-1)
         tokens = draw(
             truncated(logprobs, [option.top_k for option in options], [option.top_p for option in options]),
-            [sequence.request.seed for sequence in self._running],
+            [sequence.seed for sequence in self._running],
             [sequence.last_position for sequence in self._running],
         )
         chosen = logprobs.gather(-1, tokens[:, None])[:, 0]
@@ -107,6 +140,34 @@ class TransformersSampler:
         self._running = [self._running[row] for row in rows]
         self._batch = batch if rows else None
         return [require_finite(response) for response in responses if response is not None]
+
+
+def _on_every_rank(table: Architecture, tensors: Mapping[str, torch.Tensor], world: World) -> Weights:
+    shapes = checkpoint_shapes(table)
+    return Weights(whole_layout(shapes, dict.fromkeys(range(world.size), shapes)), world.rank, tensors)
+
+
+def _unwritten(table: Architecture, dtype: torch.dtype, world: World) -> dict[str, torch.Tensor]:
+    return {spec.name: torch.full(spec.shape, torch.nan, dtype=dtype, device=world.device) for spec in table.tensors}
+
+
+def _views(trainer: Weights) -> dict[str, torch.Tensor]:
+    """By checkpoint name: rows of the trainer's fused and padded tensors, which autograd doesn't see."""
+    return {
+        name: trainer.tensors[shard.local_name].data[shard.locate(shard.box).index]
+        for name, shards in trainer.layout.shards.items()
+        for shard in shards
+        if shard.rank == trainer.rank
+    }
+
+
+def _adapt(decoder: torch.nn.Module, lora: Lora, factors: Mapping[str, torch.Tensor]) -> None:
+    def add_update(module: str, _: object, inputs: tuple[torch.Tensor], output: torch.Tensor) -> torch.Tensor:
+        down, up = (factors[factor_name(module, factor)] for factor in "AB")
+        return output.add_(F.linear(F.linear(inputs[0], down), up), alpha=lora.scale)
+
+    for module in lora.modules:
+        decoder.get_submodule(module.removeprefix("model.")).register_forward_hook(partial(add_update, module))
 
 
 def _decoder_over(tensors: Mapping[str, torch.Tensor], config: PreTrainedConfig) -> torch.nn.Module:

@@ -7,7 +7,10 @@ import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from hybrid_grpo.config.engines import SamplerSettings
+from hybrid_grpo.models.adapters import Lora
 from hybrid_grpo.models.source import ModelSource
+from hybrid_grpo.planning.vllm_lora import check_vllm_lora, slot_rank
+from hybrid_grpo.resharding.weights import Weights
 from hybrid_grpo.rollout.process_state import process_state_kept
 from hybrid_grpo.rollout.vllm_import import import_vllm
 from hybrid_grpo.runtime.errors import UserError
@@ -19,6 +22,8 @@ from vllm import EngineArgs, LLMEngine, ModelRegistry  # noqa: E402
 from vllm.platforms import current_platform  # noqa: E402
 from vllm.usage.usage_lib import UsageContext  # noqa: E402
 from vllm.utils.torch_utils import current_stream  # noqa: E402
+
+from hybrid_grpo.rollout.vllm_loader import SHARED_FORMAT, lending  # noqa: E402
 
 # Per engine step. vLLM's defaults follow the GPU's size, as if it were alone there; these bound its activations.
 MAX_SEQUENCES = 256
@@ -42,8 +47,15 @@ def start_engine(
     settings: SamplerSettings,
     max_model_len: int,
     kv_cache_bytes: int | None,
+    *,
+    shared: Weights | None,
+    lora: Lora | None,
+    sleeps: bool,
 ) -> LLMEngine:
-    """All ranks call this together. The weights are placeholders. vLLM takes its GPU from LOCAL_RANK, as World does."""
+    """All ranks call this together. vLLM takes its GPU from LOCAL_RANK, as World does.
+
+    Weights that are not shared are placeholders.
+    """
     if current_platform.device_type != world.device.type:
         raise RuntimeError(
             f"vLLM chose the device {current_platform.device_type!r}, but this rank runs on {world.device}. "
@@ -60,7 +72,9 @@ def start_engine(
         model=str(source.folder),
         dtype=dtype,
         hf_overrides={"architectures": [_register_model(source)], "head_dtype": "float32"},
-        load_format="dummy",  # under which a tied model stays tied, even if its files hold an lm_head
+        # Under both, a tied model ends up tied, even if its files hold an lm_head.
+        load_format=SHARED_FORMAT if shared else "dummy",
+        enable_sleep_mode=sleeps,  # without it even the KV cache is outside the pools that vLLM can release
         skip_tokenizer_init=True,
         generation_config="vllm",
         logprobs_mode="raw_logprobs",
@@ -73,9 +87,10 @@ def start_engine(
         enable_prefix_caching=True,
         enable_extensible_kv_cache=False,  # it caps the whole process's GPU memory, the trainer's too
         disable_log_stats=True,
+        **_lora_arguments(lora, dtype, world),
         **_device_arguments(world, settings, kv_cache_bytes),
     )
-    with process_state_kept(world.device):
+    with process_state_kept(world.device), lending(shared.tensors if shared else {}):
         return LLMEngine.from_engine_args(arguments, UsageContext.LLM_CLASS)
 
 
@@ -87,6 +102,18 @@ def _register_model(source: ModelSource) -> str:
     name = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[source.config.model_type]
     ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
     return name
+
+
+def _lora_arguments(lora: Lora | None, dtype: torch.dtype, world: World) -> dict[str, Any]:
+    if lora is None:
+        return {}
+    check_vllm_lora(lora.rank, float32=dtype == torch.float32, on_gpu=world.device.type == "cuda")
+    return {
+        "enable_lora": True,
+        "max_loras": 1,
+        "max_lora_rank": slot_rank(lora.rank),
+        "lora_target_modules": lora.projections,  # a fused layer is wrapped if any of its projections is named
+    }
 
 
 def _device_arguments(world: World, settings: SamplerSettings, kv_cache_bytes: int | None) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from hybrid_grpo.runtime.world import gpu_count
 LATE_CPU_MODULES = (
     "hybrid_grpo.rollout.cpu_plugin.worker",
     "hybrid_grpo.rollout.cpu_plugin.attention",
+    "hybrid_grpo.rollout.cpu_plugin.lora",
     "vllm.model_executor.models.transformers",
     "vllm.model_executor.models.qwen3",
     "vllm.model_executor.layers.quantization.online.base",

@@ -8,20 +8,26 @@ from collections.abc import Sequence
 import torch
 
 from hybrid_grpo.config.engines import SamplerSettings
+from hybrid_grpo.models.adapters import Lora
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.resharding.model_layouts import sampler_seats, sharded_layout
 from hybrid_grpo.resharding.weights import Weights
-from hybrid_grpo.rollout.checks import require_finite, require_idle
+from hybrid_grpo.rollout.checks import require_finite, require_idle, require_shared
 from hybrid_grpo.rollout.replica import Replica
 from hybrid_grpo.rollout.sampler import Request, Response
 from hybrid_grpo.rollout.vllm_engine import start_engine  # prepares the environment for the imports below
 from hybrid_grpo.rollout.vllm_logprobs import temper_raw_logprobs
+from hybrid_grpo.rollout.vllm_sleep import EngineMemory
+from hybrid_grpo.rollout.wakefulness import CACHE, WEIGHTS, Wakefulness
 from hybrid_grpo.runtime.world import World
 
 # isort: split
 from vllm import RequestOutput, SamplingParams
 from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind
+
+from hybrid_grpo.rollout.vllm_adapters import AdapterSlot
+from hybrid_grpo.rollout.vllm_loader import parameters_of
 
 
 class VllmSampler:
@@ -35,36 +41,79 @@ class VllmSampler:
         settings: SamplerSettings,
         max_model_len: int,
         kv_cache_bytes: int | None,
+        *,
+        shared: Weights | None = None,
+        lora: Lora | None = None,
+        sleep_level: int = 0,
     ) -> None:
-        self._engine = start_engine(source, dtype, world, settings, max_model_len, kv_cache_bytes)
-        self._device = world.device
+        """`shared` are the weights of a trainer whose shards are vLLM's, and become vLLM's parameters."""
+        self._engine = start_engine(
+            source,
+            dtype,
+            world,
+            settings,
+            max_model_len,
+            kv_cache_bytes,
+            shared=shared,
+            lora=lora,
+            sleeps=sleep_level > 0,
+        )
+        self._device, self._shared, self._wakefulness = world.device, shared, Wakefulness()
+        self._memory = EngineMemory(self._engine, sleep_level, shared is not None)
         # Relies on the engine running in this process, where a call returns the worker's objects and not copies.
         (runner,) = self._engine.collective_rpc(lambda worker: worker.model_runner)
         temper_raw_logprobs(runner.sampler)
         tp_size = self._engine.vllm_config.parallel_config.tensor_parallel_size
-        layout = sharded_layout(source.architecture, sampler_seats(source.architecture.dims, world.size, tp_size))
+        architecture = source.architecture
+        seats = sampler_seats(architecture.dims, world.size, tp_size)
+        self._slot = AdapterSlot(runner, architecture, lora, seats, world.rank) if lora else None
         self.replica = Replica.form(world, tp_size)
-        self.weights = Weights(layout, world.rank, dict(runner.get_model().named_parameters()))
+        self.weights = Weights(sharded_layout(architecture, seats), world.rank, parameters_of(runner.get_model()))
+        self.adapters = self._slot.factors if self._slot else None
         self.policy_version = 0
+        if shared:
+            require_shared(shared.tensors, self.weights.tensors)  # some platforms repack weights once they are loaded
 
     def submit(self, requests: Sequence[Request]) -> None:
+        self._wakefulness.require_awake()
+        adapter = self._slot.request if self._slot else None
         for request in requests:
-            self._engine.add_request(str(request.id), tokens_input(list(request.prompt_ids)), _parameters(request))
+            prompt = tokens_input(list(request.prompt_ids))
+            self._engine.add_request(str(request.id), prompt, _parameters(request), lora_request=adapter)
 
     def step(self) -> list[Response]:
+        self._wakefulness.require_awake()
         outputs = self._engine.step()
         if not self._engine.has_unfinished_requests():
             self._settle()
         # Sorted, since vLLM adds a random suffix to each id, and the ranks of a replica must see one order.
         return sorted((require_finite(_response(output)) for output in outputs), key=lambda done: done.request_id)
 
+    def sleep(self) -> None:
+        require_idle(self._engine.get_num_unfinished_requests(), "sleep")
+        self._memory.release()
+        self._wakefulness.sleep(drops_weights=self._memory.drops_weights)
+
+    def wake_weights(self) -> bool:
+        self._memory.restore(WEIGHTS)
+        return self._wakefulness.wake_weights()
+
     def weights_changed(self, policy_version: int) -> None:
-        require_idle(self._engine.get_num_unfinished_requests())
+        require_idle(self._engine.get_num_unfinished_requests(), "change its weights")
+        self._wakefulness.weights_changed()
+        if self._shared:
+            require_shared(self._shared.tensors, self.weights.tensors)
+        if self._slot:
+            self._slot.scale_written()
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)  # the writes may be queued on a stream other than vLLM's
         if not self._engine.reset_prefix_cache():
             raise RuntimeError("vLLM kept its prefix cache, which the old weights computed.")
         self.policy_version = policy_version
+
+    def wake_cache(self) -> None:
+        self._wakefulness.wake_cache()
+        self._memory.restore(CACHE)
 
     def close(self) -> None:
         """Destroys every process group, the trainer's too."""

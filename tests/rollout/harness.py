@@ -19,17 +19,23 @@ OPTIONS = SamplingOptions(max_tokens=12, temperature=0.7, top_p=1.0, top_k=0, st
 PROMPTS = [(7,), tuple(range(20, 29)), tuple(range(100, 141))]  # the last is longer than two cache blocks
 
 
-def build(world, engine, folder, tp_size=1, dtype=torch.float32, kv_cache_bytes=2**22):
+def build(world, engine, folder, tp_size=1, dtype=torch.float32, kv_cache_bytes=2**22, sleep_level=0, **parts):
+    """`parts` are `shared` and `lora`."""
     source = ModelSource.open(str(folder))
     if engine == "transformers":
-        return TransformersSampler(source, dtype, world)
+        return TransformersSampler(source, dtype, world, **parts)
     from hybrid_grpo.rollout.vllm_sampler import VllmSampler
 
-    return VllmSampler(source, dtype, world, SamplerSettings(vllm_tensor_parallel_size=tp_size), 96, kv_cache_bytes)
+    settings = SamplerSettings(vllm_tensor_parallel_size=tp_size)
+    return VllmSampler(source, dtype, world, settings, 96, kv_cache_bytes, sleep_level=sleep_level, **parts)
+
+
+def write(world, weights, folder):
+    WeightFiles.open(folder, ModelSource.open(str(folder)).architecture).load_into(weights, world, 2**20)
 
 
 def load(world, sampler, folder, version=0):
-    WeightFiles.open(folder, ModelSource.open(str(folder)).architecture).load_into(sampler.weights, world, 2**20)
+    write(world, sampler.weights, folder)
     sampler.weights_changed(version)
 
 
@@ -56,7 +62,7 @@ def reference_model(folder):
 def reference_logprobs(model, request, response):
     """[completion tokens, vocab], from one pass with no cache."""
     logits = model(torch.tensor([request.prompt_ids + response.ids])).logits[0, len(request.prompt_ids) - 1 : -1]
-    return (logits / request.options.temperature).log_softmax(-1)
+    return (logits / (request.options.temperature or 1)).log_softmax(-1)
 
 
 def largest_error(model, asked, responses):

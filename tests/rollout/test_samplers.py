@@ -1,7 +1,7 @@
 """What every sampler promises, against plain transformers. Each case starts one engine."""
 
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -50,6 +50,7 @@ BATCHES = {
     "top_k": requests(top_k=3, temperature=1.3),
     "top_p": requests(top_p=0.5, temperature=1.0),
     "no stop ids": requests(copies=4, stop_ids=()),
+    "greedy": [*requests(temperature=0, top_k=5), replace(requests(stop_ids=())[-1], id=6)],
     "mixed": [*requests(temperature=1.0)[:2], *requests(top_k=5, top_p=0.8)[2:4], *requests(max_tokens=1)[4:]],
 }
 
@@ -147,6 +148,15 @@ def test_top_k_and_top_p_bound_what_is_sampled(run):
 
     assert torch.cat(list(likelier("top_k"))).count_nonzero(dim=1).max() == 2
     assert 0.3 < torch.cat(list(likelier("top_p"))).sum(dim=1).max() < 0.5
+
+
+def test_temperature_0_takes_the_likeliest_token_and_leaves_the_rest_of_the_batch_alone(run):
+    *greedy, sampled = (
+        list(response.ids) == reference_logprobs(run.old, request, response).argmax(-1).tolist()
+        for request, response in zip(BATCHES["greedy"], run.seen["greedy"], strict=True)
+    )
+    assert all(greedy)
+    assert not sampled
 
 
 def test_top_k_in_the_generation_config_is_ignored(run):

@@ -55,8 +55,8 @@ def test_a_parameter_that_has_moved_stops_sampling(misused):
     assert f"{NORM} has moved" in misused["moved"]
 
 
-def test_sleep_on_a_cpu_raises(misused):
-    assert misused["sleep"].startswith("NotImplementedError")
+def test_a_release_that_would_free_nothing_on_a_gpu_raises(misused):
+    assert "Without enable_sleep_mode" in misused["sleep"]
 
 
 def sample_under_pressure(world, folder):

@@ -109,9 +109,10 @@ def gumbel_sample_cpu(
     float64: bool,
 ) -> Tensor:
     """The transformers sampler's draw, so that on a CPU both samplers give a seed the same tokens."""
-    if apply_temperature or drafting or not temperatures[slots].all():
-        raise NotImplementedError("vLLM on a CPU supports neither drafts nor a temperature of 0.")
-    return draw(logits, seeds[slots].tolist(), positions.tolist())
+    if apply_temperature or drafting:
+        raise NotImplementedError("vLLM on a CPU does not support drafts.")
+    rows = zip(seeds[slots].tolist(), temperatures[slots].tolist(), strict=True)
+    return draw(logits, [seed if temperature else None for seed, temperature in rows], positions.tolist())
 
 
 def post_update_cpu(

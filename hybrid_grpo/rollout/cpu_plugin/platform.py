@@ -24,6 +24,13 @@ class PlainCpuPlatform(CpuPlatform):
         return f"{__package__}.attention.PlainBackend"
 
     @classmethod
+    def get_punica_wrapper(cls) -> str:
+        return f"{__package__}.lora.PlainLora"
+
+    def is_sleep_mode_available(self) -> bool:
+        return True
+
+    @classmethod
     def check_and_update_config(cls, config: "VllmConfig") -> None:
         """Replaces the parent's, which tunes the compiled kernels and overwrites LOCAL_WORLD_SIZE and LD_PRELOAD."""
         model, cache = config.model_config, config.cache_config
@@ -31,7 +38,6 @@ class PlainCpuPlatform(CpuPlatform):
             "compilation": model is not None and not model.enforce_eager,
             "mixtures of experts": model is not None and model.is_moe,
             "quantisation": model is not None and (model.quantization is not None or cache.cache_dtype != "auto"),
-            "LoRA": config.lora_config is not None,
             "speculative decoding": config.speculative_config is not None,
             "a KV cache of no given size": model is not None and cache.kv_cache_memory_bytes is None,
         }

@@ -1,6 +1,7 @@
 """vLLM's worker around its Triton-free model runner."""
 
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
@@ -8,6 +9,10 @@ from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environmen
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from hybrid_grpo.rollout.cpu_plugin import ops
+from hybrid_grpo.rollout.vllm_loader import SHARED_FORMAT
+from hybrid_grpo.rollout.wakefulness import CACHE, WEIGHTS
+
+LORA_BUFFERS = ("lora_a_stacked", "lora_b_stacked")
 
 
 class PlainWorker(Worker):
@@ -16,6 +21,7 @@ class PlainWorker(Worker):
     def init_device(self) -> None:
         ops.install()
         self.device = torch.device("cpu")
+        self._backups: list[tuple[torch.Tensor, torch.Tensor]] = []
         init_worker_distributed_environment(
             self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
         )
@@ -44,10 +50,30 @@ class PlainWorker(Worker):
             )
         return super().sample_tokens(grammar_output)
 
-    def _no_sleep(self, *args: object, **kwargs: object) -> NoReturn:
-        raise NotImplementedError("vLLM on a CPU does not support sleep.")
+    def sleep(self, level: int = 1) -> None:
+        """Frees nothing, but fills with NaN what a GPU would unmap. Shared weights are outside vLLM's pools."""
+        self.discard((CACHE,))
+        model = self.get_model()
+        own = [] if self.load_config.load_format == SHARED_FORMAT else list(model.parameters())
+        stacks = [getattr(layer, name, ()) for layer in model.modules() for name in LORA_BUFFERS]
+        dropped = self._discardable_parameters(model) if level == 2 else set()  # as a GPU's worker decides it
+        for tensor in (*own, *model.buffers(), *(buffer for stack in stacks for buffer in stack)):
+            if tensor.untyped_storage().data_ptr() not in dropped:
+                self._backups.append((tensor.data, tensor.data.clone()))
+            if tensor.is_floating_point():
+                tensor.data.fill_(torch.nan)
 
-    sleep = wake_up = discard = _no_sleep
+    def discard(self, tags: Sequence[str]) -> None:
+        if not self.model_config.enable_sleep_mode:
+            raise RuntimeError("Without enable_sleep_mode, vLLM on a GPU would release nothing, and not say so.")
+        if CACHE in tags:
+            for cache in self.model_runner.kv_caches:
+                cache.fill_(torch.nan)
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        while self._backups and (tags is None or WEIGHTS in tags):
+            tensor, backup = self._backups.pop()
+            tensor.copy_(backup)
 
     def _addresses(self) -> dict[str, int]:
         parameters = self.get_model().named_parameters(remove_duplicate=False)
