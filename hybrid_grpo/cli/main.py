@@ -5,15 +5,23 @@ from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
 
-from hybrid_grpo.runtime.errors import RankFailure, UserError, did_you_mean, show_error
+from hybrid_grpo.runtime.errors import RankFailure, Stopped, UserError, did_you_mean, show_error
 
-COMMANDS = {"train": "train", "rlhf": "train"}  # to the module of hybrid_grpo.cli that has its run()
-USAGE = """usage: hybrid-grpo COMMAND [flags]
-
-commands:
-  train (or rlhf)   train a model with GRPO; `hybrid-grpo train --help` lists the flags
-
-NPROC_PER_NODE=N starts N ranks. `torchrun ... -m hybrid_grpo train ...` works too."""
+# Each is the module of hybrid_grpo.cli that has its COMMAND and its run().
+COMMANDS = {
+    "train": "train a model with GRPO (also called rlhf)",
+    "eval": "sample and score a dataset with a model or checkpoint, without training",
+    "score": "run rewards on a JSONL file of completions, with no model",
+}
+ALIASES = {"rlhf": "train"}
+USAGE = "\n".join(
+    [
+        "usage: hybrid-grpo COMMAND [flags]\n\ncommands:",
+        *(f"  {name:9} {job}" for name, job in COMMANDS.items()),
+        "\n`hybrid-grpo COMMAND --help` lists a command's flags.",
+        "NPROC_PER_NODE=N starts N ranks. `torchrun ... -m hybrid_grpo train ...` works too.",
+    ]
+)
 INTERRUPTED_STATUS = 130
 
 
@@ -22,12 +30,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     if command in ("-h", "--help", "--version"):
         print(version("hybrid-grpo") if command == "--version" else USAGE)
         return 0
+    command = ALIASES.get(command, command)
     try:
         if command not in COMMANDS:
             problem = f"Unknown command {command}.{did_you_mean(command, COMMANDS)}" if command else "Give a command."
             raise UserError(f"{problem}\n{USAGE}")
-        import_module(f"hybrid_grpo.cli.{COMMANDS[command]}").run(words)
-    except (UserError, RankFailure) as error:
+        import_module(f"hybrid_grpo.cli.{command}").run(words)
+    except (UserError, RankFailure, Stopped) as error:
         return show_error(error)
     except KeyboardInterrupt:
         print("\nInterrupted.", file=sys.stderr)

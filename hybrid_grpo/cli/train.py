@@ -1,53 +1,74 @@
 """`hybrid-grpo train`: check the job, then run it on every rank."""
 
+import json
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from hybrid_grpo.config.flags import parse_flags
+from pydantic import Field
+
+from hybrid_grpo.cli.launch import launch
+from hybrid_grpo.config.flags import Command
+from hybrid_grpo.config.group import SettingsGroup
+from hybrid_grpo.config.settings import Settings
+from hybrid_grpo.reporting.stdout import prints_to_stderr
+from hybrid_grpo.runtime import stop
+from hybrid_grpo.runtime.errors import UserError
 from hybrid_grpo.runtime.node import Node, started_by_launcher
 
 if TYPE_CHECKING:
     from hybrid_grpo.job import Job
     from hybrid_grpo.runtime.world import World
 
-PROGRAM = "hybrid-grpo train"
+
+class TrainFlags(SettingsGroup):
+    """Checking a command"""
+
+    settings: Settings
+    dry_run: bool = Field(False, description="check all but the weights, print the settings as JSON, and stop")
+
+
+COMMAND = Command("train", TrainFlags, "--model M --dataset D --reward_funcs F [flags]", required=("dataset",))
 
 
 def run(words: Sequence[str]) -> None:
-    if started_by_launcher():
-        from hybrid_grpo.runtime.ranks import run_as_rank
+    flags = None
+    with suppress(UserError):  # launch() parses again, and shows the mistake once however many ranks there are
+        flags = COMMAND.parse(words)
+    if flags is None or not flags.dry_run:
+        with stop.listening():
+            launch(lambda: COMMAND.parse(words).settings, _prepare, _preload, _train)
+    elif started_by_launcher():
+        size = os.environ["WORLD_SIZE"]
+        if int(os.environ["RANK"]) == 0:
+            _dry_run(flags.settings, int(size), int(os.environ.get("LOCAL_WORLD_SIZE", size)))
+    elif (node := Node.from_environment(os.environ)).index == 0:
+        _dry_run(flags.settings, node.world_size, node.ranks)
 
-        run_as_rank(_prepare_and_train, words)
-        return
-    settings, node = parse_flags(PROGRAM, words), Node.from_environment(os.environ)
 
-    from hybrid_grpo.runtime.ranks import one_thread_until_fork, ranks_are_forked, start_ranks
+def _dry_run(settings: Settings, world_size: int, local_ranks: int) -> None:
+    with prints_to_stderr():
+        from hybrid_grpo.job import InMemory, check
 
-    one_thread_until_fork()
+        job = check(settings, world_size, local_ranks, InMemory(), dry_run=True)
+    print(job.summary, file=sys.stderr)
+    print(json.dumps(job.settings.flat(), indent=2))
+
+
+def _prepare(settings: Settings, world_size: int, local_ranks: int) -> "Job":
     from hybrid_grpo.job import prepare
 
-    job = prepare(settings, node.world_size, node.ranks)
-    if node.index == 0:
-        print(job.summary, file=sys.stderr)
-    if ranks_are_forked():  # the slow imports once, for all of them
-        import_module("hybrid_grpo.trainer")
-        from hybrid_grpo.colocation import sampler_class
-
-        sampler_class(bool(job.settings.sampler.use_vllm))
-    start_ranks(node, _train, job)
+    return prepare(settings, world_size, local_ranks)
 
 
-def _prepare_and_train(world: "World", words: Sequence[str]) -> None:
-    from hybrid_grpo.job import prepare
+def _preload(job: "Job") -> None:
+    import_module("hybrid_grpo.trainer")
+    from hybrid_grpo.colocation import sampler_class
 
-    with world.agreeing():
-        job = prepare(parse_flags(PROGRAM, words), world.size, world.local_size)
-    if world.is_main:
-        print(job.summary, file=sys.stderr)
-    _train(world, job)
+    sampler_class(bool(job.settings.sampler.use_vllm))
 
 
 def _train(world: "World", job: "Job") -> None:

@@ -1,5 +1,7 @@
 """Where prompts come from."""
 
+from typing import Any, Literal
+
 from pydantic import Field
 
 from hybrid_grpo.config.group import SettingsGroup
@@ -8,8 +10,20 @@ from hybrid_grpo.config.group import SettingsGroup
 class DataSettings(SettingsGroup):
     """Data"""
 
-    dataset: tuple[str, ...] = Field((), description="JSONL files or Hugging Face datasets (name[:subset])")
-    system: str | None = Field(None, description="system prompt for rows that have none: the text, or a .txt file")
-    max_length: int | None = Field(
-        None, ge=1, description="longer prompts are dropped; left out: the model's limit less the completion"
+    dataset: tuple[str, ...] = Field(
+        (), description="JSONL files or Hugging Face datasets, as name[:subset][@split][#rows]"
     )
+    data_seed: int = Field(42, ge=0, description="decides the rows that #N draws, and those that are held out")
+    dataset_num_proc: int = Field(1, ge=1, description="processes that download and unpack a Hugging Face dataset")
+    system: str | None = Field(None, description="system prompt for rows that have none: the text, or a .txt file")
+    use_chat_template: bool = Field(True, description="false shows the model a prompt that is a string as it is")
+    chat_template_kwargs: dict[str, Any] = Field(
+        {}, description='variables for the chat template, such as {"enable_thinking": false}'
+    )
+    max_length: int | None = Field(
+        None, ge=1, description="most tokens in a prompt; left out: the model's limit less the completion"
+    )
+    truncation_strategy: Literal["delete", "left"] = Field(
+        "delete", description="a prompt over --max_length is dropped, or loses its start"
+    )
+    max_prompt_length: int | None = Field(None, ge=1, description="a longer prompt loses its start, as in TRL")

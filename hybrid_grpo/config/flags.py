@@ -2,7 +2,7 @@
 
 import argparse
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import UnionType
 from typing import Any, Literal, NoReturn, TypeAliasType, Union, get_args, get_origin
@@ -157,7 +157,7 @@ def _with_underscores(word: str) -> str:
     return "--" + flag[2:].replace("-", "_") + equals + value
 
 
-def _by_spelling(flags: Any) -> dict[str, Flag]:
+def _by_spelling(flags: Iterable[Flag]) -> dict[str, Flag]:
     return {spelling: flag for flag in flags for spelling in flag.spellings}
 
 

@@ -9,7 +9,7 @@ from hybrid_grpo.config.algorithm import BatchSettings, LossSettings, OptimizerS
 from hybrid_grpo.config.checkpoints import CheckpointSettings
 from hybrid_grpo.config.compatibility import CompatibilitySettings, EpisodeSettings
 from hybrid_grpo.config.data import DataSettings
-from hybrid_grpo.config.engines import MemorySettings, ParallelSettings, SamplerSettings
+from hybrid_grpo.config.engines import HardwareSettings, MemorySettings, ParallelSettings, SamplerSettings
 from hybrid_grpo.config.evaluation import EvaluationSchedule, EvaluationSettings
 from hybrid_grpo.config.group import SettingsGroup
 from hybrid_grpo.config.model import ModelSettings
@@ -28,6 +28,7 @@ class Settings(SettingsGroup):
     optimizer: OptimizerSettings
     parallel: ParallelSettings
     memory: MemorySettings
+    hardware: HardwareSettings
     output: OutputSettings
     checkpoints: CheckpointSettings
     evaluation: EvaluationSettings
@@ -40,8 +41,9 @@ class Settings(SettingsGroup):
         return {name: value for group in self.model_dump(mode="json").values() for name, value in group.items()}
 
     def changed(self, **values: Any) -> "Settings":
-        """A copy with some flags set anew."""
-        return Settings.from_flat(self.flat() | values)
+        """A copy with some flags set anew. Each group's `model_fields_set` still tells which were left out."""
+        given = self.model_dump(exclude_unset=True).values()
+        return Settings.from_flat({name: value for group in given for name, value in group.items()} | values)
 
     @classmethod
     def groups(cls) -> dict[str, Any]:

@@ -10,6 +10,7 @@ type Message = dict[str, Any]
 # In order of precedence. Chat datasets often keep the bare question beside the conversation made from it,
 # so only two columns of one tier are ambiguous.
 _PROMPT_TIERS = (("messages",), ("prompt",), ("question", "problem", "query", "instruction"))
+_RESPONSES = ("response", "completion", "output", "solution", "answer")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
@@ -24,6 +25,25 @@ def conversation(row: Row, system: str | None) -> tuple[Message, ...]:
     if system is not None and not any(message["role"] == "system" for message in messages):
         messages.insert(0, {"role": "system", "content": system})
     return tuple(messages)
+
+
+def response(row: Row) -> Message:
+    """The answer that a demonstration gives to the row's conversation."""
+    last = _messages(row, _prompt_column(row))[-1]
+    if last["role"] != "assistant" and (found := [column for name in _RESPONSES for column in _filled(row, name)]):
+        value = row.columns[found[0]]
+        is_chat = isinstance(value, list) and len(value) == 1
+        last = _message(row, found[0], value[0]) if is_chat else {"role": "assistant", "content": _text(row, found[0])}
+    if last["role"] != "assistant" or not (last["content"].strip() or last.get("tool_calls")):
+        raise UserError(
+            f"{row.where}: there is no answer to learn from. End the messages with an assistant turn, "
+            f"or put it in one of: {', '.join(_RESPONSES)}."
+        )
+    return last
+
+
+def has_plain_prompt(row: Row) -> bool:
+    return not isinstance(row.columns[_prompt_column(row)], list)
 
 
 def _filled(row: Row, *names: str) -> list[str]:

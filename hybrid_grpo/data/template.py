@@ -1,9 +1,11 @@
 """From messages to text and token ids, with the tokenizer's own chat template."""
 
+import inspect
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
+from functools import cached_property
 from typing import Any
 
 from jinja2 import TemplateError
@@ -15,36 +17,74 @@ _DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any) -> None:
-        if not tokenizer.chat_template:
-            raise UserError(
-                "--model has no chat template, so its prompts can't be rendered. "
-                "Use the model's instruct version, or put a chat_template.jinja in its folder."
+    def __init__(self, tokenizer: Any, variables: Mapping[str, Any]) -> None:
+        own = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters} - {"tools", "documents"}
+        if taken := sorted(own & variables.keys()):
+            raise UserError(f"--chat_template_kwargs can't set {taken[0]}, which is no template variable. Remove it.")
+        self._tokenizer, self._variables = tokenizer, variables
+
+    @property
+    def notices(self) -> list[str]:
+        text = self._template if self._tokenizer.chat_template else ""
+        return [
+            f"--chat_template_kwargs: {name} has no effect, since the model's chat template doesn't use it."
+            for name in self._variables
+            if not re.search(rf"\b{re.escape(name)}\b", text)
+        ]
+
+    def render(self, messages: Sequence[Message], where: str, *, add_generation_prompt: bool = True) -> str:
+        try:
+            text = self._tokenizer.apply_chat_template(
+                list(messages),
+                chat_template=self._template,
+                tokenize=False,
+                add_generation_prompt=add_generation_prompt,
+                **self._variables,
             )
-        self._tokenizer = tokenizer
+        except (TemplateError, TypeError, ValueError) as error:  # the last two from a variable of the wrong type
+            raise UserError(
+                f"{where}: the model's chat template refused this prompt ({error}). "
+                "Change its turns, --system or --chat_template_kwargs."
+            ) from error
+        return self._checked(text, where)
+
+    def plain(self, text: str, where: str) -> str:
+        """Text with no template, after the BOS that the tokenizer would give it."""
+        return self._checked(self._added_bos + text, where)
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        # Any BOS has been written already. Over-long prompts are the caller's to report, hence not verbose.
+        encoded = self._tokenizer(list(texts), add_special_tokens=False, return_attention_mask=False, verbose=False)
+        return encoded["input_ids"]
+
+    @cached_property
+    def _template(self) -> str:
+        if not self._tokenizer.chat_template:
+            raise UserError(
+                "--model has no chat template, so its prompts can't be rendered. Use the model's instruct version, "
+                "put a chat_template.jinja in its folder, or give prompts as strings with --use_chat_template false."
+            )
         # Llama's templates print the date on each call. transformers passes a template only plain data, so the
         # function can't be replaced; its results are written into the template instead.
         now = datetime.now()
-        self._template = _DATE_CALL.sub(lambda call: json.dumps(now.strftime(call[2])), tokenizer.get_chat_template())
+        return _DATE_CALL.sub(lambda call: json.dumps(now.strftime(call[2])), self._tokenizer.get_chat_template())
 
-    def render(self, messages: Sequence[Message], where: str) -> str:
-        try:
-            text = self._tokenizer.apply_chat_template(
-                list(messages), chat_template=self._template, tokenize=False, add_generation_prompt=True
-            )
-            text.encode()  # JSON can spell half of a surrogate pair, which the tokenizer rejects without naming a row
-        except TemplateError as error:
-            raise UserError(
-                f"{where}: the model's chat template refused this prompt ({error}). Change its turns or --system."
-            ) from error
-        except UnicodeEncodeError as error:
-            character = error.object[error.start]
-            raise UserError(f"{where}: the prompt holds {character!a}, half of a character. Remove it.") from error
+    @cached_property
+    def _added_bos(self) -> str:
+        adds_one = self._tokenizer("a")["input_ids"][0] == self._tokenizer.bos_token_id
+        return self._tokenizer.bos_token if adds_one else ""
+
+    def _checked(self, text: str, where: str) -> str:
         bos = self._tokenizer.bos_token
         while bos and text.startswith(bos * 2):
             text = text.removeprefix(bos)
-        return text
+        return check_characters(text, where)
 
-    def encode(self, texts: list[str]) -> list[list[int]]:
-        # The template has written any BOS already. Over-long prompts are the caller's to report, hence not verbose.
-        return self._tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
+
+def check_characters(text: str, where: str) -> str:
+    """JSON can spell half of a surrogate pair, which the tokenizer rejects without naming a row."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise UserError(f"{where}: the text holds {text[error.start]!a}, half of a character. Remove it.") from error
+    return text

@@ -1,11 +1,11 @@
-"""Tells the user how a run is going: the progress bar, and the logs in its folder."""
+"""Tells the user how a run is going: the progress bar, the logs in its folder, and the trackers."""
 
 import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from statistics import fmean
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,27 +13,35 @@ from tqdm import tqdm
 
 from hybrid_grpo.config.output import OutputSettings
 from hybrid_grpo.reporting.batch_metrics import batch_metrics
+from hybrid_grpo.reporting.eval_metrics import RowResult, by_dataset, dataset_keys, headline, means, overall
 from hybrid_grpo.reporting.run_folder import RunFolder
+from hybrid_grpo.reporting.trackers import Tracker, start_trackers
 from hybrid_grpo.runtime.memory import peak_bytes
 from hybrid_grpo.runtime.records import Metrics, Sample
 from hybrid_grpo.runtime.world import World
 
 SHOWN = ("reward", "loss", "kl", "grad_norm", "completions/mean_length", "time/step")
+NOT_AVERAGED = ("learning_rate", "epoch", "chord/mu", "memory/peak_gib")
 
 
 class Reporter:
-    """Every rank calls it; the main rank writes."""
+    """Every rank builds it, before any weights load, and calls it. The main rank writes."""
 
     def __init__(
         self, world: World, folder: RunFolder, settings: OutputSettings, steps: int, args: Mapping[str, Any]
     ) -> None:
-        self._world, self._folder, self._settings, self._steps, self._args = world, folder, settings, steps, args
+        self._world, self._folder, self._settings, self._steps = world, folder, settings, steps
+        self._unwritten_args: Mapping[str, Any] | None = args
         self._seconds: Metrics = defaultdict(float)  # this step's, by phase
-        self._unlogged: dict[str, list[float]] = defaultdict(list)
-        self._bar = tqdm(total=steps, desc="train", unit="step", disable=not world.is_main, dynamic_ncols=True)
+        self._unlogged: list[Metrics] = []
+        self._trackers: list[Tracker] = []
+        with world.agreeing():
+            if world.is_main:
+                self._trackers = start_trackers(folder.path, settings, args)
 
     @contextmanager
     def timed(self, phase: str) -> Iterator[None]:
+        _ = self._bar  # it starts with the first phase, so that loading doesn't count towards its rate
         start = time.perf_counter()
         yield
         if self._world.device.type == "cuda":
@@ -42,29 +50,76 @@ class Reporter:
 
     def log(self, step: int, batch: Sequence[Sample], metrics: Metrics) -> None:
         peak = max(self._world.gather(peak_bytes(self._world.device)))
-        seconds, self._seconds = self._seconds, defaultdict(float)
+        # Phases stay in the record, so that one which a step skips counts as 0 in the mean.
+        seconds, self._seconds = self._seconds, defaultdict(float, dict.fromkeys(self._seconds, 0.0))
         if not self._world.is_main:
             return
-        metrics = {**batch_metrics(batch), **metrics, **seconds, "time/step": sum(seconds.values())}
-        if step == 1:  # not sooner, so that a run which never got going leaves its folder free for the next try
-            self._folder.write_args(self._args)
+        self._claim_folder()
+        metrics = {**batch_metrics(batch), **metrics, **seconds}
+        self._unlogged.append(metrics | {"time/step": sum(seconds.values()), "memory/peak_gib": peak / 2**30})
         if self._settings.log_completions:
             self._folder.append_completions(step, batch)
-        for name, value in metrics.items():
-            self._unlogged[name].append(value)
         if "reward" in metrics:
             self._bar.set_postfix(reward=f"{metrics['reward']:.3f}", refresh=False)
         self._bar.update()
         if step in (1, self._steps) or step % self._settings.logging_steps == 0:
-            means = {name: fmean(values) for name, values in self._unlogged.items()}
-            self._unlogged.clear()
-            latest = {"learning_rate": metrics["learning_rate"], "memory/peak_gib": peak / 2**30}
-            self._folder.append_metrics({"step": step, **means, **latest})
-            self.say("  ".join([f"step {step}", *(f"{name} {means[name]:.4g}" for name in SHOWN if name in means)]))
+            self._log_steps(step, batch)
+
+    def log_evaluation(self, step: int, rows: Sequence[RowResult], others: Metrics) -> None:
+        """A line of its own, in which every key but the step starts with eval_."""
+        if not self._world.is_main:
+            return
+        self._claim_folder()
+        datasets = by_dataset(rows)
+        metrics = others | overall(rows) | dataset_keys(datasets)
+        self._write(step, {f"eval_{name}": value for name, value in metrics.items()})
+        if self._settings.log_completions:
+            self._folder.append_eval_rows(step, rows)
+        for name, own in datasets.items():
+            self.say(f"step {step}  eval {name}  {headline(own)}")
 
     def say(self, text: str) -> None:
         if self._world.is_main:
-            self._bar.write(text, file=sys.stderr)
+            tqdm.write(text, file=sys.stderr)
 
     def close(self) -> None:
         self._bar.close()
+        for tracker in self._trackers:
+            tracker.close()
+
+    @cached_property
+    def _bar(self) -> tqdm:
+        return tqdm(total=self._steps, desc="train", unit="step", disable=not self._world.is_main, dynamic_ncols=True)
+
+    def _claim_folder(self) -> None:
+        """With the first result, so that a run which never got going leaves its folder free for the next try."""
+        if self._unwritten_args is not None:
+            self._folder.write_args(self._unwritten_args)
+            self._unwritten_args = None
+
+    def _log_steps(self, step: int, batch: Sequence[Sample]) -> None:
+        last = self._unlogged[-1]
+        line = means(self._unlogged) | {name: last[name] for name in NOT_AVERAGED if name in last}
+        self._unlogged.clear()
+        self._write(step, line)
+        if self._settings.log_completions:
+            for tracker in self._trackers:
+                tracker.log_completions(step, [_shown(sample) for sample in batch])
+        self.say("  ".join([f"step {step}", *(f"{name} {line[name]:.4g}" for name in SHOWN if name in line)]))
+
+    def _write(self, step: int, metrics: Metrics) -> None:
+        self._folder.append_metrics({"step": step, **metrics})
+        for tracker in self._trackers:
+            tracker.log(step, metrics)
+
+
+def _shown(sample: Sample) -> dict[str, Any]:
+    return {
+        "dataset": sample.prompt.dataset,
+        "row": sample.prompt.row,
+        "prompt": sample.prompt.text,
+        "completion": sample.completion.text,
+        **{f"rewards/{name}": value for name, value in sample.score.rewards.items()},
+        "reward": sample.score.total,
+        "advantage": sample.advantage,
+    }

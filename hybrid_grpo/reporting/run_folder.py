@@ -7,10 +7,11 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
 
+from hybrid_grpo.reporting.eval_metrics import RowResult
 from hybrid_grpo.runtime.errors import UserError
 from hybrid_grpo.runtime.records import Sample
 
-ARGS, LOG, COMPLETIONS = "args.json", "logging.jsonl", "completions.jsonl"
+ARGS, LOG, COMPLETIONS, EVAL_ROWS = "args.json", "logging.jsonl", "completions.jsonl", "eval_completions.jsonl"
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class RunFolder:
     path: Path
 
     def check_unused(self) -> None:
-        patterns = (ARGS, LOG, COMPLETIONS, "checkpoint-*")
+        patterns = (ARGS, LOG, COMPLETIONS, EVAL_ROWS, "checkpoint-*")
         if found := next((entry for pattern in patterns for entry in self.path.glob(pattern)), None):
             raise UserError(
                 f"--output_dir {self.path} holds an earlier run ({found.name}), which is never overwritten. "
@@ -46,6 +47,9 @@ class RunFolder:
 
     def append_completions(self, step: int, batch: Sequence[Sample]) -> None:
         self._append(COMPLETIONS, (_completion_line(step, sample) for sample in batch))
+
+    def append_eval_rows(self, step: int, rows: Sequence[RowResult]) -> None:
+        self._append(EVAL_ROWS, ({"step": step, **row.line(with_texts=True)} for row in rows))
 
     def _append(self, name: str, lines: Iterable[Mapping[str, Any]]) -> None:
         # Escaped to ASCII, so that no reader takes a sampled U+2028 for the end of a line.

@@ -1,41 +1,63 @@
 """The start-up summary: what will run, and what was chosen for the user."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from math import prod
 
 from hybrid_grpo.algorithm.batching import prompts_per_step, requested_batch_size
 from hybrid_grpo.config.algorithm import BatchSettings
+from hybrid_grpo.config.engines import SamplerSettings
+from hybrid_grpo.config.evaluation import EvaluationSettings
 from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.models.architecture import Architecture
 
+type Line = tuple[str, str]  # a label and its text
 
-def summary(
-    asked: BatchSettings,
-    settings: Settings,
-    architecture: Architecture,
-    processes: int,
-    gpus: int,
-    prompts: int,
-    notices: Sequence[str],
-) -> str:
+
+def summary(lines: Iterable[Line], notices: Iterable[str]) -> str:
+    return "\n".join(f"{label:8} {text}" for label, text in [*lines, *(("notice", notice) for notice in notices)])
+
+
+def describe_ranks(settings: Settings, architecture: Architecture, ranks: int, on_gpu: bool) -> list[Line]:
+    model, parallel = settings.model, settings.parallel
     parameters = sum(prod(tensor.shape) for tensor in architecture.tensors)
-    tp, pp = settings.parallel.tensor_model_parallel_size or 1, settings.parallel.pipeline_model_parallel_size or 1
-    split = " with sequence parallelism" if settings.parallel.sequence_parallel else ""
-    sampler_tp = settings.sampler.vllm_tensor_parallel_size or 1
-    engine = f"vLLM at TP {sampler_tp}" if settings.sampler.use_vllm else "transformers"
+    tuning = f"LoRA of rank {model.lora_rank}" if model.tuner_type == "lora" else "full fine-tuning"
+    tp, pp = parallel.tensor_model_parallel_size or 1, parallel.pipeline_model_parallel_size or 1
+    split = " with sequence parallelism" if parallel.sequence_parallel else ""
+    return [
+        ("model", f"{model.model}, {parameters:,} parameters, {model.torch_dtype}, {tuning}"),
+        ("ranks", f"{ranks}, on {'GPUs' if on_gpu else 'the CPU'}"),
+        ("trainer", f"Megatron-Core at TP {tp}{split} x PP {pp} x DP {ranks // (tp * pp)}"),
+        describe_sampler(settings.sampler, ranks),
+    ]
+
+
+def describe_sampler(settings: SamplerSettings, ranks: int) -> Line:
+    tp = settings.vllm_tensor_parallel_size or 1
+    return "sampler", f"{ranks // tp} x " + (f"vLLM at TP {tp}" if settings.use_vllm else "transformers")
+
+
+def describe_run(asked: BatchSettings, settings: Settings, ranks: int, prompts: int, held: int) -> list[Line]:
     optimizer = settings.optimizer
-    lines = [
-        ("model", f"{settings.model.model}, {parameters:,} parameters, {settings.model.torch_dtype}, full fine-tuning"),
-        ("ranks", f"{processes}, on " + (f"GPUs ({gpus} visible on this node)" if gpus else "the CPU")),
-        ("trainer", f"Megatron-Core at TP {tp}{split} x PP {pp} x DP {processes // (tp * pp)}"),
-        ("sampler", f"{processes // sampler_tp} x {engine}"),
-        ("batch", _batch_arithmetic(asked, processes)),
+    return [
+        ("batch", _batch_arithmetic(asked, ranks)),
         ("steps", f"{settings.batch.max_steps:,} over {prompts:,} prompts"),
         ("rate", f"{optimizer.learning_rate:g}, {optimizer.lr_scheduler_type}"),
+        *([("eval", _evaluation(settings, held))] if held else []),
         ("output", str(settings.output.output_dir)),
-        *(("notice", notice) for notice in notices),
     ]
-    return "\n".join(f"{label:8} {text}" for label, text in lines)
+
+
+def describe_evaluation(settings: EvaluationSettings, rows: int) -> str:
+    draws = f"at temperature {settings.eval_temperature:g}" if settings.eval_temperature else "greedy"
+    passes = f"a pass is {settings.eval_pass_reward or 'the reward'} >= {settings.eval_pass_threshold:g}"
+    held = "held-out " if settings.split_dataset_ratio else ""
+    return f"{rows:,} {held}rows x {settings.num_generations_eval} {draws}; {passes}"
+
+
+def _evaluation(settings: Settings, rows: int) -> str:
+    start = "at the start, " if settings.eval_schedule.eval_on_start else ""
+    when = f"{start}every {settings.eval_schedule.eval_steps} steps and at the end"
+    return f"{describe_evaluation(settings.evaluation, rows)}; {when}"
 
 
 def _batch_arithmetic(asked: BatchSettings, processes: int) -> str:

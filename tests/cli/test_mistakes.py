@@ -67,7 +67,7 @@ def test_a_wrong_launch_is_refused(model, tmp_path, variables, phrase):
 def test_commands_and_help():
     assert_refused(hybrid_grpo(["trian"]), "Did you mean train?")
     assert_refused(hybrid_grpo([]), "usage:")
-    for words, phrase in [(["--help"], "train (or rlhf)"), (["rlhf", "--help"], "--num_generations N")]:
+    for words, phrase in [(["--help"], "also called rlhf"), (["rlhf", "--help"], "--num_generations N")]:
         outcome = hybrid_grpo(words)
         assert outcome.status == 0
         assert phrase in outcome.output
@@ -81,16 +81,16 @@ def test_an_earlier_run_is_never_overwritten(model, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("reward", "phrases"),
+    ("reward", "status", "phrases"),
     [
-        ("raises_on_rank_one", ["Rank 1 failed", "rewards.py", "ArithmeticError: the checker broke"]),
-        ("dies_on_rank_one", ["Rank 1 was killed by SIGKILL"]),
+        ("raises_on_rank_one", 2, ["prompts.jsonl, line", "rewards.py", "ArithmeticError: the checker broke"]),
+        ("dies_on_rank_one", 1, ["Rank 1 was killed by SIGKILL"]),
     ],
 )
-def test_a_failure_on_one_rank_ends_those_that_would_wait_for_ever(model, tmp_path, reward, phrases):
+def test_a_failure_on_one_rank_ends_those_that_would_wait_for_ever(model, tmp_path, reward, status, phrases):
     (pids := tmp_path / "pids").mkdir()
     outcome = hybrid_grpo(train_words(model, tmp_path, reward_funcs=reward), NPROC_PER_NODE="3", PID_FOLDER=str(pids))
-    assert outcome.status == 1
+    assert outcome.status == status
     assert all(phrase in outcome.output for phrase in phrases), outcome.output
     assert outcome.output.count("Traceback") <= 1
     assert [psutil.pid_exists(int(path.name)) for path in pids.iterdir()] == [False] * 3

@@ -1,5 +1,6 @@
 import re
 from pathlib import Path
+from runpy import run_path
 
 import pytest
 
@@ -51,6 +52,6 @@ def test_every_missing_flag_is_named_at_once():
         parse_flags("hybrid-grpo train", [])
 
 
-def test_every_flag_is_documented():
-    docs = "".join(path.read_text() for path in (Path(__file__).parents[2] / "docs").glob("*.md"))
-    assert [name for name in parse("").flat() if not re.search(rf"--{name}\b", docs)] == []
+def test_the_page_of_options_is_current():
+    docs = Path(__file__).parents[2] / "docs"
+    assert (docs / "options.md").read_text() == run_path(str(docs / "options.py"))["page"](), "python docs/options.py"

@@ -6,7 +6,9 @@ import pytest
 from tokenizers.processors import TemplateProcessing
 
 from hybrid_grpo.config.data import DataSettings
-from hybrid_grpo.data.prompts import load_prompts
+from hybrid_grpo.config.evaluation import EvaluationSettings
+from hybrid_grpo.data.prompts import PromptMaker
+from hybrid_grpo.data.splits import load_splits
 from hybrid_grpo.runtime.errors import UserError
 from tests.support.tiny import tiny_tokenizer
 
@@ -27,9 +29,10 @@ def tokenizer():
 def load(tmp_path, monkeypatch, tokenizer):
     monkeypatch.chdir(tmp_path)
 
-    def load(*rows, limit=1000, dataset=("a.jsonl",), system=None):
+    def load(*rows, limit=1000, dataset=("a.jsonl",), **flags):
         (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
-        return load_prompts(DataSettings(dataset=dataset, system=system), tokenizer, limit)
+        data = DataSettings(dataset=dataset, **flags)
+        return load_splits(PromptMaker(data, tokenizer, limit), data, EvaluationSettings())
 
     return load
 
@@ -48,7 +51,7 @@ def load(tmp_path, monkeypatch, tokenizer):
     ],
 )
 def test_each_shape_of_row_gives_the_same_prompt_and_keeps_its_columns(load, tokenizer, row):
-    [prompt] = load(row).prompts
+    [prompt] = load(row).train
     assert prompt.text == "<|im_start|>user\nhi<|im_end|>\n<|im_start|>assistant\n"
     assert tokenizer.decode(list(prompt.ids)) == prompt.text
     assert prompt.messages == (HI,)
@@ -56,12 +59,12 @@ def test_each_shape_of_row_gives_the_same_prompt_and_keeps_its_columns(load, tok
 
 
 def test_input_follows_its_instruction(load):
-    assert load({"instruction": "add", "input": "1 2"}).prompts[0].messages == (turn("user", "add\n1 2"),)
+    assert load({"instruction": "add", "input": "1 2"}).train[0].messages == (turn("user", "add\n1 2"),)
 
 
 def test_earlier_assistant_turns_stay(load):
     chat = [HI, turn("assistant", "hello"), HI]
-    assert load({"messages": [*chat, turn("assistant", "bye")]}).prompts[0].messages == tuple(chat)
+    assert load({"messages": [*chat, turn("assistant", "bye")]}).train[0].messages == tuple(chat)
 
 
 @pytest.mark.parametrize(
@@ -84,18 +87,18 @@ def test_a_row_with_no_usable_prompt_is_named(load, row, message):
 
 def test_a_rows_own_system_prompt_wins_over_the_flag(load):
     rows = {"question": "hi"}, {"messages": [turn("system", "turn"), HI]}, {"question": "hi", "system": "column"}
-    assert [prompt.messages for prompt in load(*rows, system=r"one\ntwo").prompts] == [
+    assert [prompt.messages for prompt in load(*rows, system=r"one\ntwo").train] == [
         (turn("system", text), HI) for text in ("one\ntwo", "turn", "column")
     ]
 
 
 def test_a_system_file_is_read_with_its_backslashes(load, tmp_path):
     (tmp_path / "system.txt").write_bytes(b"\xef\xbb\xbfuse \\neq\r\n")
-    assert load({"question": "hi"}, system="system.txt").prompts[0].messages[0] == turn("system", "use \\neq\n")
+    assert load({"question": "hi"}, system="system.txt").train[0].messages[0] == turn("system", "use \\neq\n")
 
 
 def test_a_system_prompt_may_be_longer_than_a_file_name(load):
-    assert load({"question": "hi"}, system="x" * 500).prompts[0].messages[0] == turn("system", "x" * 500)
+    assert load({"question": "hi"}, system="x" * 500).train[0].messages[0] == turn("system", "x" * 500)
 
 
 @pytest.mark.parametrize(("file", "message"), [("no.txt", "no such file"), ("a.txt", "empty"), ("a.md", "only .txt")])
@@ -110,7 +113,8 @@ def test_prompts_over_the_limit_are_dropped_and_counted(load):
     rows = [{"question": "x" * length} for length in (6, 5, 500, 4)]
     template_tokens = 19
     loaded = load(*rows, limit=template_tokens + 5)
-    assert ([prompt.row for prompt in loaded.prompts], loaded.dropped) == ([1, 3], 2)
+    assert [prompt.row for prompt in loaded.train] == [1, 3]
+    assert loaded.notices == ("Dropped 2 of the 4 prompts of a.jsonl, which have over 24 tokens.",)
     with pytest.raises(UserError, match=r"shortest \(a.jsonl, line 4\) has 23. Raise --max_length"):
         load(*rows, limit=template_tokens + 3)
 
@@ -118,11 +122,11 @@ def test_prompts_over_the_limit_are_dropped_and_counted(load):
 def test_datasets_are_joined_in_order_and_survive_pickling(load, tmp_path, tokenizer):
     (tmp_path / "b.jsonl").write_text('\n{"prompt": "last"}')
     loaded = load(*({"question": row} for row in range(1030)), dataset=("a.jsonl", "b.jsonl"))
-    assert [(prompt.dataset, prompt.row, prompt.where) for prompt in loaded.prompts[-2:]] == [
+    assert [(prompt.dataset, prompt.row, prompt.where) for prompt in loaded.train[-2:]] == [
         ("a.jsonl", 1029, "a.jsonl, line 1030"),
         ("b.jsonl", 0, "b.jsonl, line 2"),
     ]
-    assert "1029" in tokenizer.decode(list(loaded.prompts[-2].ids))
+    assert "1029" in tokenizer.decode(list(loaded.train[-2].ids))
     assert pickle.loads(pickle.dumps(loaded)) == loaded
 
 
@@ -133,13 +137,13 @@ def test_a_template_and_a_tokenizer_that_both_add_bos_give_one(load, tokenizer, 
         single=f"{bos} $A", special_tokens=[(bos, tokenizer.bos_token_id)]
     )
     tokenizer.chat_template = "{{ bos_token }}" * written_by_template + tokenizer.chat_template
-    assert load({"question": "hi"}).prompts[0].ids.count(tokenizer.bos_token_id) == 1
+    assert load({"question": "hi"}).train[0].ids.count(tokenizer.bos_token_id) == 1
 
 
 def test_every_prompt_shows_the_same_moment(load, tokenizer):
     tokenizer.chat_template = "{% if strftime_now is defined %}{{ strftime_now('%Y-%m-%d %H:%M:%S.%f') }}{% endif %}"
     before = datetime.now()
-    [text] = {prompt.text for prompt in load(*[{"question": "hi"}] * 5).prompts}
+    [text] = {prompt.text for prompt in load(*[{"question": "hi"}] * 5).train}
     assert before <= datetime.fromisoformat(text) <= datetime.now()
 
 

@@ -1,10 +1,16 @@
 import huggingface_hub
 import pytest
 
-from hybrid_grpo.data.sources import read_rows
+from hybrid_grpo.config.data import DataSettings
+from hybrid_grpo.data.sources import read_source
+from hybrid_grpo.data.spec import DatasetSpec
 from hybrid_grpo.runtime.errors import UserError
 
 TWO_ROWS = '{"q": "caf\u00e9\u2028x", "a": 4}\n{"q": "b", "a": "1/2"}\n'
+
+
+def read_rows(text, **flags):
+    return [row for _, row in read_source(DatasetSpec.parse("--dataset", text), DataSettings(**flags)).rows]
 
 
 @pytest.fixture(autouse=True)
@@ -59,7 +65,12 @@ def test_a_broken_file_is_refused_with_its_line(tmp_path, content, message):
         ("data/train.jsonl", "no such file or folder"),
         ("./data", "no such file or folder"),
         ("table.csv", "Convert it to a .jsonl file"),
-        ("train.jsonl#5", "#N is not supported"),
+        ("train.jsonl#5", "has no rows"),
+        ("train.jsonl#five", "a number of rows over 0 must follow the #"),
+        ("train.jsonl#0", "a number of rows over 0"),
+        ("trian.jsonl#5", r"Did you mean train.jsonl\?"),
+        ("train.jsonl@test", "a file has no subsets or splits"),
+        ("ms::org/set", "ModelScope is not read"),
         ("", "empty value"),
         ("nobody/set-v0.1:main", "nobody/set-v0.1:main: .* did not load from the Hugging Face hub"),
     ],

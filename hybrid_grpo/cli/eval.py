@@ -1,0 +1,38 @@
+"""`hybrid-grpo eval`: sample and score a dataset with a model or a checkpoint, without training."""
+
+from collections.abc import Sequence
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from hybrid_grpo.cli.launch import launch
+from hybrid_grpo.config.flags import Command
+from hybrid_grpo.config.standalone_eval import EvalSettings
+from hybrid_grpo.reporting.stdout import prints_to_stderr
+
+if TYPE_CHECKING:
+    from hybrid_grpo.evaluation.job import EvalJob
+    from hybrid_grpo.runtime.world import World
+
+COMMAND = Command("eval", EvalSettings, "--model M --val_dataset D --reward_funcs F [flags]")
+
+
+def run(words: Sequence[str]) -> None:
+    launch(lambda: COMMAND.parse(words), _prepare, _preload, _evaluate)
+
+
+def _prepare(settings: EvalSettings, world_size: int, local_ranks: int) -> "EvalJob":
+    with prints_to_stderr():
+        from hybrid_grpo.evaluation.job import prepare
+
+        return prepare(settings, world_size, local_ranks)
+
+
+def _preload(job: "EvalJob") -> None:
+    with prints_to_stderr():
+        import_module(f"hybrid_grpo.rollout.{'vllm' if job.settings.sampler.use_vllm else 'transformers'}_sampler")
+
+
+def _evaluate(world: "World", job: "EvalJob") -> None:
+    from hybrid_grpo.evaluation.standalone import evaluate
+
+    evaluate(world, job)

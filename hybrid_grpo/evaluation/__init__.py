@@ -1,0 +1,1 @@
+"""Sampling and scoring prompts without training on them: during a run, or as a command."""

@@ -1,0 +1,144 @@
+"""All that `hybrid-grpo eval` reads and checks before any weights load."""
+
+from dataclasses import dataclass, replace
+from math import ceil
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from hybrid_grpo.config.engines import HardwareSettings
+from hybrid_grpo.config.standalone_eval import EvalSettings
+from hybrid_grpo.data.prompts import PromptMaker
+from hybrid_grpo.data.splits import load_splits
+from hybrid_grpo.job import Validation, check_gpus, check_rewards, check_token_ids, sampling_options
+from hybrid_grpo.models.adapters import Lora
+from hybrid_grpo.models.source import ModelSource
+from hybrid_grpo.planning.cluster import Cluster
+from hybrid_grpo.planning.defaults import prompt_limit, sampler_defaults
+from hybrid_grpo.planning.sampler_alone import plan_sampler
+from hybrid_grpo.planning.sampler_memory import SamplerLoad
+from hybrid_grpo.planning.workload import ITEMSIZES
+from hybrid_grpo.reporting.run_folder import RunFolder
+from hybrid_grpo.reporting.summary import describe_evaluation, describe_sampler, summary
+from hybrid_grpo.resharding.adapter_files import AdapterFolder
+from hybrid_grpo.resharding.files import WeightFiles
+from hybrid_grpo.runtime.errors import UserError
+
+TRANSFORMERS_AT_ONCE = 64
+
+
+@dataclass(frozen=True)
+class EvalJob:
+    settings: EvalSettings  # with everything chosen
+    source: ModelSource
+    files: WeightFiles
+    adapter: tuple[Lora, WeightFiles] | None
+    validation: Validation
+    folder: RunFolder | None
+    summary: str
+
+
+def prepare(asked: EvalSettings, world_size: int, local_ranks: int) -> EvalJob:
+    check_gpus(local_ranks)
+    cluster = Cluster.of(HardwareSettings.model_validate({}), world_size, local_ranks, dry_run=False)
+    source, adapter_folder = _open_model(asked)
+    adapter = adapter_folder.open(source.architecture) if adapter_folder else None
+    settings, notices = _with_defaults(asked, source, cluster)
+    validation, data_notices = _validation(settings, source, _tokenizer(source, adapter_folder))
+    check_rewards(settings.rewards, reward_flags(settings), validation.prompts, dry_run=False)
+    settings = _planned(settings, source, cluster, validation)
+    source.fetch_weights()
+    files = WeightFiles.open(source.folder, source.architecture)
+    folder = RunFolder(Path(settings.output_dir).expanduser()) if settings.output_dir else None
+    if folder:
+        folder.create()
+    lines = [
+        ("model", f"{source.name}, {settings.torch_dtype}"),
+        *([("adapter", str(adapter_folder.path))] if adapter_folder else []),
+        describe_sampler(settings.sampler, world_size),
+        ("eval", describe_evaluation(settings.evaluation, len(validation.prompts))),
+    ]
+    return EvalJob(settings, source, files, adapter, validation, folder, summary(lines, notices + data_notices))
+
+
+def reward_flags(settings: EvalSettings) -> dict[str, Any]:
+    """What rewards are told of the command, flat as in a run."""
+    values = settings.model_dump(mode="json")
+    groups = [values.pop(name) for name, value in list(values.items()) if isinstance(value, dict)]
+    return values | {name: value for group in groups for name, value in group.items()}
+
+
+def _open_model(settings: EvalSettings) -> tuple[ModelSource, AdapterFolder | None]:
+    adapter = AdapterFolder.at(Path(settings.model).expanduser())
+    if settings.adapters is None:
+        return _base_of(adapter) if adapter else ModelSource.open(settings.model), adapter
+    if adapter:
+        raise UserError(f"--model {settings.model} is an adapter itself. Give its base model, or leave out --adapters.")
+    if not (adapter := AdapterFolder.at(Path(settings.adapters).expanduser())):
+        raise UserError(f"--adapters {settings.adapters} has no adapter_config.json. Give a LoRA checkpoint's folder.")
+    return ModelSource.open(settings.model), adapter
+
+
+def _base_of(adapter: AdapterFolder) -> ModelSource:
+    try:
+        return ModelSource.open(adapter.base_model)
+    except UserError as error:
+        raise UserError(
+            f"{error}\nThe adapter names that model. For another: --model M --adapters {adapter.path}."
+        ) from error
+
+
+def _tokenizer(source: ModelSource, adapter: AdapterFolder | None) -> PreTrainedTokenizerBase:
+    """An adapter's own is the one that it was trained with."""
+    has_own = adapter is not None and any(adapter.path.glob("tokenizer*"))
+    return (replace(source, folder=adapter.path) if adapter and has_own else source).load_tokenizer()
+
+
+def _with_defaults(asked: EvalSettings, source: ModelSource, cluster: Cluster) -> tuple[EvalSettings, list[str]]:
+    if asked.sampler.vllm_mode == "server":
+        raise UserError("This version can't evaluate with --vllm_mode server. Leave that out.")
+    data, evaluation, notices = asked.data, asked.evaluation, asked.compatibility.notices
+    if evaluation.val_dataset:
+        notices += ["--dataset is not read, since there is a --val_dataset."] * bool(data.dataset)
+        data = data.model_copy(update={"dataset": ()})
+    elif not (data.dataset and evaluation.split_dataset_ratio):
+        raise UserError("--val_dataset is required, or --dataset with the --split_dataset_ratio that a run held out.")
+    chosen = evaluation.chosen(asked.sampling.num_generations, asked.sampling.temperature, asked.rewards.names)
+    held_out = 0 if evaluation.val_dataset else evaluation.split_dataset_ratio
+    evaluation = evaluation.model_copy(update=chosen | {"split_dataset_ratio": held_out})
+    engine = asked.sampler.model_copy(update={"use_vllm": asked.compatibility.use_vllm(asked.sampler.use_vllm)})
+    sampler = sampler_defaults(engine, chosen["eval_temperature"], source.architecture.dims, cluster)
+    notices += [*sampler.notices, *evaluation.check_sampler(bool(sampler.settings.use_vllm))]
+    dtype = asked.torch_dtype or ("bfloat16" if cluster.on_gpu else "float32")
+    changes = {"data": data, "evaluation": evaluation, "sampler": sampler.settings, "torch_dtype": dtype}
+    return asked.model_copy(update=changes), notices
+
+
+def _validation(
+    settings: EvalSettings, source: ModelSource, tokenizer: PreTrainedTokenizerBase
+) -> tuple[Validation, list[str]]:
+    evaluation, positions = settings.evaluation, source.config.max_position_embeddings
+    options = sampling_options(settings.sampling, source.stop_ids(tokenizer))
+    options = replace(options, temperature=evaluation.eval_temperature or 0)
+    limit = prompt_limit(positions, settings.sampler, options.max_tokens, settings.data.max_length)
+    data = load_splits(PromptMaker(settings.data, tokenizer, limit), settings.data, evaluation)
+    check_token_ids(data.validation, source)
+    at_once = evaluation.at_once(bool(settings.sampler.use_vllm), TRANSFORMERS_AT_ONCE)
+    validation = Validation(data.validation, evaluation, options, settings.sampling.seed, at_once, tokenizer)
+    return validation, list(data.notices)
+
+
+def _planned(settings: EvalSettings, source: ModelSource, cluster: Cluster, validation: Validation) -> EvalSettings:
+    generations = validation.settings.num_generations_eval or 1
+    load = SamplerLoad(
+        settings.sampler,
+        source.architecture.dims,
+        cluster,
+        ITEMSIZES[str(settings.torch_dtype)],
+        prompt_tokens=max(len(prompt.ids) for prompt in validation.prompts),
+        completion_tokens=validation.sampling.max_tokens,
+        groups=min(len(validation.prompts), ceil(validation.at_once / generations) * cluster.ranks),
+        group_size=generations,
+    )
+    return settings.model_copy(update={"sampler": plan_sampler(load, source.architecture)})
