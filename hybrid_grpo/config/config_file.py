@@ -25,12 +25,12 @@ def read_config_file(name: str) -> list[Entry]:
 
 def _json_entries(name: str, data: bytes) -> list[Entry]:
     try:
-        values = json.loads(data)
+        values, pairs = json.loads(data), json.loads(data, object_pairs_hook=list)  # the second keeps a repeated key
     except ValueError as error:
         raise UserError(f"--config {name} is not valid JSON ({error}). Correct it, and save it as UTF-8.") from error
     if not isinstance(values, dict):
         raise UserError(f'--config {name} holds no settings. Write one JSON object, like {{"learning_rate": 1e-6}}.')
-    return [(key, value, name) for key, value in values.items()]
+    return [(key, values[key], name) for key, _ in pairs]
 
 
 def _yaml_entries(name: str, data: bytes) -> list[Entry]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from datetime import datetime
 from itertools import batched
 from typing import Any
 
@@ -24,9 +25,9 @@ class PromptSet:
 
 
 class PromptMaker:
-    def __init__(self, settings: DataSettings, tokenizer: Any, limit: int) -> None:
-        """No prompt will have over `limit` tokens."""
-        self.template = ChatTemplate(tokenizer, settings.chat_template_kwargs)
+    def __init__(self, settings: DataSettings, tokenizer: Any, limit: int, now: datetime | None = None) -> None:
+        """No prompt will have over `limit` tokens. `now` is the date that a template shows; left out: today's."""
+        self.template = ChatTemplate(tokenizer, settings.chat_template_kwargs, now or datetime.now())
         self._settings, self._tokenizer, self._limit = settings, tokenizer, limit
         self._system = system_prompt(settings.system)
         self._cut_at = settings.max_prompt_length

@@ -17,11 +17,12 @@ _DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, variables: Mapping[str, Any]) -> None:
+    def __init__(self, tokenizer: Any, variables: Mapping[str, Any], now: datetime) -> None:
+        """`now` is the date that every prompt shows."""
         own = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters} - {"tools", "documents"}
         if taken := sorted(own & variables.keys()):
             raise UserError(f"--chat_template_kwargs can't set {taken[0]}, which is no template variable. Remove it.")
-        self._tokenizer, self._variables = tokenizer, variables
+        self._tokenizer, self._variables, self._now = tokenizer, variables, now
 
     @property
     def notices(self) -> list[str]:
@@ -66,8 +67,8 @@ class ChatTemplate:
             )
         # Llama's templates print the date on each call. transformers passes a template only plain data, so the
         # function can't be replaced; its results are written into the template instead.
-        now = datetime.now()
-        return _DATE_CALL.sub(lambda call: json.dumps(now.strftime(call[2])), self._tokenizer.get_chat_template())
+        text = self._tokenizer.get_chat_template()
+        return _DATE_CALL.sub(lambda call: json.dumps(self._now.strftime(call[2])), text)
 
     @cached_property
     def _added_bos(self) -> str:

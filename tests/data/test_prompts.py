@@ -155,3 +155,39 @@ def test_a_missing_or_refusing_template_is_explained(load, tokenizer, template, 
     tokenizer.chat_template = template
     with pytest.raises(UserError, match=message):
         load({"question": "hi"})
+
+
+@pytest.mark.parametrize("flags", [{"truncation_strategy": "left", "limit": 22}, {"max_prompt_length": 22}])
+def test_a_long_prompt_can_lose_its_start_instead(load, tokenizer, flags):
+    loaded = load({"question": "hi"}, {"question": "the start, and the end"}, **flags)
+    short, long = loaded.train
+    assert short == load({"question": "hi"}).train[0]
+    assert long.text == "d the end<|im_end|>\n<|im_start|>assistant\n"
+    assert list(long.ids) == tokenizer.encode(long.text)
+    assert loaded.notices == ("Cut the start off 1 of the 2 prompts of a.jsonl, to leave 22 tokens.",)
+
+
+def test_variables_reach_the_template_and_one_that_it_lacks_is_reported(load, tokenizer):
+    tokenizer.chat_template += "{% if enable_thinking is false %}<think></think>{% endif %}"
+    loaded = load({"question": "hi"}, chat_template_kwargs={"enable_thinking": False, "thinking": False})
+    assert loaded.train[0].text == load({"question": "hi"}).train[0].text + "<think></think>"
+    [notice] = loaded.notices
+    assert ": thinking has no effect" in notice
+    with pytest.raises(UserError, match="can't set tokenize"):
+        load({"question": "hi"}, chat_template_kwargs={"tokenize": True})
+
+
+def test_without_the_template_a_string_is_tokenized_as_it_is_and_a_chat_is_still_rendered(load, tokenizer):
+    tokenizer.bos_token = bos = "<|endoftext|>"
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+        single=f"{bos} $A", special_tokens=[(bos, tokenizer.bos_token_id)]
+    )
+    plain, marked, chat = load(
+        {"prompt": "2+2="}, {"prompt": bos + "2+2="}, {"prompt": [HI]}, use_chat_template=False
+    ).train
+    assert list(plain.ids) == list(marked.ids) == tokenizer("2+2=")["input_ids"]
+    assert chat.text.startswith("<|im_start|>user")
+    tokenizer.chat_template = None
+    assert load({"prompt": "2+2="}, use_chat_template=False).train[0].ids == plain.ids
+    with pytest.raises(UserError, match="no place for --system"):
+        load({"prompt": "2+2="}, use_chat_template=False, system="Be brief.")

@@ -1,9 +1,12 @@
+from collections import Counter
+
 import huggingface_hub
 import pytest
 
 from hybrid_grpo.config.data import DataSettings
 from hybrid_grpo.data.sources import read_source
 from hybrid_grpo.data.spec import DatasetSpec
+from hybrid_grpo.data.splits import VALIDATION_SPLITS
 from hybrid_grpo.runtime.errors import UserError
 
 TWO_ROWS = '{"q": "caf\u00e9\u2028x", "a": 4}\n{"q": "b", "a": "1/2"}\n'
@@ -82,7 +85,24 @@ def test_a_source_that_cannot_be_read_says_why(tmp_path, spec, message):
         read_rows(spec)
 
 
-def test_a_dataset_gives_the_train_split_of_the_named_subset(tmp_path):
+def test_a_count_draws_rows_by_the_data_seed_and_repeats_none_before_all_are_drawn(tmp_path):
+    (tmp_path / "a.jsonl").write_text("".join(f'{{"n": {n}}}\n' for n in range(100)))
+
+    def drawn(count, **flags):
+        return [row.columns["n"] for row in read_rows(f"a.jsonl#{count}", **flags)]
+
+    assert len(set(drawn(10))) == 10
+    assert drawn(10) == drawn(10) != drawn(10, data_seed=1)
+    assert set(drawn(10)) < set(drawn(30)) != set(range(30))
+    assert Counter(Counter(drawn(230)).values()) == {2: 70, 3: 30}
+
+
+def test_a_file_may_have_the_signs_of_a_spec_in_its_name(tmp_path):
+    (tmp_path / "a:b@c#1.jsonl").write_text(TWO_ROWS)
+    assert [len(read_rows(name)) for name in ("a:b@c#1.jsonl", "a:b@c#1.jsonl#1")] == [2, 1]
+
+
+def test_a_dataset_gives_the_named_subsets_and_split(tmp_path):
     folder = tmp_path / "sums"
     folder.mkdir()
     card = "---\nconfigs:\n"
@@ -95,5 +115,10 @@ def test_a_dataset_gives_the_train_split_of_the_named_subset(tmp_path):
 
     [row] = read_rows("sums:hard")
     assert (row.columns, row.where) == ({"q": "hard train"}, "sums:hard, row 1")
+    assert [row.columns["q"] for row in read_rows("hf::sums:easy/hard@test#2")] == ["easy test", "hard test"]
+    for_validation = read_source(DatasetSpec.parse("--val_dataset", "sums:easy"), DataSettings(), VALIDATION_SPLITS)
+    assert (for_validation.split, for_validation.rows[0][1].columns) == ("test", {"q": "easy test"})
+    with pytest.raises(UserError, match=r"has no dev split. Add @ and one of: test, train"):
+        read_rows("sums:easy@dev")
     with pytest.raises(UserError, match=r"sums:medium.*easy.*hard"):
         read_rows("sums:medium")
