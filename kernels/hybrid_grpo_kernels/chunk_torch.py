@@ -7,9 +7,11 @@ from hybrid_grpo_kernels.matmul import matmul
 
 
 class TorchChunk:
-    """Implements `sweep.Chunk`."""
+    """Implements `sweep.Chunk`. It holds the logits in fp32, whether or not a gradient is wanted."""
 
-    def __init__(self, hidden: Tensor, weight: Tensor, columns: Tensor, temperature: float) -> None:
+    def __init__(
+        self, hidden: Tensor, weight: Tensor, columns: Tensor, temperature: float, differentiable: bool
+    ) -> None:
         self._logits = matmul(hidden, weight.T).div_(temperature)
         self._columns = columns.clamp(0, len(weight) - 1)[:, None]
         self._owned = (columns >= 0) & (columns < len(weight))

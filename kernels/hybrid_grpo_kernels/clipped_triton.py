@@ -19,7 +19,10 @@ def _clip(value: tl.tensor, low: float, high: float) -> tl.tensor:
     return tl.where(value < low, low, tl.where(value > high, high, value))
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(
+    do_not_specialize=["tokens"],
+    do_not_specialize_on_alignment=["logprobs", "advantages", "weights", "old_logprobs", "ref_logprobs"],
+)
 def clipped_loss_kernel(
     logprobs: tl.tensor,
     advantages: tl.tensor,

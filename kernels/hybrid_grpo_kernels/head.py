@@ -9,15 +9,9 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from hybrid_grpo_kernels.backends import resolve_backend
+from hybrid_grpo_kernels.scratch import default_chunk_tokens
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-
-# Bounds on one chunk's fp32 logits. Each chunk reads and rewrites the whole weight gradient, so a GPU wants
-# thousands of tokens in it; a CPU gains nothing from that.
-GPU_CHUNK_BYTES = 1280 * 2**20
-CPU_CHUNK_BYTES = 128 * 2**20
-MAX_CHUNK_TOKENS = 8192
-_GEMM_TILE = 128  # tokens
 
 
 @dataclass(frozen=True)
@@ -59,7 +53,8 @@ class Head:
         resolve_backend(self.backend, weight.device)
 
     def chunks(self, tokens: int) -> list[slice]:
-        size = self.chunk_tokens or default_chunk_tokens(len(self.weight), self.weight.device)
+        weight = self.weight
+        size = self.chunk_tokens or default_chunk_tokens(len(weight), weight.device, weight.dtype, self.backend)
         return [slice(start, min(start + size, tokens)) for start in range(0, tokens, size)]
 
     def check_inputs(self, hidden: Tensor, targets: Tensor, weight_grad: Tensor | None = None) -> None:
@@ -81,9 +76,3 @@ class Head:
         for name, tensor in (("hidden", hidden), ("targets", targets), ("weight_grad", weight_grad)):
             if tensor is not None and tensor.device != weight.device:
                 raise ValueError(f"{name} must be on weight's device, {weight.device}, got {tensor.device}")
-
-
-def default_chunk_tokens(rows: int, device: torch.device) -> int:
-    """How many tokens a chunk holds for a weight of `rows` rows."""
-    fitting = (CPU_CHUNK_BYTES if device.type == "cpu" else GPU_CHUNK_BYTES) // (4 * rows)
-    return min(MAX_CHUNK_TOKENS, fitting - fitting % _GEMM_TILE or max(fitting, 1))

@@ -18,7 +18,7 @@ from hybrid_grpo_kernels.matmul import add_matmul, matmul
 from hybrid_grpo_kernels.objectives import Objective, linear
 from hybrid_grpo_kernels.partials import Softmax, empty_partials, gather_partials, merge_partials
 
-__all__ = ["Head", "SweepResult", "TokenStats", "VocabShard", "coupled_sweep", "sweep", "token_stats"]
+__all__ = ["Head", "SweepResult", "TokenStats", "VocabShard", "coupled_sweep", "sweep", "token_stats", "unit_sweep"]
 
 
 class TokenStats(NamedTuple):
@@ -40,11 +40,12 @@ class Chunk(Protocol):
         """[4, tokens], as `partials.py` defines them."""
 
     def logits_grad(self, log_normalizer: Tensor, logprobs_grad: Tensor) -> Tensor:
-        """[tokens, rows] in hidden's dtype: the gradient of `hidden @ weight.T`. May overwrite the logits."""
+        """[tokens, rows] in hidden's dtype: the gradient of `hidden @ weight.T`. May overwrite what is stored."""
 
 
-# (hidden, weight, each target's row of that weight, temperature). A target's row may lie outside the weight.
-_CHUNKS: dict[str, Callable[[Tensor, Tensor, Tensor, float], Chunk]] = {"torch": TorchChunk, "triton": TritonChunk}
+# (hidden, weight, each target's row, which may lie outside that weight, temperature, whether a gradient is wanted)
+type _MakeChunk = Callable[[Tensor, Tensor, Tensor, float, bool], Chunk]
+_CHUNKS: dict[str, _MakeChunk] = {"torch": TorchChunk, "triton": TritonChunk}
 
 
 @torch.no_grad()
@@ -53,7 +54,7 @@ def token_stats(hidden: Tensor, head: Head, targets: Tensor) -> TokenStats:
     head.check_inputs(hidden, targets)
     stats = TokenStats(_per_token(hidden), _per_token(hidden))
     for rows in head.chunks(len(hidden)):
-        softmax = _forward(hidden[rows], head, targets[rows])[0]
+        softmax = _forward(hidden[rows], head, targets[rows], differentiable=False)[0]
         stats.logprobs[rows], stats.entropy[rows] = softmax.logprobs, softmax.entropy
     return stats
 
@@ -66,15 +67,16 @@ def sweep(hidden: Tensor, head: Head, targets: Tensor, objective: Objective, wei
     Every rank of the shard's group must call this with the same hidden states, targets and objective.
     """
     head.check_inputs(hidden, targets, weight_grad)
-    result = SweepResult(_per_token(hidden), _per_token(hidden), _per_token(hidden), hidden.new_zeros(hidden.shape))
+    result = SweepResult(_per_token(hidden), _per_token(hidden), _per_token(hidden), hidden.new_empty(hidden.shape))
     valid = _shard(head).valid
 
     # A function, so that one chunk is freed before the next is made.
     def visit(rows: slice) -> None:
-        softmax, chunk = _forward(hidden[rows], head, targets[rows])
+        softmax, chunk = _forward(hidden[rows], head, targets[rows], differentiable=True)
         result.logprobs[rows], result.entropy[rows] = softmax.logprobs, softmax.entropy
         result.losses[rows], logprobs_grad = objective(softmax.logprobs, rows)
         if chunk is None:
+            result.hidden_grad[rows].zero_()
             return
         logits_grad = chunk.logits_grad(softmax.log_normalizer, logprobs_grad)
         del chunk
@@ -96,23 +98,30 @@ def coupled_sweep(
     A row of the hidden states' gradient can be scaled afterwards, so a frozen head still takes two GEMMs. The weight's
     gradient mixes the rows, so a trainable head computes the logits again: four.
     """
+    head.check_inputs(hidden, targets, weight_grad)
     everything = slice(0, len(hidden))
     if weight_grad is None:
-        unit = sweep(hidden, head, targets, linear(_per_token(hidden).fill_(1)), None)
+        unit = unit_sweep(hidden, head, targets)
         losses, logprobs_grad = objective(unit.logprobs, everything)
         return SweepResult(unit.logprobs, unit.entropy, losses, unit.hidden_grad.mul_(logprobs_grad[:, None]))
     losses, logprobs_grad = objective(token_stats(hidden, head, targets).logprobs, everything)
     return sweep(hidden, head, targets, linear(logprobs_grad), weight_grad)._replace(losses=losses)
 
 
-def _forward(hidden: Tensor, head: Head, targets: Tensor) -> tuple[Softmax, Chunk | None]:
+def unit_sweep(hidden: Tensor, head: Head, targets: Tensor) -> SweepResult:
+    """A frozen head's sweep in which each row of `hidden_grad` is the gradient of that token's log-probability."""
+    return sweep(hidden, head, targets, lambda logprobs, rows: (logprobs, torch.ones_like(logprobs)), None)
+
+
+def _forward(hidden: Tensor, head: Head, targets: Tensor, differentiable: bool) -> tuple[Softmax, Chunk | None]:
     """A shard that is all padding has no chunk, but still takes part in the exchange."""
     shard = _shard(head)
     chunk = None
     if shard.valid:
         make_chunk = _CHUNKS[resolve_backend(head.backend, hidden.device)]
         # Padding is cut off rather than masked, so it may hold anything, NaN included.
-        chunk = make_chunk(hidden, head.weight[: shard.valid], targets.long() - shard.start, float(head.temperature))
+        weight = head.weight[: shard.valid]
+        chunk = make_chunk(hidden, weight, targets.long() - shard.start, float(head.temperature), differentiable)
     partials = empty_partials(len(hidden), hidden.device) if chunk is None else chunk.partials()
     return merge_partials(gather_partials(partials, shard.group)), chunk
 

@@ -61,5 +61,12 @@ def assert_close(actual, expected, tolerance=2e-5):
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance, check_dtype=False)
 
 
+def assert_accurate(actual, expected, gradient_tolerance, tolerance=1e-3):
+    for name in ("logprobs", "entropy", "losses"):
+        assert (actual[name] - expected[name]).abs().max() < tolerance, name
+    for name in ("hidden_grad", "weight_grad"):
+        assert relative_error(actual[name], expected[name]) < gradient_tolerance, name
+
+
 def relative_error(actual, expected):
     return ((actual.double() - expected).norm() / expected.norm()).item()

@@ -12,50 +12,100 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import hybrid_grpo_kernels
-from hybrid_grpo_kernels import token_logprobs
-from hybrid_grpo_kernels.chunk_triton import MAX_BLOCK, NUM_WARPS, logits_grad_kernel, partials_kernel
-from hybrid_grpo_kernels.clipped_triton import BLOCK, clipped_loss_kernel
+from hybrid_grpo_kernels import chunk_triton, clipped_triton, token_logprobs
+from hybrid_grpo_kernels.objectives import ClippedLoss
+from hybrid_grpo_kernels.sweep import Head, sweep, token_stats
+from hybrid_grpo_kernels.tilings import choose_tiling
 from tests.kernels.reference import inputs
 
-FLOATS, IDS = torch.zeros(16), torch.zeros(16, dtype=torch.int64)
-QWEN = {"WIDTH": 151_936, "BLOCK": MAX_BLOCK, "num_warps": NUM_WARPS}
-GPT2 = QWEN | {"WIDTH": 50_257}  # odd, so rows aren't aligned
-LAUNCHES = {
-    "partials": (partials_kernel, [FLOATS, IDS, FLOATS, 7, 1.0], QWEN),
-    "partials of odd rows": (partials_kernel, [FLOATS, IDS, FLOATS, 1, 1.0], GPT2),
-    "bf16 gradient": (logits_grad_kernel, [FLOATS, IDS, FLOATS, FLOATS, FLOATS.bfloat16(), 1.0], QWEN),
-    "fp32 gradient of odd rows": (logits_grad_kernel, [FLOATS, IDS, FLOATS, FLOATS, FLOATS, 1.0], GPT2),
-    "loss with KL": (clipped_loss_kernel, [*[FLOATS] * 7, 7, 0.8, 1.2, 0.04], {"BLOCK": BLOCK}),
-    "loss": (clipped_loss_kernel, [*[FLOATS] * 4, None, FLOATS, FLOATS, 1, 0.8, 1.2, 0.0], {"BLOCK": BLOCK}),
-}
+SHARED_KIB = {80: 163, 86: 99, 90: 227, 100: 227, 120: 99}  # the most that one program may have
+SHAPES = [(8192, 38_016), (8192, 19_008), (3584, 152_064), (896, 152_064), (896, 151_936)]  # hidden size, rows
+CASES = [
+    *[(capability, shape, torch.bfloat16) for capability in (80, 90) for shape in SHAPES],
+    *[(capability, SHAPES[-1], torch.bfloat16) for capability in (86, 100, 120)],
+    (90, (100, 50_257), torch.float16),
+    (90, SHAPES[2], torch.float32),
+]
+
+
+@pytest.fixture
+def compile_sweep(monkeypatch, tmp_path):
+    """Makes the launches of real calls compile for a card rather than run. Returns the kernels by name."""
+    token_logprobs(*inputs(tokens=1), backend="triton")  # Interpreting first must not disturb the compiler.
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+
+    def run(capability, shape, dtype, tokens=7, gradients=True, beta=0.04):
+        # A driver that only names a target lets `warmup` specialise the arguments as a real launch would.
+        driver = SimpleNamespace(
+            get_current_device=lambda: f"sm_{capability}",
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        )
+        kernels = {}
+
+        def warm_up(kernel, grid, *arguments, **options):
+            kernels[kernel.__name__] = kernel.warmup(*arguments, grid=grid, **options)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(triton.runtime.driver, "_active", driver)
+            patch.setattr(torch.cuda, "get_device_capability", lambda device: divmod(capability, 10))
+            patch.setattr(chunk_triton, "choose_tiling", lambda _, dtype: choose_tiling(torch.device("cuda"), dtype))
+            patch.setattr("hybrid_grpo_kernels.sweep.matmul", lambda left, right: 0)  # would read gigabytes
+            for module in (chunk_triton, clipped_triton):
+                patch.setattr(module, "launch", warm_up)
+            hidden, weight = (torch.empty(count, shape[0], dtype=dtype) for count in (tokens, shape[1]))
+            arguments = hidden, Head(weight, backend="triton"), torch.zeros(tokens, dtype=torch.int64)
+            loss = ClippedLoss(*torch.zeros(4, tokens), 0.2, 0.2, beta)
+            sweep(*arguments, loss, None) if gradients else token_stats(*arguments)
+        return kernels
+
+    return run
+
+
+def stack_bytes(kernel, folder):
+    (folder / "kernel.cubin").write_bytes(kernel.asm["cubin"])
+    command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", folder / "kernel.cubin"]
+    return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
+
+
+@pytest.mark.parametrize(("capability", "shape", "dtype"), CASES, ids=str)
+def test_every_kernel_fits_the_card(capability, shape, dtype, compile_sweep, tmp_path):
+    kernels = compile_sweep(capability, shape, dtype, beta=0.04 if shape[0] == 896 else 0.0)
+    assert set(kernels) == public_kernels()
+    for name, kernel in kernels.items():
+        assert f".target sm_{capability}" in kernel.asm["ptx"]
+        assert stack_bytes(kernel, tmp_path) == 0, f"{name} spills registers"
+        assert kernel.metadata.shared <= SHARED_KIB[capability] * 1024, name
+        assert not re.search(r"\.f64|\.tf32|\b(atom|red)\.", kernel.asm["ptx"]), name
+
+    gemm = kernels["tiles_kernel"].asm["ptx"]
+    if dtype == torch.float32:
+        assert "mma." not in gemm
+    elif capability == 90:
+        assert "wgmma.mma_async" in gemm and "cp.async.bulk.tensor" in gemm
+    else:
+        assert ("tcgen05.mma" if capability == 100 else "mma.sync") in gemm and "cp.async" in gemm
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_hoppers_products_overlap_yet_finish_before_they_are_read(shape, compile_sweep):
+    code = compile_sweep(90, shape, torch.bfloat16, gradients=False)["tiles_kernel"].asm["ttgir"]
+    steps = re.findall(r"warp_group_dot |pendings = \d|scf\.if|tt\.reduce\"", code)
+    start = steps.index("warp_group_dot ")
+    # The one branch is the tile's last step. A wait inside a further one would be a race that nothing else here shows.
+    assert steps[start + 1 : start + 5] == ["pendings = 1", "scf.if", "pendings = 0", 'tt.reduce"']
 
 
 @pytest.mark.parametrize("capability", [80, 90])
-@pytest.mark.parametrize("name", LAUNCHES)
-def test_compiles_without_spilling_registers(name, capability, monkeypatch, tmp_path):
-    token_logprobs(*inputs(tokens=1), backend="triton")  # Interpreting first must not disturb the compiler.
-    # A driver that only names a target lets `warmup` specialise the arguments as a real launch would.
-    driver = SimpleNamespace(
-        get_current_device=lambda: f"sm_{capability}",
-        get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget("cuda", capability, 32),
-    )
-    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    kernel, arguments, options = LAUNCHES[name]
-    compiled = kernel.warmup(*arguments, grid=(1,), **options)
-
-    assert f".target sm_{capability}" in compiled.asm["ptx"]
-    assert ".f64" not in compiled.asm["ptx"]
-    (tmp_path / "kernel.cubin").write_bytes(compiled.asm["cubin"])
-    usage = subprocess.check_output(
-        [triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel.cubin"], text=True
-    )
-    assert re.findall(r"STACK:(\d+)", usage) == ["0"]
+def test_one_binary_serves_every_token_count_with_or_without_gradients(capability, compile_sweep):
+    first = compile_sweep(capability, SHAPES[-1], torch.bfloat16)
+    for tokens, gradients in [(1, True), (16, True), (129, True), (32, False)]:
+        kernels = compile_sweep(capability, SHAPES[-1], torch.bfloat16, tokens, gradients)
+        assert kernels and all(kernel is first[name] for name, kernel in kernels.items())
 
 
-def test_no_kernel_is_left_out():
+def public_kernels():
     names = [module.name for module in pkgutil.walk_packages(hybrid_grpo_kernels.__path__, "hybrid_grpo_kernels.")]
     members = [member for name in names for member in vars(importlib.import_module(name)).values()]
     jitted = {member.__name__ for member in members if isinstance(member, triton.JITFunction)}
-    assert {name for name in jitted if name[0] != "_"} == {kernel.__name__ for kernel, _, _ in LAUNCHES.values()}
+    return {name for name in jitted if name[0] != "_"}

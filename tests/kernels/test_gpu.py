@@ -5,8 +5,10 @@ import torch
 
 from hybrid_grpo_kernels import token_logprobs
 from hybrid_grpo_kernels.objectives import ClippedLoss
-from hybrid_grpo_kernels.sweep import Head, VocabShard, sweep, token_stats
+from hybrid_grpo_kernels.scratch import scratch_bytes
+from hybrid_grpo_kernels.sweep import Head, VocabShard, coupled_sweep, sweep, token_stats
 from tests.kernels.reference import (
+    assert_accurate,
     both_backends,
     dense_stats,
     dense_sweep,
@@ -25,13 +27,6 @@ def on_policy_loss(weights):
     return ClippedLoss(torch.ones_like(weights), weights, None, None, 0.2, 0.2, 0.0)
 
 
-def assert_accurate(actual, expected, gradient_tolerance):
-    for name in ("logprobs", "entropy", "losses"):
-        assert (actual[name] - expected[name]).abs().max() < 1e-3, name
-    for name in ("hidden_grad", "weight_grad"):
-        assert relative_error(actual[name], expected[name]) < gradient_tolerance, name
-
-
 @both_backends
 @pytest.mark.parametrize("valid", [VOCABULARY, 151_665])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 5e-3), (torch.float16, 2e-3), (torch.float32, 1e-4)])
@@ -45,9 +40,17 @@ def test_matches_float64_at_a_real_vocabulary(backend, valid, dtype, tolerance):
     assert_accurate(actual, dense_sweep(hidden, weight[:valid], targets, loss, 0.7), tolerance)
 
 
-def test_token_logprobs_differentiates_strided_bf16_inputs():
+@pytest.mark.parametrize(("hidden_size", "rows"), [(8192, 19_008), (3584, 152_064), (100, 50_257), (64, 37)])
+def test_matches_float64_over_several_bands_of_tiles(hidden_size, rows):
+    hidden, weight, targets = inputs(2200, hidden_size, rows, torch.bfloat16, "cuda")
+    loss = off_policy_loss(hidden, weight, targets)
+    assert_accurate(fused_sweep(hidden, Head(weight), targets, loss), dense_sweep(hidden, weight, targets, loss), 5e-3)
+
+
+@pytest.mark.parametrize("trainable", [True, False])
+def test_token_logprobs_differentiates_strided_bf16_inputs(trainable):
     hidden, weight, targets = inputs(600, 896, VOCABULARY, torch.bfloat16, "cuda")
-    leaves = [hidden.requires_grad_(), weight.requires_grad_()]
+    leaves = [hidden.requires_grad_(), weight.requires_grad_()] if trainable else [hidden.requires_grad_()]
     upstream = torch.linspace(-2, 3, 300, device="cuda")
     actual = torch.autograd.grad(token_logprobs(hidden[::2], weight, targets[::2]), leaves, upstream)
     expected = torch.autograd.grad(dense_stats(hidden[::2], weight, targets[::2])[0], leaves, upstream.double())
@@ -72,18 +75,24 @@ def test_repeats_bit_for_bit_without_a_host_sync(backend):
     torch.cuda.set_sync_debug_mode("error")
     try:
         second, stats = fused_sweep(hidden, head, targets, loss), token_stats(hidden, head, targets)
+        coupled = coupled_sweep(hidden, head, targets, loss, None)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert all(torch.equal(first[name], second[name]) for name in first)
-    assert torch.equal(stats.logprobs, first["logprobs"])
+    assert torch.equal(stats.logprobs, first["logprobs"]) and torch.equal(coupled.losses, first["losses"])
 
 
-def test_bf16_scratch_is_six_bytes_for_each_logit_of_a_chunk():
-    hidden, weight, targets = inputs(4096, 896, VOCABULARY, torch.bfloat16, "cuda")
-    loss, buffer = on_policy_loss(torch.ones(4096, device="cuda")), torch.zeros_like(weight, dtype=torch.float32)
-    arguments = hidden, Head(weight, chunk_tokens=512), targets, loss, buffer
-    sweep(*arguments)  # cuBLAS allocates its workspace on first use.
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    sweep(*arguments)
-    assert torch.cuda.max_memory_allocated() - before < 1.1 * 6 * 512 * VOCABULARY
+@both_backends
+@pytest.mark.parametrize("gradients", [True, False])
+def test_scratch_bytes_is_a_close_upper_bound(backend, gradients):
+    hidden, weight, targets = inputs(10_000, 896, VOCABULARY, torch.bfloat16, "cuda")
+    loss, buffer = on_policy_loss(torch.ones(10_000, device="cuda")), torch.zeros_like(weight, dtype=torch.float32)
+    arguments = hidden, Head(weight, backend=backend), targets
+    for _ in range(2):  # cuBLAS allocates its workspace on first use.
+        torch.cuda.reset_peak_memory_stats()
+        result = sweep(*arguments, loss, buffer) if gradients else token_stats(*arguments)
+        measured = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+        del result
+    estimate = scratch_bytes(10_000, VOCABULARY, 896, torch.bfloat16, hidden.device, backend, gradients)
+    # The allocator rounds each large block up, and a narrow tile has twice the statistics of a wide one.
+    assert measured - 4 * 2**20 <= estimate < 1.1 * measured + 32 * 2**20

@@ -66,17 +66,36 @@ def test_autocast_does_not_round_the_logits(backend):
 
 @both_backends
 def test_a_target_outside_the_vocabulary_has_probability_zero(backend):
-    hidden, weight, _ = inputs(tokens=3)
-    logprobs = token_logprobs(hidden, weight, torch.tensor([-100, 36, 37]), backend=backend)
-    assert logprobs.isneginf().tolist() == [True, False, True]
+    hidden, weight, _ = inputs(tokens=4)
+    logprobs = token_logprobs(hidden, weight, torch.tensor([-100, 36, 37, 2**32]), backend=backend)
+    assert logprobs.isneginf().tolist() == [True, False, True, True]
 
 
-@pytest.mark.parametrize(("trainable", "gemms"), [(True, 4), (False, 3)])
-def test_a_frozen_weight_saves_a_gemm(trainable, gemms):
-    hidden, weight, targets = inputs()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        token_logprobs(hidden.requires_grad_(), weight.requires_grad_(trainable), targets).sum().backward()
-    assert sum(event.name in ("aten::mm", "aten::addmm") for event in profile.events()) == gemms
+@both_backends
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 5e-3)])
+def test_a_frozen_weight_gives_the_same_gradient_each_time_it_is_asked(backend, dtype, tolerance):
+    hidden, weight, targets = inputs(dtype=dtype)
+    logprobs = token_logprobs(hidden.requires_grad_(), weight, targets, 0.7, backend)
+    for upstream in (torch.linspace(-2, 3, 7), torch.tensor(2.5).expand(7)):
+        (grad,) = torch.autograd.grad(logprobs, hidden, upstream, retain_graph=True)
+        expected = dense_logprobs_and_grads(hidden, weight, targets, upstream, 0.7)[1]
+        assert grad.dtype == dtype and relative_error(grad, expected) < tolerance
+
+
+@both_backends
+def test_logprobs_are_the_same_bits_whatever_needs_a_gradient(backend):
+    hidden, weight, targets = inputs(dtype=torch.bfloat16)
+    plain = token_logprobs(hidden, weight, targets, backend=backend)
+    frozen = token_logprobs(hidden.requires_grad_(), weight, targets, backend=backend)
+    trainable = token_logprobs(hidden, weight.requires_grad_(), targets, backend=backend)
+    assert torch.equal(plain, frozen) and torch.equal(plain, trainable)
+
+
+@both_backends
+def test_nan_in_one_token_shows_there_and_nowhere_else(backend):
+    hidden, weight, targets = inputs(tokens=3)
+    hidden[1, 0] = torch.nan
+    assert token_logprobs(hidden, weight, targets, backend=backend).isnan().tolist() == [False, True, False]
 
 
 @pytest.mark.parametrize(

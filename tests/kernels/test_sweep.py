@@ -1,17 +1,12 @@
 import dataclasses
-import gc
-import itertools
 from functools import partial
 
 import pytest
 import torch
 
-from hybrid_grpo_kernels import chunk_triton
-from hybrid_grpo_kernels.chunk_triton import MAX_BLOCK
-from hybrid_grpo_kernels.head import GPU_CHUNK_BYTES, MAX_CHUNK_TOKENS, default_chunk_tokens
-from hybrid_grpo_kernels.launch import launch
 from hybrid_grpo_kernels.objectives import from_function
 from hybrid_grpo_kernels.sweep import Head, VocabShard, coupled_sweep, sweep, token_stats
+from hybrid_grpo_kernels.tilings import INTERPRETED
 from tests.kernels.reference import (
     assert_close,
     both_backends,
@@ -57,10 +52,10 @@ def test_an_objective_may_couple_tokens_of_different_chunks(backend, trainable):
 
 @both_backends
 @pytest.mark.parametrize("offset", [0.0, 200.0, -200.0])
-def test_rows_of_several_blocks_at_logits_that_overflow_exp(backend, offset):
-    hidden, weight, _ = inputs(tokens=4, vocabulary=2 * MAX_BLOCK + 5)
+def test_rows_of_several_tiles_at_logits_that_overflow_exp(backend, offset):
+    hidden, weight, _ = inputs(tokens=4, vocabulary=2 * INTERPRETED.columns + 5)
     hidden[:, 0], weight[:, 0] = 1, offset + torch.linspace(0, 4, len(weight))
-    targets = torch.tensor([0, MAX_BLOCK - 1, MAX_BLOCK, len(weight) - 1])
+    targets = torch.tensor([0, INTERPRETED.columns - 1, INTERPRETED.columns, len(weight) - 1])
     loss = off_policy_loss(hidden, weight, targets)
     actual = fused_sweep(hidden, Head(weight, backend=backend), targets, loss)
     assert_close(actual, dense_sweep(hidden, weight, targets, loss), 2e-3 if offset else 2e-5)
@@ -144,37 +139,6 @@ def test_never_reads_a_value_on_the_host():
     # Tensors on `meta` hold no values, so anything that would wait for a GPU raises.
     hidden, weight, targets = (tensor.to("meta") for tensor in inputs())
     assert fused_sweep(hidden, Head(weight, chunk_tokens=3), targets, NEGATIVE_LOGPROBS)["losses"].is_meta
-
-
-def peak_bytes(run):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
-        run()
-    changes = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-    return max(itertools.accumulate(event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())))
-
-
-@pytest.mark.parametrize(("backend", "copies"), [("torch", 2), ("triton", 1)])
-def test_scratch_memory_is_bounded_by_a_chunk(backend, copies, monkeypatch, request):
-    # Triton's interpreter leaves its arguments in a reference cycle, which a compiled launch doesn't.
-    def launch_and_collect(*arguments, **options):
-        launch(*arguments, **options)
-        gc.collect(0)
-
-    monkeypatch.setattr(chunk_triton, "launch", launch_and_collect)
-    gc.disable()  # keeps that cycle in the youngest generation, which is quick to collect
-    request.addfinalizer(gc.enable)
-    hidden, weight, targets = inputs(tokens=16, vocabulary=4096)
-    head, buffer = Head(weight, backend=backend, chunk_tokens=4), torch.zeros_like(weight)
-    chunk = 4 * 4096 * 4
-    assert chunk <= peak_bytes(lambda: sweep(hidden, head, targets, NEGATIVE_LOGPROBS, buffer)) < (copies + 0.1) * chunk
-    assert chunk <= peak_bytes(lambda: token_stats(hidden, head, targets)) < (copies + 0.1) * chunk
-
-
-@pytest.mark.parametrize("rows", [100, 19_008, 151_936, 262_144, 10**7])
-def test_default_chunks_use_their_byte_bound_without_passing_it(rows):
-    tokens = default_chunk_tokens(rows, torch.device("cuda"))
-    assert 4 * rows * tokens <= GPU_CHUNK_BYTES
-    assert tokens == MAX_CHUNK_TOKENS or 4 * rows * tokens > GPU_CHUNK_BYTES / 2
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,136 @@
+"""The arithmetic and the memory that each path spends."""
+
+import gc
+import itertools
+import math
+
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from hybrid_grpo_kernels import chunk_triton, interpreter, scratch, token_logprobs
+from hybrid_grpo_kernels.launch import launch
+from hybrid_grpo_kernels.objectives import from_function
+from hybrid_grpo_kernels.scratch import GPU_CHUNK_BYTES, MAX_CHUNK_TOKENS, default_chunk_tokens, scratch_bytes
+from hybrid_grpo_kernels.sweep import Head, coupled_sweep, sweep, token_stats
+from tests.kernels.reference import both_backends, inputs
+
+CPU, CUDA = torch.device("cpu"), torch.device("cuda")
+LOSS = from_function(lambda logprobs, rows: -logprobs)
+
+
+def backward(hidden, head, targets, buffer):
+    weight = head.weight.requires_grad_(buffer is not None)
+    token_logprobs(hidden.requires_grad_(), weight, targets, backend=head.backend).sum().backward()
+
+
+@torch.no_grad()
+def without_grad(hidden, head, targets, buffer):
+    token_logprobs(hidden.requires_grad_(), head.weight.requires_grad_(), targets, backend=head.backend)
+
+
+PATHS = {
+    "sweep": lambda hidden, head, targets, buffer: sweep(hidden, head, targets, LOSS, buffer),
+    "coupled_sweep": lambda hidden, head, targets, buffer: coupled_sweep(hidden, head, targets, LOSS, buffer),
+    "token_stats": lambda hidden, head, targets, buffer: token_stats(hidden, head, targets),
+    "token_logprobs": backward,
+    "token_logprobs under no_grad": without_grad,
+}
+
+
+class MultiplyAdds(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, operator, types, arguments, options=None):
+        if operator.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm):
+            self.add(arguments[-2], arguments[-1])
+        return operator(*arguments, **options or {})
+
+    def add(self, left, right):
+        self.count += math.prod(left.shape) * right.shape[1]
+
+
+@both_backends
+@pytest.mark.parametrize(
+    ("path", "trainable", "gemms"),
+    [
+        ("sweep", True, 3),
+        ("sweep", False, 2),
+        ("token_stats", False, 1),
+        ("coupled_sweep", True, 4),
+        ("coupled_sweep", False, 2),
+        ("token_logprobs", True, 4),
+        ("token_logprobs", False, 2),
+        ("token_logprobs under no_grad", True, 1),
+    ],
+)
+def test_gemm_flops(backend, path, trainable, gemms, monkeypatch):
+    counter, dot = MultiplyAdds(), interpreter._dot
+
+    def counted_dot(builder, left, right, *rest):
+        counter.add(left.data, right.data)
+        return dot(builder, left, right, *rest)
+
+    monkeypatch.setattr(interpreter, "_dot", counted_dot)
+    hidden, weight, targets = inputs(128, 64, 512)  # whole tiles
+    head, buffer = Head(weight, backend=backend, chunk_tokens=64), torch.zeros_like(weight) if trainable else None
+    with counter:
+        PATHS[path](hidden, head, targets, buffer)
+    assert counter.count == gemms * 128 * 64 * 512
+
+
+@pytest.fixture
+def measure(monkeypatch, request):
+    """Peak bytes beyond the results, in chunks of 32 tokens, with what `scratch_bytes` says of them."""
+
+    # Triton's interpreter leaves its arguments in a reference cycle, which a compiled launch doesn't.
+    def launch_and_collect(*arguments, **options):
+        launch(*arguments, **options)
+        gc.collect(0)
+
+    monkeypatch.setattr(chunk_triton, "launch", launch_and_collect)
+    monkeypatch.setattr(scratch, "MAX_CHUNK_TOKENS", 32)
+    gc.disable()  # keeps that cycle in the youngest generation, which is quick to collect
+    request.addfinalizer(gc.enable)
+
+    def run(path, backend, tokens, hidden_size, rows, dtype):
+        hidden, weight, targets = inputs(tokens, hidden_size, rows, dtype)
+        buffer = torch.zeros(weight.shape)
+        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+            result = PATHS[path](hidden, Head(weight, backend=backend), targets, buffer)
+        changes = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+        peak = max(itertools.accumulate(event.nbytes() for event in sorted(changes, key=lambda e: e.start_ns())))
+        estimate = scratch_bytes(tokens, rows, hidden_size, dtype, CPU, backend, gradients=path != "token_stats")
+        return peak - sum(tensor.nbytes for tensor in result), estimate
+
+    return run
+
+
+@both_backends
+@pytest.mark.parametrize("path", ["sweep", "token_stats"])
+def test_scratch_is_flat_from_1x_to_10x_the_tokens(backend, path, measure):
+    few, many = (measure(path, backend, tokens, 64, 1024, torch.float32)[0] for tokens in (32, 320))
+    assert few <= many <= few + 16 * 32  # The last chunk's results may outlive the start of the next.
+
+
+def test_triton_stores_no_logits_without_a_gradient(measure):
+    assert measure("token_stats", "triton", 32, 64, 4096, torch.bfloat16)[0] < 32 * 4096 / 8  # under a bit each
+
+
+@both_backends
+@pytest.mark.parametrize("path", ["sweep", "coupled_sweep", "token_stats"])
+@pytest.mark.parametrize(
+    "shape", [(40, 64, 2000, torch.float32), (20, 64, 2000, torch.bfloat16), (40, 200, 600, torch.bfloat16)], ids=str
+)
+def test_scratch_bytes_is_a_close_upper_bound(backend, path, shape, measure):
+    measured, estimate = measure(path, backend, *shape)
+    assert measured <= estimate < 1.02 * measured + 256 * 32
+
+
+@pytest.mark.parametrize(("dtype", "backend", "size"), [(torch.bfloat16, "auto", 2), (torch.bfloat16, "torch", 4)])
+@pytest.mark.parametrize("rows", [100, 19_008, 151_936, 262_144, 10**7])
+def test_default_chunks_use_their_byte_bound_without_passing_it(rows, dtype, backend, size):
+    tokens = default_chunk_tokens(rows, CUDA, dtype, backend)
+    assert size * rows * tokens <= GPU_CHUNK_BYTES
+    assert tokens == MAX_CHUNK_TOKENS or size * rows * tokens > GPU_CHUNK_BYTES / 2
