@@ -1,171 +1,231 @@
-"""Times the loss sweep against eager PyTorch and against its GEMMs alone, with peak memory and error.
+"""Times the loss kernels against their bare GEMMs and against their rivals, with memory and error.
 
-python benchmarks/loss_kernels.py --json results.json
+Each part runs in a process of its own, so that a crash or a hang costs only that part's figures.
 """
 
 import argparse
 import json
+import multiprocessing
+import pickle
 import statistics
+import sys
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from functools import partial
+from importlib.metadata import version
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 import torch
-import triton
-from torch import Tensor
+from loss_kernels_methods import MODES, RIVALS, Method, Outputs, Problem, Shape, exact, gemms, make_problem, ours
+from loss_kernels_tuning import Trial, chunk_trials, tile_trials
 
-from hybrid_grpo_kernels.objectives import ClippedLoss
-from hybrid_grpo_kernels.sweep import Head, sweep
-
-# name: (tokens, hidden size, vocabulary rows on this rank)
 SHAPES = {
-    "Qwen2.5-0.5B": (8192, 896, 151_936),
-    "Qwen2.5-1.5B": (8192, 1536, 151_936),
-    "Qwen2.5-7B": (8192, 3584, 152_064),
-    "Qwen2.5-72B, 1 of 4 shards": (8192, 8192, 38_016),
+    "H896": (16_384, 896, 152_064),
+    "H3584": (16_384, 3584, 152_064),
+    "H8192/TP4": (16_384, 8192, 38_016),
+    "H8192/TP8": (16_384, 8192, 19_008),
 }
-TINY_SHAPES = {"tiny": (4, 16, 64)}
-CHECKED_TOKENS = 512  # Float64 logits for all the tokens would be the largest and slowest thing here.
-EPSILON, BETA = 0.2, 0.04
+TINY_SHAPES = {"tiny": (16, 64, 300)}
+# The most time that each of MODES should take, over that of its bare GEMMs.
+TARGETS = {
+    "H896": (1.40, 1.50, 1.40),
+    "H3584": (1.15, 1.18, 1.20),
+    "H8192/TP4": (1.10, 1.10, 1.15),
+    "H8192/TP8": (1.10, 1.10, 1.15),
+}
+UNTUNED = ("H3584", "H8192/TP8")  # Each shape compiles each tiling anew, and the other two are the extremes.
+ESSENTIAL = ("gemms", "ours")  # The run fails with one of these, and with no other part.
+CHECKED_ROWS = 2048  # of each gradient, evenly spaced
+TIMING_SECONDS = 0.25  # long enough for the card's clock to settle under load
 
-type Outputs = dict[str, Tensor]
-
-
-@dataclass(frozen=True)
-class Problem:
-    hidden: Tensor
-    weight: Tensor
-    targets: Tensor
-    advantages: Tensor
-    old_logprobs: Tensor  # the reference model's too
-    weight_grad: Tensor | None
-
-
-def make_problem(shape: tuple[int, int, int], trainable: bool, device: torch.device) -> Problem:
-    tokens, hidden_size, rows = shape
-    torch.manual_seed(0)
-    hidden = torch.randn(tokens, hidden_size, device=device).bfloat16()
-    weight = (torch.randn(rows, hidden_size, device=device) * 4 / hidden_size**0.5).bfloat16()
-    # Sampled targets, as in training. Ratios keep clear of the clip's edges, where rounding would flip a gradient.
-    targets, old = [], []
-    for part in hidden.split(CHECKED_TOKENS):
-        policy = torch.distributions.Categorical(logits=part.float() @ weight.float().T)
-        targets.append(policy.sample())
-        old.append(policy.log_prob(targets[-1]) + 0.5 * torch.randint_like(targets[-1], -1, 2))
-    buffer = torch.zeros_like(weight, dtype=torch.float32) if trainable else None
-    return Problem(hidden, weight, torch.cat(targets), torch.randn(tokens, device=device), torch.cat(old), buffer)
+type Row = dict[str, Any]
+type Shapes = dict[str, Shape]
 
 
-def run_sweep(problem: Problem) -> Outputs:
-    weights = torch.full_like(problem.advantages, 1 / len(problem.targets))
-    old = problem.old_logprobs
-    loss = ClippedLoss(problem.advantages, weights, old, old, EPSILON, EPSILON, BETA)
-    result = sweep(problem.hidden, Head(problem.weight, backend="triton"), problem.targets, loss, problem.weight_grad)
-    outputs = {"logprobs": result.logprobs, "entropy": result.entropy, "hidden_grad": result.hidden_grad}
-    return outputs if problem.weight_grad is None else outputs | {"weight_grad": problem.weight_grad}
-
-
-def run_eager(problem: Problem, dtype: torch.dtype = torch.bfloat16) -> Outputs:
-    """Full logits in `dtype`, a log-softmax in at least fp32, and autograd."""
-    hidden = problem.hidden.detach().to(dtype).requires_grad_()
-    weight = problem.weight.detach().to(dtype).requires_grad_(problem.weight_grad is not None)
-    table = (hidden @ weight.T).log_softmax(1, dtype=torch.promote_types(dtype, torch.float32))
-    logprobs = table.gather(1, problem.targets[:, None])[:, 0]
-    with torch.no_grad():
-        entropy = -table.exp().mul_(table).sum(1)
-    log_ratio = logprobs - problem.old_logprobs
-    ratio, advantages = log_ratio.exp(), problem.advantages
-    gain = torch.minimum(ratio * advantages, ratio.clamp(1 - EPSILON, 1 + EPSILON) * advantages)
-    (BETA * ((-log_ratio).exp() + log_ratio - 1) - gain).mean().backward()
-    outputs = {
-        "logprobs": logprobs.detach(),
-        "entropy": entropy,
-        "hidden_grad": hidden.grad,
-        "weight_grad": weight.grad,
-    }
-    return {name: output for name, output in outputs.items() if output is not None}
-
-
-def run_gemms(problem: Problem) -> Outputs:
-    """The floor: the same products, unchunked and in bf16, with nothing between them."""
-    logits = problem.hidden @ problem.weight.T
-    logits @ problem.weight
-    if problem.weight_grad is not None:
-        logits.T @ problem.hidden
-    return {}
-
-
-METHODS = {"gemms": run_gemms, "eager": run_eager, "sweep": run_sweep}
-
-
-def measure(run: Callable[[], Outputs], device: torch.device, repeats: int) -> dict[str, float | None]:
-    """The median time after a warm-up, and on a GPU the peak memory beyond the inputs and the gradient buffer."""
-    on_gpu, seconds = device.type == "cuda", []
-    synchronize = torch.get_device_module(device).synchronize
-    run()
-    if on_gpu:
-        torch.cuda.reset_peak_memory_stats()
-    for _ in range(repeats):
-        synchronize()
+def measure(run: Callable[[], object], device: torch.device) -> Row:
+    """The median time of calls that follow one another as in training, and one call's memory beyond its results."""
+    if device.type == "cpu":
         start = time.perf_counter()
         run()
-        synchronize()
-        seconds.append(time.perf_counter() - start)
-    peak = (torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()) / 2**20 if on_gpu else None
-    return {"ms": 1000 * statistics.median(seconds), "peak_mib": peak}
+        return {"ms": 1000 * (time.perf_counter() - start)}
+    run()
+    torch.cuda.reset_peak_memory_stats()
+    start = time.perf_counter()
+    results = run()
+    torch.cuda.synchronize()
+    repeats = min(max(int(TIMING_SECONDS / (time.perf_counter() - start)), 3), 100)
+    scratch = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    del results
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
+    for mark in marks:
+        run()
+        mark.record()
+    torch.cuda.synchronize()
+    return {
+        "ms": statistics.median(map(torch.cuda.Event.elapsed_time, marks, marks[1:])),
+        "scratch_mib": scratch / 2**20,
+    }
 
 
-def errors(outputs: Outputs, exact: Outputs) -> dict[str, float]:
+def sampled(outputs: Outputs) -> Outputs:
+    return {
+        name: (output[:: max(len(output) // CHECKED_ROWS, 1)] if output.ndim == 2 else output).double().cpu()
+        for name, output in outputs.items()
+    }
+
+
+def errors(outputs: Outputs, expected: Outputs) -> dict[str, float]:
     """Gradients by relative norm, the rest by the largest difference."""
     found = {}
-    for name, output in outputs.items():
-        difference = output - exact[name]
-        error = difference.norm() / exact[name].norm() if name.endswith("grad") else difference.abs().max()
+    for name, output in sampled(outputs).items():
+        difference = output - expected[name]
+        error = difference.norm() / expected[name].norm() if name.endswith("grad") else difference.abs().max()
         found[name] = error.item()
     return found
 
 
-def compare(shape: tuple[int, int, int], trainable: bool, device: torch.device, repeats: int) -> dict[str, Any]:
-    sample = make_problem((min(shape[0], CHECKED_TOKENS), *shape[1:]), trainable, device)
-    exact = run_eager(sample, torch.float64)
-    found = {name: errors(method(sample), exact) for name, method in METHODS.items()}
-    del sample, exact
-    problem = make_problem(shape, trainable, device)
-    return {
-        name: measure(partial(method, problem), device, repeats) | {"errors": found[name]}
-        for name, method in METHODS.items()
-    }
+def attempt(labels: Row, figures: Callable[[], Row]) -> Row:
+    try:
+        return labels | figures()
+    except Exception as error:
+        return labels | {"failure": f"{type(error).__name__}: {error}"[:1000]}
 
 
-def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description="Time the loss sweep against eager PyTorch and bare GEMMs.")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
-    parser.add_argument("--tiny", action="store_true", help="try the script on a CPU; its times mean nothing")
-    args = parser.parse_args(argv)
-    if not args.tiny and not torch.cuda.is_available():
-        parser.error("no CUDA device was found; pass --tiny to try the script on a CPU")
-    device, shapes, repeats = (torch.device("cpu"), TINY_SHAPES, 1) if args.tiny else (torch.device("cuda"), SHAPES, 7)
-
-    results = []
+def exact_rows(shapes: Shapes, device: torch.device) -> Iterator[Row]:
     for name, shape in shapes.items():
-        for head in ("trainable", "frozen"):
-            methods = compare(shape, head == "trainable", device, repeats)
-            results.append({"name": name, "tokens_hidden_rows": shape, "head": head, "methods": methods})
-            print(f"{name}, {head} head")
-            for method, row in methods.items():
-                memory = "" if row["peak_mib"] is None else f"{row['peak_mib']:7.0f} MiB"
-                accuracy = "  ".join(f"{output} {error:.1e}" for output, error in row["errors"].items())
-                print(f"  {method}{row['ms']:9.2f} ms{memory}  {accuracy}", flush=True)
+        yield {"shape": name, "outputs": sampled(exact(make_problem(shape, device)))}
 
-    if args.json:
-        card = "cpu" if args.tiny else torch.cuda.get_device_name()
-        report = {"device": card, "torch": torch.__version__, "triton": triton.__version__, "results": results}
-        args.json.parent.mkdir(parents=True, exist_ok=True)
-        args.json.write_text(json.dumps(report, indent=2) + "\n")
+
+def method_rows(method: Method, expected: dict[str, Outputs], shapes: Shapes, device: torch.device) -> Iterator[Row]:
+    def figures(name: str, problem: Problem, mode: str) -> Row:
+        problem.weight_grad.zero_()
+        found = errors(method.run(problem, mode), expected[name])
+        return measure(partial(method.run, problem, mode), device) | {"errors": found}
+
+    if method.needs_gpu and device.type == "cpu":
+        raise RuntimeError("it runs only on a GPU")
+    wheel = {"wheel": f"{method.wheel} {version(method.wheel)}"} if method.wheel else {}
+    for name, shape in shapes.items():
+        problem = make_problem(shape, device)
+        for mode in method.modes:
+            yield attempt({"shape": name, "mode": mode} | wheel, partial(figures, name, problem, mode))
+
+
+def trial_rows(trials: Callable[[Problem], Iterator[Trial]], shapes: Shapes, device: torch.device) -> Iterator[Row]:
+    for name, shape in shapes.items():
+        for labels, run in trials(make_problem(shape, device)):
+            yield attempt({"shape": name} | labels, partial(measure, run, device))
+
+
+def isolated(rows: Callable[[], Iterator[Row]], patience: float) -> Iterator[Row]:
+    """The rows, made in a forked process. This one never starts CUDA, which would not survive the fork."""
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+    process = context.Process(target=_send, args=(rows, sender))
+    process.start()
+    sender.close()
+    try:
+        while receiver.poll(patience):
+            yield pickle.loads(receiver.recv_bytes())
+        yield {"failure": f"no figure for {patience:g} seconds"}
+    except EOFError:
+        process.join()
+        if process.exitcode:
+            yield {"failure": f"its process ended with status {process.exitcode}"}
+    finally:
+        process.kill()
+        process.join()
+
+
+def _send(rows: Callable[[], Iterator[Row]], sender: Connection) -> None:
+    # Plain pickles, since `send` would share tensors through a process that is about to end.
+    try:
+        for row in rows():
+            sender.send_bytes(pickle.dumps(row))
+    except Exception as error:
+        sender.send_bytes(pickle.dumps({"failure": f"{type(error).__name__}: {error}"[:1000]}))
+
+
+class Report:
+    """Prints each row and rewrites the file at once, so that a run which is cut short keeps its figures."""
+
+    def __init__(self, path: Path | None, device: str) -> None:
+        self.rows: list[Row] = []
+        self._path = path
+        self._header = {"device": device, "torch": torch.__version__, "triton": version("triton")}
+        self._floors: dict[tuple[str, str | None], float] = {}
+
+    def add(self, part: str, row: Row) -> None:
+        row = {"part": part} | row
+        if "ms" in row:
+            key = row["shape"], row.get("mode")
+            if part == "gemms" or row.get("tiling") == "cuBLAS":
+                self._floors[key] = row["ms"]
+            if key in self._floors:
+                row["over_gemms"] = row["ms"] / self._floors[key]
+            if part == "ours" and row["shape"] in TARGETS:
+                row["target"] = TARGETS[row["shape"]][MODES.index(row["mode"])]
+        self.rows.append(row)
+        print(_line(row), flush=True)
+        if self._path:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            draft = self._path.with_name(self._path.name + ".part")
+            draft.write_text(json.dumps(self._header | {"results": self.rows}, indent=2) + "\n")
+            draft.replace(self._path)
+
+
+def _line(row: Row) -> str:
+    formats = {
+        "part": "{:14}",
+        "shape": "{:9}",
+        "mode": "{:11}",
+        "ms": "{:8.2f} ms",
+        "over_gemms": "{:5.2f}x",
+        "scratch_mib": "{:6.0f} MiB",
+        "target": "target {:.2f}x",
+        "chunk_tokens": "chunks of {}",
+        "tiling": "{}",
+        "store": "store={}",
+        "failure": "FAILED: {}",
+    }
+    cells = [form.format(row[name]) for name, form in formats.items() if name in row]
+    return "  ".join(cells + [f"{name} {error:.1e}" for name, error in row.get("errors", {}).items()])
+
+
+def card_rows() -> Iterator[Row]:
+    yield {"name": torch.cuda.get_device_name() if torch.cuda.is_available() else None}
+
+
+def main(argv: list[str] | None = None) -> int:
+    optional = ["tiles", "chunks", *RIVALS]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here, as they come")
+    parser.add_argument("--tiny", action="store_true", help="try the script on a CPU; its times mean nothing")
+    parser.add_argument("--parts", nargs="*", choices=optional, default=optional, help="besides the GEMMs and ours")
+    parser.add_argument("--patience", type=float, default=90, metavar="SECONDS", help="the wait for any one figure")
+    args = parser.parse_args(argv)
+    (card,) = [{"name": "cpu"}] if args.tiny else isolated(card_rows, args.patience)
+    if not card.get("name"):
+        parser.error(f"{card.get('failure', 'no CUDA device was found')}; pass --tiny to try the script on a CPU")
+    device, shapes = (torch.device("cpu"), TINY_SHAPES) if args.tiny else (torch.device("cuda"), SHAPES)
+
+    report, expected = Report(args.json, card["name"]), {}
+    for row in isolated(partial(exact_rows, shapes, device), args.patience):
+        if "failure" in row:
+            report.add("float64", row)
+            return 1
+        expected[row["shape"]] = row["outputs"]
+    methods = {"gemms": Method(gemms), "ours": Method(ours)} | RIVALS
+    parts = {name: partial(method_rows, method, expected, shapes) for name, method in methods.items()}
+    parts["tiles"] = partial(trial_rows, tile_trials, {name: shapes[name] for name in shapes if name not in UNTUNED})
+    parts["chunks"] = partial(trial_rows, chunk_trials, shapes)
+    for part in (*ESSENTIAL, *args.parts):
+        for row in isolated(partial(parts[part], device), args.patience):
+            report.add(part, row)
+    return int(any("failure" in row and row["part"] in ESSENTIAL for row in report.rows))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
