@@ -8,7 +8,8 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from hybrid_grpo.algorithm.batching import prompts_per_step, total_steps
+from hybrid_grpo.algorithm.batching import total_steps
+from hybrid_grpo.algorithm.choices import choose_algorithm
 from hybrid_grpo.config.algorithm import SamplingSettings
 from hybrid_grpo.config.evaluation import EvaluationSettings
 from hybrid_grpo.config.rewards import RewardSettings
@@ -190,16 +191,17 @@ def _with_defaults(
 ) -> tuple[Settings, list[str]]:
     """All that can be chosen without the data, and the notices so far."""
     rewards = asked.rewards
+    algorithm, algorithm_notices = choose_algorithm(asked, cluster.ranks)
     settings = asked.changed(
+        **algorithm,
         **rewards.chosen(asked.sampling.max_completion_length),
         reward_weights=rewards.reward_weights or [1.0] * len(rewards.names),
         use_vllm=asked.compatibility.use_vllm(asked.sampler.use_vllm),
-        global_batch_size=prompts_per_step(asked.batch, cluster.ranks) * asked.batch.num_generations,
     )
     choices = with_defaults(settings, source.architecture.dims, cluster)
     settings, evaluation_notices = choose_evaluation(choices.settings, has_rows=given.validation is not None)
     unbuilt = [f"This version can't train with {flag}: a real run refuses it." for flag in unbuilt_flags(asked)]
-    return settings, [*unbuilt, *choices.notices, *evaluation_notices, *asked.compatibility.notices]
+    return settings, [*unbuilt, *algorithm_notices, *choices.notices, *evaluation_notices, *asked.compatibility.notices]
 
 
 def _validation(

@@ -4,7 +4,7 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 from tests.support.command import REWARDS, read_lines, train
 from tests.support.replay import assert_replays, backpropagate, load, update_errors
@@ -82,8 +82,10 @@ def test_the_run_folder_holds_what_the_docs_promise(model, tmp_path):
     log, rows = read_lines(run / "logging.jsonl"), read_lines(run / "completions.jsonl")
     assert [line["step"] for line in log] == [1, 3, 5]
     assert set(log[1]) == {
-        *("step", "loss", "grad_norm", "learning_rate", "kl", "entropy", "clip_ratio/region_mean"),
-        *("reward", "reward_std", "frac_reward_zero_std", "rewards/checksum/mean"),
+        *("step", "loss", "grad_norm", "learning_rate", "kl", "entropy", "epoch"),
+        *("clip_ratio/low_mean", "clip_ratio/high_mean", "clip_ratio/region_mean"),
+        *("reward", "reward_std", "frac_reward_zero_std", "rewards/checksum/mean", "rewards/checksum/std"),
+        *("rewards/checksum/errors", "completions/min_length", "completions/max_length"),
         *("completions/mean_length", "completions/clipped_ratio", "rollout/logprob_gap", "sync/bytes", "train/tokens"),
         *("time/step", "time/sync", "time/sample", "time/reward", "time/train", "memory/peak_gib"),
     }
@@ -127,10 +129,11 @@ def test_bf16_gradients_are_near_those_of_float32_transformers(bf16_model, tmp_p
     assert max(update_errors(start, expected, load(run / "checkpoint-1")).values()) < 0.1
 
 
-def test_a_float32_run_from_a_bf16_model_loads_as_float32(bf16_model, tmp_path):
+def test_a_float32_run_from_a_bf16_model_saves_float32(bf16_model, tmp_path):
     run = train(bf16_model, tmp_path, max_steps=1)
     assert_replays(run)
-    assert AutoModelForCausalLM.from_pretrained(run / "checkpoint-1").dtype == torch.float32
+    assert (run / "checkpoint-1/config.json").read_bytes() == (bf16_model / "config.json").read_bytes()
+    assert {tensor.dtype for tensor in load_file(run / "checkpoint-1/model.safetensors").values()} == {torch.float32}
 
 
 def test_a_tied_checkpoint_that_also_ships_its_head_trains_with_vllm(bf16_model, tmp_path):

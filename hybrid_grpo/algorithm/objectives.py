@@ -1,4 +1,4 @@
-"""Loss types: a function of one token's log-probability, and a weight for each completion's tokens.
+"""Loss types: a function of one token's ratio, and a weight for each completion's tokens.
 
 A step's loss is the weighted sum over all its tokens. The weights hold the whole normaliser, so the sum can be cut
 into micro-batches and ranks in any way.
@@ -6,66 +6,127 @@ into micro-batches and ranks in any way.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from math import inf
 
 import torch
 from torch import Tensor
 
+from hybrid_grpo.algorithm.ratios import MAX_LOG_RATIO, TokenTerms, policy_ratios, rollout_weights
 from hybrid_grpo.config.algorithm import LossSettings
+from hybrid_grpo.runtime.records import Sample
 
-MAX_LOG_RATIO = 20.0
 MAX_KL = 10.0
+DEFAULT_CAP = 5.0
+
+
+def clip_range(settings: LossSettings) -> tuple[float, float]:
+    return 1 - settings.epsilon, 1 + (settings.epsilon if settings.epsilon_high is None else settings.epsilon_high)
+
+
+def cap_range(settings: LossSettings) -> tuple[float, float]:
+    """A cap under 1 would act on every on-policy token, so a small --epsilon_high is meant as it is for a clip."""
+    high = DEFAULT_CAP if settings.epsilon_high is None else settings.epsilon_high
+    return 0.0, high if high >= 1 else 1 + high
+
+
+def clipped_surrogate(logprobs: Tensor, ratios: Tensor, advantages: Tensor, settings: LossSettings) -> Tensor:
+    free = (ratios.clamp(max=settings.delta) if settings.delta else ratios) * advantages
+    clipped = ratios.detach().clamp(*clip_range(settings)) * advantages
+    return -torch.where(clipped < free, clipped, free)
+
+
+def capped_reinforce(logprobs: Tensor, ratios: Tensor, advantages: Tensor, settings: LossSettings) -> Tensor:
+    return -ratios.detach().clamp(*cap_range(settings)) * advantages * logprobs
+
+
+def soft_gate(logprobs: Tensor, ratios: Tensor, advantages: Tensor, settings: LossSettings) -> Tensor:
+    tau = torch.full_like(ratios, settings.tau_neg).masked_fill(advantages > 0, settings.tau_pos)
+    return -advantages * 4 / tau * torch.sigmoid(tau * (ratios - 1))
 
 
 @dataclass(frozen=True)
-class TokenTerms:
-    """What the loss knows of each token besides its log-probability. All are [tokens], float32."""
-
-    advantages: Tensor
-    weights: Tensor  # 0 masks the token
-    old_logprobs: Tensor | None  # None on-policy, where they are the current ones
-    ref_logprobs: Tensor | None  # None where beta is 0
-
-    def __getitem__(self, rows: slice) -> "TokenTerms":
-        old, ref = (None if values is None else values[rows] for values in (self.old_logprobs, self.ref_logprobs))
-        return TokenTerms(self.advantages[rows], self.weights[rows], old, ref)
+class PolicyTerm:
+    losses: Callable[[Tensor, Tensor, Tensor, LossSettings], Tensor]
+    bounds: Callable[[LossSettings], tuple[float, float]]  # a ratio beyond them is logged as clipped
+    flags: tuple[str, ...]  # the settings that it reads, of those that some terms ignore
+    default_epsilon_high: float | None = None  # where it isn't --epsilon
 
 
-def ratios(logprobs: Tensor, terms: TokenTerms) -> Tensor:
-    old = logprobs.detach() if terms.old_logprobs is None else terms.old_logprobs
-    # Masked before exp: an overflow times a zero weight would be NaN.
-    return torch.where(terms.weights != 0, logprobs - old, 0.0).exp()
-
-
-def kl_estimate(logprobs: Tensor, ref_logprobs: Tensor) -> Tensor:
-    log_ratio = (ref_logprobs - logprobs).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
-    return (log_ratio.exp() - log_ratio - 1).clamp(max=MAX_KL)
-
-
-def is_clipped(logprobs: Tensor, terms: TokenTerms, settings: LossSettings) -> Tensor:
-    return (ratios(logprobs, terms) - 1) * terms.advantages.sign() > settings.epsilon
-
-
-def clipped_surrogate(logprobs: Tensor, terms: TokenTerms, settings: LossSettings) -> Tensor:
-    ratio = ratios(logprobs, terms)
-    bounded = ratio.detach().clamp(1 - settings.epsilon, 1 + settings.epsilon)
-    return -terms.advantages * torch.where(is_clipped(logprobs, terms, settings), bounded, ratio)
+CLIPPED = PolicyTerm(clipped_surrogate, clip_range, ("epsilon", "epsilon_high", "delta"))
+CAPPED = PolicyTerm(capped_reinforce, cap_range, ("epsilon_high",), DEFAULT_CAP)
+GATED = PolicyTerm(soft_gate, lambda _: (0.0, inf), ("tau_pos", "tau_neg"))
 
 
 def mean_per_completion(lengths: Sequence[int], max_length: int) -> list[float]:
     return [1 / (max(length, 1) * len(lengths)) for length in lengths]
 
 
+def mean_per_token(lengths: Sequence[int], max_length: int) -> list[float]:
+    return [1 / max(sum(lengths), 1)] * len(lengths)
+
+
+def mean_per_slot(lengths: Sequence[int], max_length: int) -> list[float]:
+    return [1 / (max_length * len(lengths))] * len(lengths)
+
+
 @dataclass(frozen=True)
 class LossType:
-    policy_term: Callable[[Tensor, TokenTerms, LossSettings], Tensor]
-    weights: Callable[[Sequence[int], int], list[float]]  # from all the step's completion lengths, and their limit
+    policy_term: PolicyTerm
+    weights: Callable[[Sequence[int], int], list[float]]  # from all the step's unmasked lengths, and their limit
 
 
-LOSS_TYPES = {"grpo": LossType(clipped_surrogate, mean_per_completion)}
+LOSS_TYPES = {
+    "grpo": LossType(CLIPPED, mean_per_completion),
+    "bnpo": LossType(CLIPPED, mean_per_token),
+    "dapo": LossType(CLIPPED, mean_per_token),
+    "dr_grpo": LossType(CLIPPED, mean_per_slot),
+    "cispo": LossType(CAPPED, mean_per_token),
+    "sapo": LossType(GATED, mean_per_completion),
+}
+
+
+def completion_weights(batch: Sequence[Sample], max_length: int, settings: LossSettings) -> list[float]:
+    return LOSS_TYPES[settings.loss_type].weights([sum(sample.loss_mask) for sample in batch], max_length)
+
+
+def kl_estimate(logprobs: Tensor, terms: TokenTerms, settings: LossSettings) -> Tensor:
+    assert terms.ref_logprobs is not None
+    drift = terms.ref_logprobs - logprobs
+    if settings.use_bias_correction_kl:
+        return (drift.exp() - drift - 1) * (logprobs - terms.old(logprobs)).exp()
+    drift = drift.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
+    return (drift.exp() - drift - 1).clamp(max=MAX_KL)
 
 
 def token_losses(logprobs: Tensor, terms: TokenTerms, settings: LossSettings) -> Tensor:
-    losses = LOSS_TYPES[settings.loss_type].policy_term(logprobs, terms, settings)
+    ratios = policy_ratios(logprobs, terms, settings)
+    losses = LOSS_TYPES[settings.loss_type].policy_term.losses(logprobs, ratios, terms.advantages, settings)
+    if settings.rollout_importance_sampling_mode:
+        losses = losses * rollout_weights(logprobs, terms, settings)
     if terms.ref_logprobs is not None:
-        losses = losses + settings.beta * kl_estimate(logprobs, terms.ref_logprobs)
+        losses = losses + settings.beta * kl_estimate(logprobs, terms, settings)
     return losses * terms.weights
+
+
+def token_metrics(logprobs: Tensor, terms: TokenTerms, settings: LossSettings) -> dict[str, Tensor]:
+    """By name, the values whose mean over a step's tokens is logged."""
+    ratios = policy_ratios(logprobs, terms, settings)
+    low, high = LOSS_TYPES[settings.loss_type].policy_term.bounds(settings)
+    under, over = (ratios < low) & (terms.advantages < 0), (ratios > high) & (terms.advantages > 0)
+    metrics = {
+        "clip_ratio/low_mean": under,
+        "clip_ratio/high_mean": over,
+        "clip_ratio/region_mean": under | over,
+        "rollout/logprob_gap": (terms.old(logprobs) - terms.rollout_logprobs).abs(),
+    }
+    if settings.rollout_importance_sampling_mode:
+        metrics["rollout_correction/is_weight_mean"] = rollout_weights(logprobs, terms, settings)
+    if terms.ref_logprobs is not None:
+        metrics["kl"] = kl_estimate(logprobs, terms, settings)
+    return metrics
+
+
+def supervised_losses(logprobs: Tensor, settings: LossSettings) -> Tensor:
+    """CHORD's cross-entropy. Its phi function plays down the tokens that are nearly certain or nearly impossible."""
+    probabilities = logprobs.detach().exp()
+    return -logprobs * (probabilities * (1 - probabilities) if settings.chord_enable_phi_function else 1.0)

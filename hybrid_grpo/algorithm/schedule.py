@@ -1,16 +1,28 @@
-"""The learning rate of each step."""
+"""What changes from step to step: the learning rate, and the share of CHORD's supervised term."""
 
-from math import ceil
+from math import ceil, cos, pi
 
 import torch
 from transformers import get_scheduler
 
-from hybrid_grpo.config.algorithm import OptimizerSettings
+from hybrid_grpo.config.algorithm import LossSettings, OptimizerSettings
 
 
 def learning_rates(settings: OptimizerSettings, steps: int) -> list[float]:
     """transformers' own schedules, read off an optimizer that has nothing to train."""
     assert settings.learning_rate is not None
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=settings.learning_rate)
-    scheduler = get_scheduler(settings.lr_scheduler_type, optimizer, ceil(steps * settings.warmup_ratio), steps)
+    warmup = settings.warmup_steps or ceil(steps * settings.warmup_ratio)
+    scheduler = get_scheduler(settings.lr_scheduler_type, optimizer, warmup, steps)
     return [settings.learning_rate * scheduler.lr_lambdas[0](done) for done in range(steps)]
+
+
+def chord_mu(settings: LossSettings, done: int) -> float:
+    """The supervised term's share of the loss after `done` optimizer steps."""
+    peak, valley = settings.chord_mu_peak, settings.chord_mu_valley
+    warmup, decay = settings.chord_mu_warmup_steps, settings.chord_mu_decay_steps
+    if done < warmup:
+        return peak * done / warmup
+    if done >= warmup + decay:
+        return valley
+    return valley + (peak - valley) * (1 + cos(pi * (done - warmup) / decay)) / 2

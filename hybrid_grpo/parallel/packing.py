@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import compress, groupby
 
 import torch
 from torch import Tensor
 
-from hybrid_grpo.runtime.records import Sample
+from hybrid_grpo.runtime.records import Demonstration, Sample
+
+type Example = Sample | Demonstration
 
 
 @dataclass(frozen=True)
@@ -23,12 +25,20 @@ class PackedRow:
     segments: tuple[Segment, ...]
     tokens: Tensor  # [row]
     positions: Tensor  # [row], within each token's own sequence
-    predictors: Tensor  # [completion tokens], the index of the hidden state that predicts each
-    targets: Tensor  # [completion tokens]
+    predictors: Tensor  # [unmasked completion tokens], the index of the hidden state that predicts each
+    targets: Tensor  # [unmasked completion tokens]
 
 
-def pack(samples: Sequence[Sample], multiple: int, device: torch.device) -> PackedRow:
-    """Each group's prompt once, then its completions. The row is never empty, and its length divides by `multiple`."""
+def inputs(example: Example) -> tuple[int, ...]:
+    """The tokens after the prompt that a row needs: those before the last that has a loss, which is a target only."""
+    return example.ids[: len(example.ids) - 1 - example.loss_mask[::-1].index(True)]
+
+
+def pack(examples: Sequence[Example], multiple: int, device: torch.device) -> PackedRow:
+    """Each prompt once, then its completions, which must each have an unmasked token.
+
+    The row is never empty, and its length divides by `multiple`.
+    """
     segments: list[Segment] = []
     tokens: list[int] = []
     positions: list[int] = []
@@ -42,13 +52,12 @@ def pack(samples: Sequence[Sample], multiple: int, device: torch.device) -> Pack
             positions.extend(range(first_position, first_position + len(ids)))
         return range(len(tokens) - len(ids), len(tokens))
 
-    for (_, prompt_ids), members in groupby(samples, key=lambda sample: (sample.group, sample.prompt.ids)):
+    for prompt_ids, members in groupby(examples, key=lambda example: example.prompt_ids):
         parent = len(segments)
         prompt_end = append(prompt_ids)[-1]
-        for sample in members:
-            # The last token predicts nothing, so it is a target only.
-            predictors += [prompt_end, *append(sample.completion.ids[:-1], parent)]
+        for example in members:
+            predictors += compress([prompt_end, *append(inputs(example), parent)], example.loss_mask)
     append([0] * (-len(tokens) % multiple if tokens else multiple))
-    targets = [token for sample in samples for token in sample.completion.ids]
+    targets = [token for example in examples for token in compress(example.ids, example.loss_mask)]
     columns = (tokens, positions, predictors, targets)
     return PackedRow(tuple(segments), *(torch.tensor(values, dtype=torch.int64, device=device) for values in columns))

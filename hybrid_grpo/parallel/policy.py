@@ -1,37 +1,54 @@
 """The model under training: a batch goes in, and the weights take one optimizer step."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from itertools import batched
+from dataclasses import dataclass, replace
+from itertools import chain
 
 import torch
 from torch import Tensor
 
-from hybrid_grpo.algorithm.batching import share
-from hybrid_grpo.algorithm.objectives import LOSS_TYPES, TokenTerms, is_clipped, kl_estimate
+from hybrid_grpo.algorithm.objectives import completion_weights, token_metrics
+from hybrid_grpo.algorithm.ratios import TokenTerms
+from hybrid_grpo.algorithm.schedule import chord_mu
 from hybrid_grpo.config.algorithm import LossSettings
+from hybrid_grpo.parallel.division import divide
 from hybrid_grpo.parallel.grid import Grid
-from hybrid_grpo.parallel.head import FusedHead, HeadOutput
+from hybrid_grpo.parallel.head import FusedHead
 from hybrid_grpo.parallel.model import PackedGPT
 from hybrid_grpo.parallel.optimizer import Optimizer
-from hybrid_grpo.parallel.packing import PackedRow, pack
+from hybrid_grpo.parallel.packing import Example, PackedRow, pack
 from hybrid_grpo.parallel.passes import run_pass
-from hybrid_grpo.runtime.records import Metrics, Sample
+from hybrid_grpo.runtime.records import Demonstration, Metrics, Sample
 
-SUMMED_METRICS = ("loss", "train/tokens")  # the others are means over completion tokens
+type Logprobs = list[tuple[float, ...]]  # for each sample, one per token that has a loss
+
+
+@dataclass(frozen=True)
+class Update:
+    metrics: Metrics
+    samples: Sequence[Sample]  # with the log-probabilities that later steps on them need
 
 
 @dataclass(frozen=True)
 class MicroBatch:
+    indices: Sequence[int]  # of its examples among the step's
     row: PackedRow
-    advantages: Tensor  # these three are [completion tokens]
-    weights: Tensor
-    rollout_logprobs: Tensor
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Of one micro-batch. It stays on the device until the pass is over."""
+
+    shares: dict[str, Tensor]  # a metric is the sum of all micro-batches' shares
+    logprobs: Tensor
 
 
 @dataclass
 class Policy:
+    """Every rank makes the same calls with the step's whole batch, and gets the same results."""
+
     grid: Grid
     model: PackedGPT
     # Lends the reference for a pass: with LoRA, `model` with its adapters off. Use it before zero_grad().
@@ -39,77 +56,106 @@ class Policy:
     head: FusedHead
     optimizer: Optimizer
     settings: LossSettings
-    micro_batch_size: int  # completions
+    micro_batch_tokens: int | None
     max_completion_length: int
     version: int = 0  # optimizer steps taken
 
-    def update(self, batch: Sequence[Sample], learning_rate: float) -> Metrics:
-        """Every rank passes the step's whole batch, and gets the same metrics."""
-        micro_batches = self._micro_batches(batch)
-        references = self._reference_logprobs([micro.row for micro in micro_batches])
+    def with_old_logprobs(self, samples: Sequence[Sample]) -> Sequence[Sample]:
+        """Call while the weights are still those that sampled."""
+        return _with_old(samples, self._logprobs(self.model, samples))
 
-        def finish(index: int, hidden: Tensor, weight: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-            micro = micro_batches[index]
-            # The batch was sampled from these very weights, so the old policy needs no pass.
-            terms = TokenTerms(micro.advantages, micro.weights, None, references[index] if references else None)
-            output = self.head.loss(hidden, weight, micro.row, terms)
-            return output.loss, self._sums(micro, terms, output)
+    def with_ref_logprobs(self, samples: Sequence[Sample]) -> Sequence[Sample]:
+        if self.reference is None or all(sample.ref_logprobs is not None for sample in samples):
+            return samples
+        with self.reference() as reference:
+            logprobs = self._logprobs(reference, samples)
+        return [replace(sample, ref_logprobs=values) for sample, values in zip(samples, logprobs, strict=True)]
 
-        self.optimizer.zero_grad()
-        rows = [micro.row for micro in micro_batches]
-        sums = run_pass(self.optimizer.ddp, rows, finish, backward=True, step=self.version)
+    def update(
+        self, samples: Sequence[Sample], learning_rate: float, demonstrations: Sequence[Demonstration] = ()
+    ) -> Update:
+        samples = self.with_ref_logprobs(samples)
+        micro_batches = self._micro_batches(samples)
+        outcomes = self._backpropagate(samples, micro_batches, demonstrations)
         grad_norm = self.optimizer.step(learning_rate)
         self.version += 1
-        return {**self._metrics(sums, batch), "grad_norm": grad_norm, "learning_rate": learning_rate}
+        if samples[0].old_logprobs is None and len(samples[0].steps) > 1:
+            # This pass was on-policy, so it has measured the old policy for the steps to come.
+            samples = _with_old(samples, self._by_sample(samples, micro_batches, [each.logprobs for each in outcomes]))
+        return Update(self._metrics(outcomes) | {"grad_norm": grad_norm, "learning_rate": learning_rate}, samples)
 
-    def _micro_batches(self, batch: Sequence[Sample]) -> list[MicroBatch]:
-        """This replica's share. With none it still runs one empty row, to take part in the collectives."""
-        lengths = [len(sample.completion.ids) for sample in batch]
-        weights = LOSS_TYPES[self.settings.loss_type].weights(lengths, self.max_completion_length)
-        mine = share(range(len(batch)), self.grid.groups.dp.rank(), self.grid.groups.dp.size())
-        return [
-            self._micro_batch([batch[i] for i in indices], [weights[i] for i in indices])
-            for indices in list(batched(mine, self.micro_batch_size)) or [()]
-        ]
+    def _backpropagate(
+        self, samples: Sequence[Sample], micro_batches: Sequence[MicroBatch], demonstrations: Sequence[Demonstration]
+    ) -> list[Outcome]:
+        """The demonstrations' rows follow the samples' in the same pass."""
+        mu = chord_mu(self.settings, self.version) if demonstrations else 0.0
+        weights = [(1 - mu) * each for each in completion_weights(samples, self.max_completion_length, self.settings)]
+        device, with_kl = self.grid.world.device, self.reference is not None and not self.settings.kl_in_reward
+        terms = [TokenTerms.of(samples, weights, micro.indices, with_kl, device) for micro in micro_batches]
+        rows = [micro.row for micro in micro_batches]
+        rows += [micro.row for micro in self._micro_batches(demonstrations) if micro.indices]
+        tokens, supervised_tokens = _unmasked(samples), _unmasked(demonstrations)
 
-    def _micro_batch(self, samples: Sequence[Sample], weights: Sequence[float]) -> MicroBatch:
-        device = self.grid.world.device
-        row = pack(samples, self.grid.groups.tp.size() if self.grid.sequence_parallel else 1, device)
-        per_token = [
-            (sample.advantage, weight, logprob)
-            for sample, weight in zip(samples, weights, strict=True)
-            for logprob in sample.completion.logprobs
-        ]
-        return MicroBatch(row, *torch.tensor(per_token, dtype=torch.float32, device=device).view(-1, 3).T.contiguous())
+        def finish(index: int, hidden: Tensor, weight: Tensor) -> tuple[Tensor, Outcome]:
+            if index < len(terms):
+                output = self.head.loss(hidden, weight, rows[index], terms[index])
+                by_token = {"entropy": output.entropy, **token_metrics(output.logprobs, terms[index], self.settings)}
+                shares = {name: values.sum() / tokens for name, values in by_token.items()}
+            else:
+                output = self.head.supervised_loss(hidden, weight, rows[index], mu / supervised_tokens)
+                shares = {"chord/sft_loss": -output.logprobs.sum() / supervised_tokens}
+            shares |= {"loss": output.loss.detach(), "train/tokens": torch.tensor(len(rows[index].tokens))}
+            return output.loss, Outcome(shares, output.logprobs)
 
-    def _reference_logprobs(self, rows: Sequence[PackedRow]) -> list[Tensor]:
+        self.optimizer.zero_grad()
+        return run_pass(self.optimizer.ddp, rows, finish, backward=True, step=self.version)
+
+    def _logprobs(self, model: PackedGPT, samples: Sequence[Sample]) -> Logprobs:
+        micro_batches = self._micro_batches(samples)
+        rows = [micro.row for micro in micro_batches]
+
         def finish(index: int, hidden: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
             logprobs = self.head.logprobs(hidden, weight, rows[index])
             return logprobs.sum(), logprobs
 
-        if self.reference is None:
-            return []
-        with self.reference() as reference:
-            return run_pass(reference, rows, finish, backward=False)
+        return self._by_sample(samples, micro_batches, run_pass(model, rows, finish, backward=False))
 
-    def _sums(self, micro: MicroBatch, terms: TokenTerms, output: HeadOutput) -> dict[str, Tensor]:
-        sums = {
-            "loss": output.loss.detach(),
-            "train/tokens": torch.tensor(len(micro.row.tokens)),
-            "entropy": output.entropy.sum(),
-            "clip_ratio/region_mean": is_clipped(output.logprobs, terms, self.settings).sum(),
-            "rollout/logprob_gap": (output.logprobs - micro.rollout_logprobs).abs().sum(),
-        }
-        if terms.ref_logprobs is not None:
-            sums["kl"] = kl_estimate(output.logprobs, terms.ref_logprobs).sum()
-        return sums
+    def _micro_batches(self, examples: Sequence[Example]) -> list[MicroBatch]:
+        """This replica's share. With none it still gets one empty row, to take part in the collectives."""
+        dp, multiple = self.grid.groups.dp, self.grid.groups.tp.size() if self.grid.sequence_parallel else 1
+        limit = self.micro_batch_tokens and max(self.micro_batch_tokens // multiple, 1) * multiple  # room to pad
+        return [
+            MicroBatch(indices, pack([examples[i] for i in indices], multiple, self.grid.world.device))
+            for indices in divide(examples, dp.rank(), dp.size(), limit) or [[]]
+        ]
 
-    def _metrics(self, sums: Sequence[dict[str, Tensor]], batch: Sequence[Sample]) -> Metrics:
-        # The last stage's TP ranks all hold the same sums.
-        mine = {name: float(sum(part[name] for part in sums)) for name in sums[0]} if sums else {}
-        replicas = [found for found in self.grid.world.gather(mine if self.grid.groups.tp.rank() == 0 else {}) if found]
-        tokens = sum(len(sample.completion.ids) for sample in batch)
-        return {
-            name: sum(replica[name] for replica in replicas) / (1 if name in SUMMED_METRICS else tokens)
-            for name in replicas[0]
-        }
+    def _by_sample(
+        self, samples: Sequence[Sample], micro_batches: Sequence[MicroBatch], logprobs: Sequence[Tensor]
+    ) -> Logprobs:
+        """Only the last stage has `logprobs`."""
+        mine: dict[int, tuple[float, ...]] = {}
+        for micro, joined in zip(micro_batches, logprobs, strict=False):
+            pieces = joined.cpu().split([sum(samples[i].loss_mask) for i in micro.indices])
+            mine |= {i: tuple(piece.tolist()) for i, piece in zip(micro.indices, pieces, strict=True)}
+        everyone = dict(self._from_replicas(list(mine.items())))
+        return [everyone.get(i, ()) for i in range(len(samples))]
+
+    def _metrics(self, outcomes: Sequence[Outcome]) -> Metrics:
+        mine = [(name, float(share)) for outcome in outcomes for name, share in outcome.shares.items()]
+        totals: Metrics = defaultdict(float)
+        for name, share in self._from_replicas(mine):
+            totals[name] += share
+        return dict(totals)
+
+    def _from_replicas[T](self, results: list[T]) -> list[T]:
+        """The TP ranks of a stage all hold the same results, so one speaks for them."""
+        return list(chain(*self.grid.world.gather(results if self.grid.groups.tp.rank() == 0 else [])))
+
+
+def _with_old(samples: Sequence[Sample], logprobs: Logprobs) -> list[Sample]:
+    return [replace(sample, old_logprobs=values) for sample, values in zip(samples, logprobs, strict=True)]
+
+
+def _unmasked(examples: Sequence[Example]) -> int:
+    """At least 1, to divide by."""
+    return max(sum(sum(example.loss_mask) for example in examples), 1)

@@ -1,31 +1,40 @@
-"""What a step's rewards and completions looked like."""
+"""What some groups' rewards and completions looked like."""
 
 from collections.abc import Iterable, Sequence
-from itertools import groupby
 from statistics import fmean
 
-from hybrid_grpo.algorithm.advantages import reward_spread
-from hybrid_grpo.runtime.records import Metrics, Sample
+from hybrid_grpo.algorithm.advantages import present, reward_spread
+from hybrid_grpo.runtime.records import Metrics, ScoredGroup
 
 
-def batch_metrics(batch: Sequence[Sample]) -> Metrics:
+def group_metrics(groups: Sequence[ScoredGroup]) -> Metrics:
     """A reward that applied to no completion has no mean, and is left out."""
-    groups = groupby(batch, key=lambda sample: sample.group)
-    spreads = [reward_spread(sample.score.total for sample in members) for _, members in groups]
-    means = {
-        "reward": _mean(sample.score.total for sample in batch),
-        "reward_std": fmean(spreads),
-        "frac_reward_zero_std": fmean(spread == 0 for spread in spreads),
-        **{
-            f"rewards/{name}/mean": _mean(sample.score.rewards[name] for sample in batch)
-            for name in batch[0].score.rewards
-        },
-        "completions/mean_length": fmean(len(sample.completion.ids) for sample in batch),
-        "completions/clipped_ratio": fmean(sample.completion.finish_reason == "length" for sample in batch),
+    scores = [score for group in groups for score in group.scores]
+    completions = [completion for group in groups for completion in group.group.completions]
+    spreads = [reward_spread(score.total for score in group.scores) for group in groups]
+    lengths = [len(completion.ids) for completion in completions]
+    metrics = _mean("reward", (score.total for score in scores))
+    metrics |= {"reward_std": fmean(spreads), "frac_reward_zero_std": fmean(spread == 0 for spread in spreads)}
+    for name in scores[0].rewards:
+        if values := present(score.rewards[name] for score in scores):
+            metrics |= {f"rewards/{name}/mean": fmean(values), f"rewards/{name}/std": reward_spread(values)}
+    return metrics | {
+        "completions/mean_length": fmean(lengths),
+        "completions/min_length": min(lengths),
+        "completions/max_length": max(lengths),
+        "completions/clipped_ratio": fmean(completion.finish_reason == "length" for completion in completions),
     }
-    return {name: mean for name, mean in means.items() if mean is not None}
 
 
-def _mean(values: Iterable[float | None]) -> float | None:
-    present = [value for value in values if value is not None]
-    return fmean(present) if present else None
+def dataset_metrics(groups: Sequence[ScoredGroup]) -> Metrics:
+    """The same for each dataset that has a group among them."""
+    return {
+        f"datasets/{dataset}/{name}": value
+        for dataset in sorted({group.group.prompt.dataset for group in groups})
+        for name, value in group_metrics([group for group in groups if group.group.prompt.dataset == dataset]).items()
+    }
+
+
+def _mean(name: str, values: Iterable[float | None]) -> Metrics:
+    scored = present(values)
+    return {name: fmean(scored)} if scored else {}

@@ -12,7 +12,6 @@ import torch
 from tqdm import tqdm
 
 from hybrid_grpo.config.output import OutputSettings
-from hybrid_grpo.reporting.batch_metrics import batch_metrics
 from hybrid_grpo.reporting.eval_metrics import RowResult, by_dataset, dataset_keys, headline, means, overall
 from hybrid_grpo.reporting.run_folder import RunFolder
 from hybrid_grpo.reporting.trackers import Tracker, start_trackers
@@ -55,7 +54,7 @@ class Reporter:
         if not self._world.is_main:
             return
         self._claim_folder()
-        metrics = {**batch_metrics(batch), **metrics, **seconds}
+        metrics = metrics | seconds
         self._unlogged.append(metrics | {"time/step": sum(seconds.values()), "memory/peak_gib": peak / 2**30})
         if self._settings.log_completions:
             self._folder.append_completions(step, batch)

@@ -46,7 +46,8 @@ class RunFolder:
         self._append(LOG, [line])
 
     def append_completions(self, step: int, batch: Sequence[Sample]) -> None:
-        self._append(COMPLETIONS, (_completion_line(step, sample) for sample in batch))
+        """Those that no earlier step has trained on."""
+        self._append(COMPLETIONS, (_completion_line(step, sample) for sample in batch if sample.steps[0] == step))
 
     def append_eval_rows(self, step: int, rows: Sequence[RowResult]) -> None:
         self._append(EVAL_ROWS, ({"step": step, **row.line(with_texts=True)} for row in rows))
@@ -61,6 +62,7 @@ def _completion_line(step: int, sample: Sample) -> dict[str, Any]:
     prompt, completion = sample.prompt, sample.completion
     return {
         "step": step,
+        "steps": sample.steps,
         "dataset": prompt.dataset,
         "row": prompt.row,
         "policy_version": completion.policy_version,
@@ -69,6 +71,7 @@ def _completion_line(step: int, sample: Sample) -> dict[str, Any]:
         "completion": completion.text,
         "prompt_ids": prompt.ids,
         "completion_ids": completion.ids,
+        **({} if all(sample.loss_mask) else {"loss_mask": [int(kept) for kept in sample.loss_mask]}),
         "rollout_logprobs": completion.logprobs,
         "finish_reason": completion.finish_reason,
         "rewards": dict(sample.score.rewards),

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from math import prod
 
-from hybrid_grpo.algorithm.batching import prompts_per_step, requested_batch_size
+from hybrid_grpo.algorithm.choices import describe_algorithm
 from hybrid_grpo.config.algorithm import BatchSettings
 from hybrid_grpo.config.engines import SamplerSettings
 from hybrid_grpo.config.evaluation import EvaluationSettings
@@ -39,7 +39,7 @@ def describe_sampler(settings: SamplerSettings, ranks: int) -> Line:
 def describe_run(asked: BatchSettings, settings: Settings, ranks: int, prompts: int, held: int) -> list[Line]:
     optimizer = settings.optimizer
     return [
-        ("batch", _batch_arithmetic(asked, ranks)),
+        *describe_algorithm(asked, settings, ranks),
         ("steps", f"{settings.batch.max_steps:,} over {prompts:,} prompts"),
         ("rate", f"{optimizer.learning_rate:g}, {optimizer.lr_scheduler_type}"),
         *([("eval", _evaluation(settings, held))] if held else []),
@@ -58,14 +58,3 @@ def _evaluation(settings: Settings, rows: int) -> str:
     start = "at the start, " if settings.eval_schedule.eval_on_start else ""
     when = f"{start}every {settings.eval_schedule.eval_steps} steps and at the end"
     return f"{describe_evaluation(settings.evaluation, rows)}; {when}"
-
-
-def _batch_arithmetic(asked: BatchSettings, processes: int) -> str:
-    requested, prompts = requested_batch_size(asked, processes), prompts_per_step(asked, processes)
-    text = f"{requested} completions a step"
-    if asked.global_batch_size is None:
-        factors = f"{asked.per_device_train_batch_size} per device x {asked.gradient_accumulation_steps} accumulated"
-        text = f"{factors} x {processes} processes = {text}"
-    if requested % asked.num_generations:
-        text += f", rounded up to {prompts * asked.num_generations}"
-    return f"{text}: {prompts} prompts x {asked.num_generations}"

@@ -1,7 +1,7 @@
 """What the parts hand each other during a step, in the order in which it comes to be."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 type FinishReason = Literal["stop", "length"]
@@ -26,6 +26,7 @@ class Completion:
     finish_reason: FinishReason
     text: str  # for rewards and logs; never tokenized again
     policy_version: int  # optimizer steps that the sampler's weights had had
+    loss_mask: tuple[bool, ...] | None = None  # False for a token that the model didn't write; None if it wrote all
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Group:
 class Score:
     rewards: Mapping[str, float | None]  # by the name that the user typed; None where a function didn't apply
     total: float | None  # the weighted sum; None where no function applied
+    extras: Mapping[str, Any] = field(default_factory=dict)  # what rewards logged with log_extra, as JSON values
 
 
 @dataclass(frozen=True)
@@ -58,3 +60,31 @@ class Sample:
     completion: Completion
     score: Score
     advantage: float
+    steps: tuple[int, ...] = ()  # the optimizer steps that train on it
+    filtered: bool = False  # by --overlong_filter: it counts in the batch, but none of its tokens has a loss
+    # One per token that has a loss. The old ones are None while the weights that sampled it are the current ones.
+    old_logprobs: tuple[float, ...] | None = None
+    ref_logprobs: tuple[float, ...] | None = None
+
+    @property
+    def prompt_ids(self) -> tuple[int, ...]:
+        return self.prompt.ids
+
+    @property
+    def ids(self) -> tuple[int, ...]:
+        return self.completion.ids
+
+    @property
+    def loss_mask(self) -> tuple[bool, ...]:
+        if self.filtered:
+            return (False,) * len(self.ids)
+        return self.completion.loss_mask or (True,) * len(self.ids)
+
+
+@dataclass(frozen=True)
+class Demonstration:
+    """An expert's conversation, for CHORD's supervised term."""
+
+    prompt_ids: tuple[int, ...]  # all before the first assistant token; never empty
+    ids: tuple[int, ...]  # the rest
+    loss_mask: tuple[bool, ...]  # one per token of `ids`: True in the assistant's turns, their stop tokens included

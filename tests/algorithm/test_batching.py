@@ -1,6 +1,6 @@
 import pytest
 
-from hybrid_grpo.algorithm.batching import prompts_per_step, share, total_steps
+from hybrid_grpo.algorithm.batching import batches_per_generation, prompts_per_step, share, total_steps
 from hybrid_grpo.config.algorithm import BatchSettings
 
 
@@ -15,6 +15,27 @@ from hybrid_grpo.config.algorithm import BatchSettings
 )
 def test_the_batch_is_rounded_up_to_whole_groups(flags, processes, prompts):
     assert prompts_per_step(BatchSettings(**flags), processes) == prompts
+
+
+@pytest.mark.parametrize(
+    ("flags", "batches"),
+    [
+        ({}, 1),
+        ({"steps_per_generation": 8}, 2),
+        ({"steps_per_generation": 9}, 3),
+        ({"steps_per_generation": 1}, 1),
+        ({"generation_batch_size": 32}, 2),
+        ({"generation_batch_size": 33, "steps_per_generation": 4}, 3),
+        ({"generation_batch_size": 3}, 1),
+    ],
+)
+def test_a_generation_is_rounded_up_to_whole_batches(flags, batches):
+    assert batches_per_generation(BatchSettings(gradient_accumulation_steps=4, **flags), 3) == batches  # 16 a step
+
+
+def test_every_row_of_an_epoch_gets_all_its_iterations():
+    settings = BatchSettings(global_batch_size=16, steps_per_generation=2, num_iterations=3, num_train_epochs=1)
+    assert total_steps(settings, 1, 9) == 3 * 2 * 3
 
 
 def test_epochs_lose_no_row_and_never_give_zero_steps():

@@ -5,11 +5,13 @@ It shares no code with the trainer.
 
 import json
 import math
+from collections import defaultdict
+from pathlib import Path
 
 import pytest
 import torch
 from peft import PeftModel
-from transformers import AutoModelForCausalLM, get_scheduler
+from transformers import AutoModelForCausalLM, AutoTokenizer, get_scheduler
 
 from tests.support.command import read_lines
 
@@ -46,22 +48,35 @@ def chosen(logprobs, ids):
     return logprobs[range(len(ids)), list(ids)]
 
 
-def backpropagate(policy, reference, rows, args):
-    """The on-policy GRPO gradient of one batch. Returns the loss and, by name, values per token."""
-    total, per_token = 0.0, {"logprob": [], "kl": [], "entropy": []}
-    for row in rows:
-        ids = row["completion_ids"]
-        everything = distributions(policy, row["prompt_ids"], ids, args["temperature"])
-        logprobs = chosen(everything, ids)
-        with torch.no_grad():
-            anchor = chosen(distributions(reference, row["prompt_ids"], ids, args["temperature"]), ids)
-        kl = torch.clamp(torch.exp(anchor - logprobs) - (anchor - logprobs) - 1, max=10)
-        loss = (args["beta"] * kl - row["advantage"] * torch.exp(logprobs - logprobs.detach())).mean() / len(rows)
+@torch.no_grad()
+def measure(model, row, args):
+    ids = row["completion_ids"]
+    return chosen(distributions(model, row["prompt_ids"], ids, args["temperature"]), ids)
+
+
+def backpropagate(policy, reference, rows, args, scale=1.0):
+    """The gradient of one batch, on-policy unless its rows have "old". Returns the loss and, by name, token values."""
+    args = {"loss_type": "grpo", "epsilon": 0.2, "epsilon_high": 0.2} | args
+    masks = [_mask(row, args) for row in rows]
+    total, per_token = 0.0, defaultdict(list)
+    for row, mask in zip(rows, masks, strict=True):
+        if not mask.any():
+            continue
+        everything = distributions(policy, row["prompt_ids"], row["completion_ids"], args["temperature"])
+        logprobs = chosen(everything, row["completion_ids"])[mask]
+        old = row["old"][mask] if "old" in row else logprobs.detach()
+        losses, clipped = _policy_losses(logprobs, old, row["advantage"], args)
+        if args.get("rollout_importance_sampling_mode"):
+            losses = losses * _rollout_weights(old - torch.tensor(row["rollout_logprobs"])[mask], args)
+        kl = _kl(logprobs, old, measure(reference, row, args)[mask], args)
+        if not args.get("kl_in_reward"):
+            losses = losses + args["beta"] * kl
+        loss = scale * losses.sum() / _divisor(mask, masks, args)
         loss.backward()
         total += loss.item()
-        per_token["logprob"] += logprobs.tolist()
-        per_token["kl"] += kl.tolist()
-        per_token["entropy"] += (-(everything.exp() * everything).sum(-1)).tolist()
+        entropy = -(everything.exp() * everything).sum(-1)[mask]
+        for name, values in {"kl": kl, "entropy": entropy, "clipped": clipped.float()}.items():
+            per_token[name] += values.tolist()
     return total, {name: torch.tensor(values) for name, values in per_token.items()}
 
 
@@ -76,32 +91,35 @@ def update_errors(start, expected, actual):
 
 def assert_replays(run):
     args = json.loads((run / "args.json").read_text())
-    log, completions = read_lines(run / "logging.jsonl"), read_lines(run / "completions.jsonl")
+    log = [line for line in read_lines(run / "logging.jsonl") if "grad_norm" in line]
+    completions = read_lines(run / "completions.jsonl")
     assert [line["step"] for line in log] == list(range(1, args["max_steps"] + 1))
     assert any(row["advantage"] for row in completions), "the run learnt nothing, so it shows nothing"
     start, policy = load_start(args, run), load_start(args, run)
     reference = load(args["ref_model"] or args["model"])
     optimizer = _adamw(policy, args)
-    schedule = get_scheduler(args["lr_scheduler_type"], optimizer, math.ceil(args["warmup_ratio"] * len(log)), len(log))
+    warmup = args["warmup_steps"] or math.ceil(args["warmup_ratio"] * len(log))
+    schedule = get_scheduler(args["lr_scheduler_type"], optimizer, warmup, len(log))
+    lifetime = args["generation_batch_size"] // args["global_batch_size"] * args["num_iterations"]
 
-    for line in log:
-        rows = [row for row in completions if row["step"] == line["step"]]
+    for done, line in enumerate(log):
+        if done % lifetime == 0:
+            _check_generation([row for row in completions if row["policy_version"] == done], policy, reference, args)
+        rows = [row for row in completions if line["step"] in row.get("steps", [row["step"]])]
         assert len(rows) == args["global_batch_size"]
-        assert {row["policy_version"] for row in rows} == {line["step"] - 1}
-        _assert_advantages(rows, args["num_generations"])
+        assert {row["policy_version"] for row in rows} == {done - done % lifetime}
 
-        optimizer.zero_grad()
-        loss, tokens = backpropagate(policy, reference, rows, args)
+        optimizer.zero_grad(set_to_none=False)
+        mu = _mu(done, args)
+        loss, tokens = backpropagate(policy, reference, rows, args, 1 - mu)
+        if mu:
+            loss += _backpropagate_supervised(policy, mu, args)
         norm = torch.nn.utils.clip_grad_norm_(policy.parameters(), args["max_grad_norm"] or math.inf)
-        sampled = torch.tensor([value for row in rows for value in row["rollout_logprobs"]])
-        torch.testing.assert_close(sampled, tokens["logprob"], atol=1e-3, rtol=0)
-        assert line["rollout/logprob_gap"] < 1e-3
         assert line["loss"] == pytest.approx(loss, abs=1e-4)
         assert line["grad_norm"] == pytest.approx(norm.item(), rel=1e-3, abs=1e-6)
-        assert line["entropy"] == pytest.approx(tokens["entropy"].mean().item(), rel=1e-3)
         assert line["learning_rate"] == pytest.approx(schedule.get_last_lr()[0])
-        if args["beta"]:
-            assert line["kl"] == pytest.approx(tokens["kl"].mean().item(), rel=1e-2, abs=1e-6)
+        if tokens:
+            _check_metrics(line, rows, tokens, args)
 
         optimizer.step()
         schedule.step()
@@ -111,15 +129,131 @@ def assert_replays(run):
 
 def _adamw(model, args):
     matrices, vectors = ([p for p in model.parameters() if p.requires_grad and p.ndim == ndim] for ndim in (2, 1))
+    for parameter in matrices + vectors:
+        parameter.grad = torch.zeros_like(parameter)  # a step with every token masked still counts for Adam
     groups = [{"params": matrices, "weight_decay": args["weight_decay"]}, {"params": vectors, "weight_decay": 0.0}]
     betas = (args["adam_beta1"], args["adam_beta2"])
     return torch.optim.AdamW(groups, args["learning_rate"], betas, args["adam_epsilon"])
 
 
-def _assert_advantages(rows, group_size):
-    for group in {row["group"] for row in rows}:
-        members = [row for row in rows if row["group"] == group]
-        assert len(members) == group_size
-        rewards = torch.tensor([row["reward"] for row in members], dtype=torch.float64)
-        expected = (rewards - rewards.mean()) / (rewards.std() + 1e-4)
-        assert [row["advantage"] for row in members] == pytest.approx(expected.tolist(), abs=1e-8)
+def _check_generation(rows, policy, reference, args):
+    """`policy` has the weights that sampled the rows. Gives each row its "old" and "drift"."""
+    for row in rows:
+        row["old"] = measure(policy, row, args)
+        row["drift"] = (row["old"] - measure(reference, row, args)).sum().item() if args["kl_in_reward"] else 0.0
+        mask = _mask(row, args)
+        torch.testing.assert_close(torch.tensor(row["rollout_logprobs"])[mask], row["old"][mask], atol=1e-3, rtol=0)
+    size = args["num_generations"]
+    groups = torch.tensor([row["group"] for row in rows]).view(-1, size)
+    assert (groups == groups[:, :1]).all() and len(groups.unique()) == len(groups)
+    if len(rows) == args["generation_batch_size"]:  # else the run ended before it had logged them all
+        tolerance = 2e-3 if args["kl_in_reward"] else 1e-6
+        assert [row["advantage"] for row in rows] == pytest.approx(_advantages(rows, args).tolist(), abs=tolerance)
+
+
+def _advantages(rows, args):
+    def grouped(values):
+        return torch.tensor(values, dtype=torch.float64).view(-1, size)
+
+    size, estimator, scaling = args["num_generations"], args["advantage_estimator"], args["scale_rewards"]
+    if scaling == "gdpo":
+        offset, total = args["gdpo_epsilon"], 0
+        for name, weight in zip(rows[0]["rewards"], args["reward_weights"], strict=True):
+            values = grouped([row["rewards"][name] for row in rows])
+            total += weight * (values - values.mean(1, keepdim=True)) / (values.std(1, keepdim=True) + offset)
+        return ((total - total.mean()) / (total.std() + offset)).flatten()
+    rewards = grouped([row["reward"] - args["beta"] * row["drift"] for row in rows])
+    others = (rewards.sum(1, keepdim=True) - rewards) / (size - 1)
+    centred = rewards - (others if estimator == "rloo" else rewards.mean(1, keepdim=True))
+    spread_of = centred if estimator == "reinforce_plus_plus" else rewards
+    divisor = {"group": spread_of.std(1, keepdim=True) + 1e-4, "batch": spread_of.std() + 1e-4, "none": 1}[scaling]
+    return (centred / divisor).flatten()
+
+
+def _check_metrics(line, rows, tokens, args):
+    assert line["rollout/logprob_gap"] < 1e-3
+    assert line["entropy"] == pytest.approx(tokens["entropy"].mean().item(), rel=1e-3)
+    assert line["clip_ratio/region_mean"] == pytest.approx(tokens["clipped"].mean().item(), abs=1e-6)
+    if args["kl_in_reward"]:
+        assert line["kl"] == pytest.approx(sum(row["drift"] for row in rows) / len(rows), abs=1e-3)
+    elif args["beta"]:
+        assert line["kl"] == pytest.approx(tokens["kl"].mean().item(), rel=1e-2, abs=1e-6)
+
+
+def _mask(row, args):
+    mask = torch.tensor(row.get("loss_mask") or [1] * len(row["completion_ids"]), dtype=torch.bool)
+    if args.get("overlong_filter") and row["finish_reason"] == "length":
+        return torch.zeros_like(mask)
+    return mask
+
+
+def _divisor(mask, masks, args):
+    if args["loss_type"] in ("grpo", "sapo"):
+        return mask.sum() * len(masks)
+    if args["loss_type"] == "dr_grpo":
+        return args["max_completion_length"] * len(masks)
+    return sum(each.sum() for each in masks)
+
+
+def _policy_losses(logprobs, old, advantage, args):
+    """And whether each token counts as clipped."""
+    level, change = args.get("importance_sampling_level", "token"), logprobs - old
+    if level == "sequence":
+        change = change.mean().expand(len(change))
+    elif level == "sequence_token":
+        change = change.mean().detach() + logprobs - logprobs.detach()
+    ratio, high = change.exp(), args["epsilon_high"]
+    if args["loss_type"] == "sapo":
+        tau = args["tau_pos"] if advantage > 0 else args["tau_neg"]
+        return -advantage * torch.sigmoid(tau * (ratio - 1)) * 4 / tau, torch.zeros_like(ratio)
+    if args["loss_type"] == "cispo":
+        cap = high if high >= 1 else 1 + high
+        return -advantage * ratio.detach().clamp(max=cap) * logprobs, (ratio > cap) & (advantage > 0)
+    if advantage >= 0:
+        return -advantage * ratio.clamp(max=1 + high), (ratio > 1 + high) & (advantage > 0)
+    return -advantage * ratio.clamp(1 - args["epsilon"], args.get("delta")), ratio < 1 - args["epsilon"]
+
+
+def _rollout_weights(gap, args):
+    mode, limit = args["rollout_importance_sampling_mode"], args["rollout_importance_sampling_threshold"]
+    token, mean, product = gap.exp(), gap.mean().exp(), gap.sum().exp()
+    return {
+        "token_truncate": token.clamp(max=limit),
+        "token_mask": token * (token <= limit),
+        "sequence_truncate": mean.clamp(max=limit),
+        "sequence_mask": token * (mean <= limit),
+        "sequence_product_truncate": product.clamp(max=limit),
+        "sequence_product_mask": product * (product <= limit),
+    }[mode]
+
+
+def _kl(logprobs, old, anchor, args):
+    kl = torch.exp(anchor - logprobs) - (anchor - logprobs) - 1
+    return kl * torch.exp(logprobs - old) if args.get("use_bias_correction_kl") else kl.clamp(max=10)
+
+
+def _mu(done, args):
+    if not args["chord_sft_dataset"]:
+        return 0.0
+    peak, valley, warmup = args["chord_mu_peak"], args["chord_mu_valley"], args["chord_mu_warmup_steps"]
+    if done < warmup:
+        return peak * done / warmup
+    return (
+        valley + (peak - valley) * math.cos(math.pi / 2 * min((done - warmup) / args["chord_mu_decay_steps"], 1)) ** 2
+    )
+
+
+def _backpropagate_supervised(policy, mu, args):
+    """For one file of "prompt" and "response" rows that a step takes whole, and the tiny models' template."""
+    rows = read_lines(Path(*args["chord_sft_dataset"]))
+    assert len(rows) == args["chord_sft_global_batch_size"]
+    tokenizer, losses = AutoTokenizer.from_pretrained(args["model"]), []
+    for row in rows:
+        prompt = tokenizer.encode(f"<|im_start|>user\n{row['prompt']}<|im_end|>\n<|im_start|>assistant\n")
+        ids = tokenizer.encode(f"{row['response']}<|im_end|>")
+        logprobs = chosen(distributions(policy, prompt, ids, 1.0), ids)
+        p = logprobs.detach().exp()
+        losses.append(-logprobs * (p * (1 - p) if args["chord_enable_phi_function"] else 1))
+    loss = mu * torch.cat(losses).mean()
+    loss.backward()
+    return loss.item()

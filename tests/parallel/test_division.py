@@ -1,0 +1,55 @@
+import random
+from itertools import combinations, pairwise
+
+import pytest
+import torch
+
+from hybrid_grpo.parallel.division import divide
+from hybrid_grpo.parallel.packing import pack
+from tests.support.samples import sample
+
+
+def groups(prompt_length, *lengths):
+    """In a row, a completion takes one token less than its length."""
+    return [sample(g, [g] * prompt_length, [1] * length) for g, group in enumerate(lengths) for length in group]
+
+
+def tokens(examples, indices):
+    return len(pack([examples[i] for i in indices], 1, torch.device("cpu")).tokens) if indices else 0
+
+
+def test_a_group_that_fits_a_row_is_never_split_and_small_groups_fill_the_gaps():
+    examples = groups(10, [6, 6], [11, 11], [11, 11], [6, 6])  # 20, 30, 30 and 20 tokens
+    assert divide(examples, 0, 1, 50) == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    assert divide(examples, 0, 1, 49) == [[2, 3], [4, 5], [0, 1, 6, 7]]
+    assert divide(examples, 0, 1, None) == [list(range(8))]
+
+
+def test_a_long_group_is_split_and_one_completion_always_fits():
+    assert divide(groups(10, [6, 6, 6, 100]), 0, 1, 20) == [[3], [0, 1], [2]]
+
+
+def test_replicas_get_equal_tokens_and_not_equal_counts():
+    examples = groups(2, [50, 50], [10] * 5, [10] * 5)
+    assert [divide(examples, replica, 2, None) for replica in (0, 1)] == [[[0, 1]], [list(range(2, 12))]]
+
+
+def test_a_masked_completion_is_in_no_row():
+    examples = [sample(0, [1], [2, 3], filtered=True), sample(0, [1], [2]), sample(0, [1], [2], mask=[0])]
+    assert [divide(examples, replica, 2, None) for replica in (0, 1)] == [[[1]], []]
+    assert divide(examples[:1], 0, 1, 5) == divide([], 0, 1, 5) == []
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_every_example_is_in_one_row_within_the_limit_and_no_consecutive_shares_are_better(seed):
+    draw = random.Random(seed).randint
+    examples = groups(draw(1, 20), *([draw(1, 30) for _ in range(3)] for _ in range(draw(1, 3))))
+    replicas, limit, everything = draw(1, 3), draw(1, 90), range(len(examples))
+    shares = [divide(examples, replica, replicas, limit) for replica in range(replicas)]
+    assert sorted(i for share in shares for row in share for i in row) == list(everything)
+    assert all(tokens(examples, row) <= limit or len(row) == 1 for share in shares for row in share)
+    best = min(
+        max(tokens(examples, range(*ends)) for ends in pairwise([0, *cuts, len(examples)]))
+        for cuts in combinations(everything, replicas - 1)
+    )
+    assert max(tokens(examples, sorted(i for row in share for i in row)) for share in shares) == best
