@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from hybrid_grpo.config.engines import SamplerSettings
+from hybrid_grpo.config.engines import VLLM_MAX_BATCHED_TOKENS, VLLM_MAX_SEQUENCES, SamplerSettings
 from hybrid_grpo.models.adapters import Lora
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.planning.vllm_lora import check_vllm_lora, slot_rank
@@ -14,20 +14,18 @@ from hybrid_grpo.resharding.weights import Weights
 from hybrid_grpo.rollout.process_state import process_state_kept
 from hybrid_grpo.rollout.vllm_import import import_vllm
 from hybrid_grpo.runtime.errors import UserError
-from hybrid_grpo.runtime.world import World
+from hybrid_grpo.runtime.world import World, gpu_count
 
 import_vllm()
 
 from vllm import EngineArgs, LLMEngine, ModelRegistry  # noqa: E402
+from vllm.device_allocator.alloc_conf import non_expandable_allocations  # noqa: E402
 from vllm.platforms import current_platform  # noqa: E402
 from vllm.usage.usage_lib import UsageContext  # noqa: E402
 from vllm.utils.torch_utils import current_stream  # noqa: E402
 
 from hybrid_grpo.rollout.vllm_loader import SHARED_FORMAT, lending  # noqa: E402
 
-# Per engine step. vLLM's defaults follow the GPU's size, as if it were alone there; these bound its activations.
-MAX_SEQUENCES = 256
-MAX_BATCHED_TOKENS = 8192
 CPU_BLOCK_TOKENS = 16  # as on a GPU, so that the prefix cache serves the same prompts
 
 
@@ -65,6 +63,11 @@ def start_engine(
     assert tp_size is not None
     if world.local_size % tp_size == 0:  # no TP group leaves its node, so vLLM needn't look for an outside address
         os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+    if sleeps and world.device.type == "cuda" and torch.cuda.get_allocator_backend() == "cudaMallocAsync":
+        raise UserError(
+            "vLLM's sleep needs torch's own GPU allocator. Remove backend:cudaMallocAsync from PYTORCH_ALLOC_CONF and "
+            "PYTORCH_CUDA_ALLOC_CONF, or pass --sleep_level 0."
+        )
     if dtype == torch.float32 and world.device.type == "cuda":
         # vLLM's float32 attention is a Triton kernel, whose products default to TF32.
         os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")
@@ -81,16 +84,18 @@ def start_engine(
         distributed_executor_backend="external_launcher",
         tensor_parallel_size=tp_size,  # the rest of the world becomes independent replicas
         max_model_len=max_model_len,
-        max_num_seqs=MAX_SEQUENCES,
-        max_num_batched_tokens=MAX_BATCHED_TOKENS,
+        max_num_seqs=VLLM_MAX_SEQUENCES,
+        max_num_batched_tokens=VLLM_MAX_BATCHED_TOKENS,
         enable_chunked_prefill=True,
         enable_prefix_caching=True,
         enable_extensible_kv_cache=False,  # it caps the whole process's GPU memory, the trainer's too
         disable_log_stats=True,
         **_lora_arguments(lora, dtype, world),
+        **_all_reduce_arguments(world),
         **_device_arguments(world, settings, kv_cache_bytes),
     )
-    with process_state_kept(world.device), lending(shared.tensors if shared else {}):
+    # vLLM's all-reduce shares its CUDA graphs' buffers between ranks by IPC handles, which expandable segments lack.
+    with process_state_kept(world.device), non_expandable_allocations(), lending(shared.tensors if shared else {}):
         return LLMEngine.from_engine_args(arguments, UsageContext.LLM_CLASS)
 
 
@@ -114,6 +119,14 @@ def _lora_arguments(lora: Lora | None, dtype: torch.dtype, world: World) -> dict
         "max_lora_rank": slot_rank(lora.rank),
         "lora_target_modules": lora.projections,  # a fused layer is wrapped if any of its projections is named
     }
+
+
+def _all_reduce_arguments(world: World) -> dict[str, Any]:
+    """Plain NCCL where a launcher hides the node's other GPUs: vLLM's faster ways map their memory directly."""
+    if world.device.type != "cuda" or gpu_count() >= world.local_size:
+        return {}
+    os.environ.update(VLLM_ALLREDUCE_USE_SYMM_MEM="0", VLLM_ALLREDUCE_USE_FLASHINFER="0")
+    return {"disable_custom_all_reduce": True, "compilation_config": {"pass_config": {"fuse_allreduce_rms": False}}}
 
 
 def _device_arguments(world: World, settings: SamplerSettings, kv_cache_bytes: int | None) -> dict[str, Any]:

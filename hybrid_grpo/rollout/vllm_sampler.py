@@ -112,11 +112,13 @@ class VllmSampler:
         self.policy_version = policy_version
 
     def wake_cache(self) -> None:
-        self._wakefulness.wake_cache()
+        self._wakefulness.require_written()
         self._memory.restore(CACHE)
+        self._wakefulness.wake_cache()
 
     def close(self) -> None:
         """Destroys every process group, the trainer's too."""
+        self._memory.restore_for_shutdown()
         self._engine.engine_core.shutdown()
 
     def _settle(self) -> None:

@@ -1,5 +1,6 @@
 """Has vLLM give up its GPU memory while the trainer works. What is mapped again has its old address."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -38,3 +39,9 @@ class EngineMemory:
                 raise torch.OutOfMemoryError(f"vLLM can't take back its {tag}: {error}") from error
             raise
         self._released.remove(tag)
+
+    def restore_for_shutdown(self) -> None:
+        """Freeing what is asleep makes vLLM unmap it a second time, which the driver refuses."""
+        with suppress(torch.OutOfMemoryError):  # the work is done, so this is no reason to fail
+            self.restore(WEIGHTS)
+            self.restore(CACHE)

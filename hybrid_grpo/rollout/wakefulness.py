@@ -27,10 +27,13 @@ class Wakefulness:
         self._dropped = False
 
     def wake_cache(self) -> None:
+        self.require_written()
+        self._asleep.clear()
+
+    def require_written(self) -> None:
         self._require_weights()
         if self._dropped:  # on a GPU they may now be zeros, which would sample without any error
             raise RuntimeError("Sleep dropped the sampler's weights. Write them and call weights_changed() first.")
-        self._asleep.clear()
 
     def require_awake(self) -> None:
         if self._asleep:

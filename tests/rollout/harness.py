@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from importlib.util import find_spec
+from math import prod
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ import transformers
 from hybrid_grpo.config.engines import SamplerSettings
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.resharding.files import WeightFiles
+from hybrid_grpo.resharding.model_layouts import sharded_layout, trainer_seats
+from hybrid_grpo.resharding.weights import Weights
 from hybrid_grpo.rollout.sampler import Request, SamplingOptions
 from hybrid_grpo.rollout.transformers_sampler import TransformersSampler
 from tests.support.tiny import STOP_IDS
@@ -28,6 +31,16 @@ def build(world, engine, folder, tp_size=1, dtype=torch.float32, kv_cache_bytes=
 
     settings = SamplerSettings(vllm_tensor_parallel_size=tp_size)
     return VllmSampler(source, dtype, world, settings, 96, kv_cache_bytes, sleep_level=sleep_level, **parts)
+
+
+def trainer_weights(world, architecture, tp_size, dtype):
+    """Parameters that are views of one flat buffer, as under Megatron's DDP."""
+    layout = sharded_layout(architecture, trainer_seats(architecture.dims, world.size, tp_size, 1))
+    shapes = layout.local_shapes[world.rank]
+    sizes = [prod(shape) for shape in shapes.values()]
+    parts = torch.zeros(sum(sizes), dtype=dtype, device=world.device).split(sizes)
+    tensors = {name: torch.nn.Parameter(part.view(shapes[name])) for name, part in zip(shapes, parts, strict=True)}
+    return Weights(layout, world.rank, tensors)
 
 
 def write(world, weights, folder):

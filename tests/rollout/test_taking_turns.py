@@ -2,7 +2,6 @@
 
 import weakref
 from dataclasses import dataclass, field
-from math import prod
 from types import SimpleNamespace
 
 import pytest
@@ -17,11 +16,19 @@ from hybrid_grpo.models.architecture import EMBEDDING, HEAD
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.resharding.executor import Transfer
 from hybrid_grpo.resharding.layout import EVERY_RANK
-from hybrid_grpo.resharding.model_layouts import checkpoint_shapes, sharded_layout, trainer_seats, whole_layout
+from hybrid_grpo.resharding.model_layouts import checkpoint_shapes, whole_layout
 from hybrid_grpo.resharding.plan import plan
-from hybrid_grpo.resharding.weights import Weights
 from hybrid_grpo.rollout.groups import complete
-from tests.rollout.harness import build, error_of, largest_error, needs_vllm, reference_model, requests, write
+from tests.rollout.harness import (
+    build,
+    error_of,
+    largest_error,
+    needs_vllm,
+    reference_model,
+    requests,
+    trainer_weights,
+    write,
+)
 from tests.support.ranks import run_ranks
 from tests.support.tiny import tiny_config, write_tiny_model
 
@@ -92,7 +99,7 @@ def write_versions(root, case, **config):
 
 
 def with_random_adapters(model, case, seed):
-    import peft
+    peft = pytest.importorskip("peft")
 
     targets = "all-linear" if case.targets == ALL else list(case.targets)
     model = peft.get_peft_model(model, peft.LoraConfig(r=case.rank, lora_alpha=7, target_modules=targets)).eval()
@@ -101,16 +108,6 @@ def with_random_adapters(model, case, seed):
         if "lora_" in name:
             parameter.data.normal_(0, 0.1, generator=generator)
     return model, {name: factor.numpy() for name, factor in peft.get_peft_model_state_dict(model).items()}
-
-
-def trainer_weights(world, architecture, tp_size, dtype):
-    """Parameters that are views of one flat buffer, as under Megatron's DDP."""
-    layout = sharded_layout(architecture, trainer_seats(architecture.dims, world.size, tp_size, 1))
-    shapes = layout.local_shapes[world.rank]
-    sizes = [prod(shape) for shape in shapes.values()]
-    parts = torch.zeros(sum(sizes), dtype=dtype, device=world.device).split(sizes)
-    tensors = {name: torch.nn.Parameter(part.view(shapes[name])) for name, part in zip(shapes, parts, strict=True)}
-    return Weights(layout, world.rank, tensors)
 
 
 def send_adapters(world, sampler, lora, factors):

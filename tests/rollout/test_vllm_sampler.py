@@ -62,7 +62,7 @@ def test_a_release_that_would_free_nothing_on_a_gpu_raises(misused):
 def sample_under_pressure(world, folder):
     from hybrid_grpo.rollout import vllm_engine
 
-    vllm_engine.MAX_SEQUENCES, vllm_engine.MAX_BATCHED_TOKENS = 8, 16
+    vllm_engine.VLLM_MAX_SEQUENCES, vllm_engine.VLLM_MAX_BATCHED_TOKENS = 8, 16
     sampler = build(world, "vllm", folder, kv_cache_bytes=8 * 16 * 1536)  # 8 blocks
     load(world, sampler, folder)
     # Relies on the scheduler calling _preempt_request for each request that it evicts.
@@ -189,6 +189,30 @@ def test_vllms_free_memory_check_passes_beside_a_trainer_or_the_user_learns_what
     ((sized, shared, too_much),) = run_ranks(1, gpu_memory_arguments)
     assert sized == shared == "no error"
     assert "--vllm_gpu_memory_utilization below 0.25" in too_much
+
+
+def all_reduces_in_use(world, visible_gpus):
+    from dataclasses import replace
+
+    from hybrid_grpo.rollout import vllm_engine
+
+    # isort: split
+    from vllm import EngineArgs, envs
+
+    vllm_engine.gpu_count = lambda: visible_gpus
+    world = replace(world, device=torch.device("cuda", 0), local_size=4)
+    arguments = EngineArgs(**vllm_engine._all_reduce_arguments(world))
+    return [
+        not arguments.disable_custom_all_reduce,
+        arguments.compilation_config.pass_config.fuse_allreduce_rms is not False,
+        envs.VLLM_ALLREDUCE_USE_SYMM_MEM,
+        envs.VLLM_ALLREDUCE_USE_FLASHINFER,
+    ]
+
+
+@pytest.mark.parametrize("visible_gpus", [1, 4])
+def test_a_rank_that_cannot_see_its_peers_gpus_reduces_through_nccl_alone(visible_gpus):
+    assert run_ranks(1, all_reduces_in_use, visible_gpus) == [[visible_gpus == 4] * 4]
 
 
 def gpu_sampler_signatures():
