@@ -219,7 +219,7 @@ def sample_in_bfloat16(world, engine, old, new):
     responses = []
     for folder in (old, new):
         load(world, sampler, folder)
-        responses.append([complete(sampler, BATCHES[name]) for name in ("plain", "mixed")])
+        responses.append([complete(sampler, BATCHES[name]) for name in ("plain", "mixed", "greedy")])
     sampler.close()
     return responses
 
@@ -231,6 +231,10 @@ def test_on_a_gpu_a_sampler_follows_an_update(engine, tmp_path):
         pytest.importorskip("vllm")
     folders = [write_tiny_model(tmp_path / str(seed), "qwen3", seed, head_dim=64) for seed in (0, 1)]
     (rounds,) = run_ranks(1, sample_in_bfloat16, engine, *folders)
-    for folder, (plain, mixed) in zip(folders, rounds, strict=True):
+    for folder, (plain, mixed, greedy) in zip(folders, rounds, strict=True):
         # Rounding to bfloat16 costs about 0.1; stale weights or a missed temperature cost over 1.
-        assert largest_error(reference_model(folder), BATCHES["plain"] + BATCHES["mixed"], plain + mixed) < 0.4
+        model, asked = reference_model(folder), BATCHES["plain"] + BATCHES["mixed"] + BATCHES["greedy"]
+        assert largest_error(model, asked, plain + mixed + greedy) < 0.4
+        for request, response in zip(BATCHES["greedy"][:-1], greedy[:-1], strict=True):
+            best = reference_logprobs(model, request, response).max(-1).values
+            assert (best - torch.tensor(response.logprobs)).max() < 0.4
