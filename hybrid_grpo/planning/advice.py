@@ -7,11 +7,13 @@ from math import ceil
 
 from hybrid_grpo.planning import search
 from hybrid_grpo.planning.cluster import GIB, USUAL_GPUS_PER_NODE
+from hybrid_grpo.planning.defaults import with_defaults
 from hybrid_grpo.planning.layouts import may_split
 from hybrid_grpo.planning.memory import Estimate
 from hybrid_grpo.planning.overheads import usable_bytes
 from hybrid_grpo.planning.text import gib, largest_parts
 from hybrid_grpo.planning.workload import Workload
+from hybrid_grpo.runtime.errors import UserError
 
 MOST_OFFERS = 4
 MOST_GPUS = 1024
@@ -52,7 +54,11 @@ def _cause(work: Workload, nearest: Estimate) -> str:
 
 
 def _fits(work: Workload, **flags: object) -> bool:
-    work = replace(work, settings=work.settings.changed(**flags))
+    try:
+        settings = with_defaults(work.settings.changed(**flags), work.dims, work.cluster).settings
+    except UserError:  # the change can't be combined with another flag
+        return False
+    work = replace(work, settings=settings)
     found = search.best(work)
     return found is not None and search.fits_host(work, found)
 

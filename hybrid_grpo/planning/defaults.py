@@ -10,6 +10,7 @@ from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.models.architecture import Dimensions
 from hybrid_grpo.planning.cluster import Cluster
 from hybrid_grpo.planning.layouts import check_sampler_layout, check_trainer_layout, may_split
+from hybrid_grpo.planning.vllm_lora import check_vllm_lora
 from hybrid_grpo.runtime.errors import UserError
 
 LEARNING_RATES = {"full": 1e-5, "lora": 1e-4}
@@ -30,9 +31,12 @@ def with_defaults(asked: Settings, dims: Dimensions, cluster: Cluster) -> Choice
     sampler = sampler_defaults(asked.sampler, asked.sampling.temperature, dims, cluster)
     if sampler.settings.use_vllm and not cluster.on_gpu:
         check_sampler_layout(dims, cluster.ranks, sampler.settings.vllm_tensor_parallel_size or tp)
+    dtype = default_dtype(asked.model, cluster)
+    if sampler.settings.use_vllm and asked.model.tuner_type == "lora":
+        check_vllm_lora(asked.model.lora_rank, float32=dtype == "float32", on_gpu=cluster.on_gpu)
     settings = asked.changed(
         **sampler.settings.model_dump(),
-        torch_dtype=default_dtype(asked.model, cluster),
+        torch_dtype=dtype,
         sleep_level=asked.memory.sleep_level if sampler.settings.use_vllm else 0,
         offload_optimizer=_offload_optimizer(asked),
         learning_rate=LEARNING_RATES[asked.model.tuner_type] if rate is None else rate,

@@ -5,10 +5,10 @@ from dataclasses import dataclass, fields, replace
 
 from hybrid_grpo.planning.activations import Passes
 from hybrid_grpo.planning.overheads import FRAGMENTS, HOST_BYTES_PER_RANK, overhead_bytes, usable_bytes
+from hybrid_grpo.planning.reward_models import TOKENS_PER_PASS
 from hybrid_grpo.planning.workload import Arrangement, Workload
 
 FLOAT32 = 4
-VLLM_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,8 @@ class Stage:
         self._base = work.base.per_stage(way.tp, way.pp)[index] * work.itemsize
         self._owned = -(-self._trained // work.replicas(way.tp, way.pp))  # by this rank's optimizer
         self._sampler_base = 0 if way.shared else work.base.per_stage(way.sampler_tp)[0] * work.itemsize
-        self.sampler_weights = self._sampler_base + _sampler_adapters(work, way)
+        adapters = work.served.per_stage(way.sampler_tp)[0] * work.itemsize if work.served else 0
+        self.sampler_weights = self._sampler_base + adapters
         self._weights = self._base + (self._trained * work.itemsize if work.lora else 0)
         self._reference = self._base if work.has_reference else 0
 
@@ -86,7 +87,7 @@ class Stage:
             reference=0 if way.offload_model else self._reference,
             gradients=0 if way.offload_model else FLOAT32 * self._trained,
             optimizer=0 if way.offload_optimizer else _optimizer_bytes_each(work) * self._owned,
-            reward_models=work.reward_bytes,
+            reward_models=work.rewards.parameters * work.itemsize,
             overheads=overhead_bytes(work.cluster, work.settings.sampler),
         )
         asleep = replace(resident, sampler_weights=0) if way.sleep_level and not way.shared else resident
@@ -103,8 +104,8 @@ class Stage:
             held += 4 * FLOAT32 * self._owned
         if way.offload_model:
             held += self._reference + (0 if way.shared else self._weights)
-        if way.sleep_level == 1 and work.settings.sampler.use_vllm:
-            held += self._sampler_base
+        if way.sleep_level and not way.shared:  # level 2 keeps only the adapters
+            held += self.sampler_weights - (self._sampler_base if way.sleep_level == 2 else 0)
         return held
 
     def _start_up(self, resident: Parts) -> Parts:
@@ -123,7 +124,8 @@ class Stage:
     def _sampling(self, resident: Parts) -> Parts:
         """With the sync before it and the scoring after it."""
         work, way = self._work, self._way
-        scratch = max(work.sampler.workspace(way.sampler_tp), work.settings.sampler.bucket_bytes)
+        scoring = max(TOKENS_PER_PASS, work.sequence_tokens) * work.rewards.token_activations * work.itemsize
+        scratch = max(work.settings.sampler.bucket_bytes, work.sampler.workspace(way.sampler_tp), scoring)
         away = way.offload_model and not way.shared
         return replace(resident, weights=0 if away else self._weights, activations=scratch)
 
@@ -135,11 +137,3 @@ def _with_fragments(parts: Parts) -> Parts:
 def _optimizer_bytes_each(work: Workload) -> int:
     """Adam's two moments, and a master weight unless the weight is float32 itself."""
     return FLOAT32 * (2 if work.itemsize == FLOAT32 else 3)
-
-
-def _sampler_adapters(work: Workload, way: Arrangement) -> int:
-    if not work.lora:
-        return 0
-    rank = work.lora.rank
-    held = next((size for size in VLLM_LORA_RANKS if size >= rank), rank) if work.settings.sampler.use_vllm else rank
-    return work.trained.per_stage(way.sampler_tp)[0] * work.itemsize * held // rank

@@ -9,6 +9,7 @@ from hybrid_grpo.planning import search
 from hybrid_grpo.planning.advice import refusal
 from hybrid_grpo.planning.cluster import GIB, Cluster
 from hybrid_grpo.planning.memory import Estimate
+from hybrid_grpo.planning.reward_models import RewardModels
 from hybrid_grpo.planning.text import brief
 from hybrid_grpo.planning.workload import Workload
 from hybrid_grpo.runtime.errors import UserError
@@ -78,7 +79,8 @@ def plan_run(settings: Settings, architecture: Architecture, cluster: Cluster, p
 
 
 def best_effort(settings: Settings, architecture: Architecture, cluster: Cluster, prompt_tokens: int) -> Plan:
-    work = Workload(settings, architecture, cluster, prompt_tokens)
+    rewards = RewardModels.sized(settings.rewards.reward_model if cluster.on_gpu else ())
+    work = Workload(settings, architecture, cluster, prompt_tokens, rewards)
     if not cluster.on_gpu:
         found = search.plain(work)
         return Plan(work, found, search.holds_a_sequence(work, found))

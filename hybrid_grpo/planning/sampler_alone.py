@@ -9,11 +9,9 @@ from hybrid_grpo.planning.sampler_memory import SamplerLoad
 from hybrid_grpo.planning.shards import Shards
 from hybrid_grpo.runtime.errors import UserError
 
-ROOMY_SEQUENCES = 32  # a cache for fewer is worth a wider split
-
 
 def plan_sampler(load: SamplerLoad, architecture: Architecture, other_bytes: int = 0) -> SamplerSettings:
-    """The smallest TP that leaves a roomy KV cache, else the largest. `load.settings` come from `sampler_defaults`."""
+    """The smallest TP with cache for half the batch, else the largest. `load.settings` come from `sampler_defaults`."""
     settings, cluster = load.settings, load.cluster
     if not settings.use_vllm:
         return settings
@@ -23,7 +21,7 @@ def plan_sampler(load: SamplerLoad, architecture: Architecture, other_bytes: int
         own = Shards(architecture).per_stage(tp)[0] * load.itemsize + load.workspace(tp)
         room = usable_bytes(cluster) - overhead_bytes(cluster, settings) - other_bytes - own
         cache = load.cache(tp, room, own)
-        if room >= cache >= min(load.batch_cache(tp), ROOMY_SEQUENCES * load.least_cache(tp)):
+        if room >= max(cache, load.batch_cache(tp) // 2):
             break
     if cache < load.least_cache(tp) or (cluster.on_gpu and room < load.least_cache(tp)):
         raise UserError(

@@ -10,6 +10,7 @@ from hybrid_grpo.planning.cluster import GIB, Cluster
 BLOCK_TOKENS = 128  # a multiple of the block size of every attention backend; vLLM keeps one block for itself
 LOGIT_COPIES = 4  # in float32: the logits, their scaled copy, the log-probabilities, and the draw's or top-p's scratch
 SPARE_SHARE = 0.9  # of the memory that is left once the batch's cache is paid for; the cache takes this too
+FEW_SEQUENCES, ROOMY_SEQUENCES = 16, 128
 CACHE_STEP = GIB // 4
 CPU_CACHE_BYTES = 2 * GIB  # per rank at most, unless one sequence needs more
 
@@ -58,9 +59,13 @@ class SamplerLoad:
         return max((tokens + BLOCK_TOKENS) * self.token_bytes(tp), self.least_cache(tp))
 
     def most_cache(self, tp: int) -> int:
-        """Evaluation can use more than a batch does, but nothing can use more than this."""
-        tokens = VLLM_MAX_SEQUENCES * _whole_blocks(self.sequence_tokens) + BLOCK_TOKENS
-        return ceil(tokens * self.token_bytes(tp) / CACHE_STEP) * CACHE_STEP
+        """Evaluation can keep more sequences in flight than a small batch does."""
+        roomy = ROOMY_SEQUENCES * _whole_blocks(self.sequence_tokens) * self.token_bytes(tp)
+        return ceil(max(roomy, self.batch_cache(tp)) / CACHE_STEP) * CACHE_STEP
+
+    def wanted_cache(self, tp: int) -> int:
+        """With less, sampling is slower."""
+        return max(self.batch_cache(tp), FEW_SEQUENCES * self.least_cache(tp))
 
     def cache(self, tp: int, room: int, own_bytes: int) -> int:
         """The cache to use where `room` is left for it, beside `own_bytes` of the sampler's own."""

@@ -15,15 +15,14 @@ PER_TP_DOUBLING = 8
 PER_PP_DOUBLING = 15
 PER_SAMPLER_TP_DOUBLING = 1
 PER_MICRO_BATCH_HALVING = 2
-PER_KV_CACHE_HALVING = 15  # below what the batch needs, or LEAST_SEQUENCES if that is more
+PER_KV_CACHE_HALVING = 15  # below its wanted size
 RECOMPUTE = 13
 SLEEP = 1
-CRAMPED_AWAKE = 2  # a cache that stays through training, and is under its useful size
+CRAMPED_AWAKE = 2  # a cache that stays through training, and is smaller than it could use
 TWO_COPIES = 40
 OFFLOAD_MODEL = {True: 10, False: 20}  # by whether the weights are shared, and so stay
 OFFLOAD_OPTIMIZER = 100
 
-LEAST_SEQUENCES = 16
 MICRO_BATCH_TOKENS = (16384, 8192, 4096, 2048)
 ROWS_PER_STAGE = 4  # a pipeline needs several micro-batches per stage to keep busy
 
@@ -80,8 +79,7 @@ def points(work: Workload, found: Estimate) -> float:
     way, sampler = found.arrangement, work.sampler
     if not sampler.settings.use_vllm:
         return _points(work, way)
-    wanted = max(sampler.batch_cache(way.sampler_tp), LEAST_SEQUENCES * sampler.least_cache(way.sampler_tp))
-    halvings = log2(max(wanted / found.kv_cache, 1))
+    halvings = log2(max(sampler.wanted_cache(way.sampler_tp) / found.kv_cache, 1))
     cramped = way.sleep_level == 0 and found.kv_cache < sampler.most_cache(way.sampler_tp)
     return _points(work, way) + PER_KV_CACHE_HALVING * halvings + CRAMPED_AWAKE * cramped
 

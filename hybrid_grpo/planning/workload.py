@@ -6,11 +6,13 @@ from math import ceil
 
 from hybrid_grpo.algorithm.batching import prompts_per_step
 from hybrid_grpo.config.settings import Settings
-from hybrid_grpo.models.adapters import Lora
+from hybrid_grpo.models.adapters import ALL_LINEAR, Lora
 from hybrid_grpo.models.architecture import Architecture, Dimensions
 from hybrid_grpo.planning.cluster import Cluster
+from hybrid_grpo.planning.reward_models import RewardModels
 from hybrid_grpo.planning.sampler_memory import SamplerLoad
 from hybrid_grpo.planning.shards import Shards
+from hybrid_grpo.planning.vllm_lora import slot_rank
 from hybrid_grpo.resharding.model_layouts import same_slices
 
 ITEMSIZES = {"bfloat16": 2, "float32": 4}
@@ -55,7 +57,7 @@ class Workload:
     architecture: Architecture
     cluster: Cluster
     prompt_tokens: int  # of the longest
-    reward_bytes: int = 0  # reward models, on a sampler's leader
+    rewards: RewardModels
 
     @property
     def dims(self) -> Dimensions:
@@ -85,6 +87,15 @@ class Workload:
     @cached_property
     def trained(self) -> Shards:
         return Shards(self.lora.table) if self.lora else self.base
+
+    @cached_property
+    def served(self) -> Shards | None:
+        """The sampler's copy of the adapters. vLLM makes room for whole fused layers, so this counts every layer."""
+        model = self.settings.model
+        if self.lora and self.settings.sampler.use_vllm:
+            model = model.model_copy(update={"lora_rank": slot_rank(model.lora_rank), "target_modules": (ALL_LINEAR,)})
+        lora = Lora.of(model, self.architecture)
+        return Shards(lora.table) if lora else None
 
     @cached_property
     def sampler(self) -> SamplerLoad:

@@ -1,0 +1,42 @@
+"""What the classifiers of --reward_model hold on the GPU of a sampler's leader."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import transformers
+
+from hybrid_grpo.runtime.errors import UserError
+
+TOKENS_PER_PASS = 16384  # padding included, and at least one text
+
+
+@dataclass(frozen=True)
+class RewardModels:
+    """Counted in elements."""
+
+    parameters: int = 0
+    token_activations: int = 0  # of the widest model's layer
+
+    @classmethod
+    def sized(cls, names: Sequence[str]) -> "RewardModels":
+        sizes = [_size(name) for name in names]
+        return cls(sum(one.parameters for one in sizes), max((one.token_activations for one in sizes), default=0))
+
+
+def _size(name: str) -> RewardModels:
+    """Reads only config.json. A model on the meta device has shapes and no memory."""
+    folder = Path(name).expanduser()
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder if folder.is_dir() else name)
+        with torch.device("meta"):
+            model = transformers.AutoModelForSequenceClassification.from_config(config)
+    except Exception as error:  # transformers passes on the errors of the hub client and of its validators
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise UserError(
+            f"--reward_model {name} can't be sized ({cause}). Give the folder that holds its config.json, or a hub id."
+        ) from error
+    text = config.get_text_config()
+    inner = getattr(text, "intermediate_size", None) or 4 * text.hidden_size
+    return RewardModels(model.num_parameters(), 4 * text.hidden_size + 3 * inner)
