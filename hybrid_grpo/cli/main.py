@@ -10,6 +10,7 @@ from hybrid_grpo.runtime.errors import RankFailure, Stopped, UserError, did_you_
 # Each is the module of hybrid_grpo.cli that has its COMMAND and its run().
 COMMANDS = {
     "train": "train a model with GRPO (also called rlhf)",
+    "plan": "memory per GPU in each phase, and the layout to use, from config.json alone",
     "eval": "sample and score a dataset with a model or checkpoint, without training",
     "score": "run rewards on a JSONL file of completions, with no model",
 }

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import combinations
+from itertools import chain, combinations, islice
 from math import ceil
 
 from hybrid_grpo.planning import search
@@ -15,17 +15,16 @@ from hybrid_grpo.planning.text import gib, largest_parts
 from hybrid_grpo.planning.workload import Workload
 from hybrid_grpo.runtime.errors import UserError
 
-MOST_OFFERS = 4
-MOST_GPUS = 1024
+MOST_GROWTH = 32  # times the GPUs that there are
 LEAST_TOKENS = 256  # no shorter prompts or completions are offered
 
 
 def refusal(work: Workload, nearest: Estimate) -> str:
     if not search.holds_a_sequence(work, nearest):
         return _small_cache(work, nearest)
-    changes = [*_given_flags(work), *_shorter(work), *_more_gpus(work), *_other_training(work)][:MOST_OFFERS]
+    changes = islice(chain(_given_flags(work, nearest), _shorter(work), _more_gpus(work), _other_training(work)), 3)
     offers = "".join(f"\n  - {change}" for change in changes)
-    fix = f"Any one of these fits:{offers}" if changes else "No single change makes it fit: take a smaller model."
+    fix = f"Any one of these fits:{offers}" if offers else "No single change makes it fit: take a smaller model."
     return f"{_cause(work, nearest)} {fix}\nIf the plan seems too cautious, --check_memory false runs it all the same."
 
 
@@ -63,10 +62,10 @@ def _fits(work: Workload, **flags: object) -> bool:
     return found is not None and search.fits_host(work, found)
 
 
-def _given_flags(work: Workload) -> Iterator[str]:
+def _given_flags(work: Workload, nearest: Estimate) -> Iterator[str]:
     """One of the flags that the planner could have chosen, else two, else all."""
     settings = work.settings
-    flat, planned = settings.flat(), [*next(search.arrangements(work)).flags]
+    flat, planned = settings.flat(), [*nearest.arrangement.flags]
     if not settings.sampler.use_vllm:
         planned = [name for name in planned if name not in ("vllm_tensor_parallel_size", "sleep_level")]
     planned += ["vllm_gpu_memory_utilization", "vllm_kv_cache_gb", *([] if may_split(settings) else ["deepspeed"])]
@@ -94,7 +93,7 @@ def _shorter(work: Workload) -> Iterator[str]:
 def _more_gpus(work: Workload) -> Iterator[str]:
     """A single node doubles until it is full; then the nodes do."""
     cluster = work.cluster
-    while cluster.ranks < MOST_GPUS:
+    while cluster.ranks < MOST_GROWTH * work.cluster.ranks:
         if cluster.ranks == cluster.ranks_per_node < USUAL_GPUS_PER_NODE:
             gpus = 2 ** cluster.ranks.bit_length()
             cluster = replace(cluster, ranks=gpus, ranks_per_node=gpus)

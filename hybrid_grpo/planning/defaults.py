@@ -5,7 +5,6 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from hybrid_grpo.config.engines import SamplerSettings
-from hybrid_grpo.config.model import ModelSettings
 from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.models.architecture import Dimensions
 from hybrid_grpo.planning.cluster import Cluster
@@ -31,7 +30,7 @@ def with_defaults(asked: Settings, dims: Dimensions, cluster: Cluster) -> Choice
     sampler = sampler_defaults(asked.sampler, asked.sampling.temperature, dims, cluster)
     if sampler.settings.use_vllm and not cluster.on_gpu:
         check_sampler_layout(dims, cluster.ranks, sampler.settings.vllm_tensor_parallel_size or tp)
-    dtype = default_dtype(asked.model, cluster)
+    dtype = default_dtype(asked.model.torch_dtype, cluster)
     if sampler.settings.use_vllm and asked.model.tuner_type == "lora":
         check_vllm_lora(asked.model.lora_rank, float32=dtype == "float32", on_gpu=cluster.on_gpu)
     settings = asked.changed(
@@ -45,8 +44,8 @@ def with_defaults(asked: Settings, dims: Dimensions, cluster: Cluster) -> Choice
     return Choices(settings, (*sampler.notices, *_notices(asked, settings)))
 
 
-def default_dtype(settings: ModelSettings, cluster: Cluster) -> str:
-    return settings.torch_dtype or ("bfloat16" if cluster.on_gpu else "float32")
+def default_dtype(given: str | None, cluster: Cluster) -> str:
+    return given or ("bfloat16" if cluster.on_gpu else "float32")
 
 
 def sampler_defaults(

@@ -69,11 +69,11 @@ class Stage:
 
     def __init__(self, work: Workload, way: Arrangement, index: int) -> None:
         self._work, self._way, self.passes = work, way, Passes(work, way, index)
-        self._trained = work.trained.per_stage(way.tp, way.pp)[index]
-        self._base = work.base.per_stage(way.tp, way.pp)[index] * work.itemsize
+        self._trained = work.trained.on_rank(way.tp, way.pp, index)
+        self._base = work.base.on_rank(way.tp, way.pp, index) * work.itemsize
         self._owned = -(-self._trained // work.replicas(way.tp, way.pp))  # by this rank's optimizer
-        self._sampler_base = 0 if way.shared else work.base.per_stage(way.sampler_tp)[0] * work.itemsize
-        adapters = work.served.per_stage(way.sampler_tp)[0] * work.itemsize if work.served else 0
+        self._sampler_base = 0 if way.shared else work.base.on_rank(way.sampler_tp) * work.itemsize
+        adapters = work.served.on_rank(way.sampler_tp) * work.itemsize if work.served else 0
         self.sampler_weights = self._sampler_base + adapters
         self._weights = self._base + (self._trained * work.itemsize if work.lora else 0)
         self._reference = self._base if work.has_reference else 0
@@ -98,8 +98,7 @@ class Stage:
         return {name: _with_fragments(parts) for name, parts in phases.items()}
 
     def host(self) -> int:
-        work, way = self._work, self._way
-        held = HOST_BYTES_PER_RANK
+        way, held = self._way, HOST_BYTES_PER_RANK
         if way.offload_optimizer:  # masters, two moments and the gradients
             held += 4 * FLOAT32 * self._owned
         if way.offload_model:

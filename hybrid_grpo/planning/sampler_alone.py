@@ -6,7 +6,7 @@ from hybrid_grpo.planning.cluster import GIB
 from hybrid_grpo.planning.layouts import inside_a_node, sampler_sizes
 from hybrid_grpo.planning.overheads import overhead_bytes, usable_bytes
 from hybrid_grpo.planning.sampler_memory import SamplerLoad
-from hybrid_grpo.planning.shards import Shards
+from hybrid_grpo.planning.shards import shards_of
 from hybrid_grpo.runtime.errors import UserError
 
 
@@ -18,7 +18,7 @@ def plan_sampler(load: SamplerLoad, architecture: Architecture, other_bytes: int
     given = settings.vllm_tensor_parallel_size
     sizes = [given] if given else inside_a_node(sampler_sizes(load.dims), cluster) if cluster.on_gpu else [1]
     for tp in sizes:
-        own = Shards(architecture).per_stage(tp)[0] * load.itemsize + load.workspace(tp)
+        own = shards_of(architecture).on_rank(tp) * load.itemsize + load.workspace(tp)
         room = usable_bytes(cluster) - overhead_bytes(cluster, settings) - other_bytes - own
         cache = load.cache(tp, room, own)
         if room >= max(cache, load.batch_cache(tp) // 2):

@@ -30,7 +30,9 @@ ROWS_PER_STAGE = 4  # a pipeline needs several micro-batches per stage to keep b
 def best(work: Workload) -> Estimate | None:
     """Host RAM has no say: it may differ between nodes, and every node must make the same choice."""
     chosen, fewest = None, inf
-    for least, way in sorted(((_points(work, way), way) for way in arrangements(work)), key=lambda pair: pair[0]):
+    # If the leanest arrangement of a layout doesn't fit, none does.
+    ways = [way for found in _by_layout(work) if fits_gpus(work, estimate(work, found[-1])) for way in found]
+    for least, way in sorted(((_points(work, way), way) for way in ways), key=lambda pair: pair[0]):
         if least >= fewest:
             break
         found = estimate(work, way)
@@ -41,7 +43,7 @@ def best(work: Workload) -> Estimate | None:
 
 def leanest(work: Workload) -> Estimate:
     """The one that comes nearest to fitting."""
-    found = [estimate(work, way) for way in arrangements(work)]
+    found = [estimate(work, ways[-1]) for ways in _by_layout(work)]
     return min(found, key=lambda one: (not holds_a_sequence(work, one), one.peak, _points(work, one.arrangement)))
 
 
@@ -84,20 +86,21 @@ def points(work: Workload, found: Estimate) -> float:
     return _points(work, way) + PER_KV_CACHE_HALVING * halvings + CRAMPED_AWAKE * cramped
 
 
-def arrangements(work: Workload) -> Iterator[Arrangement]:
+def _by_layout(work: Workload) -> Iterator[list[Arrangement]]:
+    """The last of each list needs the least of a GPU."""
     parallel, memory = work.settings.parallel, work.settings.memory
     for tp, pp, sampler_tp in layouts(work.settings, work.dims, work.cluster):
         # Level 1 keeps frozen weights from being sent again. Trained ones are sent anyway, so level 2 drops them.
         deep = 1 if work.lora or same_slices(tp, pp, sampler_tp) else 2
-        for choices in product(
+        choices = product(
             [tp > 1 and parallel.sequence_parallel is not False],
             _given_or(parallel.gradient_checkpointing, [False, True]),
             _given_or(parallel.micro_batch_tokens, _micro_batch_sizes(work, tp, pp)),
             _given_or(memory.sleep_level, [0, deep]),
             _given_or(memory.offload_model, [False, True]),
             _given_or(memory.offload_optimizer, [False, True]),
-        ):
-            yield Arrangement(tp, pp, sampler_tp, *choices)
+        )
+        yield [Arrangement(tp, pp, sampler_tp, *one) for one in choices]
 
 
 def _points(work: Workload, way: Arrangement) -> float:

@@ -11,7 +11,7 @@ from hybrid_grpo.models.architecture import Architecture, Dimensions
 from hybrid_grpo.planning.cluster import Cluster
 from hybrid_grpo.planning.reward_models import RewardModels
 from hybrid_grpo.planning.sampler_memory import SamplerLoad
-from hybrid_grpo.planning.shards import Shards
+from hybrid_grpo.planning.shards import Shards, shards_of
 from hybrid_grpo.planning.vllm_lora import slot_rank
 from hybrid_grpo.resharding.model_layouts import same_slices
 
@@ -82,11 +82,11 @@ class Workload:
 
     @cached_property
     def base(self) -> Shards:
-        return Shards(self.architecture)
+        return shards_of(self.architecture)
 
     @cached_property
     def trained(self) -> Shards:
-        return Shards(self.lora.table) if self.lora else self.base
+        return shards_of(self.lora.table) if self.lora else self.base
 
     @cached_property
     def served(self) -> Shards | None:
@@ -95,7 +95,7 @@ class Workload:
         if self.lora and self.settings.sampler.use_vllm:
             model = model.model_copy(update={"lora_rank": slot_rank(model.lora_rank), "target_modules": (ALL_LINEAR,)})
         lora = Lora.of(model, self.architecture)
-        return Shards(lora.table) if lora else None
+        return shards_of(lora.table) if lora else None
 
     @cached_property
     def sampler(self) -> SamplerLoad:

@@ -51,5 +51,5 @@ def cpus(count):
     return Cluster(count, count)
 
 
-def planned(model, cluster, prompt=2048, **flags):
+def planned(model, cluster, /, prompt=2048, **flags):
     return plan_run(with_defaults(settings(**flags), model.dims, cluster).settings, model, cluster, prompt)

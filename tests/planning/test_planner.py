@@ -61,7 +61,7 @@ def test_too_little_host_ram_is_refused():
     ("model", "cluster", "flags", "expected"),
     [
         (QWEN_7B, gpus(8), {"tuner_type": "lora"}, (1, 1, 1)),
-        (QWEN_7B, gpus(8, 16), {"tuner_type": "lora"}, (4, 1, 4)),
+        (QWEN_7B, gpus(8, 16), {"tuner_type": "lora"}, (2, 1, 2)),
         (QWEN_7B, gpus(8), {"deepspeed": "zero2"}, (1, 1, 1)),
         (QWEN_7B, gpus(8), {"tuner_type": "lora", "vllm_tensor_parallel_size": 4}, (4, 1, 4)),
         (QWEN_7B, gpus(8), {"tuner_type": "lora", "tensor_model_parallel_size": 2}, (2, 1, 2)),

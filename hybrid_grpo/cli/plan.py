@@ -1,0 +1,105 @@
+"""`hybrid-grpo plan`: memory per GPU in each phase, and the layout to use, from config.json alone."""
+
+import json
+import os
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from pydantic import AliasChoices, Field
+
+from hybrid_grpo.config.flags import Command
+from hybrid_grpo.config.group import SettingsGroup
+from hybrid_grpo.config.settings import Settings
+from hybrid_grpo.runtime.errors import UserError
+from hybrid_grpo.runtime.node import Node
+
+if TYPE_CHECKING:
+    from hybrid_grpo.planning.cluster import Cluster
+    from hybrid_grpo.planning.planner import Plan
+
+ASSUMED_PROMPT_TOKENS = 2048
+
+
+class PlanFlags(SettingsGroup):
+    """Plan"""
+
+    settings: Settings
+    as_json: bool = Field(False, validation_alias=AliasChoices("json", "as_json"), description="print one JSON object")
+
+
+COMMAND = Command("plan", PlanFlags, "--model M --gpus N [train's flags]", defaults={"reward_funcs": ["accuracy"]})
+
+
+def run(words: Sequence[str]) -> None:
+    flags = COMMAND.parse(words)
+
+    from hybrid_grpo.planning.advice import refusal
+    from hybrid_grpo.planning.text import full
+
+    plan, notices = _plan(flags.settings)
+    print(json.dumps(_figures(plan), indent=2) if flags.as_json else full(plan.work, plan.estimate, plan.flags))
+    for notice in notices:
+        print(f"notice   {notice}", file=sys.stderr)
+    if not plan.fits:
+        raise UserError(refusal(plan.work, plan.estimate))
+
+
+def _plan(asked: Settings) -> tuple["Plan", list[str]]:
+    from hybrid_grpo.models.source import ModelSource
+    from hybrid_grpo.planning.defaults import prompt_limit, with_defaults
+    from hybrid_grpo.planning.planner import best_effort
+
+    cluster, source = _cluster(asked), ModelSource.open(asked.model.model)
+    asked = asked.changed(use_vllm=asked.compatibility.use_vllm(asked.sampler.use_vllm))
+    choices = with_defaults(asked, source.architecture.dims, cluster)
+    settings, notices = choices.settings, list(choices.notices)
+    given = min(filter(None, [asked.data.max_length, asked.data.max_prompt_length]), default=None)
+    positions, completion = source.config.max_position_embeddings, settings.sampling.max_completion_length
+    prompt_tokens = prompt_limit(positions, settings.sampler, completion, given or ASSUMED_PROMPT_TOKENS)
+    if prompt_tokens != given:
+        notices.append(
+            f"Planned for prompts of up to {prompt_tokens:,} tokens. --max_length sets that, as far as the completion "
+            "leaves room; `train --dry_run true --gpus N` takes it from the data."
+        )
+    plan = best_effort(settings, source.architecture, cluster, prompt_tokens)
+    return plan, notices + (plan.notices if plan.fits else [])
+
+
+def _cluster(asked: Settings) -> "Cluster":
+    """Without --gpus, the ranks that NPROC_PER_NODE would start, or else this node's GPUs."""
+    from hybrid_grpo.planning.cluster import Cluster
+    from hybrid_grpo.runtime.world import gpu_count
+
+    hardware = asked.hardware
+    if not hardware.gpus:
+        node = Node.from_environment(os.environ) if os.environ.get("NPROC_PER_NODE") else Node(gpu_count())
+        if not node.ranks:
+            raise UserError("--gpus is required where no GPU is visible: the number of GPUs in the whole job.")
+        per_node = hardware.gpus_per_node or node.ranks
+        hardware = hardware.model_copy(update={"gpus": node.world_size, "gpus_per_node": per_node})
+    return Cluster.of(hardware, 1, 1, dry_run=True)
+
+
+def _figures(plan: "Plan") -> dict[str, Any]:
+    from hybrid_grpo.planning.cluster import GIB
+    from hybrid_grpo.planning.memory import checkpoint_bytes
+    from hybrid_grpo.planning.text import kv_cache_tokens
+
+    def gib(size: int) -> float:
+        return round(size / GIB, 3)
+
+    found = plan.estimate
+    return {
+        "fits": plan.fits,
+        "flags": plan.flags,
+        "shared_weights": found.arrangement.shared,
+        "peak_gib": {phase: gib(parts.total) for phase, parts in found.phases.items()},
+        "parts_gib": {
+            phase: {name: gib(size) for name, size in vars(parts).items()} for phase, parts in found.phases.items()
+        },
+        "weights_gib": gib(found.weights),
+        "kv_cache_tokens": kv_cache_tokens(plan.work, found),
+        "host_gib": gib(found.host),
+        "checkpoint_gib": gib(checkpoint_bytes(plan.work)),
+    }

@@ -1,0 +1,82 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from hybrid_grpo.cli.main import main
+from tests.planning.published import LLAMA_70B, QWEN_72B, QWEN_72B_PARAMETERS, write_config
+from tests.support.tiny import tiny_tokenizer
+
+LAUNCH = Path(__file__).parents[2] / "launch"
+LENGTHS = ["--max_length", "2048", "--max_completion_length", "2048"]
+SIZES = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "vllm_tensor_parallel_size")
+
+
+@pytest.fixture
+def qwen(tmp_path):
+    return write_config(tmp_path / "qwen", QWEN_72B)
+
+
+@pytest.fixture
+def command(capsys):
+    def run(*words):
+        return main([str(word) for word in words]), *capsys.readouterr()
+
+    return run
+
+
+@pytest.mark.parametrize(("model", "family"), [(QWEN_72B, "qwen2"), (LLAMA_70B, "llama")], ids=["qwen", "llama"])
+def test_a_plan_needs_only_the_config(tmp_path, command, model, family):
+    folder = write_config(tmp_path, model, family)
+    status, out, err = command("plan", "--model", folder, "--tuner_type", "lora", "--gpus", 4, *LENGTHS, "--json")
+    plan = json.loads(out)
+    assert (status, err) == (0, "") and plan["fits"] and plan["shared_weights"]
+    assert plan["weights_gib"] < 35 < plan["peak_gib"]["training"] < 76 and plan["kv_cache_tokens"] >= 350_000
+
+
+def test_the_tables_columns_add_up_and_it_states_host_ram_and_disk(command, qwen):
+    status, out, err = command("plan", "--model", qwen, "--gpus", 8)
+    assert status == 0 and "prompts of up to 2,048 tokens" in err
+    header, *parts, peak, _ = out.split("\n\n")[1].splitlines()
+    assert header.split()[3:] == ["start-up", "sampling", "reference", "training"]
+    columns = zip(*([float(cell.replace("-", "0")) for cell in row.split()[-4:]] for row in parts), strict=True)
+    assert [sum(column) for column in columns] == pytest.approx([float(cell) for cell in peak.split()[1:]], abs=0.3)
+    assert "GiB of RAM per node" in out and f"{14 * QWEN_72B_PARAMETERS / 2**30:.1f} GiB per checkpoint" in out
+
+
+def test_what_cannot_fit_exits_with_2_and_still_prints_its_figures(command, qwen):
+    status, out, err = command("plan", "--model", qwen, "--gpus", 4, *LENGTHS, "--json", "true")
+    assert status == 2 and not json.loads(out)["fits"] and "--tuner_type lora" in err
+
+
+def test_a_plan_needs_to_know_of_gpus(command, qwen, monkeypatch):
+    assert "--gpus is required" in command("plan", "--model", qwen)[2]
+    monkeypatch.setenv("NPROC_PER_NODE", "4")
+    assert "4 x 80 GiB" in command("plan", "--model", qwen, "--tuner_type", "lora")[1]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "gpus", "sizes", "adam_on_host"),
+    [("lora-4gpu", 4, [4, 1, 4], False), ("full-8gpu", 8, [8, 1, 8], True), ("full-32gpu-16k", 32, [8, 2, 8], False)],
+)
+def test_the_recipes_fit_as_they_say_on_cards_that_report_79_gib(command, qwen, recipe, gpus, sizes, adam_on_host):
+    config = LAUNCH / f"qwen2.5-72b-{recipe}.yaml"
+    status, out, _ = command(
+        "plan", "--config", config, "--model", qwen, "--gpus", gpus, "--gpu_memory_gb", 79, "--json"
+    )
+    flags = json.loads(out)["flags"]
+    assert status == 0 and [flags[name] for name in SIZES] == sizes and flags["offload_optimizer"] == adam_on_host
+
+
+def test_a_dry_run_plans_a_deepspeed_command_for_its_data_and_refuses_what_cannot_fit(tmp_path, command, qwen):
+    tiny_tokenizer().save_pretrained(qwen)
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": "x" * 100}) + "\n")
+    words = ["rlhf", "--model", qwen, "--dataset", tmp_path / "rows.jsonl", "--reward_funcs", "format", "--dry_run"]
+    words += ["--gpus", 4, "--deepspeed", "zero3", "--use_vllm", "--output_dir", tmp_path / "run"]
+    status, out, err = command(*words, "--tuner_type", "lora")
+    chosen = json.loads(out)
+    assert status == 0 and [chosen[name] for name in SIZES] == [4, 1, 4] and not chosen["offload_model"]
+    assert 612 < chosen["vllm_max_model_len"] < 700 and chosen["torch_dtype"] == "bfloat16"
+    assert "one copy" in err and "--tensor_model_parallel_size 4" in err
+    status, out, err = command(*words, "--tuner_type", "full")
+    assert (status, out) == (2, "") and "doesn't fit on 4 x 80 GiB" in err
