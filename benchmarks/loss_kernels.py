@@ -10,6 +10,7 @@ import pickle
 import statistics
 import sys
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.metadata import version
@@ -51,6 +52,7 @@ def measure(run: Callable[[], object], device: torch.device) -> Row:
         run()
         return {"ms": 1000 * (time.perf_counter() - start)}
     run()
+    torch.cuda.synchronize()
     torch.cuda.reset_peak_memory_stats()
     start = time.perf_counter()
     results = run()
@@ -90,7 +92,12 @@ def attempt(labels: Row, figures: Callable[[], Row]) -> Row:
     try:
         return labels | figures()
     except Exception as error:
-        return labels | {"failure": f"{type(error).__name__}: {error}"[:1000]}
+        return labels | _failure(error)
+
+
+def _failure(error: Exception) -> Row:
+    cause = str(error) or traceback.extract_tb(error.__traceback__)[-1].line  # A bare `assert` has no message.
+    return {"failure": f"{type(error).__name__}: {cause}"[:1000]}
 
 
 def exact_rows(shapes: Shapes, device: torch.device) -> Iterator[Row]:
@@ -145,7 +152,7 @@ def _send(rows: Callable[[], Iterator[Row]], sender: Connection) -> None:
         for row in rows():
             sender.send_bytes(pickle.dumps(row))
     except Exception as error:
-        sender.send_bytes(pickle.dumps({"failure": f"{type(error).__name__}: {error}"[:1000]}))
+        sender.send_bytes(pickle.dumps(_failure(error)))
 
 
 class Report:

@@ -28,7 +28,7 @@ class TritonChunk:
         self._tiling = tiling or choose_tiling(hidden.device, hidden.dtype)
         self._tokens, self._width, self._scale = len(hidden), len(weight), 1.0 / temperature
         self._across = triton.cdiv(len(weight), self._tiling.columns)
-        self._columns = columns.where((columns >= 0) & (columns < len(weight)), -1).int()
+        self._columns = columns.clamp(-1, len(weight)).int()
         self._chosen = hidden.new_full((len(hidden),), -torch.inf, dtype=torch.float32)
         self._tile_stats = hidden.new_empty((3, self._across, len(hidden)), dtype=torch.float32)
         # A descriptor needs something to describe, even if nothing is stored.
@@ -63,7 +63,8 @@ class TritonChunk:
         launch(
             tiles_kernel,
             (programs,),
-            *(self._columns, *matrices, self._tile_stats, self._chosen, self._tokens, int(keep), self._scale),
+            self._columns,
+            *(*matrices, self._tile_stats, self._chosen, self._tokens, int(keep), self._scale),
             WIDTH=self._width,
             HIDDEN=hidden.shape[1],
             TOKENS=tiling.tokens,

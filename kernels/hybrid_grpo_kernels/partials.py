@@ -45,11 +45,13 @@ def gather_partials(partials: Tensor, group: dist.ProcessGroup | None) -> Tensor
 
 def merge_partials(parts: Tensor) -> Softmax:
     """`parts` is [parts, 4, tokens]."""
-    peaks, masses, moments, chosen = parts.unbind(1)
+    peak, mass, moment, chosen = parts[0] if len(parts) == 1 else _combine(*parts.unbind(1))
+    log_mass = mass.log()
+    return Softmax(chosen - peak - log_mass, log_mass - moment / mass, peak + log_mass)
+
+
+def _combine(peaks: Tensor, masses: Tensor, moments: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     peak = peaks.amax(0)
     shifts = peaks - peak
     scales = shifts.exp()
-    mass = (scales * masses).sum(0)
-    moment = (scales * (moments + shifts * masses)).sum(0)
-    log_mass = mass.log()
-    return Softmax(chosen.amax(0) - peak - log_mass, log_mass - moment / mass, peak + log_mass)
+    return peak, (scales * masses).sum(0), (scales * (moments + shifts * masses)).sum(0), chosen.amax(0)

@@ -9,7 +9,7 @@ from hybrid_grpo_kernels.tilings import INTERPRETED, MAX_COLUMNS, MAX_DEPTH, MIN
 # thousands of tokens in it; a CPU gains nothing from that.
 GPU_CHUNK_BYTES = 1280 * 2**20
 CPU_CHUNK_BYTES = 128 * 2**20
-MAX_CHUNK_TOKENS = 8192
+MAX_CHUNK_TOKENS = 4096
 _GEMM_TILE = 128  # tokens
 _TOKEN_BYTES = 256  # a chunk's vectors: the partials of up to eight ranks, and the objective's temporaries
 

@@ -31,7 +31,7 @@ def _locate(tile: tl.tensor, down: tl.tensor, ACROSS: tl.constexpr, GROUP: tl.co
 def _load(
     matrix: tl.tensor,
     first: tl.tensor,
-    rows: int,
+    rows: tl.tensor,
     start: int,
     ROWS: tl.constexpr,
     HIDDEN: tl.constexpr,
@@ -56,7 +56,7 @@ def tiles_kernel(
     terms: tl.tensor,
     tile_stats: tl.tensor,
     chosen: tl.tensor,
-    tokens: int,
+    tokens: tl.tensor,
     keep: int,
     scale: float,
     WIDTH: tl.constexpr,
@@ -87,7 +87,7 @@ def tiles_kernel(
             logits = tl.where(lanes[None, :] < WIDTH - left, logits, _ABSENT)
         # Triton waits for an asynchronous product where it is first read, so that must not be in a branch.
         peak = tl.max(logits, 1)
-        owned = (target >= 0) & (target < COLUMNS)
+        owned = (target >= 0) & (target < tl.minimum(WIDTH - left, COLUMNS))
         if tl.max(owned.to(tl.int32), 0) != 0:  # Most tiles hold no target, and tensor cores idle meanwhile.
             picked = tl.sum(tl.where(lanes[None, :] == target[:, None], logits, 0.0), 1)
             tl.store(chosen + top + rows, picked, mask=owned)
@@ -115,7 +115,7 @@ def partials_kernel(
     tile_stats: tl.tensor,
     chosen: tl.tensor,
     partials: tl.tensor,
-    tokens: int,
+    tokens: tl.tensor,
     scale: float,
     ACROSS: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -155,7 +155,7 @@ def logits_grad_kernel(
     columns: tl.tensor,
     log_normalizer: tl.tensor,
     logprobs_grad: tl.tensor,
-    tokens: int,
+    tokens: tl.tensor,
     scale: float,
     ACROSS: tl.constexpr,
     TOKENS: tl.constexpr,

@@ -80,6 +80,13 @@ def test_gemm_flops(backend, path, trainable, gemms, monkeypatch):
     assert counter.count == gemms * 128 * 64 * 512
 
 
+def peak_bytes(run):
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        result = run()
+    changes = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(itertools.accumulate(event.nbytes() for event in sorted(changes, key=lambda e: e.start_ns()))), result
+
+
 @pytest.fixture
 def measure(monkeypatch, request):
     """Peak bytes beyond the results, in chunks of 32 tokens, with what `scratch_bytes` says of them."""
@@ -97,10 +104,7 @@ def measure(monkeypatch, request):
     def run(path, backend, tokens, hidden_size, rows, dtype):
         hidden, weight, targets = inputs(tokens, hidden_size, rows, dtype)
         buffer = torch.zeros(weight.shape)
-        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-            result = PATHS[path](hidden, Head(weight, backend=backend), targets, buffer)
-        changes = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
-        peak = max(itertools.accumulate(event.nbytes() for event in sorted(changes, key=lambda e: e.start_ns())))
+        peak, result = peak_bytes(lambda: PATHS[path](hidden, Head(weight, backend=backend), targets, buffer))
         estimate = scratch_bytes(tokens, rows, hidden_size, dtype, CPU, backend, gradients=path != "token_stats")
         return peak - sum(tensor.nbytes for tensor in result), estimate
 
@@ -126,6 +130,15 @@ def test_triton_stores_no_logits_without_a_gradient(measure):
 def test_scratch_bytes_is_a_close_upper_bound(backend, path, shape, measure):
     measured, estimate = measure(path, backend, *shape)
     assert measured <= estimate < 1.02 * measured + 256 * 32
+
+
+@pytest.mark.parametrize(("hidden_size", "rows"), [(8192, 38_016), (8192, 19_008), (3584, 152_064), (896, 152_064)])
+def test_scratch_at_16k_tokens_is_a_tenth_of_eager_pytorchs(hidden_size, rows):
+    hidden, weight, targets = inputs(64, 8, 4096, torch.bfloat16)
+    logits = hidden.requires_grad_() @ weight.T
+    eager, _ = peak_bytes(lambda: torch.nn.functional.cross_entropy(logits.float(), targets).backward())
+    ours = scratch_bytes(16_384, rows, hidden_size, torch.bfloat16, CUDA, "triton", gradients=True)
+    assert 10 * ours <= eager / logits.numel() * 16_384 * rows
 
 
 @pytest.mark.parametrize(("dtype", "backend", "size"), [(torch.bfloat16, "auto", 2), (torch.bfloat16, "torch", 4)])

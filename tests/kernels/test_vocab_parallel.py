@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from hybrid_grpo_kernels.sweep import Head, VocabShard, token_stats
+from hybrid_grpo_kernels.sweep import Head, VocabShard, coupled_sweep, token_stats
 from tests.kernels.reference import assert_close, dense_sweep, fused_sweep, inputs, off_policy_loss
 from tests.support.ranks import run_ranks
 
@@ -30,7 +30,8 @@ def sweep_every_case(world):
         real = weight[world.rank * ROWS :][:ROWS]
         padded = torch.cat([real, torch.full((ROWS - len(real), 16), torch.nan)])
         head = Head(padded, VocabShard(world.rank * ROWS, len(real), dist.group.WORLD), 0.7, backend, 3)
-        outcomes[backend, name] = fused_sweep(hidden, head, targets, loss), token_stats(hidden, head, targets)
+        frozen = coupled_sweep(hidden, head, targets, loss, None)
+        outcomes[backend, name] = fused_sweep(hidden, head, targets, loss), token_stats(hidden, head, targets), frozen
     return outcomes
 
 
@@ -41,13 +42,14 @@ def ranks():
 
 @pytest.mark.parametrize(("backend", "name"), CASES)
 def test_two_shards_equal_the_dense_head(ranks, backend, name):
-    (first, first_stats), (second, second_stats) = (rank[backend, name] for rank in ranks)
+    (first, first_stats, first_frozen), (second, second_stats, second_frozen) = (rank[backend, name] for rank in ranks)
     weight_grad = torch.cat([first["weight_grad"], second["weight_grad"]])
     whole = first | {
         "hidden_grad": first["hidden_grad"] + second["hidden_grad"],
         "weight_grad": weight_grad[: VOCABULARIES[name]],
     }
     assert_close(whole, dense_sweep(*problem(name), 0.7), 1e-4)
+    assert_close(first_frozen.hidden_grad + second_frozen.hidden_grad, whole["hidden_grad"], 1e-4)
     assert not weight_grad[VOCABULARIES[name] :].any()
 
     assert torch.equal(first["losses"], second["losses"])
