@@ -13,6 +13,7 @@ COMMANDS = {
     "plan": "memory per GPU in each phase, and the layout to use, from config.json alone",
     "eval": "sample and score a dataset with a model or checkpoint, without training",
     "score": "run rewards on a JSONL file of completions, with no model",
+    "convert": "write a checkpoint in Megatron's format or back, merge a LoRA adapter, or keep only the weights",
 }
 ALIASES = {"rlhf": "train"}
 USAGE = "\n".join(

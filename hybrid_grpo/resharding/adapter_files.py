@@ -30,6 +30,8 @@ VARIANTS = (
     "layers_to_transform",
     "alora_invocation_tokens",
     "arrow_config",
+    "kasa_config",
+    "monteclora_config",
 )
 # The other initialisations change the base's weights, which the folder doesn't hold.
 PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
@@ -48,6 +50,7 @@ class AdapterFolder:
         config = read_json_object(path / ADAPTER_CONFIG)
         found = [key for key in VARIANTS if config.get(key)]
         found += ["peft_type"] * (config.get("peft_type") != "LORA")
+        found += ["bias"] * (config.get("bias", "none") != "none")
         found += ["init_lora_weights"] * (config.get("init_lora_weights", True) not in PLAIN_STARTS)
         found += [
             key for key in ("r", "lora_alpha") if not isinstance(config.get(key), int | float) or config[key] <= 0
@@ -76,7 +79,8 @@ class AdapterFolder:
         shapes = checkpoint_shapes(lora.table)
         if difference := describe_difference(shapes, {name: tensor.shape for name, tensor in tensors.items()}):
             raise UserError(
-                f"The adapter in {self.path} doesn't fit the model: {difference}. Use the model that it was trained on."
+                f"The adapter in {self.path} doesn't fit the model: {difference}. Use the model that it was trained "
+                "on. Adapters on the embedding, on the head or on only some layers are not supported."
             )
         return lora, WeightFiles.of(tensors)
 

@@ -1,0 +1,1 @@
+"""Converts checkpoints on one CPU process, a tensor at a time."""

@@ -1,0 +1,129 @@
+"""Megatron-LM's checkpoint folder, and the keys under which Megatron-Core saves a GPTModel in it."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from hybrid_grpo.checkpoint.convert.stream import RANK, Source
+from hybrid_grpo.checkpoint.convert.torch_dist import INDEX, ChunkedTensor, Writer, read_index
+from hybrid_grpo.models.architecture import Architecture
+from hybrid_grpo.parallel.stock import stock_layout, stock_name
+from hybrid_grpo.resharding.layout import EVERY_RANK, Box, Shape, describe_difference
+from hybrid_grpo.runtime.errors import UserError
+
+TRACKER = "latest_checkpointed_iteration.txt"
+RELEASE = "release"  # in place of an iteration: Megatron-LM then looks for no optimizer or generator state
+BACKEND = {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
+COMMON_STATE = {"checkpoint_version": 3.0, "iteration": 0}  # with no version, Megatron-LM would reorder the QKV rows
+VOCAB_MULTIPLE = 128  # Megatron-LM's default. A model with other padding loads it too
+CHUNK_BYTES = 2**26  # a rank that loads a part of a chunk reads all of it
+# Transformer Engine fuses these norms into the next linear layer, and every layer spec saves them under its names.
+SAVED_NORMS = {
+    "input_layernorm.": "self_attention.linear_qkv.layer_norm_",
+    "pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_",
+}
+LAYERS = "decoder.layers."
+IN_A_LAYER = re.compile(rf"{re.escape(LAYERS)}(\d+)\.(.+)")
+NOT_A_WEIGHT = re.compile(r"\b(optimizer|rng_state|rerun_state_machine_state|_extra_state)\b")
+
+
+def find_checkpoint(folder: Path) -> Path | None:
+    """The iteration that this folder is or points to; None if it is not Megatron's."""
+    if (folder / TRACKER).is_file():
+        latest = (folder / TRACKER).read_text(encoding="utf-8", errors="replace").strip()
+        iteration = folder / (f"iter_{int(latest):07d}" if latest.isdecimal() else RELEASE)
+        if not (latest.isdecimal() or latest == RELEASE) or not iteration.is_dir():
+            raise UserError(f"{folder / TRACKER} says {latest!r}, which is no checkpoint there. Give an iter_ folder.")
+        folder = iteration
+    elif not any(any(folder.glob(pattern)) for pattern in (INDEX, "*.distcp", "mp_rank_*")):
+        return None
+    if any(folder.glob("mp_rank_*")):
+        raise UserError(f"{folder} is in Megatron's legacy format. Save it again with --ckpt-format torch_dist.")
+    return folder
+
+
+def read_megatron(folder: Path, architecture: Architecture) -> tuple[Source, int]:
+    """The weights, and how many rows their padded vocabulary has. Checks them against the model's table."""
+    saved = {key: tensor for key, tensor in read_index(folder).items() if not NOT_A_WEIGHT.search(key)}
+    found = _with_halves_joined(dict(_by_parameter(saved)))
+    embedding = found.get(stock_name(architecture.tensors[0]))
+    vocab_rows = max(embedding.shape[0] if embedding else 0, architecture.dims.vocab)
+    layout = stock_layout(architecture, vocab_rows, EVERY_RANK)
+    if difference := describe_difference(layout.local_shapes[EVERY_RANK], {k: t.shape for k, t in found.items()}):
+        raise UserError(
+            f"The weights in {folder} don't match the model's config.json: {difference}. "
+            "Give --model the Hugging Face model that this checkpoint was trained from."
+        )
+    for name, tensor in found.items():
+        tensor.check(name, folder)
+    dtypes = {tensor.name: found[stock_name(tensor)].dtype for tensor in architecture.tensors}
+    return Source(layout, _OneAtATime(found), dtypes), vocab_rows
+
+
+def write_megatron(folder: Path, source: Source, architecture: Architecture) -> None:
+    dims = architecture.dims
+    (folder / RELEASE).mkdir()
+    writer = Writer(folder / RELEASE)
+    layout = stock_layout(architecture, -(-dims.vocab // VOCAB_MULTIPLE) * VOCAB_MULTIPLE, RANK)
+    for name, tensor in source.stream(layout):
+        _write_parameter(writer, name, tensor, dims.layers)
+    # Megatron names an object for its offset and the shape of its grid, and saves it in a list.
+    writer.add_object("common_state/shard_0_1", [COMMON_STATE])
+    writer.finish()
+    (folder / RELEASE / "metadata.json").write_text(json.dumps(BACKEND), encoding="utf-8")
+    (folder / TRACKER).write_text(RELEASE, encoding="utf-8")
+
+
+def _write_parameter(writer: Writer, key: str, tensor: torch.Tensor, layers: int) -> None:
+    """A parameter of a layer is saved as one slice of a tensor that stacks all layers."""
+    outer_start: Shape = ()
+    outer_shape: Shape = ()
+    if match := IN_A_LAYER.fullmatch(key):
+        key, outer_start, outer_shape = LAYERS + match[2], (int(match[1]),), (layers,)
+        if tensor.dim() == 2:  # a linear layer asks for its FP8 state even where it has none
+            writer.add_object(f"{key.removesuffix('weight')}_extra_state/shard_{match[1]}_{layers}", [None])
+    for module, saved in SAVED_NORMS.items():
+        key = key.replace(module, saved)
+    rows = max(CHUNK_BYTES // tensor[0].nbytes, 1)
+    for row in range(0, len(tensor), rows):
+        chunk = tensor[row : row + rows]
+        start = (*outer_start, row, *[0] * (tensor.dim() - 1))
+        writer.add_chunk(key, (*outer_shape, *tensor.shape), start, chunk[None] if outer_shape else chunk)
+
+
+def _by_parameter(saved: Mapping[str, ChunkedTensor]) -> Iterator[tuple[str, ChunkedTensor]]:
+    """Under the names of the model's parameters, whether the layers were saved stacked or one by one."""
+    for key, tensor in saved.items():
+        for module, saved_name in SAVED_NORMS.items():
+            key = key.replace(saved_name, module)
+        if not key.startswith(LAYERS) or IN_A_LAYER.fullmatch(key):
+            yield key, tensor
+            continue
+        for layer in range(tensor.shape[0]):
+            chunks = [chunk for chunk in tensor.chunks if chunk.box.start[0] == layer]
+            flat = tuple(replace(chunk, box=Box(chunk.box.start[1:], chunk.box.size[1:])) for chunk in chunks)
+            yield f"{LAYERS}{layer}.{key.removeprefix(LAYERS)}", ChunkedTensor(tensor.shape[1:], tensor.dtype, flat)
+
+
+def _with_halves_joined(found: dict[str, ChunkedTensor]) -> dict[str, ChunkedTensor]:
+    """With `singleton_local_shards`, Megatron saves the gate and the up projection under keys of their own."""
+    for name in [key.removesuffix("_w") for key in found if key.endswith("_w") and f"{key[:-2]}_v" in found]:
+        gate, up = found.pop(f"{name}_w"), found.pop(f"{name}_v")
+        below = tuple(replace(chunk, box=chunk.box.along(0, gate.shape[0], chunk.box.size[0])) for chunk in up.chunks)
+        found[name] = ChunkedTensor((gate.shape[0] + up.shape[0], *gate.shape[1:]), gate.dtype, gate.chunks + below)
+    return found
+
+
+class _OneAtATime(dict[str, torch.Tensor]):
+    """Holds the parameter that was last asked for: a chunk can only be read whole, and is sliced many times."""
+
+    def __init__(self, stored: Mapping[str, ChunkedTensor]) -> None:
+        self._stored = stored
+
+    def __missing__(self, name: str) -> torch.Tensor:
+        self.clear()
+        return self.setdefault(name, self._stored[name].read())

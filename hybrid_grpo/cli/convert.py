@@ -1,0 +1,20 @@
+"""`hybrid-grpo convert`: write a checkpoint in another form."""
+
+import signal
+from collections.abc import Sequence
+
+from hybrid_grpo.config.convert import ConvertSettings
+from hybrid_grpo.config.flags import Command
+
+COMMAND = Command("convert", ConvertSettings, "SRC DST [flags]", positionals=("src", "dst"))
+
+
+def run(words: Sequence[str]) -> None:
+    settings = COMMAND.parse(words)
+    from hybrid_grpo.checkpoint.convert.conversion import convert
+
+    earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the draft is removed
+    try:
+        print("\n".join(convert(settings)))
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
