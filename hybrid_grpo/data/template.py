@@ -23,6 +23,7 @@ class ChatTemplate:
         if taken := sorted(own & variables.keys()):
             raise UserError(f"--chat_template_kwargs can't set {taken[0]}, which is no template variable. Remove it.")
         self._tokenizer, self._variables, self._now = tokenizer, variables, now
+        self.eos_id: int | None = tokenizer.eos_token_id
 
     @property
     def notices(self) -> list[str]:

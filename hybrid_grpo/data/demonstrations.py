@@ -1,0 +1,104 @@
+"""The conversations of --chord_sft_dataset, as tokens to imitate."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from hybrid_grpo.config.data import DataSettings
+from hybrid_grpo.data.conversation import Message, conversation, has_plain_prompt, response
+from hybrid_grpo.data.row import Row
+from hybrid_grpo.data.sources import read_source
+from hybrid_grpo.data.spec import DatasetSpec
+from hybrid_grpo.data.system import system_prompt
+from hybrid_grpo.data.template import ChatTemplate, check_characters
+from hybrid_grpo.runtime.errors import UserError
+from hybrid_grpo.runtime.records import Demonstration
+
+FLAG = "--chord_sft_dataset"
+_THINK = "<think>"
+_MARK = "\ue000"  # stands in for an answer, to find what the template writes after one
+
+type Part = tuple[str, bool]  # text, and whether the assistant says it
+
+
+@dataclass(frozen=True)
+class Demonstrations:
+    rows: tuple[Demonstration, ...]
+    notices: tuple[str, ...]
+
+    @property
+    def longest(self) -> int:
+        return max(map(_length, self.rows), default=0)
+
+
+def load_demonstrations(
+    names: Sequence[str], settings: DataSettings, template: ChatTemplate, stop_ids: Sequence[int], limit: int
+) -> Demonstrations:
+    """Those of over `limit` tokens are dropped: a cut one would teach the model never to stop."""
+    system = system_prompt(settings.system)
+    rows: list[Demonstration] = []
+    notices = []
+    for spec in (DatasetSpec.parse(FLAG, name) for name in names):
+        whole = []
+        for _, row in read_source(spec, settings).rows:
+            plain = not settings.use_chat_template and has_plain_prompt(row)
+            parts = _plain_parts(row, template) if plain else _chat_parts(row, system, template)
+            whole.append(_tokenized(list(parts), template, stop_ids))
+        kept = [row for row in whole if _length(row) <= limit]
+        if not kept:
+            raise UserError(f"{spec}: every row has over {limit} tokens. Raise --max_length, or give shorter ones.")
+        if dropped := len(whole) - len(kept):
+            notices.append(f"Dropped {dropped:,} of the {len(whole):,} rows of {spec}, which have over {limit} tokens.")
+        rows += kept
+    return Demonstrations(tuple(rows), tuple(notices))
+
+
+def _length(row: Demonstration) -> int:
+    return len(row.prompt_ids) + len(row.ids)
+
+
+def _plain_parts(row: Row, template: ChatTemplate) -> Iterator[Part]:
+    yield template.plain(conversation(row, None)[-1]["content"], row.where), False
+    yield check_characters(response(row)["content"], row.where), True
+
+
+def _chat_parts(row: Row, system: str | None, template: ChatTemplate) -> Iterator[Part]:
+    """The text as it would stand had the model sampled each answer in turn.
+
+    Rendering the whole conversation would differ from that, since templates rewrite earlier answers.
+    """
+    turns = [*conversation(row, system), response(row)]
+    first_user = next(index for index, turn in enumerate(turns) if turn["role"] == "user")
+    masked: list[Message] = []  # the turns so far, with the mark for the latest answer
+    ending = None
+    for index, turn in enumerate(turns):
+        if turn["role"] != "assistant" or index < first_user:
+            masked.append(turn)
+            continue
+        prompt = template.render(turns[:index], row.where)
+        if ending is None:
+            yield prompt, False
+        else:
+            yield template.render(masked, row.where).rpartition(_MARK)[2].removeprefix(ending), False
+        masked = [*turns[:index], {"role": "assistant", "content": _MARK}]
+        ending = template.render(masked, row.where, add_generation_prompt=False).rpartition(_MARK)[2].rstrip()
+        answered = template.render(turns[: index + 1], row.where, add_generation_prompt=False)
+        yield _answer(turn["content"], prompt, answered, ending), True
+
+
+def _answer(content: str, prompt: str, answered: str, ending: str) -> str:
+    """What the template adds to the prompt, tool calls included, unless it changes the prompt or loses the text."""
+    added = answered[len(prompt) :].rstrip()
+    if answered.startswith(prompt) and "".join(content.split()) in "".join(added.split()):
+        return added
+    if prompt.rstrip().endswith(_THINK) and content.startswith(_THINK):  # the template has opened the reasoning
+        content = content.removeprefix(_THINK).lstrip()
+    return content + ending
+
+
+def _tokenized(parts: list[Part], template: ChatTemplate, stop_ids: Sequence[int]) -> Demonstration:
+    """Each part on its own, so that no token spans the end of a prompt, as none can in sampling."""
+    prompt, *rest = template.encode([text for text, _ in parts])
+    if not set(rest[-1][-1:]) & set(stop_ids) and template.eos_id is not None:
+        rest[-1].append(template.eos_id)
+    mask = tuple(said for (_, said), ids in zip(parts[1:], rest, strict=True) for _ in ids)
+    return Demonstration(tuple(prompt), tuple(token for ids in rest for token in ids), mask)
