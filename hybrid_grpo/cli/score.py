@@ -1,10 +1,7 @@
 """`hybrid-grpo score`: try rewards on a file of completions, with no policy."""
 
 import json
-import os
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +14,7 @@ from hybrid_grpo.config.rewards import RewardSettings
 from hybrid_grpo.data.conversation import conversation
 from hybrid_grpo.data.json_file import read_json
 from hybrid_grpo.data.row import Row
+from hybrid_grpo.reporting.stdout import prints_to_stderr
 from hybrid_grpo.rewards.built_ins import BUILT_INS
 from hybrid_grpo.rewards.reward import RewardContext
 from hybrid_grpo.rewards.scorer import Scorer
@@ -43,7 +41,7 @@ def run(words: Sequence[str]) -> None:
     rows = _read(flags.file)
     encode = _tokenizer(flags.model) if flags.model else _words
     groups = [Group(index, _prompt(flags, index, row), (_completion(row, encode),)) for index, row in enumerate(rows)]
-    with _printing_to_stderr():
+    with prints_to_stderr():
         scored = _score(flags, groups)
     for (score,) in (group.scores for group in scored):
         print(json.dumps({"rewards": score.rewards, "reward": score.total}))
@@ -136,16 +134,3 @@ def _device(settings: RewardSettings) -> str:
     import torch
 
     return "cuda" if torch.cuda.is_available() else "cpu"
-
-
-@contextmanager
-def _printing_to_stderr() -> Iterator[None]:
-    """Stdout is for the scores alone, whatever a plugin or its children print."""
-    stdout = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        with redirect_stdout(sys.stderr):
-            yield
-    finally:
-        os.dup2(stdout, 1)
-        os.close(stdout)

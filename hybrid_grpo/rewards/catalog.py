@@ -8,7 +8,7 @@ from typing import Any
 
 from hybrid_grpo.config.rewards import RewardSettings
 from hybrid_grpo.rewards.built_ins import BUILT_INS, BuiltInChecker
-from hybrid_grpo.rewards.failures import raised
+from hybrid_grpo.rewards.failures import own_traceback
 from hybrid_grpo.rewards.function import FunctionReward
 from hybrid_grpo.rewards.per_sample import MARK, PluginChecker
 from hybrid_grpo.rewards.plugins import Plugins
@@ -60,7 +60,7 @@ class Catalog:
             )
         if function is not found:
             raise UserError(f"--reward_funcs {name} is a class that takes {MARK}. Name an instance of it instead.")
-        return self.pool.add(name, PluginChecker(name, tuple(self.plugins.modules), signature))
+        return self.pool.add(name, PluginChecker(name, self.plugins.files_of(name), signature))
 
     def _instance(self, name: str, cls: Callable[..., Any]) -> Any:
         """ms-swift passes the settings as `args`. Its older versions passed those that the constructor names."""
@@ -72,7 +72,7 @@ class Catalog:
         try:
             return cls(**values)
         except (Exception, SystemExit) as error:
-            raise UserError(raised(name, "being built", error).message) from error
+            raise UserError(f"The class of the reward {name} failed to build:\n{own_traceback(error)}") from error
 
     def _unknown(self, name: str) -> UserError:
         available = [*BUILT_INS, *self.plugins.names()]

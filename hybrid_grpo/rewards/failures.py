@@ -3,23 +3,24 @@
 import time
 import traceback
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 from hybrid_grpo.rewards.reward import Failure, Outcome, RewardError
 
-_PACKAGE = Path(__file__).parent
 _LONGEST_PAUSE = 30  # seconds
 # Less than this can be one bad row, or one call of a batch function.
 _LEAST_BATCHES, _LEAST_SCORES = 3, 64
 
 
 def raised(name: str, where: str, error: BaseException) -> Failure:
-    """The traceback starts in the reward's own code."""
+    return Failure("errors", f"The reward {name} raised an exception on {where}:\n{own_traceback(error)}")
+
+
+def own_traceback(error: BaseException) -> str:
+    """It starts in the plugin's code, if it has any."""
     frames = error.__traceback__
-    while frames and Path(frames.tb_frame.f_code.co_filename).parent == _PACKAGE:
+    while frames and frames.tb_frame.f_globals.get("__package__") in (__package__, "concurrent.futures"):
         frames = frames.tb_next
-    text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
-    return Failure("errors", f"The reward {name} raised an exception on {where}:\n{text}")
+    return "".join(traceback.format_exception(type(error), error, frames or error.__traceback__)).rstrip()
 
 
 def retried[T](result: T, has_raised: Callable[[T], bool], again: Callable[[], T], retries: int) -> T:

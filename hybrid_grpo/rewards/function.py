@@ -3,6 +3,7 @@
 import inspect
 import json
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
@@ -81,14 +82,18 @@ class FunctionReward(BatchReward):
 
     def _settle(self, whole: Attempt, groups: Sequence[Group]) -> list[Outcome]:
         """Some functions are written as if a column were one value, and not a list."""
-        self._single_values = False
         try:
-            return whole()
-        except TypeError as error:
-            try:
-                first, *rest = self._begin_each(groups)()
-            except Exception:
-                raise error from error.__cause__
+            outcomes = whole()
+        except TypeError:
+            self._single_values = False
+            with suppress(Exception):
+                return self._with_single_values(groups)
+            raise
+        self._single_values = False
+        return outcomes
+
+    def _with_single_values(self, groups: Sequence[Group]) -> list[Outcome]:
+        first, *rest = self._begin_each(groups)()
         self._single_values = True
         notice = (
             f"The reward {self.name} raised a TypeError with a list for each column, and works with single values. "
@@ -156,8 +161,7 @@ class _Log:
             self._metrics.setdefault(key, []).append(number)
 
     def extra(self, column: str, values: Any) -> None:
-        items = values.tolist() if hasattr(values, "tolist") else list(values)
-        self._extras.setdefault(column, []).extend(json.loads(json.dumps(items, default=str)))
+        self._extras.setdefault(column, []).extend(json.loads(json.dumps(list(values), default=_plain)))
 
     def added_to(self, outcome: Outcome, index: int) -> Outcome:
         for column, values in self._extras.items():
@@ -169,6 +173,10 @@ class _Log:
         metrics = {name: fmean(values) for name, values in self._metrics.items()}
         extras = {column: values[index] for column, values in self._extras.items()}
         return replace(outcome, metrics={**outcome.metrics, **metrics}, extras=extras)
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def _raise(error: BaseException) -> list[Outcome]:

@@ -41,6 +41,10 @@ class Plugins:
         found = {id(value): file for file, module in self.modules.items() if callable(value := vars(module).get(name))}
         return list(found.values())
 
+    def files_of(self, name: str) -> tuple[str, ...]:
+        """What a worker must import. Another plugin may load a model."""
+        return tuple(self.modules if self.is_registered(name) else self.owners(name))
+
     def find(self, name: str) -> Any:
         return swift.orms[name] if self.is_registered(name) else vars(self.modules[self.owners(name)[0]])[name]
 

@@ -10,6 +10,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any, Protocol
@@ -25,7 +26,9 @@ _ROOT = str(Path(__file__).parents[2])
 _SERVE = f"import sys; sys.path.insert(0, {_ROOT!r}); from {__name__} import serve; del sys.path[0]; serve()"
 # Waits on a pipe that closes when the rank dies, however it dies, and then kills its own process group. A thread in
 # the worker could not: a checker that is stuck in C code holds the GIL.
-_GUARD = ["/bin/sh", "-c", "read _; kill -s KILL 0"]
+_GUARD = ["/bin/sh", "-c", "trap '' INT TERM USR1; read _; kill -s KILL 0"]
+# These ask a run to finish its step and save, and SLURM sends them to every process of the job.
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
 
 class Checker(Protocol):
@@ -115,6 +118,7 @@ def serve() -> None:
     """The worker's side."""
     connection = Connection(int(sys.argv.pop()))
     os.set_inheritable(connection.fileno(), False)
+    _outlast_stop_signals()
     with suppress(EOFError, ConnectionError):
         checkers = connection.recv()
         try:
@@ -126,6 +130,13 @@ def serve() -> None:
         while True:
             name, arguments, where = connection.recv()
             connection.send(_reply(name, functions[name], arguments, where))
+
+
+def _outlast_stop_signals() -> None:
+    """Not with SIG_IGN, which a checker's children would inherit: it could no longer terminate() them."""
+    for number in _STOP_SIGNALS:
+        signal.signal(number, lambda *_: None)
+        os.register_at_fork(after_in_child=partial(signal.signal, number, signal.SIG_DFL))
 
 
 def _reply(name: str, function: Callable[..., Any], arguments: Mapping[str, Any], where: str) -> Outcome | RewardError:

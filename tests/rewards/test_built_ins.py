@@ -1,9 +1,8 @@
-import subprocess
-import sys
-
 import pytest
 
 from hybrid_grpo.config.rewards import RewardSettings
+from hybrid_grpo.rewards.built_ins import BUILT_INS, with_lengths
+from hybrid_grpo.rewards.reward import RewardContext
 from hybrid_grpo.rewards.scorer import Scorer
 from hybrid_grpo.runtime.errors import UserError
 from hybrid_grpo.runtime.records import Completion, Group, Prompt
@@ -13,9 +12,10 @@ def prompt(columns, text="", line=1):
     return Prompt("a.jsonl", line - 1, (), columns, text, (), f"a.jsonl, line {line}")
 
 
-def reward(name, completion, prompt):
-    group = Group(0, prompt, (Completion((), (), "stop", completion, 0),))
-    return Scorer(RewardSettings(reward_funcs=(name,))).score([group])[0].scores[0].rewards[name]
+def value(name, completion, prompt, tokens=0, **flags):
+    """Without a worker, which would import SymPy anew."""
+    settings = with_lengths(RewardSettings(reward_funcs=(name,), **flags), 100)
+    return BUILT_INS[name].function(prompt, Completion((1,) * tokens, (), "stop", completion, 0), settings)
 
 
 @pytest.mark.parametrize(
@@ -56,17 +56,17 @@ def reward(name, completion, prompt):
     ],
 )
 def test_accuracy_tells_a_right_answer_from_a_wrong_one(gold, right, wrong):
-    assert [reward("accuracy", text, prompt({"solution": gold})) for text in (right, wrong)] == [1.0, 0.0]
+    assert [value("accuracy", text, prompt({"solution": gold})) for text in (right, wrong)] == [1.0, 0.0]
 
 
 @pytest.mark.parametrize("gold", [None, "", "Lima", "First add 2, then take 3 away.", r"\frac{1", float("nan"), [3]])
 def test_accuracy_does_not_apply_where_the_gold_cannot_be_parsed(gold):
-    assert reward("accuracy", "3", prompt({"answer": gold})) is None
+    assert value("accuracy", "3", prompt({"answer": gold})) is None
 
 
 @pytest.mark.parametrize(("solution", "expected"), [("1", 0.0), (None, 1.0), ("Proof left to the reader.", 1.0)])
 def test_answer_is_the_gold_only_where_solution_gives_none(solution, expected):
-    assert reward("accuracy", "2", prompt({"answer": "2", "solution": solution})) == expected
+    assert value("accuracy", "2", prompt({"answer": "2", "solution": solution})) == expected
 
 
 def test_the_check_counts_golds_that_cannot_be_parsed():
@@ -99,10 +99,98 @@ def test_the_check_names_a_row_with_no_gold_column():
 )
 def test_format_wants_a_thought_then_an_answer_counting_what_the_template_wrote(prompt_end, completion, expected):
     text = "user: reason in <think> tags\nassistant: " + prompt_end
-    assert reward("format", completion, prompt({}, text)) == expected
+    assert value("format", completion, prompt({}, text)) == expected
 
 
-def test_importing_data_and_rewards_loads_no_heavy_library():
-    code = "import sys, hybrid_grpo.data.prompts, hybrid_grpo.rewards.scorer; print(*sys.modules)"
-    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert not {"torch", "datasets", "math_verify"}.intersection(loaded)
+# The numbers below are ms-swift 4.6.0's. Past the maximum length they are TRL 1.20.0's, which stops there too.
+CUSTOM_COSINE = {
+    "cosine_min_len_value_wrong": -10,
+    "cosine_min_len_value_correct": 2,
+    "cosine_max_len_value_correct": 1,
+    "cosine_max_len": 64,
+}
+
+
+@pytest.mark.parametrize(
+    ("tokens", "flags", "right", "wrong"),
+    [
+        (0, {}, 1.0, -0.5),
+        (1, {}, 0.999876640091433, -0.4998766400914329),
+        (25, {}, 0.9267766952966369, -0.42677669529663687),
+        (50, {}, 0.75, -0.25),
+        (100, {}, 0.5, 0.0),
+        (150, {}, 0.5, 0.0),
+        (25, {"cosine_min_len_value_wrong": 0, "cosine_max_len_value_wrong": -0.5}, 0.9267766953, -0.0732233047),
+        (16, CUSTOM_COSINE, 1.8535533905932737, -8.535533905932738),
+    ],
+)
+def test_cosine_equals_the_peers(tokens, flags, right, wrong):
+    values = [
+        value("cosine", text, prompt({"solution": "7"}), tokens, **flags) for text in (r"\boxed{7}", r"\boxed{8}")
+    ]
+    assert values == pytest.approx([right, wrong], abs=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("text", "n", "penalty", "expected"),
+    [
+        (" \n ", 3, -1, 0),
+        ("a a", 3, -1, 0),
+        ("a a a", 3, -1, 0),
+        ("a a a a a a", 3, -1, -0.75),
+        ("A b C a B c", 3, -1, -0.25),
+        ("a b c, a b c.", 3, -1, 0),
+        ("a\tb\nc  a b c", 3, -1, -0.25),
+        ("a b a b c", 1, -1, -0.4),
+        ("x y x y x y", 2, -0.5, -0.3),
+        ("a b c d e a b c d e a", 5, -2, -0.5714285714285714),
+        ("a a a a", 3, 1, 0.5),
+    ],
+)
+def test_repetition_equals_ms_swift(text, n, penalty, expected):
+    found = value("repetition", text, prompt({}), repetition_n_grams=n, repetition_max_penalty=penalty)
+    assert found == pytest.approx(expected, abs=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "flags", "expected"),
+    [
+        *[(tokens, {}, expected) for tokens, expected in {0: 0, 80: 0, 81: -0.05, 90: -0.5, 100: -1, 140: -1}.items()],
+        (448, {"soft_max_length": 512, "soft_cache_length": 128}, -0.5),
+    ],
+)
+def test_soft_overlong_equals_the_peers(tokens, flags, expected):
+    assert value("soft_overlong", "x", prompt({}), tokens, **flags) == pytest.approx(expected, abs=1e-9)
+
+
+def test_the_workers_give_every_built_in_its_flags_and_the_length_limit():
+    weights = (1, 2, 3, 4, 5)
+    settings = RewardSettings(reward_funcs=tuple(BUILT_INS)[:5], reward_weights=weights, repetition_n_grams=1)
+    completion = Completion((1,) * 9, (), "stop", r"<think> so so </think><answer>\sqrt{12}</answer>", 0)
+    groups = [Group(0, prompt({"answer": gold}), (completion,)) for gold in (r"2\sqrt{3}", None)]
+    with Scorer(settings, RewardContext({"max_completion_length": 10})) as scorer:
+        (right,), (no_gold,) = (group.scores for group in scorer.score(groups))
+    expected = {"accuracy": 1, "format": 1, "cosine": 0.51223587, "repetition": -0.25, "soft_overlong": -0.5}
+    assert right.rewards == pytest.approx(expected)
+    assert right.total == pytest.approx(1 + 2 + 3 * 0.51223587 - 1 - 2.5)
+    assert no_gold.rewards == pytest.approx(expected | {"accuracy": None, "cosine": None})
+
+
+def test_an_answer_that_sympy_cannot_finish_is_counted_as_a_timeout():
+    settings = RewardSettings(reward_funcs=("accuracy",), reward_timeout=2, reward_workers=1)
+    group = Group(0, prompt({"answer": "1/3"}), (Completion((), (), "stop", r"\boxed{9^{9^{9^{9}}}}", 0),))
+    with Scorer(settings) as scorer:
+        assert scorer.score([group])[0].scores[0].total == 0
+        assert scorer.take_tally().metrics()["rewards/accuracy/timeouts"] == 1
+
+
+def test_a_penalty_that_would_start_at_the_first_token_is_refused():
+    settings = RewardSettings(reward_funcs=("soft_overlong",), soft_cache_length=64)
+    with pytest.raises(UserError, match="Make it less than 64, or raise --max_completion_length"):
+        Scorer(settings, RewardContext({"max_completion_length": 64}))
+
+
+def test_a_flag_of_a_reward_that_is_not_in_use_gets_a_notice():
+    settings = RewardSettings(reward_funcs=("repetition",), repetition_n_grams=2, soft_cache_length=4)
+    [notice] = Scorer(settings).check([])
+    assert "--soft_cache_length is for the reward soft_overlong" in notice

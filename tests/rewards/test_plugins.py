@@ -1,45 +1,35 @@
-import sys
 from dataclasses import replace
-from textwrap import dedent
 
 import pytest
+from pydantic import ValidationError
 
 from hybrid_grpo.config.rewards import RewardSettings
+from hybrid_grpo.rewards.reward import RewardContext, RewardError
 from hybrid_grpo.rewards.scorer import Scorer
 from hybrid_grpo.runtime.errors import UserError
-from hybrid_grpo.runtime.records import Completion, Group, Prompt, Score
-
-HI = {"role": "user", "content": "hi"}
-FIRST = Prompt("a.jsonl", 0, (HI,), {"prompt": "hi", "tags": ["x"]}, "", (), "a.jsonl, line 1")
-SECOND = Prompt("b.jsonl", 2, (HI,), {"messages": [HI], "level": 2}, "", (), "b.jsonl, line 3")
-GROUPS = [
-    Group(0, FIRST, (Completion((1, 2), (), "stop", "a", 0), Completion((3,), (), "length", "bb", 0))),
-    Group(1, SECOND, (Completion((4,), (), "stop", "ccc", 0),)),
-]
+from hybrid_grpo.runtime.records import Score
+from tests.rewards.batches import FIRST, GROUPS, HI, SECOND, groups_of, totals
 
 
-@pytest.fixture
-def scorer(tmp_path, monkeypatch):
-    monkeypatch.setattr(sys, "path", list(sys.path))
+def arguments(groups=GROUPS, **context):
+    """Of a script's own function, which has a built-in's name."""
+    seen = {}
 
-    def scorer(source, *names, weights=None, more=(), columns=()):
-        path = tmp_path / "plugin.py"
-        path.write_text(dedent(source))
-        plugins = tuple(map(str, (path, *more)))
-        settings = RewardSettings(reward_funcs=names or ("f",), reward_weights=weights, external_plugins=plugins)
-        return Scorer(settings, columns)
+    def record(**given):
+        seen.update(given)
+        return [0] * len(given["completions"])
 
-    return scorer
+    Scorer(RewardSettings(reward_funcs=("format",)), RewardContext(given={"format": record}, **context)).score(groups)
+    return seen
 
 
-def totals(scorer, groups=GROUPS):
-    return [score.total for group in scorer.score(groups) for score in group.scores]
-
-
-def test_a_function_gets_the_arguments_of_both_peers_and_every_column(scorer):
-    with pytest.raises(LookupError) as raised:
-        scorer("def f(**given): raise LookupError(given)").score(GROUPS)
-    assert raised.value.args[0] == {
+def test_a_function_gets_the_arguments_of_both_peers_and_every_column():
+    given = arguments()
+    assert callable(given.pop("log_metric")) and callable(given.pop("log_extra")) and given.pop("trainer_state")
+    assert given == {
+        "prompt_id": ["0", "0", "1"],
+        "request_id": ["0-0", "0-1", "1-0"],
+        "rollout_infos": [{}, {}, {}],
         "completions": ["a", "bb", "ccc"],
         "prompts": ["hi", "hi", [HI]],
         "messages": [[HI, {"role": "assistant", "content": text}] for text in ("a", "bb", "ccc")],
@@ -59,7 +49,9 @@ def test_a_function_gets_only_what_its_signature_takes(scorer):
 
 
 def test_a_column_of_few_rows_is_passed_in_a_batch_that_has_none_of_them(scorer):
-    sparse = scorer("def f(**given): return [level is None for level in given['level']]", columns=["level"])
+    sparse = scorer(
+        "def f(**given): return [level is None for level in given['level']]", context={"columns": ["level"]}
+    )
     assert totals(sparse, GROUPS[:1]) == [1, 1]
 
 
@@ -80,7 +72,7 @@ def test_the_total_weighs_the_rewards_that_apply(scorer):
         def f(): return [1, None, None]
         def g(): return numpy.array([0.5, 2, numpy.nan])
     """
-    scored = scorer(source, "f", "g", weights=(3, -2)).score(GROUPS)
+    scored = scorer(source, "f", "g", reward_weights=(3, -2)).score(GROUPS)
     assert [group.group for group in scored] == GROUPS
     assert [group.scores for group in scored] == [
         (Score({"f": 1, "g": 0.5}, 2), Score({"f": None, "g": 2}, -4)),
@@ -116,15 +108,8 @@ def test_async_functions_run_together_on_a_loop_that_lasts(scorer):
     ],
 )
 def test_a_bad_result_names_the_function(scorer, result, message):
-    with pytest.raises(UserError, match=f"reward f returned {message}"):
-        scorer(f"def f(): return {result}").score(GROUPS)
-
-
-@pytest.mark.parametrize("keyword", ["def", "async def"])
-def test_an_exception_keeps_its_traceback_and_names_the_function(scorer, keyword):
-    with pytest.raises(ZeroDivisionError, match="Raised by the reward f") as raised:
-        scorer(f"{keyword} f(): return 1 / 0").score(GROUPS)
-    assert raised.traceback[-1].path.name == "plugin.py"
+    with pytest.raises(RewardError, match=f"reward f returned {message}"):
+        scorer(f"def f(): return {result}", reward_on_error="zero").score(GROUPS)
 
 
 def test_the_check_names_the_row_that_lacks_a_required_column(scorer):
@@ -142,10 +127,10 @@ def test_a_plugin_imports_its_neighbours(scorer, tmp_path):
 @pytest.mark.parametrize(
     ("source", "names", "message"),
     [
-        ("def brief(): pass", ["breif"], r"Did you mean brief\? Available: accuracy, format, brief\."),
-        ("def f(): pass", ["f", "f"], "f more than once"),
+        ("def brief(): pass", ["breif"], r"Did you mean brief\? Available: accuracy, format, .*, brief\."),
         ("def accuracy(): pass", ["accuracy"], "in the built-in rewards and in .*plugin.py"),
-        ("class F: pass", ["F"], "F is a class"),
+        ("class F: pass", ["F"], "can't be called"),
+        ("class F:\n def __init__(self): 1 / 0", ["F"], r"(?s)class of the reward F.*line 2.*ZeroDivisionError"),
         ("x = 1\nimport not_installed", ["f"], r"(?s)plugin.py\", line 2.*No module named 'not_installed'"),
         ("x = 1\ndef f(:", ["f"], r"(?s)plugin.py\", line 2.*SyntaxError"),
         ("raise SystemExit(0)", ["f"], "failed to import"),
@@ -163,3 +148,105 @@ def test_a_second_plugin_must_exist_and_may_not_redefine_a_reward(scorer, tmp_pa
     other.write_text("def f(): pass")
     with pytest.raises(UserError, match=r"f is defined in .*plugin.py and in .*other.py"):
         scorer("def f(): pass", more=[other])
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({}, "--reward_funcs is required, unless --reward_model"),
+        ({"reward_funcs": ["f", "f"]}, "f more than once"),
+        ({"reward_funcs": ["f"], "reward_model": ["m"], "reward_weights": [1]}, "1 values for 1 --reward_funcs and 1"),
+    ],
+)
+def test_each_reward_needs_one_name_and_one_weight(flags, message):
+    with pytest.raises(ValidationError, match=message):
+        RewardSettings(**flags)
+
+
+def test_trl_shapes_make_the_completion_of_a_chat_a_list_of_one_turn():
+    given = arguments(trl_shapes=True)
+    assert given["completions"] == ["a", "bb", [{"role": "assistant", "content": "ccc"}]]
+    assert given["prompts"] == ["hi", "hi", [HI]]
+
+
+def test_the_trainer_state_counts_the_steps_that_are_done():
+    later = replace(GROUPS[1], completions=(replace(GROUPS[1].completions[0], policy_version=7),))
+    state = arguments([later], flags={"max_steps": 9})["trainer_state"]
+    assert (state.global_step, state.max_steps) == (7, 9)
+
+
+def test_what_a_function_logs_reaches_the_metrics_and_the_scores(scorer):
+    source = """
+        import numpy
+        def f(completions, log_metric, log_extra):
+            log_metric("parsed", 1)
+            log_metric("parsed", 0.5)
+            log_extra("size", [numpy.int64(len(text)) for text in completions])
+            return [0] * len(completions)
+    """
+    logging = scorer(source)
+    sizes = [score.extras["size"] for group in logging.score(GROUPS) for score in group.scores]
+    assert (sizes, logging.take_tally().metrics()["parsed"]) == ([1, 2, 3], 0.75)
+    with pytest.raises(RewardError, match="gave log_extra 1 values of size for 3"):
+        scorer("def f(log_extra): log_extra('size', [1]); return [0, 0, 0]").score(GROUPS)
+
+
+@pytest.mark.parametrize("module", ["swift.plugin.orm", "swift.plugin", "swift.rewards"])
+def test_an_orm_is_built_with_the_settings_and_gets_the_completions_first(scorer, module):
+    source = f"""
+        from {module} import ORM, orms
+        class Share(ORM):
+            def __call__(self, texts, **others):
+                return [len(text) / self.args.max_completion_length for text in texts]
+        orms["share"] = Share
+    """
+    shares = scorer(source, "share", context={"flags": {"max_completion_length": 4}})
+    assert shares.check([FIRST]) == []
+    assert totals(shares) == [0.25, 0.5, 0.75]
+
+
+def test_orms_holds_classes_with_constructors_of_their_own_and_functions(scorer):
+    source = """
+        from swift.rewards import AsyncORM, orms
+        class Plain(AsyncORM):
+            def __init__(self): self.value = 10
+            async def __call__(self, completions): return [self.value] * 3
+        class Older:
+            def __init__(self, repetition_n_grams=None): self.n = repetition_n_grams
+            def __call__(self, completions): return [self.n] * 3
+        orms.update(plain=Plain, older=Older, accuracy=lambda completions: [100] * 3)
+    """
+    mixed = scorer(source, "plain", "older", "accuracy")
+    assert totals(mixed) == [113] * 3
+    assert mixed.check([FIRST]) == ["The reward accuracy is a plugin's entry in orms, not the built-in."]
+
+
+def test_a_function_written_for_single_values_is_called_per_group_with_a_notice(scorer):
+    single = scorer("def f(completions, word=None, **others): return [word in text for text in completions]")
+    groups = [*groups_of("a cat", "a dog", word="cat"), *groups_of("a dog", word="dog")]
+    assert totals(single, groups) == totals(single, groups) == [1, 0, 1]
+    [notice] = single.take_tally().notices
+    assert "once per prompt" in notice
+
+
+def test_a_type_error_after_the_first_batch_is_an_error(scorer):
+    late = scorer("def f(completions, word): return [text == 'ok' or word in text for text in completions]")
+    assert totals(late, groups_of("ok", word="cat")) == [1]
+    with pytest.raises(RewardError, match="TypeError"):
+        late.score(groups_of("a cat", word="cat"))
+
+
+def test_compute_score_gets_verls_columns_and_its_other_numbers_become_metrics(scorer):
+    source = """
+        async def compute_score(data_source, solution_str, ground_truth, extra_info=None, level=1):
+            right = solution_str == ground_truth
+            return {"score": right * level + extra_info.get("bonus", 0), "source": len(data_source), "pred": "7"}
+    """
+    verl = {"data_source": "gsm", "reward_model": {"ground_truth": "4"}, "extra_info": {"bonus": 0.5}, "answer": "5"}
+    groups = [*groups_of("4", "5", **verl), *groups_of("5", "6", answer="5", level=3)]
+    per_sample = scorer(source, "compute_score")
+    assert totals(per_sample, groups) == [1.5, 0.5, 3, 0]
+    numbers = {name: mean for name, mean in per_sample.take_tally().metrics().items() if name.endswith("mean")}
+    assert numbers == {"rewards/compute_score/source/mean": (len("gsm") + len("a.jsonl")) / 2}
+    assert per_sample.check([group.prompt for group in groups]) == []
+    assert "None as the ground truth of 1 of 1 rows" in per_sample.check([FIRST])[0]

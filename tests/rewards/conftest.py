@@ -1,0 +1,32 @@
+import sys
+from contextlib import ExitStack
+from textwrap import dedent
+
+import pytest
+
+from hybrid_grpo.config.rewards import RewardSettings
+from hybrid_grpo.rewards import swift
+from hybrid_grpo.rewards.reward import RewardContext
+from hybrid_grpo.rewards.scorer import Scorer
+
+
+@pytest.fixture(autouse=True)
+def no_plugin_left_behind(monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield
+    swift.orms.clear()
+
+
+@pytest.fixture
+def scorer(tmp_path):
+    """Makes a Scorer from a plugin's source."""
+    with ExitStack() as scorers:
+
+        def scorer(source, *names, more=(), context=None, **flags):
+            path = tmp_path / "plugin.py"
+            path.write_text(dedent(source))
+            plugins = tuple(map(str, (path, *more)))
+            settings = RewardSettings(reward_funcs=names or ("f",), external_plugins=plugins, **flags)
+            return scorers.enter_context(Scorer(settings, RewardContext(**context or {})))
+
+        yield scorer
