@@ -12,14 +12,13 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
 from hybrid_grpo.config.rewards import RewardSettings
+from hybrid_grpo.planning.reward_models import TOKENS_PER_PASS
 from hybrid_grpo.rewards.batch import Attempt, BatchReward
 from hybrid_grpo.rewards.function import conversation, has_text_prompt
 from hybrid_grpo.rewards.results import outcome_of
 from hybrid_grpo.rewards.reward import Classifier, Outcome, RewardContext, pairs, place
 from hybrid_grpo.runtime.errors import UserError
 from hybrid_grpo.runtime.records import Completion, Group, Prompt
-
-TOKENS_PER_PASS = 16384  # padding included
 
 
 class ModelReward(BatchReward):

@@ -1,6 +1,6 @@
 """Scores groups of completions with every reward of the run."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import Self
@@ -18,9 +18,9 @@ from hybrid_grpo.runtime.records import Group, Prompt, Score, ScoredGroup
 
 
 class Scorer:
-    def __init__(self, settings: RewardSettings, context: RewardContext | Collection[str] = ()) -> None:
+    def __init__(self, settings: RewardSettings, context: RewardContext | None = None) -> None:
         """Imports the plugins. Workers and the weights of reward models wait for start()."""
-        context = context if isinstance(context, RewardContext) else RewardContext(columns=context)
+        context = context or RewardContext()
         longest = SamplingSettings.model_fields["max_completion_length"].default
         self._settings = settings = with_lengths(settings, context.flags.get("max_completion_length", longest))
         self._pool = Pool(settings)
@@ -91,4 +91,5 @@ class Scorer:
     def _combine(self, outcomes: Mapping[str, Outcome]) -> Score:
         rewards = {name: outcome.value for name, outcome in outcomes.items()}
         terms = [self._weights[name] * value for name, value in rewards.items() if value is not None]
-        return Score(rewards, sum(terms) if terms else None)
+        extras = {column: value for outcome in outcomes.values() for column, value in outcome.extras.items()}
+        return Score(rewards, sum(terms) if terms else None, extras)
