@@ -12,7 +12,8 @@ def choose_evaluation(settings: Settings, has_rows: bool) -> tuple[Settings, lis
     evaluation, schedule = settings.evaluation, settings.eval_schedule
     ratio, notices = evaluation.split_dataset_ratio, []
     if evaluation.val_dataset or has_rows:
-        notices += ["--split_dataset_ratio has no effect with --val_dataset: no row is held out."] * bool(ratio)
+        if ratio:
+            notices.append("--split_dataset_ratio has no effect with --val_dataset: no row is held out.")
         ratio = 0
     elif schedule.eval_steps or schedule.eval_on_start:
         if ratio == 0:

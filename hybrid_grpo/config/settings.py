@@ -36,10 +36,6 @@ class Settings(SettingsGroup):
     compatibility: CompatibilitySettings
     episodes: EpisodeSettings
 
-    def flat(self) -> dict[str, Any]:
-        """Every setting under its flag's name, as JSON values."""
-        return {name: value for group in self.model_dump(mode="json").values() for name, value in group.items()}
-
     def changed(self, **values: Any) -> "Settings":
         """A copy with some flags set anew. Each group's `model_fields_set` still tells which were left out."""
         given = self.model_dump(exclude_unset=True).values()

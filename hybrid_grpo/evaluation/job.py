@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 from math import ceil
 from pathlib import Path
-from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
@@ -15,7 +14,7 @@ from hybrid_grpo.job import Validation, check_gpus, check_rewards, check_token_i
 from hybrid_grpo.models.adapters import Lora
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.planning.cluster import Cluster
-from hybrid_grpo.planning.defaults import prompt_limit, sampler_defaults
+from hybrid_grpo.planning.defaults import default_dtype, prompt_limit, sampler_defaults
 from hybrid_grpo.planning.sampler_alone import plan_sampler
 from hybrid_grpo.planning.sampler_memory import SamplerLoad
 from hybrid_grpo.planning.workload import ITEMSIZES
@@ -46,7 +45,7 @@ def prepare(asked: EvalSettings, world_size: int, local_ranks: int) -> EvalJob:
     adapter = adapter_folder.open(source.architecture) if adapter_folder else None
     settings, notices = _with_defaults(asked, source, cluster)
     validation, data_notices = _validation(settings, source, _tokenizer(source, adapter_folder))
-    check_rewards(settings.rewards, reward_flags(settings), validation.prompts, dry_run=False)
+    check_rewards(settings.rewards, settings.flat(), validation.prompts, dry_run=False)
     settings = _planned(settings, source, cluster, validation)
     source.fetch_weights()
     files = WeightFiles.open(source.folder, source.architecture)
@@ -60,13 +59,6 @@ def prepare(asked: EvalSettings, world_size: int, local_ranks: int) -> EvalJob:
         ("eval", describe_evaluation(settings.evaluation, len(validation.prompts))),
     ]
     return EvalJob(settings, source, files, adapter, validation, folder, summary(lines, notices + data_notices))
-
-
-def reward_flags(settings: EvalSettings) -> dict[str, Any]:
-    """What rewards are told of the command, flat as in a run."""
-    values = settings.model_dump(mode="json")
-    groups = [values.pop(name) for name, value in list(values.items()) if isinstance(value, dict)]
-    return values | {name: value for group in groups for name, value in group.items()}
 
 
 def _open_model(settings: EvalSettings) -> tuple[ModelSource, AdapterFolder | None]:
@@ -91,8 +83,9 @@ def _base_of(adapter: AdapterFolder) -> ModelSource:
 
 def _tokenizer(source: ModelSource, adapter: AdapterFolder | None) -> PreTrainedTokenizerBase:
     """An adapter's own is the one that it was trained with."""
-    has_own = adapter is not None and any(adapter.path.glob("tokenizer*"))
-    return (replace(source, folder=adapter.path) if adapter and has_own else source).load_tokenizer()
+    if adapter and any(adapter.path.glob("tokenizer*")):
+        source = replace(source, folder=adapter.path)
+    return source.load_tokenizer()
 
 
 def _with_defaults(asked: EvalSettings, source: ModelSource, cluster: Cluster) -> tuple[EvalSettings, list[str]]:
@@ -100,7 +93,8 @@ def _with_defaults(asked: EvalSettings, source: ModelSource, cluster: Cluster) -
         raise UserError("This version can't evaluate with --vllm_mode server. Leave that out.")
     data, evaluation, notices = asked.data, asked.evaluation, asked.compatibility.notices
     if evaluation.val_dataset:
-        notices += ["--dataset is not read, since there is a --val_dataset."] * bool(data.dataset)
+        if data.dataset or evaluation.split_dataset_ratio:
+            notices.append("--dataset and --split_dataset_ratio have no effect with --val_dataset.")
         data = data.model_copy(update={"dataset": ()})
     elif not (data.dataset and evaluation.split_dataset_ratio):
         raise UserError("--val_dataset is required, or --dataset with the --split_dataset_ratio that a run held out.")
@@ -110,7 +104,7 @@ def _with_defaults(asked: EvalSettings, source: ModelSource, cluster: Cluster) -
     engine = asked.sampler.model_copy(update={"use_vllm": asked.compatibility.use_vllm(asked.sampler.use_vllm)})
     sampler = sampler_defaults(engine, chosen["eval_temperature"], source.architecture.dims, cluster)
     notices += [*sampler.notices, *evaluation.check_sampler(bool(sampler.settings.use_vllm))]
-    dtype = asked.torch_dtype or ("bfloat16" if cluster.on_gpu else "float32")
+    dtype = default_dtype(asked.torch_dtype, cluster)
     changes = {"data": data, "evaluation": evaluation, "sampler": sampler.settings, "torch_dtype": dtype}
     return asked.model_copy(update=changes), notices
 

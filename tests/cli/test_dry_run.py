@@ -125,3 +125,11 @@ def test_a_dry_run_finds_a_mistake(folder, monkeypatch, flags, phrase):
     outcome = hybrid_grpo(shlex.split(f"{BASE} {flags} --dry_run true"))
     assert outcome.status == 2
     assert phrase in outcome.output
+
+
+def test_a_servers_command_is_checked_by_a_dry_run_and_otherwise_refused(folder):
+    words = ["rollout", "--model", folder.parent / "model", "--infer_backend", "vllm", "--vllm_tensor_parallel_size"]
+    assert json.loads(streams([*words, 4, "--dry_run"])[0])["vllm_tensor_parallel_size"] == 4
+    for more, phrase in [([3, "--dry_run"], "--vllm_tensor_parallel_size 3"), ([4], "has no sampling server")]:
+        outcome = hybrid_grpo([*words, *more])
+        assert (outcome.status, phrase in outcome.output) == (2, True), outcome.output
