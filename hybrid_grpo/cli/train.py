@@ -17,7 +17,7 @@ from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.reporting.stdout import prints_to_stderr
 from hybrid_grpo.runtime import stop
 from hybrid_grpo.runtime.errors import UserError
-from hybrid_grpo.runtime.node import Node, started_by_launcher
+from hybrid_grpo.runtime.node import Node, rank_variables, started_by_launcher
 
 if TYPE_CHECKING:
     from hybrid_grpo.job import Job
@@ -42,9 +42,10 @@ def run(words: Sequence[str]) -> None:
         with stop.listening():
             launch(lambda: COMMAND.parse(words).settings, _prepare, _preload, _train)
     elif started_by_launcher():
-        size = os.environ["WORLD_SIZE"]
-        if int(os.environ["RANK"]) == 0:
-            _dry_run(flags.settings, int(size), int(os.environ.get("LOCAL_WORLD_SIZE", size)))
+        variables = rank_variables()
+        size = variables["WORLD_SIZE"]
+        if int(variables["RANK"]) == 0:
+            _dry_run(flags.settings, int(size), int(variables.get("LOCAL_WORLD_SIZE", size)))
     elif (node := Node.from_environment(os.environ)).index == 0:
         _dry_run(flags.settings, node.world_size, node.ranks)
 

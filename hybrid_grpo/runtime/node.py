@@ -4,12 +4,23 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from hybrid_grpo.runtime import srun
 from hybrid_grpo.runtime.errors import UserError
 
 
 def started_by_launcher() -> bool:
-    """Whether this process is already one rank of a job. Some schedulers set RANK per node, but not LOCAL_RANK."""
+    """Whether this process is already one rank of a job, of torchrun's or of srun's."""
+    return has_rank_variables() or srun.tasks_are_ranks(os.environ)
+
+
+def has_rank_variables() -> bool:
+    """Some schedulers set RANK per node, but not LOCAL_RANK."""
     return all(name in os.environ for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"))
+
+
+def rank_variables() -> Mapping[str, str]:
+    """RANK, WORLD_SIZE and torchrun's other variables, in a process that a launcher started."""
+    return os.environ if has_rank_variables() else srun.rank_variables(os.environ)
 
 
 @dataclass(frozen=True)
@@ -34,10 +45,10 @@ class Node:
         missing = [name for name in ("NODE_RANK", "MASTER_ADDR", "MASTER_PORT") if not variables.get(name)]
         if node.count > 1 and missing:
             raise UserError(f"NNODES={node.count} needs {' and '.join(missing)} too. Set that on every node.")
-        if (tasks := _count(variables, "SLURM_STEP_NUM_TASKS", 1)) > node.count:
+        if (tasks := srun.task_count(variables)) > node.count:
             raise UserError(
-                f"srun started {tasks} tasks, and each would train alone. Start one task per node, and let it start "
-                "the ranks with torchrun, or with NPROC_PER_NODE and NNODES."
+                f"srun started {tasks} tasks, and each would start ranks of its own. Unset NPROC_PER_NODE and NNODES "
+                "to make each task a rank, or start one task per node and set NNODES to their number."
             )
         return node
 

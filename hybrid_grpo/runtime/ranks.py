@@ -1,4 +1,4 @@
-"""Starts a node's ranks, and ends them all as soon as one fails."""
+"""Starts a node's ranks, or runs as one of another launcher's, and ends them all as soon as one fails."""
 
 import multiprocessing
 import os
@@ -6,6 +6,7 @@ import pickle
 import signal
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,10 +19,15 @@ from typing import Any, NoReturn
 
 import torch
 
-from hybrid_grpo.runtime import stop
+from hybrid_grpo.runtime import srun, stop
+from hybrid_grpo.runtime.environment import prepare_rank
 from hybrid_grpo.runtime.errors import AgreedError, RankFailure, Stopped, UserError, exit_status, show_error
-from hybrid_grpo.runtime.node import Node
+from hybrid_grpo.runtime.lifeline import Lifeline
+from hybrid_grpo.runtime.node import Node, has_rank_variables
 from hybrid_grpo.runtime.world import World, gpu_count
+
+STATUS_FILE = "HYBRID_GRPO_STATUS_FILE"
+_FAILING = threading.Lock()  # a rank and its lifeline may fail at once, and only one may write the report
 
 
 def ranks_are_forked() -> bool:
@@ -39,10 +45,11 @@ def start_ranks(node: Node, function: Callable[..., object], *args: object) -> N
     context: Any = multiprocessing.get_context("fork" if ranks_are_forked() else "spawn")
     if not ranks_are_forked():
         resource_tracker.ensure_running()  # as it starts, it unblocks the signals that are held back below
-    with stop.listening(second_interrupt=(signal.SIGINT,)), TemporaryDirectory(prefix="hybrid-grpo-") as scratch:
+    with stop.interruptible(signal.SIGINT), TemporaryDirectory(prefix="hybrid-grpo-") as scratch:
         # In a file: through spawn's pipe, each start() would wait until its rank had done all its imports.
         (Path(scratch) / "call").write_bytes(pickle.dumps((function, args)))
-        processes = [context.Process(target=_rank_main, args=(node, rank, Path(scratch))) for rank in range(node.ranks)]
+        shared = node, Path(scratch), stop.is_listening()
+        processes = [context.Process(target=_rank_main, args=(rank, *shared)) for rank in range(node.ranks)]
         try:
             with stop.held_back():
                 for process in processes:
@@ -56,29 +63,60 @@ def start_ranks(node: Node, function: Callable[..., object], *args: object) -> N
 
 
 def run_as_rank(function: Callable[..., object], *args: object) -> None:
-    """Call `function(world, *args)` in a rank that torchrun started. It ends the others when this one fails."""
-    if os.environ.get("LOCAL_WORLD_SIZE") == os.environ["WORLD_SIZE"]:
-        _keep_to_loopback()
+    """Call `function(world, *args)` in a rank that torchrun or srun started. Returns only if all ranks succeed."""
     # torchrun passes a second Ctrl-C on as SIGTERM.
-    with stop.listening(second_interrupt=(signal.SIGINT, signal.SIGTERM)):
-        _run_joined(World.join(), function, args)
+    with stop.interruptible(signal.SIGINT, signal.SIGTERM):
+        is_task = not has_rank_variables()
+        if is_task:
+            os.environ.update(srun.rank_variables(os.environ))
+        prepare_rank()
+        world = World.join()
+        lifeline = Lifeline(world, _name_lost_rank if world.is_main else lambda rank: _exit_now(1))
+        try:
+            with world.agreeing():
+                if is_task:
+                    srun.check_placement(os.environ)
+            world.check_devices()
+            _call(function, world, args)
+        except (AgreedError, Stopped) as error:
+            _end_together(world, lifeline, error)
+        except Exception as error:
+            time.sleep(0.5)  # if another rank's death is the cause, the lifeline ends this one first
+            failure = error if isinstance(error, UserError) else RankFailure(_traceback(world.rank))
+            _record_status(exit_status(failure))
+            _exit_now(show_error(failure))
+        lifeline.release()
+        world.leave()
 
 
-def _run_joined(world: World, function: Callable[..., object], args: tuple[object, ...]) -> None:
-    try:
+def _call(function: Callable[..., object], world: World, args: tuple[object, ...]) -> None:
+    if stop.is_listening():
         stop.stop_before_training(world)
-        function(world, *args)
-    except (AgreedError, Stopped) as error:
-        if world.is_main:
-            show_error(error)
-        with suppress(RuntimeError):  # no rank leaves before the message is out; the first to leave breaks the barrier
-            world.barrier()
-        _exit_now(exit_status(error))
-    except UserError as error:
-        _exit_now(show_error(error))
-    except Exception:
-        _exit_now(show_error(RankFailure(_traceback(world.rank))))
-    world.leave()
+    function(world, *args)
+
+
+def _end_together(world: World, lifeline: Lifeline, error: AgreedError | Stopped) -> NoReturn:
+    status = show_error(error) if world.is_main else exit_status(error)
+    recorded = _record_status(status)
+    lifeline.release()  # no rank leaves before the message is out
+    _exit_now(0 if recorded else status)  # at any other status, torchrun adds a traceback and srun an error per task
+
+
+def _record_status(status: int) -> bool:
+    """For a script around torchrun, which exits with 1 whatever its ranks did, or around srun, which kills some."""
+    if status == 1 or not (name := os.environ.get(STATUS_FILE)):
+        return False
+    try:
+        with Path(name).open("a") as file:
+            file.write(f"{status}\n")
+    except OSError:
+        return False
+    return True
+
+
+def _name_lost_rank(rank: int) -> NoReturn:
+    print(f"hybrid-grpo: rank {rank} is gone, so all ranks end.", file=sys.stderr)
+    _exit_now(1)
 
 
 def _traceback(rank: int) -> str:
@@ -87,15 +125,10 @@ def _traceback(rank: int) -> str:
 
 def _exit_now(status: int) -> NoReturn:
     """End this rank without the usual clean-up, which can wait for ever on a collective that others have left."""
-    sys.stdout.flush()
-    sys.stderr.flush()
+    with suppress(OSError):  # whoever read the output may be gone
+        sys.stdout.flush()
+        sys.stderr.flush()
     os._exit(status)
-
-
-def _keep_to_loopback() -> None:
-    """For a job on one node: no socket of gloo, NCCL or vLLM faces the network, unless the user says so."""
-    for name, value in {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "VLLM_HOST_IP": "127.0.0.1"}.items():
-        os.environ.setdefault(name, value)
 
 
 def _supervise(processes: list[BaseProcess], node: Node, scratch: Path) -> None:
@@ -128,38 +161,45 @@ def _first_failure(statuses: list[int | None], node: Node, scratch: Path) -> Exc
     return {"UserError": UserError, "Stopped": Stopped}.get(kind, RankFailure)(message)
 
 
-def _rank_main(node: Node, local_rank: int, scratch: Path) -> None:
+def _rank_main(local_rank: int, node: Node, scratch: Path, listen: bool) -> None:
     rank = node.index * node.ranks + local_rank
     places = {"RANK": rank, "LOCAL_RANK": local_rank, "WORLD_SIZE": node.world_size, "LOCAL_WORLD_SIZE": node.ranks}
     os.environ.update({name: str(value) for name, value in places.items()})
-    stop.listen_for_good()
+    stop.set_rank_handlers(listen)
     threading.Thread(target=_end_with_parent, daemon=True).start()
+    report_file = scratch / f"error-{local_rank}"
+
+    def lost(other: int) -> None:
+        _fail(f"\nLost rank {other}. The output of the node that failed first says why.", report_file)
+
     try:
-        # Beside a GPU, more threads would only spin against the one that launches its kernels.
-        threads = 1 if gpu_count() else max(len(os.sched_getaffinity(0)) // node.ranks, 1)
-        torch.set_num_threads(int(os.environ.setdefault("OMP_NUM_THREADS", str(threads))))
-        if node.count == 1:
-            _keep_to_loopback()
+        prepare_rank()
         function, args = pickle.loads((scratch / "call").read_bytes())
         world = World.join(f"file://{scratch / 'rendezvous'}" if node.count == 1 else "env://")
-        stop.stop_before_training(world)
+        lifeline = Lifeline(world, lost) if node.count > 1 else None  # on one node, the launcher sees every rank
         try:
-            function(world, *args)
-        except Stopped:
-            world.barrier()  # the first rank to end has the others killed, so all must have finished their files
+            _call(function, world, args)
+        except (AgreedError, Stopped):
+            # The first rank to end has the others killed, so all must have finished their files.
+            if lifeline:
+                lifeline.release()
+            elif torch.distributed.is_initialized():  # vLLM's shutdown takes the groups with it
+                world.barrier()
             raise
+        if lifeline:
+            lifeline.release()
         world.leave()
     except BaseException as error:
         kind = next((kind.__name__ for kind in (UserError, Stopped) if isinstance(error, kind)), "")
-        report = f"{kind}\n{error if kind else _traceback(rank)}"
-        _leave_report(report, scratch / f"error-{local_rank}")
-        _exit_now(1)
+        _fail(f"{kind}\n{error if kind else _traceback(rank)}", report_file)
 
 
-def _leave_report(report: str, path: Path) -> None:
+def _fail(report: str, path: Path) -> NoReturn:
+    _FAILING.acquire()
     path.write_text(report, encoding="utf-8", errors="backslashreplace")
     with suppress(FileExistsError):  # another rank failed first
         path.with_name("first-error").hardlink_to(path)
+    _exit_now(1)
 
 
 def _end_with_parent() -> None:

@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -36,24 +36,52 @@ def signalled() -> bool:
     return bool(_received)
 
 
-@contextmanager
-def listening(second_interrupt: tuple[signal.Signals, ...] = ()) -> Iterator[None]:
-    """Within the block, SIGTERM and SIGUSR1 are requests to stop. Blocks nest, and the handlers are put back.
+def is_listening() -> bool:
+    return signal.SIGTERM in _displaced
 
-    If `second_interrupt` is given, the first Ctrl-C is a request too, and gives those signals their usual effect again.
-    """
+
+def listening() -> AbstractContextManager[None]:
+    """Within the block, SIGTERM and SIGUSR1 are requests to stop. Only for work that calls `stop_requested`."""
+    return _handling(dict.fromkeys(STOP_SIGNALS, _note))
+
+
+def interruptible(*fatal: signal.Signals) -> AbstractContextManager[None]:
+    """If listening, the first Ctrl-C in the block is a request too, and gives `fatal` their usual effect again."""
 
     def interrupted(number: int, frame: object) -> None:
         _received.add(number)
-        for fatal in second_interrupt:
-            signal.signal(fatal, _displaced[fatal])
+        for other in fatal:
+            signal.signal(other, _displaced[other])
         if os.environ.get("RANK", "0") == "0":
             with suppress(OSError):  # a pipe's reader has had the Ctrl-C too
                 os.write(2, b"\nSaving and stopping after this step. Ctrl-C again ends the run now, without saving.\n")
 
-    handlers: dict[signal.Signals, Any] = dict.fromkeys(STOP_SIGNALS, _note)
-    if second_interrupt and signal.getsignal(signal.SIGINT) != signal.SIG_IGN:  # as it is in a background job
-        handlers[signal.SIGINT] = interrupted
+    in_background = signal.getsignal(signal.SIGINT) == signal.SIG_IGN
+    return _handling({signal.SIGINT: interrupted} if is_listening() and not in_background else {})
+
+
+@contextmanager
+def held_back() -> Iterator[None]:
+    """A process started within the block gets no request until it calls `set_rank_handlers`, and loses none."""
+    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, [*STOP_SIGNALS, signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
+
+
+def set_rank_handlers(listen: bool) -> None:
+    """For good, in a rank of our own launcher. Ctrl-C reaches the launcher too, which decides what it means."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for number in STOP_SIGNALS if listen else ():
+        signal.signal(number, _note)
+        _displaced[number] = signal.SIG_DFL
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [*STOP_SIGNALS, signal.SIGINT])
+
+
+@contextmanager
+def _handling(handlers: dict[signal.Signals, Any]) -> Iterator[None]:
+    """Blocks nest, and the outermost puts the earlier handlers back."""
     on_main_thread = threading.current_thread() is threading.main_thread()  # no other may set handlers
     ours = [number for number in handlers if on_main_thread and number not in _displaced]
     for number in ours:
@@ -62,25 +90,6 @@ def listening(second_interrupt: tuple[signal.Signals, ...] = ()) -> Iterator[Non
         yield
     finally:
         _put_back(ours)
-
-
-@contextmanager
-def held_back() -> Iterator[None]:
-    """A process started within the block gets no request until it calls `listen_for_good`, and loses none."""
-    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, [*STOP_SIGNALS, signal.SIGINT])
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
-
-
-def listen_for_good() -> None:
-    """For a rank of our own launcher. Ctrl-C reaches the launcher too, which decides what it means."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    for number in STOP_SIGNALS:
-        signal.signal(number, _note)
-        _displaced[number] = signal.SIG_DFL
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [*STOP_SIGNALS, signal.SIGINT])
 
 
 def _note(number: int, frame: object) -> None:

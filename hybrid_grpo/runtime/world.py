@@ -21,6 +21,19 @@ def gpu_count() -> int:
     return torch.cuda.device_count()
 
 
+def check_gpus(uuids: list[str | None]) -> None:
+    """`uuids` names each rank's GPU."""
+    if not any(uuids):
+        return
+    for rank, uuid in enumerate(uuids):
+        if uuid is None or uuid in uuids[:rank]:
+            problem = f"Ranks {uuids.index(uuid)} and {rank} would share a GPU" if uuid else f"Rank {rank} sees no GPU"
+            raise AgreedError(
+                f"{problem}. Start one rank per GPU: match torchrun's --nproc-per-node, or srun's --ntasks-per-node, "
+                "to the GPUs of a node, and check CUDA_VISIBLE_DEVICES."
+            )
+
+
 @dataclass(frozen=True)
 class World:
     rank: int
@@ -35,8 +48,9 @@ class World:
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         device = torch.device("cpu")
         if gpu_count():
-            # More ranks than GPUs is refused by the checks that follow, which need the ranks to have met.
+            # srun can show each rank its own GPU alone. `check_devices` refuses ranks that truly share one.
             device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % gpu_count())
+            os.environ["LOCAL_RANK"] = str(device.index)  # vLLM takes this for the device's index
             torch.cuda.set_device(device)
         backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, init_method, COLLECTIVE_TIMEOUT, world_size=size, rank=rank)
@@ -74,6 +88,11 @@ class World:
         messages = [found for found in self.gather(message) if found is not None]
         if messages:
             raise AgreedError(messages[0])
+
+    def check_devices(self) -> None:
+        """Refuse ranks that share a GPU, or that have none while others do. All ranks call this together."""
+        on_gpu = self.device.type == "cuda"
+        check_gpus(self.gather(str(torch.cuda.get_device_properties(self.device).uuid) if on_gpu else None))
 
     def leave(self) -> None:
         if dist.is_initialized():  # vLLM's shutdown destroys the groups itself

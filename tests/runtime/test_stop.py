@@ -11,6 +11,7 @@ from hybrid_grpo.runtime.node import Node
 from tests.support.ranks import in_fresh_process, run_ranks
 
 
+@stop.listening()
 def steps_until_stopped(world, how, stop_file):
     os.environ[stop.STOP_FILE] = f"{stop_file}-{world.rank}"  # as if the other nodes did not see it yet
     for step in range(10):
@@ -51,7 +52,7 @@ def launch(count, function, *args):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     numbers = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1
     before = [signal.getsignal(number) for number in numbers]
-    with pytest.raises((Stopped, KeyboardInterrupt)) as raised:
+    with stop.listening(), pytest.raises((Stopped, KeyboardInterrupt)) as raised:
         ranks.start_ranks(Node(count), function, *args)
     assert before == [signal.getsignal(number) for number in numbers]
     assert not stop.signalled()
@@ -82,6 +83,16 @@ def test_a_signal_from_before_the_ranks_have_started_is_kept(forked):
     assert in_fresh_process(signal_then_launch, forked).startswith("Stopped before training")
 
 
+def terminate_self(world):
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def test_work_that_never_asks_is_still_ended_by_a_signal():
+    with pytest.raises(AssertionError, match="Rank 0 was killed by SIGTERM"):
+        run_ranks(1, terminate_self)
+
+
+@stop.listening()
 def end_a_forked_worker(world):
     context = multiprocessing.get_context("fork")
     ready = context.Event()

@@ -1,0 +1,53 @@
+"""srun's tasks as ranks. Reads SLURM's variables alone, because a container has no `scontrol`."""
+
+import re
+from collections.abc import Mapping
+
+from hybrid_grpo.runtime.errors import UserError
+
+PORTS = range(20000, 32000)  # below those that Linux hands out by itself
+PORTS_PER_JOB = 7  # one for each of a job's steps, in turn
+
+
+def task_count(variables: Mapping[str, str]) -> int:
+    """How many copies of this command srun started. In an `srun --pty` shell, a person typed it once."""
+    return 1 if "SLURM_PTY_PORT" in variables else int(variables.get("SLURM_STEP_NUM_TASKS", 1))
+
+
+def tasks_are_ranks(variables: Mapping[str, str]) -> bool:
+    return task_count(variables) > 1 and not (variables.get("NPROC_PER_NODE") or variables.get("NNODES"))
+
+
+def rank_variables(variables: Mapping[str, str]) -> dict[str, str]:
+    """What torchrun would have set."""
+    tasks = _tasks_per_node(variables)
+    address = _first_host(variables["SLURM_STEP_NODELIST"]) if len(tasks) > 1 else "127.0.0.1"
+    port = PORTS[(int(variables["SLURM_JOB_ID"]) * PORTS_PER_JOB + int(variables["SLURM_STEP_ID"])) % len(PORTS)]
+    return {
+        "RANK": variables["SLURM_PROCID"],
+        "LOCAL_RANK": variables["SLURM_LOCALID"],
+        "WORLD_SIZE": str(sum(tasks)),
+        "LOCAL_WORLD_SIZE": str(tasks[int(variables["SLURM_NODEID"])]),
+        "MASTER_ADDR": variables.get("MASTER_ADDR") or address,
+        "MASTER_PORT": variables.get("MASTER_PORT") or str(port),
+    }
+
+
+def check_placement(variables: Mapping[str, str]) -> None:
+    """Layouts are chosen for equal nodes, and keep tensor parallelism on one node by giving it neighbouring ranks."""
+    tasks = _tasks_per_node(variables)
+    if len(set(tasks)) > 1:
+        raise UserError(f"srun put {tasks} tasks on the nodes, which need equal numbers. Give it --ntasks-per-node.")
+    if int(variables["SLURM_PROCID"]) // tasks[0] != int(variables["SLURM_NODEID"]):
+        raise UserError("srun put neighbouring ranks on different nodes. Give it --distribution=block.")
+
+
+def _tasks_per_node(variables: Mapping[str, str]) -> list[int]:
+    """SLURM writes [2, 2, 2, 1] as 2(x3),1."""
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", variables["SLURM_STEP_TASKS_PER_NODE"])
+    return [int(tasks) for tasks, repeats in runs for _ in range(int(repeats or 1))]
+
+
+def _first_host(hosts: str) -> str:
+    """gpu01, of gpu[01-04,07],big3."""
+    return re.sub(r"\[(\d+)[^]]*]", r"\1", hosts).split(",")[0]
