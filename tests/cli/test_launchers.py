@@ -57,18 +57,41 @@ def test_under_torchrun_a_mistake_on_one_rank_is_shown_once(model, tmp_path):
     plugin = tmp_path / "plugin.py"
     plugin.write_text("import os\nassert os.environ['RANK'] == '0', 'not on this node'\ndef checksum(): pass")
     result = torchrun(train_words(model, tmp_path, external_plugins=plugin), tmp_path)
-    assert result.returncode != 0
+    assert result.returncode == 2, result.stdout
     assert result.stdout.count("hybrid-grpo: error: ") == 1, result.stdout
     assert "not on this node" in result.stdout
-    assert "exitcode: 2" in result.stdout
+    assert "ChildFailedError" not in result.stdout
 
 
-def test_under_torchrun_a_failure_on_one_rank_ends_the_job_with_its_error(model, tmp_path):
-    (pids := tmp_path / "pids").mkdir()
-    result = torchrun(train_words(model, tmp_path, reward_funcs="raises_on_rank_one"), tmp_path, PID_FOLDER=str(pids))
-    assert result.returncode != 0
-    assert "Rank 1 failed" in result.stdout, result.stdout
-    assert "ArithmeticError: the checker broke" in result.stdout
+def test_the_torchrun_script_keeps_a_signal_that_comes_before_its_ranks(model, tmp_path):
+    script = '"$@" & until pgrep --parent $! --full torchrun >/dev/null; do sleep 0.1; done; kill -TERM $!; wait $!'
+    command = ["bash", "-c", script, "-", ROOT / "launch/torchrun.sh", *train_words(model, tmp_path)[1:]]
+    result = run(command, tmp_path, private_network=True, NPROC_PER_NODE="1")
+    assert result.returncode == 75, result.stdout
+    assert result.stdout.count("hybrid-grpo: Stopped") == 1
+    assert "Traceback" not in result.stdout
+
+
+FAILING_RANK = """
+import os, time
+from hybrid_grpo.runtime import ranks
+from hybrid_grpo.runtime.node import Node, started_by_launcher
+
+def main(world):
+    time.sleep(3600) if world.rank == 0 else 1 / 0
+
+ranks.run_as_rank(main) if started_by_launcher() else ranks.start_ranks(Node.from_environment(os.environ), main)
+"""
+
+
+@pytest.mark.parametrize("place", ["WORLD_SIZE=2 LOCAL_RANK=0 RANK", "NNODES=2 NODE_RANK"], ids=["ranks", "launchers"])
+def test_a_failure_on_one_node_ends_a_busy_rank_on_another(place, tmp_path):
+    script = f'{place}=0 "$@" & {place}=1 "$@"; wait $!'
+    command = ["bash", "-c", script, "-", sys.executable, "-c", FAILING_RANK]
+    result = run(command, tmp_path, private_network=True, MASTER_ADDR="127.0.0.1", MASTER_PORT="29500")
+    assert result.returncode == 1, result.stdout
+    assert result.stdout.count("Rank 1 failed") == 1, result.stdout
+    assert "ZeroDivisionError" in result.stdout
 
 
 def test_two_nodes_start_their_own_ranks_and_train_together(model, tmp_path):

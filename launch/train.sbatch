@@ -1,0 +1,124 @@
+#!/usr/bin/env bash
+# Trains on one or many nodes. Before the time limit, or on preemption, it saves, requeues itself and carries on.
+#
+#   sbatch --nodes 4 --time 4:00:00 launch/train.sbatch --model ... --output_dir /shared/run
+#
+# Arguments go to `hybrid-grpo train`, and sbatch's own options override those below. These variables are optional:
+#   CONTAINER_IMAGE, CONTAINER_MOUNTS   a pyxis image, and what it mounts besides the working folder and --output_dir
+#   LAUNCHER                            srun (a task per GPU; the default) or torchrun (a task per node)
+#   MAX_CRASHES                         how often a crash requeues (3)
+#   PYTHON                              the interpreter that has hybrid-grpo (python)
+#
+#SBATCH --job-name=hybrid-grpo
+#SBATCH --nodes=1
+#SBATCH --gpus-per-node=8
+#SBATCH --ntasks-per-node=8
+#SBATCH --cpus-per-task=8
+#SBATCH --mem=0
+#SBATCH --requeue
+#SBATCH --open-mode=append
+# The warning must come at least a step and a save before the limit.
+#SBATCH --signal=B:USR1@1200
+set -uo pipefail
+MISTAKE=2 STOPPED=75
+warned=
+trap 'warned=1' USR1 # until there is a stop file to make
+
+say() { echo "train.sbatch: $*" >&2; }
+refuse() { say "$*" && exit $MISTAKE; }
+checkpoints() { compgen -G "$output_dir/checkpoint-*"; }
+job() { squeue --noheader --jobs "$SLURM_JOB_ID" --format "$1"; }
+
+[ -n "${SLURM_JOB_ID:-}" ] || refuse "Submit this script with sbatch."
+max_crashes=${MAX_CRASHES:-3}
+[[ $max_crashes =~ ^[0-9]+$ ]] || refuse "MAX_CRASHES=$max_crashes can't be used. Set it to a whole number."
+
+flags=() output_dir='' resume=auto
+while (($#)); do
+    case $1 in
+    --output[-_]dir=* | --resume[-_]from[-_]checkpoint=*) set -- "${1%%=*}" "${1#*=}" "${@:2}" && continue ;;
+    --output[-_]dir) output_dir=${2:-} && shift ;;
+    --resume[-_]from[-_]checkpoint) resume=${2:-} && shift ;;
+    *) flags+=("$1") ;;
+    esac
+    shift
+done
+[ -n "$output_dir" ] || refuse "Give --output_dir after the script's name, on a file system that all nodes share."
+output_dir=$(realpath --canonicalize-missing "${output_dir/#\~/$HOME}")
+attempt=${SLURM_RESTART_COUNT:-0}
+saved_before=$(checkpoints)
+# A run that branched from another's checkpoint goes on from its own, once it has one.
+if ((attempt > 0)) && [ -n "$saved_before" ]; then resume=auto; fi
+
+state=$output_dir/.slurm/$SLURM_JOB_ID
+export HYBRID_GRPO_STOP_FILE=$state/stop-$attempt HYBRID_GRPO_STATUS_FILE=$state/status-$attempt
+{ mkdir -p "$state" && : >"$HYBRID_GRPO_STATUS_FILE"; } || refuse "--output_dir $output_dir can't be written."
+
+first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+MASTER_ADDR=${MASTER_ADDR:-$(scontrol show node "$first_node" | grep -oP 'NodeAddr=\K\S+')}
+export MASTER_ADDR MASTER_PORT=${MASTER_PORT:-$((10000 + SLURM_JOB_ID % 10000))}
+nodes=$SLURM_JOB_NUM_NODES ranks=$SLURM_NTASKS_PER_NODE cpus=$SLURM_CPUS_PER_TASK python=${PYTHON:-python}
+if ((${SLURM_GPUS_ON_NODE:-0} > ranks)); then
+    say "Only $ranks of each node's $SLURM_GPUS_ON_NODE GPUs will work. Give sbatch --ntasks-per-node to match."
+fi
+
+step=(srun --kill-on-bad-exit --export=ALL)
+if [ -n "${CONTAINER_IMAGE:-}" ]; then
+    mounts=$PWD:$PWD,$output_dir:$output_dir${CONTAINER_MOUNTS:+,$CONTAINER_MOUNTS}
+    step+=(--container-image="$CONTAINER_IMAGE" --container-mounts="$mounts" --container-workdir="$PWD")
+fi
+unset NPROC_PER_NODE NNODES # they would make each task a launcher
+case ${LAUNCHER:-srun} in
+srun) step+=(--cpus-per-task="$cpus" "$python") ;;
+torchrun)
+    # With exec, because SLURM signals only the process that it started. A save can outlast torchrun's usual 30 s.
+    export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=3600
+    # shellcheck disable=SC2016
+    step+=(--ntasks="$nodes" --ntasks-per-node=1 --cpus-per-task=$((cpus * ranks))
+        bash -c 'exec "$0" -m torch.distributed.run --node-rank "$SLURM_NODEID" "$@"' "$python"
+        --nnodes "$nodes" --nproc-per-node "$ranks" --master-addr "$MASTER_ADDR" --master-port "$MASTER_PORT"
+        --signals-to-handle "SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1")
+    ;;
+*) refuse "LAUNCHER=$LAUNCHER can't be used. Set it to srun or torchrun." ;;
+esac
+
+# A stop that saved nothing counts as a crash, or a job whose time limit is too short would come back for ever.
+requeue() {
+    if [ "$1" != "a crash" ] && [ "$(checkpoints)" != "$saved_before" ]; then
+        rm -f "$state"/crash-*
+    else
+        touch "$state/crash-$attempt"
+    fi
+    if (($(compgen -G "$state/crash-*" | wc -l) > max_crashes)); then
+        say "Not requeued after $1: MAX_CRASHES=$max_crashes is used up."
+    else
+        say "Requeueing after $1."
+        scontrol requeue "$SLURM_JOB_ID"
+    fi
+}
+
+# SLURM is ending the job, and kills it soon. It requeues a preempted job itself, but not one that ran out of time.
+terminated() {
+    trap '' TERM
+    touch "$HYBRID_GRPO_STOP_FILE"
+    if [ "$(job %r)" = TimeLimit ]; then requeue "the time limit"; fi
+}
+
+# A file, unlike a signal, gets through torchrun and waits for ranks that have yet to start.
+trap 'touch "$HYBRID_GRPO_STOP_FILE"' USR1
+trap terminated TERM
+[ -z "$warned" ] || touch "$HYBRID_GRPO_STOP_FILE"
+"${step[@]}" -m hybrid_grpo train "${flags[@]}" --output_dir "$output_dir" --resume_from_checkpoint "$resume" &
+pid=$!
+while kill -0 $pid 2>/dev/null; do wait $pid; done # each signal interrupts the wait
+wait $pid
+status=$?
+recorded=$(sort -n "$HYBRID_GRPO_STATUS_FILE" | head -n 1)
+status=${recorded:-$status}
+
+# A job that was cancelled is no longer RUNNING, and `scontrol requeue` would bring it back.
+if ((status != 0 && status != MISTAKE)) && [ "$(job %T)" = RUNNING ]; then
+    trap '' TERM
+    if ((status == STOPPED)); then requeue "a stop"; else requeue "a crash"; fi
+fi
+exit "$status"

@@ -1,0 +1,162 @@
+"""The shipped sbatch script, and srun alone, on a real SLURM that has no network."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.slurm.cluster import started, wait_for, why_unavailable
+from tests.support.command import read_lines, train_words
+from tests.support.replay import assert_replays
+from tests.support.tiny import write_tiny_model
+
+SCRIPT = Path(__file__).parents[2] / "launch/train.sbatch"
+pytestmark = pytest.mark.timeout(1800)
+
+
+@pytest.fixture(scope="module")
+def running_cluster():
+    if reason := why_unavailable():
+        (pytest.fail if os.environ.get("HYBRID_GRPO_REQUIRE_SLURM") else pytest.skip)(f"No SLURM: {reason}.")
+    with started() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(running_cluster):
+    yield running_cluster
+    running_cluster.run("scancel", "--me")
+    running_cluster.run("scancel", "--me", "--full", "--signal=KILL", check=False)
+    wait_for(running_cluster.is_idle, running_cluster.log)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_tiny_model(tmp_path_factory.mktemp("model"))
+
+
+class Job:
+    def __init__(self, cluster, folder, words, nodes=1, ranks=1, **variables):
+        self.cluster, self.folder = cluster, folder
+        options = [f"--nodes={nodes}", f"--gpus-per-node={ranks}", f"--ntasks-per-node={ranks}"]
+        command = ["sbatch", "--parsable", f"--output={folder}/output", *options, SCRIPT, *words[1:]]
+        self.number = cluster.run(*command, PYTHON=sys.executable, TEST_FOLDER=str(folder), **variables).stdout.strip()
+
+    def output(self):
+        return path.read_text() if (path := self.folder / "output").exists() else ""
+
+    def has_ended(self):
+        return self.cluster.job(self.number)["JobState"] in ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT")
+
+    def await_file(self, name):
+        wait_for(lambda: (self.folder / name).exists() or self.has_ended(), self.output)
+        assert (self.folder / name).exists(), self.output()
+
+    def end(self):
+        """Its last state, how often it was requeued, and its exit status."""
+        wait_for(self.has_ended, self.output)
+        fields = self.cluster.job(self.number)
+        return fields["JobState"], int(fields["Restarts"]), int(fields["ExitCode"].split(":")[0])
+
+
+def held_words(model, folder, **flags):
+    """A run that waits in its second step while folder/hold exists."""
+    (folder / "hold").touch()
+    plugin = Path(__file__).with_name("plugin.py")
+    return train_words(model, folder, external_plugins=plugin, reward_funcs="held", save_steps=100, **flags)
+
+
+def saved(folder):
+    return sorted(path.name for path in (folder / "run").glob("checkpoint-*"))
+
+
+def test_a_warned_job_saves_requeues_and_completes_with_every_step_once(cluster, model, tmp_path):
+    words = held_words(model, tmp_path, max_steps=4, use_vllm=True, tensor_model_parallel_size=2)
+    job = Job(cluster, tmp_path, words, nodes=2)
+    job.await_file("held-0")
+    cluster.run("scancel", "--batch", "--signal=USR1", job.number)
+    job.await_file(f"run/.slurm/{job.number}/stop-0")
+    (tmp_path / "hold").unlink()
+
+    assert job.end() == ("COMPLETED", 1, 0), job.output()
+    assert job.output().count("hybrid-grpo: Stopped") == 1, job.output()
+    assert "Traceback" not in job.output()
+    assert saved(tmp_path) == ["checkpoint-2", "checkpoint-4"]
+    assert [line["step"] for line in read_lines(tmp_path / "run/logging.jsonl")] == [1, 2, 3, 4]
+    assert_replays(tmp_path / "run")
+    variables = json.loads((tmp_path / "scoring-1-1").read_text())
+    assert variables["SLURM_NODEID"] == "1"
+    for name in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT"):
+        assert Path(variables[name]).parent == cluster.folder / f"hybrid-grpo-0-{job.number}"
+
+
+def test_a_preempted_job_saves_and_returns_to_the_queue(cluster, model, tmp_path):
+    job = Job(cluster, tmp_path, held_words(model, tmp_path))
+    job.await_file("held-0")
+    cluster.run("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--wrap=sleep 600")
+    wait_for(lambda: cluster.job(job.number).get("PreemptTime", "None") != "None", cluster.log)
+    (tmp_path / "hold").unlink()
+    wait_for(lambda: cluster.job(job.number)["JobState"] == "PENDING" or job.has_ended(), job.output)
+    assert cluster.job(job.number)["JobState"] == "PENDING", job.output()
+    assert saved(tmp_path) == ["checkpoint-2"]
+
+
+def test_a_cancelled_job_saves_through_torchrun_and_is_not_requeued(cluster, model, tmp_path):
+    job = Job(cluster, tmp_path, held_words(model, tmp_path), LAUNCHER="torchrun")
+    job.await_file("held-0")
+    cluster.run("scancel", job.number)
+    job.await_file(f"run/.slurm/{job.number}/stop-0")
+    (tmp_path / "hold").unlink()
+    assert job.end()[:2] == ("CANCELLED", 0), job.output()
+    assert saved(tmp_path) == ["checkpoint-2"], job.output()
+
+
+@pytest.mark.parametrize("launcher", ["srun", "torchrun"])
+def test_a_mistake_is_shown_once_and_not_requeued(cluster, model, tmp_path, launcher):
+    job = Job(cluster, tmp_path, train_words(model, tmp_path, learning_rat=1), nodes=2, LAUNCHER=launcher)
+    assert job.end() == ("FAILED", 0, 2), job.output()
+    assert job.output().count("hybrid-grpo: error: ") == 1, job.output()
+    assert "Traceback" not in job.output()
+
+
+def test_a_crash_is_requeued_a_bounded_number_of_times(cluster, model, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import os\nos._exit(9)")  # before the slow imports
+    job = Job(cluster, tmp_path, train_words(model, tmp_path), MAX_CRASHES="2", PYTHONPATH=str(tmp_path))
+    assert job.end() == ("FAILED", 2, 9), job.output()
+
+
+def test_a_job_that_outlasts_its_warning_is_requeued_at_the_time_limit(cluster, model, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(f"import time\nopen('{tmp_path}/started', 'w')\ntime.sleep(600)")
+    job = Job(cluster, tmp_path, train_words(model, tmp_path), PYTHONPATH=str(tmp_path))
+    job.await_file("started")
+    cluster.run("scontrol", "update", f"JobId={job.number}", "EndTime=now+2")
+    wait_for(lambda: cluster.job(job.number)["Restarts"] == "1" or job.has_ended(), job.output)
+    assert cluster.job(job.number)["Restarts"] == "1", job.output()
+    assert "Requeueing after the time limit" in job.output()
+
+
+RANKS = """
+import os, signal, time
+from hybrid_grpo.runtime.node import started_by_launcher
+from hybrid_grpo.runtime.ranks import run_as_rank
+
+def main(world):
+    places = world.gather((world.rank, world.local_size, int(os.environ["LOCAL_RANK"])))
+    if world.rank == 3:
+        print(places, flush=True)
+        os.kill(os.getpid(), signal.SIGKILL)
+    time.sleep(3600)
+
+assert started_by_launcher()
+run_as_rank(main)
+"""
+
+
+def test_the_tasks_of_a_bare_srun_meet_and_all_end_when_one_is_killed(cluster):
+    options = ["--nodes=2", "--ntasks-per-node=2", "--gpus-per-task=1", "--time=10"]
+    result = cluster.run("srun", *options, sys.executable, "-c", RANKS, check=False)
+    assert "[(0, 2, 0), (1, 2, 1), (2, 2, 0), (3, 2, 1)]" in result.stdout
+    assert "rank 3 is gone" in result.stdout
+    assert result.returncode == 128 + 9
