@@ -1,6 +1,8 @@
 """Whole runs of each variant equal plain transformers on the same completions."""
 
 import json
+from contextlib import redirect_stderr
+from io import StringIO
 
 import pytest
 
@@ -112,7 +114,8 @@ def train_with_new_entries(words):
     linear = objectives.PolicyTerm(lambda logprobs, ratios, gains, settings: -gains * ratios, lambda _: (0, 9), ())
     objectives.LOSS_TYPES["new"] = objectives.LossType(linear, lambda lengths, _: [1.0] * len(lengths))
     advantages.ESTIMATORS["new"] = advantages.Estimator(lambda rewards: rewards, "none", kl_in_reward=False)
-    return main(words)
+    with redirect_stderr(StringIO()):
+        return main(words)
 
 
 def test_a_new_loss_type_or_estimator_is_one_table_entry(model, tmp_path):

@@ -132,4 +132,7 @@ def _generation_arithmetic(asked: BatchSettings, processes: int) -> str:
     elif asked.steps_per_generation and not asked.generation_batch_size:
         rounded = ", rounded up to whole steps" if asked.steps_per_generation % accumulated else ""
         text += f" ({asked.steps_per_generation} per generation / {accumulated} accumulated{rounded})"
-    return f"{text}: {batches} batches x {asked.num_iterations} iterations = {batches * asked.num_iterations} steps"
+    steps = batches * asked.num_iterations
+    return (
+        f"{text}, for {steps} steps with num_iterations {asked.num_iterations}" if steps > 1 else f"{text}, for 1 step"
+    )

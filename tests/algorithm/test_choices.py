@@ -74,6 +74,6 @@ def test_the_summary_shows_each_rounding():
     lines = dict(describe_algorithm(settings.batch, settings.changed(**choose_algorithm(settings, 4)[0]), 4))
     assert lines["batch"].endswith("x 4 processes = 12 completions a step, rounded up to 16: 2 prompts x 8")
     assert lines["rollout"] == (
-        "32 completions at once (4 per generation / 3 accumulated, rounded up to whole steps): "
-        "2 batches x 2 iterations = 4 steps"
+        "32 completions at once (4 per generation / 3 accumulated, rounded up to whole steps), "
+        "for 4 steps with num_iterations 2"
     )
