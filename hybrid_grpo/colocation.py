@@ -1,82 +1,102 @@
-"""The trainer and the sampler on the same devices: start-up order, the change between them, and shutdown."""
+"""The trainer and the sampler on the same devices: start-up order, the change between them, and shutdown.
+
+Where both hold the same slices, the sampler reads the trainer's own memory. Otherwise they take turns, and one
+always gives its memory back before the other takes any:
+
+    update -> offload the trainer -> wake the sampler's weights -> sync -> wake its cache -> sample -> sleep -> onload
+"""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from math import ceil
+from contextlib import contextmanager
 
-import torch
-
-from hybrid_grpo.algorithm.batching import prompts_per_step
 from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.models.source import ModelSource
-from hybrid_grpo.parallel.grid import Grid
-from hybrid_grpo.parallel.head import FusedHead
-from hybrid_grpo.parallel.model import PackedGPT
-from hybrid_grpo.parallel.optimizer import Optimizer
-from hybrid_grpo.parallel.policy import Policy
-from hybrid_grpo.planning.kv_cache import kv_cache_bytes
+from hybrid_grpo.parallel.trainee import Trainee
 from hybrid_grpo.resharding.executor import Transfer
-from hybrid_grpo.resharding.files import WeightFiles
+from hybrid_grpo.resharding.model_layouts import same_slices
+from hybrid_grpo.resharding.origins import Origins
 from hybrid_grpo.resharding.plan import plan
+from hybrid_grpo.resharding.weights import Weights
 from hybrid_grpo.rollout.sampler import Sampler
-from hybrid_grpo.runtime.memory import free_bytes
+from hybrid_grpo.runtime.errors import AgreedError
+from hybrid_grpo.runtime.memory import Phase, explaining_memory
 from hybrid_grpo.runtime.world import World
 
 
 class Colocation:
-    def __init__(self, world: World, settings: Settings, source: ModelSource, files: WeightFiles) -> None:
+    def __init__(self, world: World, settings: Settings, origins: Origins) -> None:
         if settings.sampler.use_vllm:
             from hybrid_grpo.rollout.vllm_engine import adopt_stream
 
             adopt_stream(world.device)
-        # The trainer goes first: it owns the weights, and the sampler's cache is sized from what it leaves.
-        self.policy = start_policy(world, settings, source, files)
-        self._sampler = _start_sampler(world, settings, source, self.policy)
-        self._world = world
-        source_weights = self.policy.model.weights
-        copies = plan(source_weights.layout, self._sampler.weights.layout)
-        self._transfer = Transfer(copies, world, source_weights.dtype, settings.sampler.bucket_bytes)
+        self._world, self._settings, shared = world, settings, _shares_weights(settings)
+        # The trainer goes first: it owns the weights, and DDP moves them as it starts.
+        self.trainee = Trainee(world, settings, origins, lends_weights=shared)
+        self.policy = self.trainee.policy
+        self.trainee.make_room()
+        self._sampler = self._start_sampler(origins.model.source, self.policy.model.weights if shared else None)
+        self._model_transfer = None if shared else self._transfer(self.policy.model.weights, self._sampler.weights)
+        self._adapter_transfer = self._transfer(self.trainee.adapters, self._sampler.adapters)
         self._synced_version: int | None = None
+        self._back_to_training()
 
+    @explaining_memory(Phase.SYNC)
     def sync(self) -> int:
-        """Give the sampler the policy's weights, unless it has them. Returns the bytes copied on all ranks."""
+        """Wake the sampler with the policy's weights; sampling() must follow. Returns the bytes copied on all ranks."""
+        model = self.trainee.make_room()
+        if self._sampler.wake_weights():
+            self._synced_version = None
         if self._synced_version == self.policy.version:
             return 0
-        self._transfer.run(self.policy.model.weights.tensors, self._sampler.weights.tensors)
+        sent, adapters = 0, self.trainee.adapters
+        if self._model_transfer and (adapters is None or self._synced_version is None):  # a frozen base goes once
+            self._model_transfer.run(model, self._sampler.weights.tensors)
+            sent += self._model_transfer.total_bytes
+        if self._adapter_transfer and adapters and self._sampler.adapters:
+            self._adapter_transfer.run(adapters.tensors, self._sampler.adapters.tensors)
+            sent += self._adapter_transfer.total_bytes
         self._sampler.weights_changed(self.policy.version)
         self._synced_version = self.policy.version
-        return self._transfer.total_bytes
+        return sent
 
     @contextmanager
     def sampling(self) -> Iterator[Sampler]:
-        """The sampler, with the current weights. All ranks enter and leave together."""
+        """The sampler, with the current weights. The policy is unusable inside. All ranks enter and leave together."""
         self.sync()
-        yield self._sampler
+        try:
+            with explaining_memory(Phase.SAMPLE):
+                self._sampler.wake_cache()
+                yield self._sampler
+        except AgreedError:  # every rank is here, and the caller may want to save
+            self._back_to_training()
+            raise
         self._world.barrier()
+        self._back_to_training()
 
     def close(self) -> None:
         """Comes last: vLLM's shutdown takes the process groups with it."""
         self._world.barrier()
         self._sampler.close()
 
+    def _back_to_training(self) -> None:
+        self._sampler.sleep()
+        self.trainee.come_back()
 
-def start_policy(world: World, settings: Settings, source: ModelSource, files: WeightFiles) -> Policy:
-    grid = Grid.start(world, settings.parallel, settings.batch.seed)
-    dims, dtype = source.architecture.dims, getattr(torch, str(settings.model.torch_dtype))
+    def _transfer(self, source: Weights | None, target: Weights | None) -> Transfer | None:
+        if source is None or target is None:
+            return None
+        copies = plan(source.layout, target.layout)
+        return Transfer(copies, self._world, source.dtype, self._settings.sampler.bucket_bytes)
 
-    def load(recompute: bool) -> PackedGPT:
-        model = PackedGPT(source, grid, dtype, recompute)
-        files.load_into(model.weights, world, settings.sampler.bucket_bytes)
-        return model
-
-    model = load(bool(settings.parallel.gradient_checkpointing))
-    optimizer = Optimizer(model, dims, grid, settings.optimizer)
-    # After the optimizer: DDP briefly holds the policy's weights twice.
-    frozen = load(recompute=False).requires_grad_(False).eval() if settings.loss.beta else None
-    reference = None if frozen is None else lambda: nullcontext(frozen)
-    head = FusedHead(grid, dims.vocab, settings.sampling.temperature, settings.loss)
-    sizes = settings.batch.per_device_train_batch_size, settings.sampling.max_completion_length
-    return Policy(grid, model, reference, head, optimizer, settings.loss, *sizes)
+    @explaining_memory(Phase.SAMPLER)
+    def _start_sampler(self, source: ModelSource, shared: Weights | None) -> Sampler:
+        settings, dtype, lora = self._settings.sampler, self.policy.model.weights.dtype, self.trainee.lora
+        if not settings.use_vllm:
+            return sampler_class(use_vllm=False)(source, dtype, self._world, shared=shared, lora=lora)
+        cache_bytes = int(settings.vllm_kv_cache_gb * 2**30) if settings.vllm_kv_cache_gb else None
+        options = {"shared": shared, "lora": lora, "sleep_level": self._settings.memory.sleep_level or 0}
+        sizes = settings.vllm_max_model_len, cache_bytes
+        return sampler_class(use_vllm=True)(source, dtype, self._world, settings, *sizes, **options)
 
 
 def sampler_class(use_vllm: bool) -> type:
@@ -90,23 +110,6 @@ def sampler_class(use_vllm: bool) -> type:
     return VllmSampler
 
 
-def _start_sampler(world: World, settings: Settings, source: ModelSource, policy: Policy) -> Sampler:
-    sampler, dtype = settings.sampler, policy.model.weights.dtype
-    if not sampler.use_vllm:
-        return sampler_class(use_vllm=False)(source, dtype, world)
-    assert sampler.vllm_tensor_parallel_size and sampler.vllm_max_model_len
-    cache_bytes = None
-    if sampler.vllm_gpu_memory_utilization is None:
-        free = min(world.gather(free_bytes(world) - policy.optimizer.moment_bytes))
-        replicas = world.size // sampler.vllm_tensor_parallel_size
-        with world.agreeing():
-            cache_bytes = kv_cache_bytes(
-                source.architecture,
-                tp_size=sampler.vllm_tensor_parallel_size,
-                itemsize=dtype.itemsize,
-                sequences=ceil(prompts_per_step(settings.batch, world.size) / replicas)
-                * settings.batch.num_generations,
-                max_tokens=sampler.vllm_max_model_len,
-                free_bytes=free,
-            )
-    return sampler_class(use_vllm=True)(source, dtype, world, sampler, sampler.vllm_max_model_len, cache_bytes)
+def _shares_weights(settings: Settings) -> bool:
+    tp_size, pp_size = settings.parallel.tensor_model_parallel_size, settings.parallel.pipeline_model_parallel_size
+    return same_slices(tp_size or 1, pp_size or 1, settings.sampler.vllm_tensor_parallel_size or 1)

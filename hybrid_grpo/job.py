@@ -1,7 +1,8 @@
 """All that can be read and checked before any weights load, so that a mistake costs seconds."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
+from datetime import datetime
 from math import ceil
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,15 @@ from transformers import PreTrainedTokenizerBase
 
 from hybrid_grpo.algorithm.batching import total_steps
 from hybrid_grpo.algorithm.choices import choose_algorithm
+from hybrid_grpo.checkpoint.continuity import Changes, changes_since, claim_folder, describe_start, kept_flags
+from hybrid_grpo.checkpoint.record import RunRecord
+from hybrid_grpo.checkpoint.resume import Start, find_start
 from hybrid_grpo.config.algorithm import SamplingSettings
 from hybrid_grpo.config.evaluation import EvaluationSettings
 from hybrid_grpo.config.rewards import RewardSettings
 from hybrid_grpo.config.rules import choose_evaluation, unbuilt_flags
 from hybrid_grpo.config.settings import Settings
+from hybrid_grpo.data.digests import digests
 from hybrid_grpo.data.prompts import PromptMaker
 from hybrid_grpo.data.sources import Table
 from hybrid_grpo.data.splits import load_splits
@@ -27,7 +32,7 @@ from hybrid_grpo.reporting.run_folder import RunFolder
 from hybrid_grpo.reporting.summary import describe_ranks, describe_run, summary
 from hybrid_grpo.reporting.trackers import check_installed
 from hybrid_grpo.resharding.adapter_files import AdapterFolder
-from hybrid_grpo.resharding.files import WeightFiles
+from hybrid_grpo.resharding.origins import Origins, StoredModel, reference_source
 from hybrid_grpo.rewards.reward import RewardContext
 from hybrid_grpo.rewards.scorer import Scorer
 from hybrid_grpo.rollout.sampler import SamplingOptions
@@ -70,6 +75,10 @@ class CheckedJob:
     sampling: SamplingOptions
     steps: int
     folder: RunFolder
+    reference: ModelSource | None  # --ref_model
+    start: Start
+    record: RunRecord  # for its checkpoints, with the progress that it starts from
+    changes: Changes  # since the checkpoint that it starts from
     summary: str
 
     @property
@@ -85,7 +94,10 @@ class CheckedJob:
 class Job(CheckedJob):
     """Picklable: a launcher prepares it once for all its ranks."""
 
-    files: WeightFiles
+    origins: Origins
+
+    def claim_folder(self) -> None:
+        claim_folder(self.folder, self.start, self.record.args, self.changes)
 
 
 def prepare(asked: Settings, world_size: int, local_ranks: int, given: InMemory | None = None) -> Job:
@@ -93,10 +105,14 @@ def prepare(asked: Settings, world_size: int, local_ranks: int, given: InMemory 
         raise UserError(f"This version can't train with {' or '.join(unbuilt)}. Leave that out.")
     check_gpus(local_ranks)
     job = check(asked, world_size, local_ranks, given or InMemory(), dry_run=False)
-    job.source.fetch_weights()
-    files = WeightFiles.open(job.source.folder, job.source.architecture)
+    architecture, checkpoint = job.source.architecture, job.start.checkpoint
+    origins = Origins(
+        StoredModel.open(job.source),
+        StoredModel.open(job.reference) if job.reference else None,
+        checkpoint.open(architecture, Lora.of(job.settings.model, architecture)) if checkpoint else None,
+    )
     job.folder.create()
-    return Job(**vars(job), files=files)
+    return Job(**vars(job), origins=origins)
 
 
 def check(asked: Settings, world_size: int, local_ranks: int, given: InMemory, *, dry_run: bool) -> CheckedJob:
@@ -104,15 +120,20 @@ def check(asked: Settings, world_size: int, local_ranks: int, given: InMemory, *
     cluster = Cluster.of(asked.hardware, world_size, local_ranks, dry_run=dry_run)
     check_installed(asked.output)
     source = _open_model(asked)
-    settings, notices = _with_defaults(asked, source, cluster, given)
-    folder = RunFolder(Path(str(settings.output.output_dir)).expanduser())
-    folder.check_unused()
+    output_dir = asked.output.output_dir or str(Path("output") / Path(asked.model.model).absolute().name)
+    folder = RunFolder(Path(output_dir).expanduser())
+    start = find_start(asked.checkpoints.resume_from_checkpoint, folder)
+    kept = kept_flags(start, asked.flat(), asdict(cluster))
+    settings, notices = _with_defaults(asked.changed(**kept, output_dir=output_dir), source, cluster, given)
+    reference = _open_reference(settings, source, notices)
+    earlier = start.checkpoint.record if start.checkpoint else None
+    started = earlier.started if earlier else datetime.now().isoformat(timespec="seconds")
 
     tokenizer = source.load_tokenizer() if given.tokenizer is None else given.tokenizer
     options = sampling_options(settings.sampling, source.stop_ids(tokenizer))
     positions = source.config.max_position_embeddings
     limit = prompt_limit(positions, settings.sampler, options.max_tokens, settings.data.max_length)
-    maker = PromptMaker(settings.data, tokenizer, limit)
+    maker = PromptMaker(settings.data, tokenizer, limit, datetime.fromisoformat(started))
     data = load_splits(maker, settings.data, settings.evaluation, given.train, given.validation)
     every_prompt = data.train + data.validation
     check_token_ids(every_prompt, source)
@@ -122,13 +143,33 @@ def check(asked: Settings, world_size: int, local_ranks: int, given: InMemory, *
     plan = plan_run(settings, source.architecture, cluster, max(len(prompt.ids) for prompt in every_prompt))
     settings = plan.settings.changed(max_length=limit, max_steps=steps)
     validation = _validation(settings, data.validation, options, tokenizer, cluster)
+    progress = earlier.progress if earlier else {}
+    record = RunRecord(
+        asked.flat(), settings.flat(), plan.flags, asdict(cluster), digests(every_prompt), started, progress
+    )
+    changes = changes_since(start, record)
     lines = [
         *describe_ranks(settings, source.architecture, cluster.ranks, cluster.on_gpu),
         *plan.lines,
-        *describe_run(asked.batch, settings, cluster.ranks, len(data.train), len(data.validation)),
+        *describe_run(asked.changed(**kept).batch, settings, cluster.ranks, len(data.train), len(data.validation)),
+        *describe_start(start, changes, steps),
     ]
-    text = summary(lines, [*notices, *plan.notices])
-    return CheckedJob(settings, source, tokenizer, data.train, validation, options, steps, folder, text)
+    text = summary(lines, [*start.notices, *notices, *plan.notices])
+    return CheckedJob(
+        settings,
+        source,
+        tokenizer,
+        data.train,
+        validation,
+        options,
+        steps,
+        folder,
+        reference,
+        start,
+        record,
+        changes,
+        text,
+    )
 
 
 def check_gpus(local_ranks: int) -> None:
@@ -184,6 +225,14 @@ def _open_model(settings: Settings) -> ModelSource:
     source = ModelSource.open(name)
     Lora.of(settings.model, source.architecture)  # refuses a wrong --target_modules
     return source
+
+
+def _open_reference(settings: Settings, source: ModelSource, notices: list[str]) -> ModelSource | None:
+    if settings.model.ref_model and not settings.loss.beta:
+        notices.append("--ref_model has no effect with --beta 0.")
+    return (
+        reference_source(settings.model.ref_model, source) if settings.model.ref_model and settings.loss.beta else None
+    )
 
 
 def _with_defaults(

@@ -4,21 +4,9 @@ import json
 
 import pytest
 
-from tests.support.command import train
+from tests.support.command import layout, train
 from tests.support.replay import assert_replays
 from tests.support.tiny import FAMILIES, write_tiny_model
-
-
-def layout(ranks, tp=1, pp=1, vllm_tp=None, **flags):
-    return {
-        "ranks": ranks,
-        "tensor_model_parallel_size": tp,
-        "pipeline_model_parallel_size": pp,
-        "use_vllm": vllm_tp is not None,
-        "vllm_tensor_parallel_size": vllm_tp,
-        **flags,
-    }
-
 
 TIED = {"tie_word_embeddings": True}
 # name: (flags, changes to config.json). The models have three layers, so two stages are uneven.

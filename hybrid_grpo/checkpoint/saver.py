@@ -1,41 +1,112 @@
-"""Saves checkpoints so that each appears whole or not at all."""
+"""Decides when to save, and saves so that a checkpoint appears whole or not at all."""
 
-import shutil
-from dataclasses import dataclass
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, Protocol
 
+from hybrid_grpo.checkpoint.contents import write_model, write_training_state
 from hybrid_grpo.checkpoint.manifest import Manifest
-from hybrid_grpo.checkpoint.metadata import copy_metadata
-from hybrid_grpo.checkpoint.weights import write_weights
-from hybrid_grpo.resharding.weights import Weights
+from hybrid_grpo.checkpoint.record import RunRecord
+from hybrid_grpo.checkpoint.shelf import checkpoint_path, prune, remove_drafts
+from hybrid_grpo.checkpoint.weights import writing
+from hybrid_grpo.config.settings import Settings
+from hybrid_grpo.models.source import ModelSource
+from hybrid_grpo.parallel.trainee import Trainee
+from hybrid_grpo.reporting.reporter import Reporter
 from hybrid_grpo.runtime.disk import draft_of, publish
+from hybrid_grpo.runtime.errors import AgreedError, Stopped
+from hybrid_grpo.runtime.stop import stop_requested
 from hybrid_grpo.runtime.world import World
 
 
-@dataclass(frozen=True)
+class Stateful(Protocol):
+    """A part of the loop that a resume puts back as it was. The main rank's state is the one saved."""
+
+    def state(self) -> dict[str, Any]: ...
+
+    def restore(self, state: Mapping[str, Any]) -> None: ...
+
+
+@dataclass
 class Saver:
+    """Building it puts the loop back where `record` says that it was. All ranks make the same calls, between steps."""
+
     world: World
-    run_folder: Path  # the same folder on every node
-    source_folder: Path
-    every: int
-    last_step: int
-    bucket_bytes: int
+    settings: Settings
+    source: ModelSource
+    record: RunRecord
+    trainee: Trainee
+    batches: Stateful
+    reporter: Reporter
 
-    def is_due(self, step: int) -> bool:
-        return step % self.every == 0 or step == self.last_step
+    def __post_init__(self) -> None:
+        self._saved_step, self._saved_at = self.trainee.policy.version, time.monotonic()
+        self._folder = self.reporter.folder  # the same one on every node
+        self._parts: dict[str, Stateful] = {"batches": self.batches, "reporter": self.reporter}
+        for name, state in self.record.progress.items():
+            self._parts[name].restore(state)
 
-    def save(self, step: int, weights: Weights) -> Path:
-        folder = self.run_folder / f"checkpoint-{step}"
-        draft = draft_of(folder)
-        if self.world.is_main:
-            if draft.exists():  # left by a run that died while saving
-                shutil.rmtree(draft)
-            draft.mkdir()
-            copy_metadata(self.source_folder, draft)
-        self.world.barrier()
-        write_weights(draft, weights, self.world, self.bucket_bytes)
-        self.world.barrier()
-        if self.world.is_main:
-            Manifest.of(draft, step).write(draft)
-            publish(draft, folder)
-        return folder
+    @contextmanager
+    def saving_on_error(self) -> Iterator[None]:
+        """An error that all ranks agree on, such as a reward's, comes between two updates: keep what was learnt."""
+        try:
+            yield
+        except AgreedError:
+            self.save()
+            raise
+
+    def after_step(self, eval_reward: float | None) -> None:
+        """Saves if that is due. If a stop has been requested, saves and raises Stopped."""
+        step, last = self.trainee.policy.version, self.settings.batch.max_steps
+        stopping = step != last and stop_requested(self.world)
+        if stopping or step == last or step % self.settings.output.save_steps == 0 or self._is_time():
+            self.save(eval_reward)
+        if stopping:
+            raise Stopped(
+                f"Stopped on request after step {step} of {last}. Carry on with --resume_from_checkpoint auto."
+            )
+
+    def save(self, eval_reward: float | None = None) -> None:
+        """Unless the weights are saved already. A step whose save failed is not tried again."""
+        step = self.trainee.policy.version
+        if step == self._saved_step:
+            return
+        self._saved_step, path = step, checkpoint_path(self._folder.path, step)
+        try:
+            self._write(path, step, eval_reward)
+        except AgreedError as error:
+            if self.world.is_main:
+                remove_drafts(self._folder.path)
+            self.world.barrier()
+            raise AgreedError(
+                f"{path.name} was not saved. {error} Earlier checkpoints are whole: make room (--save_total_limit and "
+                "--save_state_limit keep fewer), and carry on with --resume_from_checkpoint auto."
+            ) from error
+        with writing(self.world, self._folder.path):
+            if self.world.is_main:
+                prune(self._folder.path, self.settings.checkpoints)
+        self._saved_at = time.monotonic()
+        self.reporter.say(f"saved {path}")
+
+    def _is_time(self) -> bool:
+        minutes = self.settings.checkpoints.save_minutes
+        return minutes is not None and any(self.world.gather(time.monotonic() - self._saved_at >= 60 * minutes))
+
+    def _write(self, path: Path, step: int, eval_reward: float | None) -> None:
+        world, draft, bucket_bytes = self.world, draft_of(path), self.settings.sampler.bucket_bytes
+        with writing(world, draft):
+            if world.is_main:
+                remove_drafts(self._folder.path)
+                draft.mkdir()
+        write_model(draft, self.trainee, self.source, world, bucket_bytes)
+        if self.settings.checkpoints.save_state_limit != 0:
+            progress = {name: part.state() for name, part in self._parts.items()} if world.is_main else {}
+            write_training_state(draft, self.trainee, replace(self.record, progress=progress), world, bucket_bytes)
+        with writing(world, draft):
+            if world.is_main:
+                self._folder.flush()  # so that no crash leaves a checkpoint whose steps the logs lack
+                Manifest.of(draft, step, eval_reward).write(draft)
+                publish(draft, path)

@@ -16,7 +16,7 @@ class ModelSettings(SettingsGroup):
         None, description="bfloat16 keeps float32 master weights; left out: bfloat16 on a GPU, float32 on a CPU"
     )
     tuner_type: Literal["lora", "full"] = Field(
-        "full", validation_alias=AliasChoices("tuner_type", "train_type"), description="which weights are trained"
+        "lora", validation_alias=AliasChoices("tuner_type", "train_type"), description="which weights are trained"
     )
     lora_rank: int = Field(8, ge=1, description="the adapters' inner size")
     lora_alpha: float = Field(32.0, gt=0, description="an adapter's output is scaled by alpha / rank")

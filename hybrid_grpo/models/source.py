@@ -35,16 +35,21 @@ class ModelSource:
     @classmethod
     def open(cls, name: str) -> "ModelSource":
         """Fetches no weights, so that a mistake is found before a long download."""
-        folder = _local_folder(name, METADATA_FILES)
+        folder = local_folder(name, METADATA_FILES)
         if not (folder / "config.json").is_file():
             raise UserError(f"--model: {name} has no config.json. Give a model in the Hugging Face format.")
         config = read_config(folder)
         return cls(name, folder, config, describe(config))
 
+    @property
+    def portable_name(self) -> str:
+        """A hub id, or a path that holds in any working directory."""
+        return str(self.folder) if Path(self.name).expanduser().is_dir() else self.name
+
     def fetch_weights(self) -> None:
         if not Path(self.name).expanduser().is_dir():
             # A snapshot's folder is named for its commit: the weights match the config even if the branch has moved.
-            _local_folder(self.name, WEIGHT_FILES, revision=self.folder.name)
+            local_folder(self.name, WEIGHT_FILES, revision=self.folder.name)
 
     def load_tokenizer(self) -> PreTrainedTokenizerBase:
         fix = "Copy the tokenizer's files into that folder."
@@ -63,7 +68,7 @@ class ModelSource:
         return tuple(sorted({token for token in ids if token is not None}))
 
 
-def _local_folder(name: str, patterns: tuple[str, ...], revision: str | None = None) -> Path:
+def local_folder(name: str, patterns: tuple[str, ...], revision: str | None = None) -> Path:
     path = Path(name).expanduser()
     if path.is_dir():
         return path.resolve()

@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from megatron.core.optimizer.cpu_offloading import HybridDeviceOptimizer
 from megatron.core.tensor_parallel import random as megatron_random
 
 
@@ -27,10 +28,15 @@ class _Overlay:
 
 
 class _Stream:
-    """CPU work is done when its call returns, so there is nothing to wait for."""
+    """CPU work is done when its call returns, so there is nothing to wait for. It serves as its own event."""
 
-    def wait_stream(self, other: "_Stream") -> None:
+    def wait_stream(self, other: "_Stream | None" = None) -> None:
         return None
+
+    wait = synchronize = wait_stream
+
+    def record_event(self) -> "_Stream":
+        return self
 
 
 def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
@@ -46,6 +52,23 @@ def _tensor_type(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     if isinstance(result, str) and sys._getframe(1).f_globals.get("__name__", "").startswith("megatron.core.optimizer"):
         return result.replace("torch.", "torch.cuda.")
     return result
+
+
+def _offloading_all(sort: Callable[..., Any]) -> Callable[..., Any]:
+    """The host's optimizer copies only the parameters that say `is_cuda`, so while it sorts them, the model's do."""
+
+    def sort_as_on_a_gpu(optimizer: HybridDeviceOptimizer, fraction: float) -> Any:
+        own = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        replaced = {"is_cuda": property(lambda tensor: id(tensor) in own), "pin_memory": lambda tensor: tensor}
+        for name, value in replaced.items():
+            setattr(torch.Tensor, name, value)
+        try:
+            return sort(optimizer, fraction)
+        finally:
+            for name in replaced:
+                delattr(torch.Tensor, name)  # uncovers the base class's
+
+    return sort_as_on_a_gpu
 
 
 @cache
@@ -72,6 +95,8 @@ def install() -> None:
     # Private, and the only two places where the RNG tracker and recomputation reach the generator.
     megatron_random._get_cuda_rng_state = lambda *args, **kwargs: generator.get_state()
     megatron_random._set_cuda_rng_state = lambda state, *args, **kwargs: generator.set_state(state)
+    sort = HybridDeviceOptimizer._get_sub_optimizer_param_groups  # private
+    HybridDeviceOptimizer._get_sub_optimizer_param_groups = _offloading_all(sort)
     # Methods can't be replaced for Megatron alone.
     torch.Tensor.cuda = lambda tensor: tensor  # type: ignore[method-assign, assignment, misc]
     torch.Tensor.type = _tensor_type  # type: ignore[method-assign, assignment]

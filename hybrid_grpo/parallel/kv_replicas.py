@@ -2,22 +2,28 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from hybrid_grpo.models.architecture import Dimensions
+from hybrid_grpo.models.architecture import Architecture, Split
 from hybrid_grpo.parallel.grid import Grid
-from hybrid_grpo.parallel.model import PackedGPT
+from hybrid_grpo.resharding.weights import Weights
 from hybrid_grpo.runtime.world import COLLECTIVE_TIMEOUT
 
 
 class KvReplicas:
-    def __init__(self, model: PackedGPT, dims: Dimensions, grid: Grid) -> None:
-        copies = grid.groups.tp.size() // dims.kv_heads
+    def __init__(self, trained: Weights, table: Architecture, grid: Grid) -> None:
+        copies = grid.groups.tp.size() // table.dims.kv_heads
         self._group = dist.new_subgroups(copies, timeout=COLLECTIVE_TIMEOUT)[0] if copies > 1 else None
-        self._rows = 2 * dims.head_dim  # one key head and one value head, at the end of [q | k | v]
-        self._parameters = [p for layer in model.decoder.layers for p in layer.self_attention.linear_qkv.parameters()]
+        self._parts: list[tuple[Any, tuple[slice, ...]]] = [
+            (trained.tensors[shard.local_name], shard.locate(shard.box).index)
+            for tensor in table.tensors
+            if tensor.split == Split.KV_HEADS
+            for shard in trained.layout.shards[tensor.name]
+            if shard.rank == trained.rank
+        ]
 
     @contextmanager
     def summed(self) -> Iterator[None]:
@@ -25,10 +31,10 @@ class KvReplicas:
 
         The copies' DP shards cover the same rows, so this holds after the reduce-scatter too.
         """
-        if self._group is None:
+        if self._group is None or not self._parts:
             yield
             return
-        gradients = [parameter.main_grad[-self._rows :].view(-1) for parameter in self._parameters]
+        gradients = [parameter.main_grad[index].view(-1) for parameter, index in self._parts]
         total = torch.cat(gradients)
         dist.all_reduce(total, group=self._group)
         sums = list(zip(gradients, total.split([len(gradient) for gradient in gradients]), strict=True))

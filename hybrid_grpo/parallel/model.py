@@ -65,6 +65,16 @@ class PackedGPT(GPTModel):
         # Parameters, not their data: DDP moves that into its own buffer.
         tensors = {self._local_name(name): parameter for name, parameter in self.named_parameters()}
         self.weights = Weights(sharded_layout(source.architecture, seats), grid.world.rank, tensors)
+        self.seats, self._table = seats, source.architecture.tensors
+
+    def projections_in(self, weight: Tensor) -> list[tuple[str, int]]:
+        """The Hugging Face modules whose rows a linear's weight stacks, in order, with how many this rank holds."""
+        layout, rank = self.weights.layout, self.weights.rank
+        return [
+            (tensor.name.removesuffix(".weight"), layout.shard_of(tensor.name, rank).box.size[0])
+            for tensor in self._table
+            if self.weights.tensors.get(tensor.fused_name) is weight
+        ]
 
     def _preprocess(self, *, input_ids: Tensor, position_ids: Tensor, **inputs: Any) -> tuple[Any, ...]:
         """Private in GPTModel, whose forward takes the second item for the rotary angles, [row, 1, 1, head_dim]."""
@@ -75,6 +85,9 @@ class PackedGPT(GPTModel):
             if self.config.sequence_parallel:
                 is_pad = is_pad.chunk(self.tp_group.size())[self.tp_group.rank()]
             embedded = torch.where(is_pad, embedded.detach(), embedded)
+        if self.pre_process and self.config.recompute_granularity and not embedded.requires_grad:
+            # Megatron's recomputation gives no gradient to the adapters in a layer whose input needs none.
+            embedded = embedded.detach().requires_grad_(torch.is_grad_enabled())
         angles = position_ids.view(-1, 1, 1, 1).float() * self.frequencies
         return embedded, torch.cat([angles, angles], dim=-1), *rest
 

@@ -1,25 +1,51 @@
 """AdamW through Megatron's DDP and distributed optimizer, with the Hugging Face trainer's meanings."""
 
+import gc
 import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
 from hybrid_grpo.config.algorithm import OptimizerSettings
-from hybrid_grpo.models.architecture import Dimensions
+from hybrid_grpo.models.architecture import Architecture
+from hybrid_grpo.parallel.adam_state import AdamState
 from hybrid_grpo.parallel.grid import Grid
 from hybrid_grpo.parallel.kv_replicas import KvReplicas
 from hybrid_grpo.parallel.model import PackedGPT
+from hybrid_grpo.parallel.offload import Releasable
+from hybrid_grpo.resharding.weights import Weights
+from hybrid_grpo.runtime.memory import Phase, explaining_memory
 
 CLIP_OFFSET = 1e-6  # as in torch's clip_grad_norm_
-MOMENT_BYTES = 8  # Adam's two float32 moments
+# Not pinned: torch rounds pinned memory up to powers of two, and a 72B model's state is 1.1 TB as it is.
+ON_HOST = {
+    "optimizer_cpu_offload": True,
+    "optimizer_offload_fraction": 1.0,
+    "use_precision_aware_optimizer": True,
+    "pin_cpu_grads": False,
+    "pin_cpu_params": False,
+}
 
 
 class Optimizer:
-    """Build it after the weights are loaded: the float32 masters are copied from them here."""
+    """Build it after the weights are loaded: the float32 masters are copied from them here.
 
-    def __init__(self, model: PackedGPT, dims: Dimensions, grid: Grid, settings: OptimizerSettings) -> None:
+    `trained` is the model's weights or its adapters, and `table` describes them.
+    """
+
+    def __init__(
+        self,
+        model: PackedGPT,
+        trained: Weights,
+        table: Architecture,
+        grid: Grid,
+        settings: OptimizerSettings,
+        on_host: bool,
+    ) -> None:
         # overlap_param_gather stays off, so the weights are whole when step() returns, for a sync or a save.
         ddp_config = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
         with torch.enable_grad():  # DDP hooks into the autograd graph, which a plugin's import may have turned off
@@ -33,23 +59,33 @@ class Optimizer:
             bf16=model.config.bf16,
             params_dtype=model.config.params_dtype,
             use_distributed_optimizer=True,
+            **(ON_HOST if on_host else {}),
         )
         self._megatron = get_megatron_optimizer(config, [self.ddp])
-        self._kv_replicas = KvReplicas(model, dims, grid)
+        if on_host:
+            gc.collect()  # Megatron builds the host's optimizer twice, and the first, with its masters, is a cycle
+        (distributed,) = self._megatron.chained_optimizers
+        self.trained, self.state = trained, AdamState(distributed, trained, grid.world)
+        self._gradients = Releasable(buffer.grad_data for buffer in self.ddp.buffers)
+        self._kv_replicas = KvReplicas(trained, table, grid)
         self._max_grad_norm = settings.max_grad_norm or math.inf
+        cores = max(len(os.sched_getaffinity(0)) // grid.world.local_size, 1)
+        self._threads = cores if on_host and grid.world.device.type == "cuda" else torch.get_num_threads()
         for group in self._megatron.param_groups:
             group["weight_decay"] = settings.weight_decay * group["wd_mult"]  # 0 for biases and norms
             group["fused"] = True  # torch's other forms of AdamW make temporaries as large as the parameters
 
-    @property
-    def moment_bytes(self) -> int:
-        """What the first step will allocate on this rank."""
-        return MOMENT_BYTES * sum(shard.numel() for shard in self._megatron.get_parameters())
+    def release_gradients(self) -> None:
+        """Until the next zero_grad()."""
+        self._gradients.release()
 
+    @explaining_memory(Phase.UPDATE)
     def zero_grad(self) -> None:
+        self._gradients.regrow()
         self.ddp.zero_grad_buffer()
         self._megatron.zero_grad()
 
+    @explaining_memory(Phase.UPDATE)
     def step(self, learning_rate: float) -> float:
         """Clip, update, and return the gradient's norm before clipping."""
         # The optimizer's gradients become views of DDP's float32 buffer, so they follow what is done to it below.
@@ -65,5 +101,17 @@ class Optimizer:
             self.ddp.scale_gradients(torch.tensor(self._max_grad_norm / (norm + CLIP_OFFSET)))
         for group in self._megatron.param_groups:
             group["lr"] = learning_rate
-        self._megatron.step_with_ready_grads()
+        with _threads(self._threads):
+            self._megatron.step_with_ready_grads()
         return norm
+
+
+@contextmanager
+def _threads(count: int) -> Iterator[None]:
+    """A GPU's rank otherwise has one, and Adam on the host needs all the memory bandwidth that it can get."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

@@ -9,12 +9,14 @@ from torch import Tensor, nn
 
 from hybrid_grpo.parallel.layers import RowParams
 from hybrid_grpo.parallel.packing import PackedRow
+from hybrid_grpo.runtime.memory import Phase, explaining_memory
 from hybrid_grpo.runtime.seeds import derive_seed
 
 # (the row's index, its final hidden states, the output weight) -> (a loss to back-propagate, a result to keep)
 type Finish[T] = Callable[[int, Tensor, Tensor], tuple[Tensor, T]]
 
 
+@explaining_memory(Phase.PASS)
 def run_pass[T](
     model: nn.Module, rows: Sequence[PackedRow], finish: Finish[T], *, backward: bool, step: int = 0
 ) -> list[T]:

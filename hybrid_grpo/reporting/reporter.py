@@ -3,15 +3,15 @@
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property
-from typing import Any
+from functools import cache, cached_property
+from typing import IO, Any
 
 import torch
 from tqdm import tqdm
 
-from hybrid_grpo.config.output import OutputSettings
+from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.reporting.eval_metrics import RowResult, by_dataset, dataset_keys, headline, means, overall
 from hybrid_grpo.reporting.run_folder import RunFolder
 from hybrid_grpo.reporting.trackers import Tracker, start_trackers
@@ -27,16 +27,27 @@ class Reporter:
     """Every rank builds it, before any weights load, and calls it. The main rank writes."""
 
     def __init__(
-        self, world: World, folder: RunFolder, settings: OutputSettings, steps: int, args: Mapping[str, Any]
+        self, world: World, folder: RunFolder, settings: Settings, done: int, claim_folder: Callable[[], None]
     ) -> None:
-        self._world, self._folder, self._settings, self._steps = world, folder, settings, steps
-        self._unwritten_args: Mapping[str, Any] | None = args
+        """`done` counts the steps before a resume."""
+        self._world, self.folder, self._settings = world, folder, settings.output
+        self._done, self._steps = done, settings.batch.max_steps
+        # Called with the first result, so that a run which never got going leaves its folder as it was.
+        self._claim_folder = cache(claim_folder)
+        self._lock: IO[bytes] | None = None
         self._seconds: Metrics = defaultdict(float)  # this step's, by phase
         self._unlogged: list[Metrics] = []
         self._trackers: list[Tracker] = []
         with world.agreeing():
             if world.is_main:
-                self._trackers = start_trackers(folder.path, settings, args)
+                self._lock = folder.lock()
+                self._trackers = start_trackers(folder.path, settings.output, settings.flat())
+
+    def state(self) -> dict[str, Any]:
+        return {"unlogged": self._unlogged}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._unlogged = list(state["unlogged"])
 
     @contextmanager
     def timed(self, phase: str) -> Iterator[None]:
@@ -57,7 +68,7 @@ class Reporter:
         metrics = metrics | seconds
         self._unlogged.append(metrics | {"time/step": sum(seconds.values()), "memory/peak_gib": peak / 2**30})
         if self._settings.log_completions:
-            self._folder.append_completions(step, batch)
+            self.folder.append_completions(step, batch)
         if "reward" in metrics:
             self._bar.set_postfix(reward=f"{metrics['reward']:.3f}", refresh=False)
         self._bar.update()
@@ -73,7 +84,7 @@ class Reporter:
         metrics = others | overall(rows) | dataset_keys(datasets)
         self._write(step, {f"eval_{name}": value for name, value in metrics.items()})
         if self._settings.log_completions:
-            self._folder.append_eval_rows(step, rows)
+            self.folder.append_eval_rows(step, rows)
         for name, own in datasets.items():
             self.say(f"step {step}  eval {name}  {headline(own)}")
 
@@ -85,16 +96,15 @@ class Reporter:
         self._bar.close()
         for tracker in self._trackers:
             tracker.close()
+        if self._lock:
+            self._lock.close()
 
     @cached_property
     def _bar(self) -> tqdm:
-        return tqdm(total=self._steps, desc="train", unit="step", disable=not self._world.is_main, dynamic_ncols=True)
-
-    def _claim_folder(self) -> None:
-        """With the first result, so that a run which never got going leaves its folder free for the next try."""
-        if self._unwritten_args is not None:
-            self._folder.write_args(self._unwritten_args)
-            self._unwritten_args = None
+        hidden = not self._world.is_main
+        return tqdm(
+            initial=self._done, total=self._steps, desc="train", unit="step", disable=hidden, dynamic_ncols=True
+        )
 
     def _log_steps(self, step: int, batch: Sequence[Sample]) -> None:
         last = self._unlogged[-1]
@@ -107,7 +117,7 @@ class Reporter:
         self.say("  ".join([f"step {step}", *(f"{name} {line[name]:.4g}" for name in SHOWN if name in line)]))
 
     def _write(self, step: int, metrics: Metrics) -> None:
-        self._folder.append_metrics({"step": step, **metrics})
+        self.folder.append_metrics({"step": step, **metrics})
         for tracker in self._trackers:
             tracker.log(step, metrics)
 

@@ -1,17 +1,26 @@
 """The files of a run's folder, other than its checkpoints."""
 
+import errno
+import fcntl
 import json
+import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime
+from itertools import takewhile
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import Any
+from typing import IO, Any
 
 from hybrid_grpo.reporting.eval_metrics import RowResult
+from hybrid_grpo.runtime.disk import flush, write_whole
 from hybrid_grpo.runtime.errors import UserError
 from hybrid_grpo.runtime.records import Sample
 
 ARGS, LOG, COMPLETIONS, EVAL_ROWS = "args.json", "logging.jsonl", "completions.jsonl", "eval_completions.jsonl"
+RESUMES, LOCK = "resumes.jsonl", ".lock"
 
 
 @dataclass(frozen=True)
@@ -23,7 +32,7 @@ class RunFolder:
         if found := next((entry for pattern in patterns for entry in self.path.glob(pattern)), None):
             raise UserError(
                 f"--output_dir {self.path} holds an earlier run ({found.name}), which is never overwritten. "
-                "Choose another folder, or move that one away."
+                "Carry it on with --resume_from_checkpoint auto, or choose another folder."
             )
 
     def create(self) -> None:
@@ -36,11 +45,41 @@ class RunFolder:
             ) from error
 
     def write_args(self, values: Mapping[str, Any]) -> None:
+        write_whole(self.path / ARGS, json.dumps(values, indent=2) + "\n")
+
+    def lock(self) -> IO[bytes]:
+        """Keeps other runs out until the result is closed, or this process ends."""
+        file = (self.path / LOCK).open("wb")
         try:
-            with (self.path / ARGS).open("x", encoding="utf-8") as file:
-                file.write(json.dumps(values, indent=2) + "\n")
-        except FileExistsError as error:
-            raise UserError(f"--output_dir {self.path} was taken by another run. Choose another folder.") from error
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EAGAIN):  # and not a file system that has no locks
+                file.close()
+                raise UserError(
+                    f"--output_dir {self.path} is in use by a running job. Choose another folder."
+                ) from error
+        return file
+
+    def rewind(self, steps: int) -> None:
+        """Cuts the logs back to where they were after so many steps. What follows will be done again."""
+        for path in self._logs():
+            with path.open("r+b") as file:
+                kept = takewhile(lambda line: steps and _step_of(line) <= steps, file)
+                file.truncate(sum(map(len, kept)))
+
+    def flush(self) -> None:
+        for path in self._logs():
+            flush(path)
+
+    def record_resume(self, checkpoint: Path, step: int, changes: Mapping[str, Any]) -> None:
+        now = datetime.now().astimezone().isoformat(timespec="seconds")
+        self._append(RESUMES, [{"step": step, "time": now, "checkpoint": str(checkpoint), "changes": changes}])
+
+    def branched_from(self) -> Path | None:
+        """The checkpoint that the folder's first resume started from."""
+        with suppress(OSError, ValueError, KeyError), (self.path / RESUMES).open() as file:
+            return Path(json.loads(file.readline())["checkpoint"])
+        return None
 
     def append_metrics(self, line: Mapping[str, float]) -> None:
         self._append(LOG, [line])
@@ -52,10 +91,19 @@ class RunFolder:
     def append_eval_rows(self, step: int, rows: Sequence[RowResult]) -> None:
         self._append(EVAL_ROWS, ({"step": step, **row.line(with_texts=True)} for row in rows))
 
+    def _logs(self) -> list[Path]:
+        return [self.path / name for name in (LOG, COMPLETIONS, EVAL_ROWS) if (self.path / name).exists()]
+
     def _append(self, name: str, lines: Iterable[Mapping[str, Any]]) -> None:
         # Escaped to ASCII, so that no reader takes a sampled U+2028 for the end of a line.
         with (self.path / name).open("a", encoding="ascii") as file:
             file.writelines(json.dumps(line) + "\n" for line in lines)
+
+
+def _step_of(line: bytes) -> float:
+    """Every line starts with its step. One that a crash cut short counts as later than any."""
+    found = re.match(rb'{"step": (\d+),', line)
+    return int(found[1]) if found and line.endswith(b"\n") else math.inf
 
 
 def _completion_line(step: int, sample: Sample) -> dict[str, Any]:

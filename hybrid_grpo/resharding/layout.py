@@ -76,6 +76,9 @@ class Layout:
         shapes = {name: self.shapes[name] for name in names}
         return Layout(shapes, {name: self.shards[name] for name in names}, self.local_shapes)
 
+    def shard_of(self, name: str, rank: int) -> Shard:
+        return next(shard for shard in self.shards[name] if shard.rank == rank)
+
     def check(self, rank: int, tensors: Mapping[str, torch.Tensor]) -> None:
         """Raise unless these are exactly the tensors that the layout gives this rank."""
         expected = self.local_shapes.get(rank, {})

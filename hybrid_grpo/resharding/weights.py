@@ -21,4 +21,5 @@ class Weights:
 
     @property
     def dtype(self) -> torch.dtype:
-        return next(iter(self.tensors.values())).dtype
+        """A rank may hold no part of the optimizer's state, which is float32."""
+        return next((tensor.dtype for tensor in self.tensors.values()), torch.float32)

@@ -30,10 +30,10 @@ def model(tmp_path_factory):
 
 
 def start(world, words):
-    from hybrid_grpo.colocation import start_policy
+    from hybrid_grpo.parallel.trainee import Trainee
 
     job = prepare(parse_flags("test", words[1:]), world.size, world.size)
-    return job, start_policy(world, job.settings, job.source, job.files)
+    return job, Trainee(world, job.settings, job.origins, lends_weights=False).policy
 
 
 def update_once(world, words, batch):

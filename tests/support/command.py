@@ -25,6 +25,7 @@ REPLAYABLE = {
     "num_generations": 4,
     "global_batch_size": 12,
     "per_device_train_batch_size": 3,
+    "micro_batch_tokens": 64,
     "max_completion_length": 10,
     "external_plugins": REWARDS,
     "reward_funcs": "checksum",
@@ -42,6 +43,17 @@ class Outcome:
 
 def hybrid_grpo(words, **variables):
     return in_fresh_process(_run, [str(word) for word in words], variables)
+
+
+def layout(ranks, tp=1, pp=1, vllm_tp=None, **flags):
+    return {
+        "ranks": ranks,
+        "tensor_model_parallel_size": tp,
+        "pipeline_model_parallel_size": pp,
+        "use_vllm": vllm_tp is not None,
+        "vllm_tensor_parallel_size": vllm_tp,
+        **flags,
+    }
 
 
 def train_words(model, folder, /, **flags):

@@ -1,0 +1,45 @@
+"""Writes the files of one checkpoint."""
+
+from pathlib import Path
+
+import torch
+
+from hybrid_grpo.checkpoint.manifest import TRAINING_STATE
+from hybrid_grpo.checkpoint.metadata import copy_metadata
+from hybrid_grpo.checkpoint.record import RunRecord
+from hybrid_grpo.checkpoint.weights import write_files, write_weights, writing
+from hybrid_grpo.models.source import ModelSource
+from hybrid_grpo.parallel.trainee import Trainee
+from hybrid_grpo.resharding.adapter_files import ADAPTER_FILE, write_adapter_config
+from hybrid_grpo.resharding.origins import MASTER
+from hybrid_grpo.runtime.world import World
+
+
+def write_model(folder: Path, trainee: Trainee, source: ModelSource, world: World, bucket_bytes: int) -> None:
+    """What transformers or PEFT loads. All ranks call this together."""
+    lora, trained = trainee.lora, trainee.policy.optimizer.trained
+    with writing(world, folder):
+        if world.is_main:
+            # Beside a config.json, transformers would look for whole weights and not for the adapter's base.
+            copy_metadata(source.folder, folder, leave_out=["config.json"] if lora else [])
+            if lora:
+                write_adapter_config(folder, lora, source.portable_name)
+    if lora:
+        write_files(folder, {ADAPTER_FILE: trained.layout.shapes}, trained, world, bucket_bytes)
+    else:
+        write_weights(folder, trained, world, bucket_bytes)
+
+
+def write_training_state(folder: Path, trainee: Trainee, record: RunRecord, world: World, bucket_bytes: int) -> None:
+    """The optimizer's tensors are whole and under the checkpoint's names, so that any layout can load them."""
+    optimizer = trainee.policy.optimizer
+    kinds = optimizer.state.for_saving()
+    if optimizer.trained.dtype == torch.float32:
+        del kinds[MASTER]
+    with writing(world, folder):
+        if world.is_main:
+            for kind in kinds:
+                (folder / TRAINING_STATE / kind).mkdir(parents=True)
+            record.write(folder)
+    for kind, state in kinds.items():
+        write_weights(folder / TRAINING_STATE / kind, state, world, bucket_bytes)
