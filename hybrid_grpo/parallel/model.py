@@ -9,30 +9,13 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor, nn
 
-from hybrid_grpo.models.architecture import EMBEDDING, HEAD
 from hybrid_grpo.models.config import rotary_frequencies
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.parallel.grid import Grid
 from hybrid_grpo.parallel.layers import block_spec
+from hybrid_grpo.parallel.stock import LAYER_NAMES, OUTER_NAMES
 from hybrid_grpo.resharding.model_layouts import padded_vocab, pipeline_stages, sharded_layout, trainer_seats
 from hybrid_grpo.resharding.weights import Weights
-
-# From Megatron's names to the layouts' local names.
-OUTER_NAMES = {
-    "embedding.word_embeddings.weight": EMBEDDING,
-    "decoder.final_layernorm.weight": "model.norm.weight",
-    "output_layer.weight": HEAD,
-}
-LAYER_NAMES = {
-    "input_layernorm": "input_layernorm",
-    "self_attention.linear_qkv": "self_attn.qkv_proj",
-    "self_attention.q_layernorm": "self_attn.q_norm",
-    "self_attention.k_layernorm": "self_attn.k_norm",
-    "self_attention.linear_proj": "self_attn.o_proj",
-    "pre_mlp_layernorm": "post_attention_layernorm",
-    "mlp.linear_fc1": "mlp.gate_up_proj",
-    "mlp.linear_fc2": "mlp.down_proj",
-}
 
 
 class PackedGPT(GPTModel):

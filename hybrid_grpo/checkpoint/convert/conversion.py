@@ -18,7 +18,7 @@ from hybrid_grpo.checkpoint.metadata import copy_metadata
 from hybrid_grpo.config.convert import ConvertSettings
 from hybrid_grpo.models.architecture import EMBEDDING
 from hybrid_grpo.models.config import read_json_object
-from hybrid_grpo.models.source import METADATA_FILES, ModelSource, _local_folder
+from hybrid_grpo.models.source import METADATA_FILES, ModelSource, local_folder
 from hybrid_grpo.resharding.adapter_files import ADAPTER_CONFIG, ADAPTER_FILE, AdapterFolder
 from hybrid_grpo.resharding.file_writer import FILE_BYTES, FileWriter, model_files, write_index
 from hybrid_grpo.resharding.files import WeightFiles, stored_tensors
@@ -73,7 +73,7 @@ def convert(settings: ConvertSettings) -> list[str]:
 
 def _source_folder(name: str) -> Path:
     with _blaming("SRC"):
-        return _local_folder(name, (*METADATA_FILES, MANIFEST, ADAPTER_CONFIG, ADAPTER_FILE))
+        return local_folder(name, (*METADATA_FILES, MANIFEST, ADAPTER_CONFIG, ADAPTER_FILE))
 
 
 def _whole_model(folder: Path, settings: ConvertSettings, dtype: torch.dtype | None) -> Input:
