@@ -108,8 +108,8 @@ def test_the_command_repeats_a_runs_evaluation_on_any_number_of_ranks(model, run
     assert read_lines(tmp_path / f"eval-{weights.name}-1.jsonl") == [*rows, whole]
 
 
-def test_eval_steps_alone_holds_out_rows_that_are_never_trained_on(model, tmp_path):
-    run = train(model, tmp_path, eval_steps=5, eval_temperature=0)
+def test_eval_steps_alone_holds_out_rows_that_the_command_finds_again_for_an_adapter(model, tmp_path):
+    run = train(model, tmp_path, eval_steps=5, eval_temperature=0, tuner_type="lora")
     [held] = rows_at(run, 3)
     assert len(held["completions"]) == 1
     assert {line["row"] for line in read_lines(run / "completions.jsonl")} == set(range(7)) - {held["row"]}

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from hybrid_grpo.cli.launch import launch
+from hybrid_grpo.cli.launch import launch, parse_on_every_rank
 from hybrid_grpo.config.flags import Command
 from hybrid_grpo.config.standalone_eval import EvalSettings
 from hybrid_grpo.reporting.stdout import prints_to_stderr
@@ -17,7 +17,7 @@ COMMAND = Command("eval", EvalSettings, "--model M --val_dataset D --reward_func
 
 
 def run(words: Sequence[str]) -> None:
-    launch(lambda: COMMAND.parse(words), _prepare, _preload, _evaluate)
+    launch(parse_on_every_rank(COMMAND, words), _prepare, _preload, _evaluate)
 
 
 def _prepare(settings: EvalSettings, world_size: int, local_ranks: int) -> "EvalJob":

@@ -2,9 +2,12 @@
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Protocol
 
+from hybrid_grpo.config.flags import Command
+from hybrid_grpo.config.group import SettingsGroup
+from hybrid_grpo.runtime.errors import UserError
 from hybrid_grpo.runtime.node import Node, started_by_launcher
 
 if TYPE_CHECKING:
@@ -16,8 +19,20 @@ class Prepared(Protocol):
     def summary(self) -> str: ...
 
 
+def parse_on_every_rank[T: SettingsGroup](command: Command[T], words: Sequence[str]) -> T:
+    """Under a launcher, ranks that find a mistake meet first, so that only one of them shows it."""
+    try:
+        return command.parse(words)
+    except UserError as error:
+        if started_by_launcher():
+            from hybrid_grpo.runtime.ranks import run_as_rank
+
+            run_as_rank(_raise_together, error)
+        raise
+
+
 def launch[F, J: Prepared](
-    parse: Callable[[], F],
+    flags: F,
     prepare: Callable[[F, int, int], J],
     preload: Callable[[J], object],
     work: Callable[["World", J], object],
@@ -27,15 +42,15 @@ def launch[F, J: Prepared](
         from hybrid_grpo.runtime.ranks import run_as_rank
 
         def prepare_and_work(world: "World") -> None:
-            with world.agreeing():  # only once the ranks have met can one of them show a mistake for all
-                job = prepare(parse(), world.size, world.local_size)
+            with world.agreeing():
+                job = prepare(flags, world.size, world.local_size)
             if world.is_main:
                 print(job.summary, file=sys.stderr)
             work(world, job)
 
         run_as_rank(prepare_and_work)
         return
-    flags, node = parse(), Node.from_environment(os.environ)
+    node = Node.from_environment(os.environ)
 
     from hybrid_grpo.runtime.ranks import one_thread_until_fork, ranks_are_forked, start_ranks
 
@@ -46,3 +61,8 @@ def launch[F, J: Prepared](
     if ranks_are_forked():  # the slow imports once, for all of them
         preload(job)
     start_ranks(node, work, job)
+
+
+def _raise_together(world: "World", error: UserError) -> None:
+    with world.agreeing():
+        raise error

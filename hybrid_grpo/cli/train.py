@@ -4,19 +4,17 @@ import json
 import os
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 from pydantic import Field
 
-from hybrid_grpo.cli.launch import launch
+from hybrid_grpo.cli.launch import launch, parse_on_every_rank
 from hybrid_grpo.config.flags import Command
 from hybrid_grpo.config.group import SettingsGroup
 from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.reporting.stdout import prints_to_stderr
 from hybrid_grpo.runtime import stop
-from hybrid_grpo.runtime.errors import UserError
 from hybrid_grpo.runtime.node import Node, rank_variables, started_by_launcher
 
 if TYPE_CHECKING:
@@ -35,13 +33,12 @@ COMMAND = Command("train", TrainFlags, "--model M --dataset D --reward_funcs F [
 
 
 def run(words: Sequence[str]) -> None:
-    flags = None
-    with suppress(UserError):  # launch() parses again, and shows the mistake once however many ranks there are
-        flags = COMMAND.parse(words)
-    if flags is None or not flags.dry_run:
-        with stop.listening():
-            launch(lambda: COMMAND.parse(words).settings, _prepare, _preload, _train)
-    elif started_by_launcher():
+    with stop.listening():
+        flags = parse_on_every_rank(COMMAND, words)
+        if not flags.dry_run:
+            launch(flags.settings, _prepare, _preload, _train)
+            return
+    if started_by_launcher():
         variables = rank_variables()
         size = variables["WORLD_SIZE"]
         if int(variables["RANK"]) == 0:

@@ -1,10 +1,11 @@
 """The conversations of --chord_sft_dataset, as tokens to imitate."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from hybrid_grpo.config.data import DataSettings
 from hybrid_grpo.data.conversation import Message, conversation, has_plain_prompt, response
+from hybrid_grpo.data.digests import digests
 from hybrid_grpo.data.row import Row
 from hybrid_grpo.data.sources import read_source
 from hybrid_grpo.data.spec import DatasetSpec
@@ -24,6 +25,7 @@ type Part = tuple[str, bool]  # text, and whether the assistant says it
 class Demonstrations:
     rows: tuple[Demonstration, ...]
     notices: tuple[str, ...]
+    digests: Mapping[str, str]  # by dataset
 
     @property
     def longest(self) -> int:
@@ -36,10 +38,11 @@ def load_demonstrations(
     """Those of over `limit` tokens are dropped: a cut one would teach the model never to stop."""
     system = system_prompt(settings.system)
     rows: list[Demonstration] = []
-    notices = []
+    notices, read = [], []
     for spec in (DatasetSpec.parse(FLAG, name) for name in names):
         whole = []
-        for _, row in read_source(spec, settings).rows:
+        for index, row in read_source(spec, settings).rows:
+            read.append((str(spec), index, row.columns))
             plain = not settings.use_chat_template and has_plain_prompt(row)
             parts = _plain_parts(row, template) if plain else _chat_parts(row, system, template)
             whole.append(_tokenized(list(parts), template, stop_ids))
@@ -49,7 +52,7 @@ def load_demonstrations(
         if dropped := len(whole) - len(kept):
             notices.append(f"Dropped {dropped:,} of the {len(whole):,} rows of {spec}, which have over {limit} tokens.")
         rows += kept
-    return Demonstrations(tuple(rows), tuple(notices))
+    return Demonstrations(tuple(rows), tuple(notices), digests(read))
 
 
 def _length(row: Demonstration) -> int:

@@ -3,19 +3,18 @@
 import hashlib
 import json
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import date, time, timedelta
 from decimal import Decimal
+from typing import Any
 
-from hybrid_grpo.runtime.records import Prompt
 
-
-def digests(prompts: Iterable[Prompt]) -> dict[str, str]:
-    """By dataset: of its rows' places and columns, however the file spells them."""
+def digests(rows: Iterable[tuple[str, int, Mapping[str, Any]]]) -> dict[str, str]:
+    """By dataset, from each row's dataset, place and columns: how the file spells them makes no difference."""
     hashes: defaultdict[str, hashlib.blake2b] = defaultdict(lambda: hashlib.blake2b(digest_size=16))
-    for prompt in prompts:
-        columns = sorted(prompt.columns.items(), key=lambda column: column[0])
-        hashes[prompt.dataset].update(json.dumps([prompt.row, columns], skipkeys=True, default=_text).encode())
+    for dataset, index, columns in rows:
+        ordered = sorted(columns.items(), key=lambda column: column[0])
+        hashes[dataset].update(json.dumps([index, ordered], skipkeys=True, default=_text).encode())
     return {name: found.hexdigest() for name, found in hashes.items()}
 
 

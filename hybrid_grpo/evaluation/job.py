@@ -10,7 +10,9 @@ from hybrid_grpo.config.engines import HardwareSettings
 from hybrid_grpo.config.standalone_eval import EvalSettings
 from hybrid_grpo.data.prompts import PromptMaker
 from hybrid_grpo.data.splits import load_splits
-from hybrid_grpo.job import Validation, check_gpus, check_rewards, check_token_ids, sampling_options
+from hybrid_grpo.job.checks import check_gpus, check_rewards, check_token_ids
+from hybrid_grpo.job.inputs import sampling_options
+from hybrid_grpo.job.records import Validation
 from hybrid_grpo.models.adapters import Lora
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.planning.cluster import Cluster

@@ -5,7 +5,7 @@ from math import ceil
 
 from tqdm import tqdm
 
-from hybrid_grpo.job import Validation
+from hybrid_grpo.job.records import Validation
 from hybrid_grpo.reporting.eval_metrics import RowResult
 from hybrid_grpo.rewards.scorer import Scorer
 from hybrid_grpo.rewards.tally import Tally

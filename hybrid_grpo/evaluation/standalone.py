@@ -11,7 +11,7 @@ import torch
 
 from hybrid_grpo.evaluation.job import EvalJob
 from hybrid_grpo.evaluation.rows import sample_rows, score_rows
-from hybrid_grpo.job import columns_of
+from hybrid_grpo.job.records import columns_of
 from hybrid_grpo.reporting.eval_metrics import RowResult, by_dataset, headline, overall
 from hybrid_grpo.reporting.stdout import prints_to_stderr
 from hybrid_grpo.rewards.reward import RewardContext

@@ -108,7 +108,7 @@ def _step_of(line: bytes) -> float:
 
 def _completion_line(step: int, sample: Sample) -> dict[str, Any]:
     prompt, completion = sample.prompt, sample.completion
-    return {
+    line = {
         "step": step,
         "steps": sample.steps,
         "dataset": prompt.dataset,
@@ -126,3 +126,4 @@ def _completion_line(step: int, sample: Sample) -> dict[str, Any]:
         "reward": sample.score.total,
         "advantage": sample.advantage,
     }
+    return line | {name: value for name, value in sample.score.extras.items() if name not in {*line, "loss_mask"}}

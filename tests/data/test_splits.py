@@ -55,7 +55,7 @@ def test_a_validation_row_counts_once_and_one_that_is_trained_on_is_reported():
 def test_a_digest_follows_the_rows_and_not_their_spelling(tmp_path):
     def digest(text):
         (tmp_path / "a.jsonl").write_text(text)
-        return digests(load("a.jsonl", "one.jsonl").train)
+        return digests((prompt.dataset, prompt.row, prompt.columns) for prompt in load("a.jsonl", "one.jsonl").train)
 
     first = digest('{"prompt": "a", "answer": 1}')
     assert first == digest('\n[{"answer":1,"prompt":"\\u0061"}]')

@@ -1,0 +1,80 @@
+"""Reads a run's data, and turns it into tokens."""
+
+from dataclasses import dataclass, replace
+from datetime import datetime
+from math import ceil
+
+from transformers import PreTrainedTokenizerBase
+
+from hybrid_grpo.config.algorithm import SamplingSettings
+from hybrid_grpo.config.settings import Settings
+from hybrid_grpo.data.demonstrations import Demonstrations, load_demonstrations
+from hybrid_grpo.data.digests import digests
+from hybrid_grpo.data.prompts import PromptMaker
+from hybrid_grpo.data.splits import Splits, load_splits
+from hybrid_grpo.job.checks import check_token_ids
+from hybrid_grpo.job.records import InMemory, Validation
+from hybrid_grpo.models.source import ModelSource
+from hybrid_grpo.planning.defaults import prompt_limit
+from hybrid_grpo.rollout.sampler import SamplingOptions
+from hybrid_grpo.runtime.records import Prompt
+
+
+@dataclass(frozen=True)
+class Inputs:
+    tokenizer: PreTrainedTokenizerBase
+    sampling: SamplingOptions
+    limit: int  # on a prompt's tokens
+    splits: Splits
+    demonstrations: Demonstrations
+
+    @classmethod
+    def load(cls, settings: Settings, source: ModelSource, given: InMemory, started: datetime) -> "Inputs":
+        tokenizer = source.load_tokenizer() if given.tokenizer is None else given.tokenizer
+        sampling = sampling_options(settings.sampling, source.stop_ids(tokenizer))
+        positions = source.config.max_position_embeddings
+        limit = prompt_limit(positions, settings.sampler, sampling.max_tokens, settings.data.max_length)
+        maker = PromptMaker(settings.data, tokenizer, limit, started)
+        splits = load_splits(maker, settings.data, settings.evaluation, given.train, given.validation)
+        check_token_ids(splits.train + splits.validation, source)
+        names, room = settings.batch.chord_sft_dataset, limit + sampling.max_tokens
+        demonstrations = load_demonstrations(names, settings.data, maker.template, sampling.stop_ids, room)
+        return cls(tokenizer, sampling, limit, splits, demonstrations)
+
+    @property
+    def every_prompt(self) -> tuple[Prompt, ...]:
+        return self.splits.train + self.splits.validation
+
+    @property
+    def longest_prompt(self) -> int:
+        """To plan for: a demonstration must fit where a prompt and its completion do."""
+        longest = max(len(prompt.ids) for prompt in self.every_prompt)
+        return max(longest, self.demonstrations.longest - self.sampling.max_tokens)
+
+    @property
+    def notices(self) -> tuple[str, ...]:
+        return self.splits.notices + self.demonstrations.notices
+
+    @property
+    def digests(self) -> dict[str, str]:
+        rows = ((prompt.dataset, prompt.row, prompt.columns) for prompt in self.every_prompt)
+        return {**digests(rows), **self.demonstrations.digests}
+
+    def validation(self, settings: Settings, ranks: int) -> Validation | None:
+        if not self.splits.validation:
+            return None
+        evaluation = settings.evaluation
+        in_training = ceil((settings.batch.global_batch_size or 1) / ranks)  # planned to fit
+        at_once = evaluation.at_once(bool(settings.sampler.use_vllm), in_training)
+        sampling = replace(self.sampling, temperature=evaluation.eval_temperature or 0)
+        return Validation(self.splits.validation, evaluation, sampling, settings.batch.seed, at_once, self.tokenizer)
+
+
+def sampling_options(settings: SamplingSettings, stop_ids: tuple[int, ...]) -> SamplingOptions:
+    return SamplingOptions(
+        max_tokens=settings.max_completion_length,
+        temperature=settings.temperature,
+        top_p=settings.top_p,
+        top_k=max(settings.top_k, 0),
+        stop_ids=stop_ids,
+    )

@@ -1,0 +1,128 @@
+"""Checks and plans a training run."""
+
+from dataclasses import asdict
+from datetime import datetime
+from pathlib import Path
+
+from hybrid_grpo.algorithm.batching import total_steps
+from hybrid_grpo.algorithm.choices import choose_algorithm
+from hybrid_grpo.checkpoint.continuity import changes_since, describe_start, kept_flags
+from hybrid_grpo.checkpoint.record import RunRecord
+from hybrid_grpo.checkpoint.resume import find_start
+from hybrid_grpo.config.rules import choose_evaluation, unbuilt_flags
+from hybrid_grpo.config.settings import Settings
+from hybrid_grpo.job.checks import check_gpus, check_rewards
+from hybrid_grpo.job.inputs import Inputs
+from hybrid_grpo.job.records import CheckedJob, InMemory, Job
+from hybrid_grpo.models.adapters import Lora
+from hybrid_grpo.models.source import ModelSource
+from hybrid_grpo.planning.cluster import Cluster
+from hybrid_grpo.planning.defaults import with_defaults
+from hybrid_grpo.planning.planner import plan_run
+from hybrid_grpo.reporting.run_folder import RunFolder
+from hybrid_grpo.reporting.summary import describe_ranks, describe_run, summary
+from hybrid_grpo.reporting.trackers import check_installed
+from hybrid_grpo.resharding.adapter_files import AdapterFolder
+from hybrid_grpo.resharding.origins import Origins, StoredModel, reference_source
+from hybrid_grpo.runtime.errors import UserError
+
+
+def prepare(asked: Settings, world_size: int, local_ranks: int, given: InMemory | None = None) -> Job:
+    if unbuilt := unbuilt_flags(asked):
+        raise UserError(f"This version can't train with {' or '.join(unbuilt)}. Leave that out.")
+    check_gpus(local_ranks)
+    job = check(asked, world_size, local_ranks, given or InMemory(), dry_run=False)
+    architecture, checkpoint = job.source.architecture, job.start.checkpoint
+    origins = Origins(
+        StoredModel.open(job.source),
+        StoredModel.open(job.reference) if job.reference else None,
+        checkpoint.open(architecture, Lora.of(job.settings.model, architecture)) if checkpoint else None,
+    )
+    job.folder.create()
+    return Job(**vars(job), origins=origins)
+
+
+def check(asked: Settings, world_size: int, local_ranks: int, given: InMemory, *, dry_run: bool) -> CheckedJob:
+    """Fetches no weights, and writes nothing."""
+    cluster = Cluster.of(asked.hardware, world_size, local_ranks, dry_run=dry_run)
+    check_installed(asked.output)
+    source = _open_model(asked)
+    output_dir = asked.output.output_dir or str(Path("output") / Path(asked.model.model).absolute().name)
+    folder = RunFolder(Path(output_dir).expanduser())
+    start = find_start(asked.checkpoints.resume_from_checkpoint, folder)
+    wanted = asked.changed(**kept_flags(start, asked.flat(), asdict(cluster)), output_dir=output_dir)
+    settings, notices = _with_defaults(wanted, source, cluster, given)
+    reference = _open_reference(settings, source)
+    earlier = start.checkpoint.record if start.checkpoint else None
+    started = earlier.started if earlier else datetime.now().isoformat(timespec="seconds")
+
+    inputs = Inputs.load(settings, source, given, datetime.fromisoformat(started))
+    notices += inputs.notices
+    notices += check_rewards(settings.rewards, settings.flat(), inputs.every_prompt, dry_run=dry_run)
+    train, held = inputs.splits.train, inputs.splits.validation
+    steps = total_steps(settings.batch, cluster.ranks, len(train))
+    plan = plan_run(settings, source.architecture, cluster, inputs.longest_prompt)
+    settings = plan.settings.changed(max_length=inputs.limit, max_steps=steps)
+
+    progress = earlier.progress if earlier else {}
+    record = RunRecord(asked.flat(), settings.flat(), plan.flags, asdict(cluster), inputs.digests, started, progress)
+    changes = changes_since(start, record)
+    lines = [
+        *describe_ranks(settings, source.architecture, cluster.ranks, cluster.on_gpu),
+        *plan.lines,
+        *describe_run(wanted.batch, settings, cluster.ranks, len(train), len(held)),
+        *describe_start(start, changes, steps),
+    ]
+    return CheckedJob(
+        settings=settings,
+        source=source,
+        tokenizer=inputs.tokenizer,
+        prompts=train,
+        demonstrations=inputs.demonstrations.rows,
+        validation=inputs.validation(settings, cluster.ranks),
+        sampling=inputs.sampling,
+        steps=steps,
+        folder=folder,
+        reference=reference,
+        start=start,
+        record=record,
+        changes=changes,
+        summary=summary(lines, [*start.notices, *notices, *plan.notices]),
+    )
+
+
+def _open_model(settings: Settings) -> ModelSource:
+    name = settings.model.model
+    if AdapterFolder.at(Path(name).expanduser()):
+        raise UserError(
+            f"--model {name} is a LoRA adapter. Carry its run on with --resume_from_checkpoint, "
+            "or make a model of it with `hybrid-grpo convert --merge_lora true`."
+        )
+    source = ModelSource.open(name)
+    Lora.of(settings.model, source.architecture)  # refuses a wrong --target_modules
+    return source
+
+
+def _open_reference(settings: Settings, source: ModelSource) -> ModelSource | None:
+    name = settings.model.ref_model
+    return reference_source(name, source) if name and settings.loss.beta else None
+
+
+def _with_defaults(
+    asked: Settings, source: ModelSource, cluster: Cluster, given: InMemory
+) -> tuple[Settings, list[str]]:
+    """All that can be chosen without the data, and the notices so far."""
+    rewards = asked.rewards
+    algorithm, algorithm_notices = choose_algorithm(asked, cluster.ranks)
+    settings = asked.changed(
+        **algorithm,
+        **rewards.chosen(asked.sampling.max_completion_length),
+        reward_weights=rewards.reward_weights or [1.0] * len(rewards.names),
+        use_vllm=asked.compatibility.use_vllm(asked.sampler.use_vllm),
+    )
+    choices = with_defaults(settings, source.architecture.dims, cluster)
+    settings, evaluation_notices = choose_evaluation(choices.settings, has_rows=given.validation is not None)
+    notices = [f"This version can't train with {flag}: a real run refuses it." for flag in unbuilt_flags(asked)]
+    if settings.model.ref_model and not settings.loss.beta:
+        notices.append("--ref_model has no effect with --beta 0.")
+    return settings, [*notices, *algorithm_notices, *choices.notices, *evaluation_notices, *asked.compatibility.notices]
