@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from hybrid_grpo.checkpoint.convert import stream
 from hybrid_grpo.runtime.errors import UserError
 from tests.checkpoint.convert.folders import TOKENS, assert_same_bits, convert, logits_of, tensors_of
+from tests.support.command import train
 from tests.support.ranks import in_fresh_process
 from tests.support.replay import load
 from tests.support.tiny import write_tiny_model
@@ -61,6 +62,16 @@ def test_a_merged_model_gives_the_logits_of_peft(tmp_path, monkeypatch, family, 
     assert {path.name for path in merged.iterdir()} == {path.name for path in model.iterdir()}
     there = convert(adapter, tmp_path / "megatron", *MERGE, "--to", "megatron")
     torch.testing.assert_close(tensors_of(convert(there, tmp_path / "back")), tensors_of(merged))
+
+
+def test_the_adapter_of_a_training_run_merges(tmp_path):
+    model = write_tiny_model(tmp_path / "hf")
+    adapter = train(model, tmp_path / "job", max_steps=1, tuner_type="lora", use_vllm=False) / "checkpoint-1"
+    expected = peft_logits(model, adapter)
+    assert (expected - logits_of(load(model))).abs().max() > 0.01
+    merged = convert(adapter, tmp_path / "merged", *MERGE)
+    torch.testing.assert_close(logits_of(load(merged)), expected, atol=1e-4, rtol=0)
+    assert {path.name for path in merged.iterdir()} == {path.name for path in model.iterdir()}
 
 
 @pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")
