@@ -122,8 +122,9 @@ def test_eval_steps_alone_holds_out_rows_that_the_command_finds_again_for_an_ada
         (False, 1, []),
         (True, 2, []),
         (True, 2, ["--infer_backend", "vllm", "--vllm_tensor_parallel_size", 2]),
+        pytest.param(False, 1, ["--torch_dtype", "float32"], marks=pytest.mark.gpu),
     ],
-    ids=["model", "adapter", "adapter in vllm"],
+    ids=["model", "adapter", "adapter in vllm", "gpu"],
 )
 def test_greedy_evaluation_gives_what_transformers_generates(model, datasets, tmp_path, adapted, ranks, flags):
     reference, tokenizer = AutoModelForCausalLM.from_pretrained(model), AutoTokenizer.from_pretrained(model)

@@ -93,7 +93,8 @@ class Reporter:
             tqdm.write(text, file=sys.stderr)
 
     def close(self) -> None:
-        self._bar.close()
+        if "_bar" in vars(self):  # a run that failed while loading shows none
+            self._bar.close()
         for tracker in self._trackers:
             tracker.close()
         if self._lock:

@@ -57,7 +57,7 @@ def test_an_unsupported_architecture_is_refused_with_those_that_are_supported(mo
         ({"NPROC_PER_NODE": "two"}, "NPROC_PER_NODE=two"),
         ({"NPROC_PER_NODE": "0"}, "at least 1"),
         ({"NNODES": "2", "NODE_RANK": "0"}, "MASTER_ADDR and MASTER_PORT"),
-        ({"SLURM_STEP_NUM_TASKS": "4"}, "one task per node"),
+        ({"SLURM_STEP_NUM_TASKS": "4", "NPROC_PER_NODE": "2"}, "one task per node"),
     ],
 )
 def test_a_wrong_launch_is_refused(model, tmp_path, variables, phrase):
@@ -94,4 +94,4 @@ def test_a_failure_on_one_rank_ends_those_that_would_wait_for_ever(model, tmp_pa
     assert all(phrase in outcome.output for phrase in phrases), outcome.output
     assert outcome.output.count("Traceback") <= 1
     assert [psutil.pid_exists(int(path.name)) for path in pids.iterdir()] == [False] * 3
-    assert list((tmp_path / "run").iterdir()) == []  # free for the next try
+    assert [path.name for path in (tmp_path / "run").iterdir()] == [".lock"]  # free for the next try
