@@ -9,7 +9,7 @@ import pytest
 from hybrid_grpo.cli.main import main
 from tests.support.command import REWARDS, hybrid_grpo, read_lines, train, train_words
 from tests.support.ranks import in_fresh_process
-from tests.support.replay import assert_replays
+from tests.support.replay import assert_replays, load
 from tests.support.tiny import write_tiny_model
 
 TP, DP = {"ranks": 2, "tensor_model_parallel_size": 2}, {"ranks": 2, "tensor_model_parallel_size": 1}
@@ -51,7 +51,9 @@ def test_each_loss_type_on_reused_batches_with_overlong_completions_filtered(mod
     assert {(row["finish_reason"], *set(row.get("loss_mask", [1]))) for row in rows} == {("stop", 1), ("length", 0)}
     clipped = [share > 0 for share in logged(run, "clip_ratio/region_mean")]
     assert (clipped[0], any(clipped), clipped[4]) == (False, loss_type != "sapo", False)
-    assert [bool(count) for count in logged(run, "sync/bytes")[1:]] == [False, False, False, True]
+    assert [seconds > 0 for seconds in logged(run, "time/sample")] == [True, False, False, False, True]
+    copied = 2 * 4 * load(model).num_parameters() if layout is TP else 0  # whole ranks share their weights
+    assert logged(run, "sync/bytes")[1:] == [0, 0, 0, copied]
 
 
 VARIANTS = {
@@ -59,6 +61,7 @@ VARIANTS = {
     "gspo-token": REUSE | PP | {"importance_sampling_level": "sequence_token", "overlong_filter": True},
     "gspo-on-policy-triton": SMALL | {"importance_sampling_level": "sequence", "loss_backend": "triton"},
     "asymmetric-clip-triton": REUSE | {"loss_backend": "triton", "max_steps": 3},
+    "lora": REUSE | TP | {"tuner_type": "lora", "loss_type": "dapo", "overlong_filter": True},
     "delta-and-trl-kl": REUSE | {"delta": 1.05, "use_bias_correction_kl": True},
     "rloo": REUSE | DP | {"advantage_estimator": "rloo", "overlong_filter": True, "max_steps": 6},
     "reinforce++": SMALL | PP | {"advantage_estimator": "reinforce_plus_plus"},

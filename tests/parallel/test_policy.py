@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 
 from hybrid_grpo.checkpoint.metadata import copy_metadata
 from hybrid_grpo.checkpoint.weights import write_weights
-from hybrid_grpo.config.flags import parse_flags
+from hybrid_grpo.cli.train import COMMAND
 from hybrid_grpo.job import prepare
 from tests.support.command import train_words
 from tests.support.ranks import run_ranks
@@ -32,7 +32,7 @@ def model(tmp_path_factory):
 def start(world, words):
     from hybrid_grpo.parallel.trainee import Trainee
 
-    job = prepare(parse_flags("test", words[1:]), world.size, world.size)
+    job = prepare(COMMAND.parse(words[1:]).settings, world.size, world.size)
     return job, Trainee(world, job.settings, job.origins, lends_weights=False).policy
 
 
@@ -109,7 +109,7 @@ def test_a_sampler_that_differs_is_corrected_for_and_masked_tokens_count_nowhere
     flags = {"rollout_importance_sampling_mode": mode, "rollout_importance_sampling_threshold": 1.1}
     flags |= {"importance_sampling_level": level, "loss_type": "dapo", "tensor_model_parallel_size": 2}
     metrics = assert_updates_as_transformers(model, tmp_path, 2, batch, rows, **flags)
-    assert 0 < metrics["rollout_correction/is_weight_mean"] < 1.1
+    assert metrics["rollout_correction/is_weight_mean"] != pytest.approx(1, abs=0.01), "the correction did nothing"
 
 
 def test_a_step_with_every_token_masked_has_a_loss_and_a_gradient_of_zero(model, tmp_path):
