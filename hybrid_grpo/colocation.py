@@ -29,6 +29,8 @@ class Colocation:
             from hybrid_grpo.rollout.vllm_engine import adopt_stream
 
             adopt_stream(world.device)
+        if len(set(world.gather((settings.parallel, settings.memory, settings.sampler)))) > 1:
+            raise AgreedError("The nodes made different plans. Give all the same flags, and the same --gpu_memory_gb.")
         self._world, self._settings, shared = world, settings, _shares_weights(settings)
         # The trainer goes first: it owns the weights, and DDP moves them as it starts.
         self.trainee = Trainee(world, settings, origins, lends_weights=shared)
@@ -38,31 +40,22 @@ class Colocation:
         self._model_transfer = None if shared else self._transfer(self.policy.model.weights, self._sampler.weights)
         self._adapter_transfer = self._transfer(self.trainee.adapters, self._sampler.adapters)
         self._synced_version: int | None = None
+        self._sent_bytes = 0
         self._back_to_training()
 
-    @explaining_memory(Phase.SYNC)
     def sync(self) -> int:
-        """Wake the sampler with the policy's weights; sampling() must follow. Returns the bytes copied on all ranks."""
-        model = self.trainee.make_room()
-        if self._sampler.wake_weights():
-            self._synced_version = None
-        if self._synced_version == self.policy.version:
-            return 0
-        sent, adapters = 0, self.trainee.adapters
-        if self._model_transfer and (adapters is None or self._synced_version is None):  # a frozen base goes once
-            self._model_transfer.run(model, self._sampler.weights.tensors)
-            sent += self._model_transfer.total_bytes
-        if self._adapter_transfer and adapters and self._sampler.adapters:
-            self._adapter_transfer.run(adapters.tensors, self._sampler.adapters.tensors)
-            sent += self._adapter_transfer.total_bytes
-        self._sampler.weights_changed(self.policy.version)
-        self._synced_version = self.policy.version
+        """Wake the sampler with the policy's weights; sampling() must follow.
+
+        Returns the bytes copied on all ranks since the last call, those for an evaluation included.
+        """
+        self._send_weights()
+        sent, self._sent_bytes = self._sent_bytes, 0
         return sent
 
     @contextmanager
     def sampling(self) -> Iterator[Sampler]:
         """The sampler, with the current weights. The policy is unusable inside. All ranks enter and leave together."""
-        self.sync()
+        self._send_weights()
         try:
             with explaining_memory(Phase.SAMPLE):
                 self._sampler.wake_cache()
@@ -76,7 +69,24 @@ class Colocation:
     def close(self) -> None:
         """Comes last: vLLM's shutdown takes the process groups with it."""
         self._world.barrier()
+        self.trainee.make_room()  # vLLM wakes before it shuts down
         self._sampler.close()
+
+    @explaining_memory(Phase.SYNC)
+    def _send_weights(self) -> None:
+        model, adapters = self.trainee.make_room(), self.trainee.adapters
+        if self._sampler.wake_weights():
+            self._synced_version = None
+        if self._synced_version == self.policy.version:
+            return
+        if self._model_transfer and (adapters is None or self._synced_version is None):  # a frozen base goes once
+            self._model_transfer.run(model, self._sampler.weights.tensors)
+            self._sent_bytes += self._model_transfer.total_bytes
+        if self._adapter_transfer and adapters and self._sampler.adapters:
+            self._adapter_transfer.run(adapters.tensors, self._sampler.adapters.tensors)
+            self._sent_bytes += self._adapter_transfer.total_bytes
+        self._sampler.weights_changed(self.policy.version)
+        self._synced_version = self.policy.version
 
     def _back_to_training(self) -> None:
         self._sampler.sleep()

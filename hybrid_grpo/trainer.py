@@ -22,7 +22,7 @@ def train(world: World, job: Job) -> None:
     with scorer, closing(Reporter(world, job.folder, settings, done, job.claim_folder)) as reporter:
         colocation = Colocation(world, settings, job.origins)
         policy, rollouts = colocation.policy, Rollouts(world, job, colocation, scorer, reporter)
-        batches = Batches(settings, job.prompts, getattr(job, "demonstrations", ()), rollouts, policy, reporter.timed)
+        batches = Batches(settings, job.prompts, job.demonstrations, rollouts, policy, reporter.timed)
         evaluator = Evaluator(world, job, colocation.sampling, scorer, reporter)
         saver = Saver(world, settings, job.source, job.record, colocation.trainee, batches, reporter)
         rates = learning_rates(settings.optimizer, job.steps)

@@ -1,16 +1,15 @@
 """One copy of the weights where the layouts match, and taking turns where they don't."""
 
-import gc
 from math import prod
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from hybrid_grpo.config.flags import parse_flags
+from hybrid_grpo.cli.train import COMMAND
 from hybrid_grpo.job import prepare
+from tests.support.allocations import Allocations
 from tests.support.command import hybrid_grpo, layout, read_lines, train, train_words
-from tests.support.live_bytes import LiveBytes
 from tests.support.ranks import run_ranks
 from tests.support.replay import assert_replays
 from tests.support.samples import sample
@@ -22,7 +21,7 @@ BATCH = [sample(0, [5, 6, 7], [160, 9], 1.0), sample(0, [5, 6, 7], [159, 160], -
 def start(world, words):
     from hybrid_grpo.colocation import Colocation
 
-    job = prepare(parse_flags("test", words[1:]), world.size, world.size)
+    job = prepare(COMMAND.parse(words[1:]).settings, world.size, world.size)
     return Colocation(world, job.settings, job.origins)
 
 
@@ -61,23 +60,22 @@ def strays_at_each_step(world, words):
 def peak_through_two_steps(world, words):
     from hybrid_grpo.trainer import train
 
-    job = prepare(parse_flags("test", words[1:]), world.size, world.size)
-    with LiveBytes() as live:
+    job = prepare(COMMAND.parse(words[1:]).settings, world.size, world.size)
+    with Allocations() as live:
         train(world, job)
     return live.peak
 
 
 def bytes_on_the_device(world, words):
     """Of the policy, its gradients and the reference: while sampling, and after an update."""
-    from hybrid_grpo.parallel.model import PackedGPT
 
     def held():
-        models = [found for found in gc.get_objects() if type(found) is PackedGPT]
         tensors = [t for model in models for p in model.parameters() for t in (p, getattr(p, "main_grad", p))]
         return sum(storage.nbytes() for storage in {tensor.untyped_storage() for tensor in tensors})
 
     colocation = start(world, words)
-    gc.unfreeze()
+    with colocation.policy.reference() as reference:
+        models = [colocation.policy.model, reference]
     colocation.policy.update(BATCH, 0.1)
     training = held()
     with colocation.sampling():

@@ -5,8 +5,8 @@ import fcntl
 import json
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import takewhile
@@ -45,7 +45,8 @@ class RunFolder:
             ) from error
 
     def write_args(self, values: Mapping[str, Any]) -> None:
-        write_whole(self.path / ARGS, json.dumps(values, indent=2) + "\n")
+        with self._writing(ARGS):
+            write_whole(self.path / ARGS, json.dumps(values, indent=2) + "\n")
 
     def lock(self) -> IO[bytes]:
         """Keeps other runs out until the result is closed, or this process ends."""
@@ -91,12 +92,22 @@ class RunFolder:
     def append_eval_rows(self, step: int, rows: Sequence[RowResult]) -> None:
         self._append(EVAL_ROWS, ({"step": step, **row.line(with_texts=True)} for row in rows))
 
+    @contextmanager
+    def _writing(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise UserError(
+                f"{self.path / name} can't be written ({error.strerror}). Make room, and carry on with "
+                "--resume_from_checkpoint auto."
+            ) from error
+
     def _logs(self) -> list[Path]:
         return [self.path / name for name in (LOG, COMPLETIONS, EVAL_ROWS) if (self.path / name).exists()]
 
     def _append(self, name: str, lines: Iterable[Mapping[str, Any]]) -> None:
         # Escaped to ASCII, so that no reader takes a sampled U+2028 for the end of a line.
-        with (self.path / name).open("a", encoding="ascii") as file:
+        with self._writing(name), (self.path / name).open("a", encoding="ascii") as file:
             file.writelines(json.dumps(line) + "\n" for line in lines)
 
 

@@ -1,52 +1,186 @@
+"""A checkpoint appears whole or not at all, whatever happens while it is written."""
+
+import json
+import os
+import random
+import subprocess
+import sys
+
 import pytest
 import torch
+from safetensors.torch import load_file
 
+from hybrid_grpo.checkpoint.manifest import Manifest
 from hybrid_grpo.checkpoint.metadata import copy_metadata
-from hybrid_grpo.checkpoint.saver import Saver
+from hybrid_grpo.checkpoint.shelf import checkpoints_in, prune
 from hybrid_grpo.checkpoint.weights import write_weights
+from hybrid_grpo.config.checkpoints import CheckpointSettings
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.resharding.model_layouts import sharded_layout, trainer_seats
 from hybrid_grpo.resharding.weights import Weights
-from tests.support.ranks import run_ranks
-from tests.support.replay import load
+from tests.support.allocations import Allocations
+from tests.support.command import hybrid_grpo, read_lines, run_here, train, train_words
+from tests.support.ranks import in_fresh_process, run_ranks
+from tests.support.replay import assert_replays, load
 from tests.support.sharding import shard_by_hand
 from tests.support.tiny import write_tiny_model
 
+SMALL = {"max_completion_length": 3, "global_batch_size": 4, "report_to": "none"}
+# Kills its rank as it is about to touch the run's folder for the Nth time, or so many seconds after the first.
+KILLER = """
+import os, signal, sys, threading
+from tests.support.rewards import checksum
 
-def seated_weights(world, model, tp_size, pp_size):
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+def count(event, args, touches=[]):
+    if event.startswith(("open", "os.", "shutil.")) and os.environ["WATCHED"] in str(args):
+        touches.append(event)
+        if len(touches) == 1:
+            threading.Timer(float(os.environ["KILL_AFTER"]), die).start()
+        if len(touches) == int(os.environ["KILL_AT"]):
+            die()
+
+if "RANK" in os.environ and "WATCHED" in os.environ:
+    sys.addaudithook(count)
+"""
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_tiny_model(tmp_path_factory.mktemp("model"), num_hidden_layers=1)
+
+
+def write_small_files(world, model, folder, file_bytes):
     architecture = ModelSource.open(str(model)).architecture
-    seats = trainer_seats(architecture.dims, world.size, tp_size, pp_size)
+    seats = trainer_seats(architecture.dims, world.size, 2, 2)
     tensors = shard_by_hand(dict(load(model).named_parameters()), architecture.dims, seats[world.rank])
-    return Weights(sharded_layout(architecture, seats), world.rank, tensors)
+    weights = Weights(sharded_layout(architecture, seats), world.rank, tensors)
+    with Allocations() as live:
+        write_weights(folder, weights, world, bucket_bytes=10_000, file_bytes=file_bytes)
+    return live.peak
 
 
-def write_small_files(world, model, folder):
-    write_weights(folder, seated_weights(world, model, 2, 2), world, bucket_bytes=10_000, file_bytes=100_000)
-
-
-def save_until_a_rank_fails(world, model, folder):
-    weights = seated_weights(world, model, 2, 1)
-    saver = Saver(world, folder, model, every=1, last_step=2, bucket_bytes=2**20)
-    saver.save(1, weights)
-    if world.rank == 1:
-        del weights.tensors["model.layers.2.mlp.down_proj.weight"]
-    saver.save(2, weights)
-
-
-def test_ranks_write_several_files_that_transformers_loads_without_padding_or_copies(tmp_path):
+@pytest.mark.parametrize("file_bytes", [100_000, 2**30], ids=["many-files", "one-file"])
+def test_ranks_write_what_transformers_loads_and_hold_one_tensor_at_a_time(tmp_path, file_bytes):
     model = write_tiny_model(tmp_path / "model", tie_word_embeddings=True, num_key_value_heads=1)
     (saved := tmp_path / "saved").mkdir()
-    run_ranks(4, write_small_files, model, saved)
+    peaks = run_ranks(4, write_small_files, model, saved, file_bytes)
     copy_metadata(model, saved)
-    assert len(list(saved.glob("*.safetensors"))) > 4
+    assert (len(list(saved.glob("*.safetensors"))) > 4) == (file_bytes == 100_000)
     torch.testing.assert_close(load(saved).state_dict(), load(model).state_dict(), atol=0, rtol=0)
+    largest = max(tensor.nbytes for tensor in load(model).parameters())
+    assert largest <= max(peaks) < largest + 20_000
 
 
-def test_a_save_that_fails_leaves_no_checkpoint_and_spares_the_earlier_one(tmp_path):
-    model = write_tiny_model(tmp_path / "model")
-    (tmp_path / ".checkpoint-1.partial/left-by-an-earlier-run").mkdir(parents=True)
-    with pytest.raises(AssertionError, match="Rank 1 failed"):
-        run_ranks(2, save_until_a_rank_fails, model, tmp_path)
-    assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-1"]
-    assert not (tmp_path / "checkpoint-1/left-by-an-earlier-run").exists()
-    torch.testing.assert_close(load(tmp_path / "checkpoint-1").state_dict(), load(model).state_dict(), atol=0, rtol=0)
+def test_a_run_killed_at_twenty_moments_ends_as_if_it_never_was(model, tmp_path):
+    (killer := tmp_path / "killer.py").write_text(KILLER)
+    flags = SMALL | {"external_plugins": killer, "max_steps": 30, "save_total_limit": 2, "num_iterations": 2}
+    words, run = train_words(model, tmp_path, resume_from_checkpoint="auto", **flags), tmp_path / "run"
+    moments, during_saves = random.Random(0), 0
+    for kill in range(20):
+        newest = max(checkpoints_in(run), default=None)
+        at, after = (moments.randrange(20, 130), 600) if kill % 4 else (130, moments.uniform(0, 0.6))
+        outcome = hybrid_grpo(words, WATCHED=str(run), KILL_AT=str(at), KILL_AFTER=str(after))
+        assert "killed by SIGKILL" in outcome.output, outcome.output
+        assert (f"after step {newest}," if newest else "starts afresh") in outcome.output
+        during_saves += any(run.glob(".checkpoint-*"))
+        for checkpoint in checkpoints_in(run).values():
+            Manifest.read(checkpoint).check(checkpoint)
+    assert during_saves >= 5
+    assert max(checkpoints_in(run)) >= 3
+    assert hybrid_grpo(words).status == 0
+
+    whole = train(model, tmp_path, **flags | {"output_dir": tmp_path / "whole"}).with_name("whole")
+    assert read_lines(run / "completions.jsonl") == read_lines(whole / "completions.jsonl")
+    assert [line["step"] for line in read_lines(run / "logging.jsonl")] == list(range(1, 31))
+    assert sorted(path.name for path in run.glob("*checkpoint*")) == ["checkpoint-29", "checkpoint-30"]
+    weights = [load_file(folder / "checkpoint-30/model.safetensors") for folder in (run, whole)]
+    torch.testing.assert_close(*weights, atol=0, rtol=0)
+
+
+def train_on_a_small_disk(words, disk, size):
+    """The disk exists for this process and its children alone. Returns None where it can't be made."""
+    try:
+        os.unshare(os.CLONE_NEWNS)
+        subprocess.run(["mount", "--make-rprivate", "/"], check=True)
+        subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", disk], check=True)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    outcome = run_here(words, {"NPROC_PER_NODE": "2"})
+    left = sorted(path.name for path in disk.glob("*checkpoint*"))
+    subprocess.run(["cp", "-a", disk, disk.with_name("moved")], check=True)
+    return outcome, left
+
+
+def test_a_full_disk_is_named_and_leaves_the_earlier_checkpoint_to_resume(model, tmp_path):
+    (disk := tmp_path / "run").mkdir()
+    size = int(4.5 * (model / "model.safetensors").stat().st_size)  # a checkpoint is the weights and two moments
+    result = in_fresh_process(train_on_a_small_disk, train_words(model, tmp_path, **SMALL), disk, size)
+    if result is None:
+        pytest.skip("this user may not mount a file system")
+    outcome, left = result
+    assert (outcome.status, left) == (2, ["checkpoint-1"]), outcome.output
+    assert "checkpoint-2 was not saved" in outcome.output
+    assert outcome.output.count("No space left on device") == 1
+    assert "Traceback" not in outcome.output
+    train(model, tmp_path, output_dir=tmp_path / "moved", resume_from_checkpoint="auto", **SMALL)
+    assert_replays(tmp_path / "moved")
+
+
+def shelf(folder, rewards):
+    for step, reward in enumerate(rewards, start=1):
+        (state := folder / f"checkpoint-{step}/training_state").mkdir(parents=True)
+        (state / "run.json").touch()
+        Manifest.of(state.parent, step, reward).write(state.parent)
+
+
+@pytest.mark.parametrize(
+    ("rewards", "limit", "kept"),
+    [
+        ([None] * 11, 2, [11, 10]),
+        ([0.1, 0.9, None, 0.3, 0.2], 3, [5, 4, 2]),
+        ([0.9, 0.1, 0.2], 1, [3, 1]),
+        ([0.5, 0.5, 0.5], 1, [3]),
+        ([0.1, 0.2], None, [2, 1]),
+    ],
+)
+def test_pruning_spares_the_newest_and_the_best(tmp_path, rewards, limit, kept):
+    shelf(tmp_path, rewards)
+    prune(tmp_path, CheckpointSettings(save_total_limit=limit))
+    assert sorted(path.name for path in tmp_path.iterdir()) == sorted(f"checkpoint-{step}" for step in kept)
+
+
+def test_pruning_leaves_folders_that_are_not_ours(tmp_path):
+    shelf(tmp_path, [None] * 3)
+    (tmp_path / "checkpoint-1/hybrid_grpo.json").unlink()
+    prune(tmp_path, CheckpointSettings(save_total_limit=1))
+    assert list(checkpoints_in(tmp_path)) == [3, 1]
+
+
+def test_the_clock_saves_and_older_checkpoints_keep_their_weights_alone(model, tmp_path):
+    run = train(model, tmp_path, ranks=2, save_steps=100, save_minutes=1e-6, save_state_limit=1, **SMALL)
+    assert [(path / "training_state").exists() for path in checkpoints_in(run).values()] == [True, False, False]
+    assert json.loads((run / "checkpoint-1/hybrid_grpo.json").read_text())["contents"] == ["weights"]
+    assert_replays(run)
+
+
+def test_the_best_evaluation_outlives_the_limit(model, tmp_path):
+    (plugin := tmp_path / "plugin.py").write_text(
+        "calls = []\ndef checksum(completions): calls.append(1); return [-abs(len(calls) - 4.0)] * len(completions)"
+    )
+    flags = {"external_plugins": plugin, "eval_steps": 1, "split_dataset_ratio": 0.2, "max_steps": 4}
+    run = train(model, tmp_path, save_total_limit=2, **SMALL | flags)
+    rewards = {line["step"]: line["eval_reward"] for line in read_lines(run / "logging.jsonl") if "eval_reward" in line}
+    assert list(checkpoints_in(run)) == [4, max(rewards, key=rewards.get)] == [4, 2]
+
+
+def test_a_second_job_is_kept_out_of_a_running_jobs_folder(model, tmp_path):
+    (tmp_path / "run").mkdir()
+    hold = "import fcntl, sys; fcntl.lockf(file := open(sys.argv[1], 'w'), fcntl.LOCK_EX); print(flush=True); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen([sys.executable, "-c", hold, tmp_path / "run/.lock"], **pipes) as other:
+        other.stdout.readline()
+        outcome = hybrid_grpo(train_words(model, tmp_path, resume_from_checkpoint="auto"))
+    assert (outcome.status, "is in use by a running job" in outcome.output) == (2, True)

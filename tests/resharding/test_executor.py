@@ -1,34 +1,16 @@
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from hybrid_grpo.models.architecture import Architecture, Dimensions
 from hybrid_grpo.models.decoder import decoder_tensors
 from hybrid_grpo.resharding.executor import Transfer
 from hybrid_grpo.resharding.model_layouts import sampler_seats, sharded_layout, trainer_seats
 from hybrid_grpo.resharding.plan import plan
+from tests.support.allocations import Allocations
 from tests.support.ranks import run_ranks
 from tests.support.sharding import PADDING, numbered_checkpoint, shard_by_hand
 
 DIMS = Dimensions(layers=3, hidden=12, intermediate=8, heads=4, kv_heads=2, head_dim=2, vocab=70, tied=True)
-
-
-class Allocations(TorchDispatchMode):
-    """Adds up the storage of every result that is no view of an argument."""
-
-    total = 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **(kwargs or {}))
-        known = self.storages((args, kwargs))
-        self.total += sum(size for address, size in self.storages(result).items() if address not in known)
-        return result
-
-    @staticmethod
-    def storages(tree):
-        found = (leaf.untyped_storage() for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor))
-        return {storage.data_ptr(): storage.nbytes() for storage in found}
 
 
 def reshard(world, trainer_tp, trainer_pp, sampler_tp, bucket_bytes):

@@ -1,14 +1,11 @@
 """Shared weights, adapters and sleep over three updates, against transformers and PEFT. Each case starts one engine."""
 
-import weakref
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from hybrid_grpo.config.model import ModelSettings
 from hybrid_grpo.models.adapters import Lora
@@ -29,6 +26,7 @@ from tests.rollout.harness import (
     trainer_weights,
     write,
 )
+from tests.support.allocations import Allocations
 from tests.support.ranks import run_ranks
 from tests.support.tiny import tiny_config, write_tiny_model
 
@@ -242,28 +240,6 @@ def test_on_a_gpu_cuda_graphs_follow_every_update_and_sleep_frees_the_cache(case
     assert run.seen["one copy"] == case.shared
     assert run.seen["trainer kept"]
     assert case.level == 0 or run.seen["freed"] > 0.9 * cache_bytes
-
-
-class Allocations(TorchDispatchMode):
-    """The peak of live bytes in new storages. RSS would miss a copy that is never written."""
-
-    def __init__(self):
-        super().__init__()
-        self.live, self.peak = {}, 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **kwargs or {})
-        given = {storage.data_ptr() for storage in self.storages((args, kwargs))}
-        for storage in self.storages(result):
-            if (address := storage.data_ptr()) not in given and address not in self.live:
-                self.live[address] = storage.nbytes()
-                weakref.finalize(storage, self.live.pop, address, None)
-                self.peak = max(self.peak, sum(self.live.values()))
-        return result
-
-    @staticmethod
-    def storages(tree):
-        return [leaf.untyped_storage() for leaf in tree_leaves(tree) if torch.is_tensor(leaf) and not leaf.is_meta]
 
 
 def start_counting(world, case, folder):

@@ -42,7 +42,7 @@ class Outcome:
 
 
 def hybrid_grpo(words, **variables):
-    return in_fresh_process(_run, [str(word) for word in words], variables)
+    return in_fresh_process(run_here, [str(word) for word in words], variables)
 
 
 def layout(ranks, tp=1, pp=1, vllm_tp=None, **flags):
@@ -81,7 +81,8 @@ def read_lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def _run(words, variables):
+def run_here(words, variables):
+    """Takes over this process's output, so call it in a fresh one."""
     os.environ.update(variables)
     with TemporaryDirectory() as scratch, (Path(scratch) / "output").open("a+") as output:
         os.dup2(output.fileno(), 1)

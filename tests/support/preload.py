@@ -1,5 +1,6 @@
 """What the ranks' server imports before it forks. Nothing here may compute, start a thread or touch CUDA."""
 
+import gc
 from importlib.util import find_spec
 
 import torch._dynamo  # noqa: F401
@@ -15,3 +16,6 @@ if not gpu_count():  # ranks on a GPU are spawned, and import these themselves
 
     if find_spec("vllm"):
         import hybrid_grpo.rollout.vllm_sampler  # noqa: F401
+
+# vLLM's shutdown would thaw all that was imported and walk it, for two seconds in every rank of every test.
+gc.unfreeze = lambda: None
