@@ -8,6 +8,7 @@
 model: Qwen/Qwen2.5-72B-Instruct
 tuner_type: full
 offload_optimizer: true
+gradient_checkpointing: true
 learning_rate: 1.0e-6
 dataset: [openai/gsm8k:main]
 reward_funcs: [accuracy]

@@ -46,12 +46,14 @@ def run(words: Sequence[str]) -> None:
 
 
 def _plan(asked: Settings) -> tuple["Plan", list[str]]:
+    from hybrid_grpo.algorithm.choices import choose_algorithm
     from hybrid_grpo.models.source import ModelSource
     from hybrid_grpo.planning.defaults import prompt_limit, with_defaults
     from hybrid_grpo.planning.planner import best_effort
 
     cluster, source = _cluster(asked), ModelSource.open(asked.model.model)
-    asked = asked.changed(use_vllm=asked.compatibility.use_vllm(asked.sampler.use_vllm))
+    algorithm, _ = choose_algorithm(asked, cluster.ranks)
+    asked = asked.changed(**algorithm, use_vllm=asked.compatibility.use_vllm(asked.sampler.use_vllm))
     choices = with_defaults(asked, source.architecture.dims, cluster)
     settings, notices = choices.settings, list(choices.notices)
     given = min(filter(None, [asked.data.max_length, asked.data.max_prompt_length]), default=None)

@@ -9,6 +9,7 @@ from hybrid_grpo.config.group import SettingsGroup
 # Per step of vLLM. Its defaults follow the GPU's size, as if it were alone there; these bound its activations.
 VLLM_MAX_SEQUENCES = 256
 VLLM_MAX_BATCHED_TOKENS = 8192
+VLLM_MAX_TEMPERATURE = 2.0  # its own limit
 
 
 class SamplerSettings(SettingsGroup):
@@ -19,7 +20,7 @@ class SamplerSettings(SettingsGroup):
     vllm_device: str | None = Field(None, description="no effect: vLLM shares every rank's GPU")
     vllm_tensor_parallel_size: int | None = Field(None, ge=1, description="ranks per sampler; left out: planned")
     vllm_gpu_memory_utilization: float | None = Field(
-        None, gt=0, le=1, description="share of a GPU for vLLM's own allocations, in place of --vllm_kv_cache_gb"
+        None, gt=0, le=1, description="the largest share of a GPU for vLLM's own allocations; left out: planned"
     )
     vllm_kv_cache_gb: float | None = Field(None, gt=0, description="GiB of KV cache per rank; left out: planned")
     vllm_max_model_len: int | None = Field(

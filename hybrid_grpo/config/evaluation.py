@@ -5,11 +5,11 @@ from typing import Any
 
 from pydantic import Field, field_validator
 
+from hybrid_grpo.config.engines import VLLM_MAX_TEMPERATURE
 from hybrid_grpo.config.group import SettingsGroup
 from hybrid_grpo.runtime.errors import UserError, did_you_mean
 
 LEAST_TEMPERATURE = 0.01  # vLLM raises a lower one to this
-VLLM_MAX_TEMPERATURE = 2.0
 VLLM_QUEUE = 4096  # long, since each ends with the GPU waiting for its last few completions
 
 

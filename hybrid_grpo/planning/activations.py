@@ -11,7 +11,7 @@ import torch
 
 from hybrid_grpo.planning.workload import Arrangement, Workload
 from hybrid_grpo.resharding.model_layouts import padded_vocab, pipeline_stages
-from hybrid_grpo_kernels.head import default_chunk_tokens
+from hybrid_grpo_kernels.scratch import scratch_bytes
 
 
 @dataclass(frozen=True)
@@ -31,14 +31,16 @@ class Passes:
         self._in_flight = way.pp - stage  # Megatron's 1F1B schedule
         batch_tokens = work.replica_tokens(way.tp, way.pp)
         self._tokens = tokens = min(max(way.micro_batch_tokens, work.sequence_tokens), batch_tokens)
+        completions = work.replica_groups(way.tp, way.pp) * work.settings.batch.num_generations
+        self._targets = min(tokens, completions * work.settings.sampling.max_completion_length)
         self._whole = tokens * dims.hidden * size
         self._hidden = self._whole // way.tp if way.sequence_parallel else self._whole
         self._query = tokens * dims.heads // way.tp * dims.head_dim * size
         self._key = tokens * max(dims.kv_heads // way.tp, 1) * dims.head_dim * size
         self._inner = tokens * dims.intermediate // way.tp * size
         self._vocab_rows = padded_vocab(dims.vocab, way.tp) // way.tp
-        # Megatron keeps one buffer, for good, to gather the sequence in.
-        self._gathered = self._whole if way.sequence_parallel else 0
+        # Megatron's trainable linears gather the sequence in one buffer, which it keeps for good.
+        self._gathered = self._whole if way.sequence_parallel and not work.lora else 0
 
     def training(self) -> Moment:
         """The fullest of three moments: the head, the last layer's backward pass, and the embedding's."""
@@ -47,7 +49,7 @@ class Passes:
         layer = self._backward() + (self._saved() if self._way.recompute else 0)
         moments = [Moment(others + row + layer)]
         if self._last:
-            moments.append(self._head(others + row))
+            moments.append(self._head(others + row, gradients=True))
         if self._first and not self._work.lora:
             gradient = self._vocab_rows * self._work.dims.hidden * self._work.itemsize
             moments.append(Moment(others + gradient + 2 * self._whole))
@@ -55,25 +57,43 @@ class Passes:
 
     def forward_only(self) -> Moment:
         layer = Moment(self._gathered + 4 * self._hidden + self._whole + 5 * self._inner)
-        return _fullest([layer, self._head(self._gathered)]) if self._last else layer
+        return _fullest([layer, self._head(self._gathered, gradients=False)]) if self._last else layer
 
     def _saved(self) -> int:
         """By one layer, for its backward pass."""
-        work, way = self._work, self._way
-        # Each completion's attention keeps a copy of its prompt's keys and values.
+        work = self._work
+        norms = 4 * self._hidden  # two inputs and two outputs
+        mlp = 5 * self._inner  # gate and up, each again after its activation, and their product
+        has_dropout = work.lora is not None and work.lora.dropout > 0
+        masks = (2 * self._hidden + self._query + self._inner) // work.itemsize if has_dropout else 0
+        return norms + self._attention() + mlp + masks
+
+    def _attention(self) -> int:
+        work, way, query, key = self._work, self._way, self._query, self._key
+        projected = query + 2 * key + (query + key if work.normalises_heads else 0)
+        rotated = query + key + 4 * self._tokens * work.dims.head_dim * work.itemsize  # with two pairs of cos and sin
+        # Each completion joins its keys and values to a copy of its prompt's. In float32 they are as wide as queries.
         prompts = min(self._tokens, work.replica_groups(way.tp, way.pp) * work.prompt_tokens)
-        copies = ceil(2 * self._key * work.settings.batch.num_generations * prompts / self._tokens)
-        return 4 * self._hidden + 4 * self._query + 4 * self._key + copies + 5 * self._inner
+        joined = 1 + work.settings.batch.num_generations * prompts / self._tokens
+        outputs = 2 * query  # by segment, and as one row
+        return projected + rotated + ceil(2 * joined * (query if work.itemsize == 4 else key)) + outputs
 
     def _backward(self) -> int:
         """Gradients in flight within one layer."""
-        dims = self._work.dims
-        weight = 0 if self._work.lora else 2 * dims.intermediate // self._way.tp * dims.hidden * self._work.itemsize
-        return max(2 * self._inner + 2 * self._hidden + self._whole, weight)
+        work, passing = self._work, self._inner + 2 * self._hidden + self._whole
+        if work.lora:
+            return passing
+        widest_weight = 2 * work.dims.intermediate // self._way.tp * work.dims.hidden * work.itemsize
+        return max(passing + self._inner, widest_weight)
 
-    def _head(self, held: int) -> Moment:
-        chunk = min(self._tokens, default_chunk_tokens(self._vocab_rows, torch.device("cuda")))
-        return Moment(held + 2 * self._hidden + 3 * self._whole, 6 * chunk * self._vocab_rows)
+    def _head(self, held: int, gradients: bool) -> Moment:
+        """Beside the last norm's input and output: the completions' hidden states, and their gradient."""
+        settings, targets = self._work.settings, self._targets
+        dtype, backend = getattr(torch, str(settings.model.torch_dtype)), settings.loss.loss_backend
+        sizes = targets, self._vocab_rows, self._work.dims.hidden
+        scratch = scratch_bytes(*sizes, dtype, torch.device("cuda"), backend, gradients)
+        predicting = self._whole * targets // self._tokens
+        return Moment(held + 2 * self._hidden + (1 + gradients) * predicting, scratch)
 
 
 def _fullest(moments: list[Moment]) -> Moment:

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 from importlib.util import find_spec
-from pathlib import Path
 
-from hybrid_grpo.config.engines import SamplerSettings
+from hybrid_grpo.config.engines import VLLM_MAX_TEMPERATURE, SamplerSettings
 from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.models.architecture import Dimensions
 from hybrid_grpo.planning.cluster import Cluster
@@ -13,7 +12,6 @@ from hybrid_grpo.planning.vllm_lora import check_vllm_lora
 from hybrid_grpo.runtime.errors import UserError
 
 LEARNING_RATES = {"full": 1e-5, "lora": 1e-4}
-VLLM_MAX_TEMPERATURE = 2.0
 
 
 @dataclass(frozen=True)
@@ -39,7 +37,6 @@ def with_defaults(asked: Settings, dims: Dimensions, cluster: Cluster) -> Choice
         sleep_level=asked.memory.sleep_level if sampler.settings.use_vllm else 0,
         offload_optimizer=_offload_optimizer(asked),
         learning_rate=LEARNING_RATES[asked.model.tuner_type] if rate is None else rate,
-        output_dir=asked.output.output_dir or str(Path("output") / Path(asked.model.model).absolute().name),
     )
     return Choices(settings, (*sampler.notices, *_notices(asked, settings)))
 

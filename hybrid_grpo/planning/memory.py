@@ -68,7 +68,7 @@ class Stage:
     """One rank of a pipeline stage."""
 
     def __init__(self, work: Workload, way: Arrangement, index: int) -> None:
-        self._work, self._way, self.passes = work, way, Passes(work, way, index)
+        self._work, self._way, self._passes = work, way, Passes(work, way, index)
         self._trained = work.trained.on_rank(way.tp, way.pp, index)
         self._base = work.base.on_rank(way.tp, way.pp, index) * work.itemsize
         self._owned = -(-self._trained // work.replicas(way.tp, way.pp))  # by this rank's optimizer
@@ -76,6 +76,7 @@ class Stage:
         adapters = work.served.on_rank(way.sampler_tp) * work.itemsize if work.served else 0
         self.sampler_weights = self._sampler_base + adapters
         self._weights = self._base + (self._trained * work.itemsize if work.lora else 0)
+        self._offloaded = self._base if way.offload_model and not way.shared else 0
         self._reference = self._base if work.has_reference else 0
 
     def phases(self) -> dict[str, Parts]:
@@ -93,16 +94,17 @@ class Stage:
         asleep = replace(resident, sampler_weights=0) if way.sleep_level and not way.shared else resident
         phases = {"start-up": self._start_up(resident), "sampling": self._sampling(resident)}
         if work.has_reference:
-            phases["reference"] = replace(asleep, reference=self._reference, **vars(self.passes.forward_only()))
-        phases["training"] = replace(asleep, gradients=FLOAT32 * self._trained, **vars(self.passes.training()))
+            phases["reference"] = replace(asleep, reference=self._reference, **vars(self._passes.forward_only()))
+        phases["training"] = replace(asleep, gradients=FLOAT32 * self._trained, **vars(self._passes.training()))
         return {name: _with_fragments(parts) for name, parts in phases.items()}
 
     def host(self) -> int:
         way, held = self._way, HOST_BYTES_PER_RANK
-        if way.offload_optimizer:  # masters, two moments and the gradients
-            held += 4 * FLOAT32 * self._owned
+        if way.offload_optimizer:
+            # Masters, two moments and the gradients. At start-up, Megatron briefly makes masters of the whole shard.
+            held += FLOAT32 * max(4 * self._owned, self._trained + self._owned)
         if way.offload_model:
-            held += self._reference + (0 if way.shared else self._weights)
+            held += self._reference + self._offloaded
         if way.sleep_level and not way.shared:  # level 2 keeps only the adapters
             held += self.sampler_weights - (self._sampler_base if way.sleep_level == 2 else 0)
         return held
@@ -125,8 +127,7 @@ class Stage:
         work, way = self._work, self._way
         scoring = max(TOKENS_PER_PASS, work.sequence_tokens) * work.rewards.token_activations * work.itemsize
         scratch = max(work.settings.sampler.bucket_bytes, work.sampler.workspace(way.sampler_tp), scoring)
-        away = way.offload_model and not way.shared
-        return replace(resident, weights=0 if away else self._weights, activations=scratch)
+        return replace(resident, weights=self._weights - self._offloaded, activations=scratch)
 
 
 def _with_fragments(parts: Parts) -> Parts:

@@ -14,12 +14,15 @@ from hybrid_grpo.planning.text import brief
 from hybrid_grpo.planning.workload import Workload
 from hybrid_grpo.runtime.errors import UserError
 
+WORTH_A_LOWER_SHARE = 15  # points
+
 
 @dataclass(frozen=True)
 class Plan:
     work: Workload
     estimate: Estimate  # where nothing fits, of what comes nearest
     fits: bool
+    share_lowered_from: float | None = None
 
     @property
     def flags(self) -> dict[str, Any]:
@@ -55,19 +58,14 @@ class Plan:
             notices.append(f"The weights are shared, so --offload_model releases only the gradients{reference}.")
         if self.work.cluster.on_gpu and any(self.work.cluster.ranks_per_node % tp for tp in (way.tp, way.sampler_tp)):
             notices.append("A tensor-parallel group spans nodes, so every layer waits for the network.")
-        if self.fits and self._share_costs_speed():
-            notices.append("--vllm_gpu_memory_utilization forces a slower layout. Leave it out to have it planned.")
+        if self.share_lowered_from:
+            notices.append(
+                f"--vllm_gpu_memory_utilization {self.share_lowered_from:g} leaves the trainer too little, so vLLM "
+                f"takes {asked.sampler.vllm_gpu_memory_utilization:g}. --vllm_kv_cache_gb is never lowered."
+            )
         if not self.fits and not asked.memory.check_memory:
             notices.append("--check_memory false: the plan says that this job won't fit, and it runs all the same.")
         return notices
-
-    def _share_costs_speed(self) -> bool:
-        work = self.work
-        if not work.settings.sampler.vllm_gpu_memory_utilization:
-            return False
-        free = replace(work, settings=work.settings.changed(vllm_gpu_memory_utilization=None))
-        found = search.best(free)
-        return found is not None and search.points(work, self.estimate) - search.points(free, found) > search.RECOMPUTE
 
 
 def plan_run(settings: Settings, architecture: Architecture, cluster: Cluster, prompt_tokens: int) -> Plan:
@@ -84,6 +82,27 @@ def best_effort(settings: Settings, architecture: Architecture, cluster: Cluster
     if not cluster.on_gpu:
         found = search.plain(work)
         return Plan(work, found, search.holds_a_sequence(work, found))
-    if chosen := search.best(work):
+    chosen = search.best(work)
+    if lower := _with_a_lower_share(work, chosen):
+        return lower
+    if chosen:
         return Plan(work, chosen, search.fits_host(work, chosen))
     return Plan(work, search.leanest(work), fits=False)
+
+
+def _with_a_lower_share(work: Workload, chosen: Estimate | None) -> Plan | None:
+    """Guides give shares that were meant for a GPU of vLLM's own, or to hold a second copy of the weights."""
+
+    def with_share(share: float | None) -> Workload:
+        return replace(work, settings=work.settings.changed(vllm_gpu_memory_utilization=share))
+
+    asked = work.settings.sampler.vllm_gpu_memory_utilization
+    if not asked or not (free := search.best(with_share(None))):
+        return None
+    own = free.phases["sampling"].sampler_weights + work.sampler.workspace(free.arrangement.sampler_tp)
+    share = 100 * (own + free.kv_cache) // work.cluster.gpu_bytes / 100
+    if not 0 < share < asked or not (found := search.best(lower := with_share(share))):
+        return None
+    if chosen and search.points(work, chosen) - search.points(lower, found) <= WORTH_A_LOWER_SHARE:
+        return None
+    return Plan(lower, found, search.fits_host(lower, found), asked)

@@ -49,7 +49,7 @@ def full(work: Workload, found: Estimate, flags: Mapping[str, Any]) -> str:
     lengths = f"{work.prompt_tokens:,} + {work.settings.sampling.max_completion_length:,} tokens"
     above = [
         ("model", f"{work.settings.model.model}, {work.base.whole:,} parameters, {tuner}"),
-        ("batch", f"{work.groups} prompts x {work.settings.batch.num_generations} completions, up to {lengths}"),
+        ("batch", f"{work.groups * work.settings.batch.num_generations} completions a step, of up to {lengths}"),
         ("GPUs", f"{cluster.ranks} x {cluster.gpu_bytes / GIB:g} GiB, {cluster.ranks_per_node} per node"),
         ("trainer", f"TP {way.tp} x PP {way.pp} x DP {work.replicas(way.tp, way.pp)}"),
         ("sampler", f"{cluster.ranks // way.sampler_tp} x {sampler}"),

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import ceil
 
-from hybrid_grpo.algorithm.batching import prompts_per_step
+from hybrid_grpo.algorithm.batching import prompts_per_generation, prompts_per_step
 from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.models.adapters import ALL_LINEAR, Lora
 from hybrid_grpo.models.architecture import Architecture, Dimensions
@@ -77,6 +77,10 @@ class Workload:
         return self.settings.loss.beta > 0 and (self.lora is None or self.settings.model.ref_model is not None)
 
     @cached_property
+    def normalises_heads(self) -> bool:
+        return self.architecture.has("q_norm.weight")
+
+    @cached_property
     def lora(self) -> Lora | None:
         return Lora.of(self.settings.model, self.architecture)
 
@@ -101,13 +105,12 @@ class Workload:
     def sampler(self) -> SamplerLoad:
         settings, cluster = self.settings, self.cluster
         completion, group_size = settings.sampling.max_completion_length, settings.batch.num_generations
-        return SamplerLoad(
-            settings.sampler, self.dims, cluster, self.itemsize, self.prompt_tokens, completion, self.groups, group_size
-        )
+        sizes = self.prompt_tokens, completion, prompts_per_generation(settings.batch, cluster.ranks), group_size
+        return SamplerLoad(settings.sampler, self.dims, cluster, self.itemsize, *sizes)
 
     @cached_property
     def groups(self) -> int:
-        """In a batch."""
+        """In a step's batch."""
         return prompts_per_step(self.settings.batch, self.cluster.ranks)
 
     def replicas(self, tp: int, pp: int) -> int:

@@ -40,7 +40,8 @@ def write_config(folder, model, family="qwen2", head="CausalLM"):
 
 
 def settings(**flags):
-    return Settings.from_flat({"model": "org/name", "reward_funcs": ["format"], "max_completion_length": 2048} | flags)
+    usual = {"model": "org/name", "reward_funcs": ["format"], "tuner_type": "full", "max_completion_length": 2048}
+    return Settings.from_flat(usual | flags)
 
 
 def gpus(count, gib=80, host_gib=None, per_node=8):

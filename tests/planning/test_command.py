@@ -35,7 +35,7 @@ def test_a_plan_needs_only_the_config(tmp_path, command, model, family):
 
 
 def test_the_tables_columns_add_up_and_it_states_host_ram_and_disk(command, qwen):
-    status, out, err = command("plan", "--model", qwen, "--gpus", 8)
+    status, out, err = command("plan", "--model", qwen, "--tuner_type", "full", "--gpus", 8)
     assert status == 0 and "prompts of up to 2,048 tokens" in err
     header, *parts, peak, _ = out.split("\n\n")[1].splitlines()
     assert header.split()[3:] == ["start-up", "sampling", "reference", "training"]
@@ -45,7 +45,7 @@ def test_the_tables_columns_add_up_and_it_states_host_ram_and_disk(command, qwen
 
 
 def test_what_cannot_fit_exits_with_2_and_still_prints_its_figures(command, qwen):
-    status, out, err = command("plan", "--model", qwen, "--gpus", 4, *LENGTHS, "--json", "true")
+    status, out, err = command("plan", "--model", qwen, "--tuner_type", "full", "--gpus", 4, *LENGTHS, "--json", "true")
     assert status == 2 and not json.loads(out)["fits"] and "--tuner_type lora" in err
 
 

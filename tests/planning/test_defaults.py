@@ -14,10 +14,10 @@ def filled(cluster, dims=QWEN_7B.dims, **flags):
 
 
 def test_what_is_left_out_follows_the_device_and_the_tuner():
-    names = ("torch_dtype", "use_vllm", "learning_rate", "output_dir")
+    names = ("torch_dtype", "use_vllm", "learning_rate")
     cpu, gpu = filled(cpus(4)).settings.flat(), filled(gpus(4), tuner_type="lora").settings.flat()
-    assert [cpu[name] for name in names] == ["float32", False, 1e-5, "output/name"]
-    assert [gpu[name] for name in names] == ["bfloat16", True, 1e-4, "output/name"]
+    assert [cpu[name] for name in names] == ["float32", False, 1e-5]
+    assert [gpu[name] for name in names] == ["bfloat16", True, 1e-4]
 
 
 @pytest.mark.parametrize(
