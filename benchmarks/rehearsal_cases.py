@@ -1,0 +1,124 @@
+"""The jobs that are rehearsed, from the models' published dimensions."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig
+
+from hybrid_grpo.config.settings import Settings
+from hybrid_grpo.models.config import describe
+from hybrid_grpo.models.source import ModelSource
+from hybrid_grpo.planning.cluster import GIB, Cluster
+from hybrid_grpo.planning.defaults import with_defaults
+from hybrid_grpo.planning.memory import Stage
+from hybrid_grpo.planning.planner import Plan, best_effort
+from hybrid_grpo.runtime.records import Completion, Prompt, Sample, Score
+
+GROUP_SIZE = 4
+TINY_LAYERS = 2
+KEYS = (
+    "num_hidden_layers",
+    "hidden_size",
+    "intermediate_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "vocab_size",
+    "tie_word_embeddings",
+)
+MODELS = {
+    "Qwen2.5-72B": ("qwen2", 80, 8192, 29568, 64, 8, 128, 152064, False),
+    "Llama-3.1-70B": ("llama", 80, 8192, 28672, 64, 8, 128, 128256, False),
+    "Qwen2.5-7B": ("qwen2", 28, 3584, 18944, 28, 4, 128, 152064, False),
+    "Qwen3-8B": ("qwen3", 36, 4096, 12288, 32, 8, 128, 151936, False),
+    "Qwen3-0.6B": ("qwen3", 28, 1024, 3072, 16, 8, 128, 151936, True),
+    "small": ("qwen3", 2, 128, 256, 4, 2, 64, 512, False),
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str
+    tuner: str
+    tp: int
+    pp: int
+    dp: int
+    prompt: int
+    completion: int
+    groups: int  # in a row
+    recompute: bool
+    flags: dict[str, Any] = field(default_factory=dict)
+    layers: int | None = None  # per stage, in place of the model's
+
+    @property
+    def ranks(self) -> int:
+        return self.tp * self.pp * self.dp
+
+    @property
+    def row_tokens(self) -> int:
+        return self.groups * (self.prompt + self.completion)
+
+    @property
+    def name(self) -> str:
+        layout = f"TP{self.tp} PP{self.pp} DP{self.dp}"
+        return f"{self.model} {self.tuner} {layout} {self.row_tokens} tokens" + " recompute" * self.recompute
+
+    def source(self) -> ModelSource:
+        family, *sizes = MODELS[self.model]
+        values = dict(zip(KEYS, sizes, strict=True)) | {"max_position_embeddings": 32768}
+        if self.layers:
+            values["num_hidden_layers"] = self.layers * self.pp
+        config = AutoConfig.for_model(family, **values)
+        return ModelSource(self.model, Path(), config, describe(config))
+
+    def plan(self) -> Plan:
+        flags = {
+            "model": self.model,
+            "reward_funcs": ["format"],
+            "tuner_type": self.tuner,
+            "lora_rank": 16,
+            "use_vllm": False,
+            "tensor_model_parallel_size": self.tp,
+            "pipeline_model_parallel_size": self.pp,
+            "gradient_checkpointing": self.recompute,
+            "micro_batch_tokens": self.row_tokens,
+            "max_completion_length": self.completion,
+            "num_generations": GROUP_SIZE,
+            "global_batch_size": self.pp * self.dp * self.groups * GROUP_SIZE,
+            "offload_model": False,
+            "offload_optimizer": False,
+        }
+        architecture, cluster = self.source().architecture, Cluster(self.ranks, self.tp, 80 * GIB)
+        settings = with_defaults(Settings.from_flat(flags | self.flags), architecture.dims, cluster).settings
+        return best_effort(settings, architecture, cluster, self.prompt)
+
+    def planned_gib(self) -> dict[str, float]:
+        """The first stage's tensors. No sampler is started, and an update includes the reference's pass."""
+        plan = self.plan()
+        phases = Stage(plan.work, plan.estimate.arrangement, 0).phases()
+        gib = {name: (parts.total - parts.overheads - parts.sampler_weights) / GIB for name, parts in phases.items()}
+        return {"start-up": gib["start-up"], "training": max(gib["training"], gib.get("reference", 0))}
+
+    def batch(self) -> list[Sample]:
+        """A full row for each replica and stage. Short completions pack the most copies of a prompt's keys."""
+        length = self.completion // GROUP_SIZE + 1  # the last token is no input
+        completion = Completion(tuple(range(length)), (-1.0,) * length, "stop", "", 0)
+        return [
+            Sample(group, prompt, completion, Score({}, 0.0), advantage=(-1.0) ** index, steps=(1,))
+            for group in range(self.pp * self.dp * self.groups)
+            for prompt in [Prompt("", group, (), {}, "", tuple(range(group, group + self.prompt)))]
+            for index in range(GROUP_SIZE)
+        ]
+
+
+CASES = (
+    Case("Qwen2.5-72B", "lora", 4, 1, 1, 2048, 2048, 1, recompute=True),
+    Case("Qwen2.5-72B", "lora", 4, 1, 1, 4096, 12288, 1, recompute=True, flags={"beta": 0}),
+    Case("Llama-3.1-70B", "lora", 8, 1, 1, 512, 3584, 1, recompute=False, flags={"beta": 0}),
+    Case("Qwen2.5-72B", "full", 8, 1, 16, 2048, 6144, 1, recompute=True, flags={"offload_model": True}),
+    Case("Qwen2.5-72B", "full", 8, 2, 2, 2048, 14336, 1, recompute=True, flags={"beta": 0}),
+    Case("Qwen2.5-7B", "lora", 1, 1, 8, 1024, 3072, 1, recompute=False),
+    Case("Qwen3-8B", "full", 2, 1, 4, 1024, 3072, 1, recompute=False, flags={"sequence_parallel": False}),
+    Case("Qwen3-0.6B", "full", 1, 1, 1, 2048, 6144, 2, recompute=False),
+)

@@ -1,0 +1,114 @@
+"""Fake tensors on a CPU, made to allocate what a GPU's kernels would, and a count of their live bytes."""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch.nn.functional as F
+from megatron.core.optimizer.optimizer import ChainedOptimizer
+from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from benchmarks.rehearsal_cases import Case
+from hybrid_grpo.parallel import offload
+from hybrid_grpo_kernels import scratch
+from hybrid_grpo_kernels.tilings import PORTABLE
+
+
+class LiveBytes(TorchDispatchMode):
+    """Counts each storage from the operator that makes it until it dies."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._sizes: dict[int, int] = {}
+        self._live = self._peak = 0
+
+    def take_peak(self) -> int:
+        """Since the last call."""
+        peak, self._peak = self._peak, self._live
+        return peak
+
+    def count(self, storage: torch.UntypedStorage) -> None:
+        key = id(storage)
+        if key not in self._sizes:
+            weakref.finalize(storage, self._forget, key)
+        self._live += storage.nbytes() - self._sizes.get(key, 0)
+        self._sizes[key] = storage.nbytes()
+        self._peak = max(self._peak, self._live)
+
+    def _forget(self, key: int) -> None:
+        self._live -= self._sizes.pop(key)
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if operator is torch.ops.aten._local_scalar_dense.default:  # a fake tensor has no value to read
+            return True if args[0].dtype == torch.bool else 1.0 if args[0].is_floating_point() else 1
+        if operator.namespace == "c10d" and "coalesced" in operator.name():  # these have no fake kernel
+            return torch._C._distributed_c10d.FakeWork().boxed()
+        result = operator(*args, **(kwargs or {}))
+        if operator is not torch.ops.aten._efficientzerotensor.default:
+            for tensor in tree_leaves(result):
+                if isinstance(tensor, Tensor) and not tensor._is_zerotensor() and not tensor.is_meta:
+                    self.count(tensor.untyped_storage())
+        return result
+
+
+class _FusedNorm(torch.autograd.Function):
+    """Keeps its input and one float32 per row. A CPU's keeps two float32 copies of the input."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor) -> Tensor:
+        inputs = inputs.contiguous()
+        ctx.save_for_backward(inputs, weight, inputs.new_empty(inputs.shape[:-1], dtype=torch.float32))
+        return torch.empty_like(inputs)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
+        return tuple(map(torch.empty_like, ctx.saved_tensors[:2]))
+
+
+def _matmul(left: Tensor, right: Tensor) -> Tensor:
+    """A GPU multiplies bfloat16 into float32 without widening its operands."""
+    return left.new_empty((len(left), right.shape[1]), dtype=torch.float32)
+
+
+@contextmanager
+def fake_gpu(case: Case) -> Iterator[LiveBytes]:
+    meter, resize = LiveBytes(), torch.UntypedStorage.resize_
+
+    def counted_resize(storage: torch.UntypedStorage, size: int) -> None:
+        resize(storage, size)
+        meter.count(storage)
+
+    def nothing(*args: Any, **kwargs: Any) -> None:
+        return None
+
+    received = [case.row_tokens // case.tp, 1, case.source().architecture.dims.hidden]
+    stand_ins = [
+        patch.object(F, "rms_norm", lambda inputs, shape, weight, eps: _FusedNorm.apply(inputs, weight)),
+        patch("hybrid_grpo.parallel.attention._Causal", nothing),  # a GPU applies the mask without building it
+        # The head's Triton kernels write only into buffers that their callers have made.
+        patch("hybrid_grpo_kernels.interpreter.interpret", nothing),
+        patch("hybrid_grpo_kernels.chunk_triton.choose_tiling", lambda device, dtype: PORTABLE),
+        patch("hybrid_grpo_kernels.sweep.matmul", _matmul),
+        patch("hybrid_grpo_kernels.sweep.add_matmul", nothing),
+        patch.object(scratch, "CPU_CHUNK_BYTES", scratch.GPU_CHUNK_BYTES),
+        # An offload resizes storages, and its copy on the host is not the GPU's.
+        patch.object(torch.UntypedStorage, "resize_", counted_resize),
+        patch.object(torch.UntypedStorage, "copy_", nothing),
+        patch.object(offload, "_pinned", lambda size, device: torch.empty(size, dtype=torch.uint8, device="meta")),
+        # What would be read from a tensor.
+        patch.object(ChainedOptimizer, "get_grad_norm", lambda optimizer: 1.0),
+        patch.object(P2PCommunicator, "_communicate_shapes", lambda *args: (received, received)),
+        patch.object(FakeTensor, "data_ptr", lambda tensor: 0),
+        patch.object(FakeTensor, "tolist", lambda tensor: [0] * len(tensor)),
+    ]
+    with ExitStack() as stack:
+        for context in (*stand_ins, FakeTensorMode(allow_non_fake_inputs=True), meter):
+            stack.enter_context(context)
+        yield meter

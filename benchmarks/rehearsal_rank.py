@@ -1,0 +1,107 @@
+"""Rank 0 of a job whose other ranks don't exist."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+from megatron.core.optimizer.optimizer import ChainedOptimizer
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from benchmarks.rehearsal_cases import Case
+from benchmarks.rehearsal_fakes import fake_gpu
+from hybrid_grpo.models.source import ModelSource
+from hybrid_grpo.parallel.trainee import Trainee
+from hybrid_grpo.planning.cluster import GIB
+from hybrid_grpo.resharding.origins import Origins, StoredModel
+from hybrid_grpo.resharding.weights import Weights
+from hybrid_grpo.runtime.world import World
+
+LEARNING_RATE = 1e-5
+
+
+class LoneWorld(World):
+    def gather[T](self, value: T) -> list[T]:
+        return [value] * self.size
+
+
+class RandomFiles:
+    """Takes the place of a checkpoint's files."""
+
+    @torch.no_grad()
+    def load_into(self, weights: Weights, world: World, bucket_bytes: int) -> None:
+        for name, tensor in weights.tensors.items():
+            tensor.normal_(float("norm" in name), 0.02)
+
+
+class CudaMeter:
+    def take_peak(self) -> int:
+        """Since the last call."""
+        torch.cuda.synchronize()
+        peak = torch.cuda.max_memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        return peak
+
+
+def random_origins(source: ModelSource) -> Origins:
+    return Origins(StoredModel(source, RandomFiles()))
+
+
+def rehearse(case: Case, fake: bool) -> dict[str, Any]:
+    """Call in a process of its own. The second step is measured: the first has no Adam state yet."""
+    settings, batch = case.plan().settings.changed(loss_backend="triton"), case.batch()
+    with (
+        lone_world(case.ranks, on_gpu=not fake) as world,
+        fake_gpu(case) if fake else nullcontext(CudaMeter()) as meter,
+    ):
+        trainee = Trainee(world, settings, random_origins(case.source()), lends_weights=True)
+        measured = {"start-up": meter.take_peak()}
+        if fake:  # slow, and with no kernels to compile
+            trainee.policy.optimizer.zero_grad()
+            trainee.policy.optimizer.step(LEARNING_RATE)
+        else:
+            trainee.policy.update(batch, LEARNING_RATE)
+        trainee.make_room()
+        trainee.come_back()
+        meter.take_peak()
+        started = time.perf_counter()
+        update = trainee.policy.update(batch, LEARNING_RATE)
+        measured["training"] = meter.take_peak()
+        seconds = time.perf_counter() - started
+    result = {
+        "measured_gib": {name: size / GIB for name, size in measured.items()},
+        "planned_gib": case.planned_gib(),
+        "step_seconds": None if fake else seconds,
+    }
+    return result if fake else result | _gpu_figures() | {"loss_is_finite": math.isfinite(update.metrics["loss"])}
+
+
+def _gpu_figures() -> dict[str, float]:
+    """What the plan assumes: gaps in torch's allocator, and the memory outside it (with no NCCL and no vLLM)."""
+    free, total = torch.cuda.mem_get_info()
+    reserved = torch.cuda.memory_reserved()
+    return {"reserved_gib": reserved / GIB, "outside_torch_gib": (total - free - reserved) / GIB}
+
+
+@contextmanager
+def lone_world(size: int, on_gpu: bool) -> Iterator[World]:
+    """A fake collective may leave its output unwritten, so the gradient's norm is computed and then not believed."""
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
+    norm, new_group = ChainedOptimizer.get_grad_norm, dist.new_group
+
+    def fake_group(ranks: list[int] | None = None, **options: Any) -> dist.ProcessGroup:
+        return new_group(ranks)  # Megatron asks for gloo twins of its DP groups, which would look for the peers
+
+    def gather_objects(into: list[Any], value: Any, group: Any = None) -> None:
+        into[:] = [value] * len(into)
+
+    with (
+        patch.object(dist, "new_group", fake_group),
+        patch.object(dist, "all_gather_object", gather_objects),
+        patch.object(ChainedOptimizer, "get_grad_norm", lambda optimizer: (norm(optimizer), 1.0)[1]),
+    ):
+        yield LoneWorld(0, size, size, torch.device("cuda", 0) if on_gpu else torch.device("cpu"), dist.group.WORLD)
