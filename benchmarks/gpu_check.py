@@ -17,21 +17,23 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
-BENCHMARKS = ("loss_kernels",)  # scripts in this folder that take --json FILE and --tiny
+BENCHMARKS = ("loss_kernels", "rehearsal")  # scripts in this folder that take --json FILE and --tiny
 NEEDED = (
     "torch",
     "triton",
     "transformers",
     "megatron-core",
     "pydantic",
+    "peft",
     "psutil",
+    "pyyaml",
     "tqdm",
     "pytest",
     "pytest-timeout",
     "hypothesis",
 )
 TEST_WORKERS = 4  # with pytest-xdist; the tests spend most of their time importing
-TEST_SHARE = 0.75  # of the time limit, so that slow tests leave the benchmarks some
+PARTS = ("tests", *BENCHMARKS)
 
 
 def installed_version(package: str) -> str | None:
@@ -76,10 +78,10 @@ def run_benchmark(name: str, scratch: Path, seconds: float, on_gpu: bool) -> dic
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", type=Path, default=Path("gpu_check.json"), metavar="FILE", help="the report")
-    parser.add_argument("--seconds", type=float, default=560, help="the time limit for the whole check")
+    parser.add_argument("--seconds", type=float, default=560, help="the time limit for each part")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="the parts to run")
     parser.add_argument("--tiny", action="store_true", help="try this script with no GPU; it then never passes")
     args = parser.parse_args()
-    deadline = time.monotonic() + args.seconds
     versions = {package: installed_version(package) for package in (*NEEDED, "vllm")}
     if missing := [package for package in NEEDED if versions[package] is None]:
         parser.error(f"install these first: {' '.join(missing)}")
@@ -93,12 +95,12 @@ def main() -> int:
         os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
     args.json.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory() as scratch:
-        tests = run_tests(Path(scratch), args.seconds * TEST_SHARE, on_gpu)
-        benchmarks = {
-            name: run_benchmark(name, Path(scratch), deadline - time.monotonic(), on_gpu) for name in BENCHMARKS
-        }
-    any_ran = any(case["outcome"] == "passed" for case in tests["cases"])
-    passed = any_ran and all(part["status"] == 0 for part in (tests, *benchmarks.values()))
+        tests = run_tests(Path(scratch), args.seconds, on_gpu) if "tests" in args.only else None
+        wanted = [name for name in BENCHMARKS if name in args.only]
+        benchmarks = {name: run_benchmark(name, Path(scratch), args.seconds, on_gpu) for name in wanted}
+    passed = on_gpu and all(part["status"] == 0 for part in benchmarks.values())
+    if tests is not None:
+        passed = passed and tests["status"] == 0 and any(case["outcome"] == "passed" for case in tests["cases"])
     device = torch.cuda.get_device_name() if on_gpu else None
     report = {"passed": passed, "device": device, "versions": versions, "tests": tests, "benchmarks": benchmarks}
     args.json.write_text(json.dumps(report, indent=2) + "\n")

@@ -25,7 +25,7 @@ from tests.support.replay import assert_replays, load
 from tests.support.sharding import shard_by_hand
 from tests.support.tiny import write_tiny_model
 
-SMALL = {"max_completion_length": 3, "global_batch_size": 4, "report_to": "none"}
+SMALL = {"max_completion_length": 3, "global_batch_size": 4}
 # Kills its rank as it is about to touch the run's folder for the Nth time, or so many seconds after the first.
 KILLER = """
 import os, signal, sys, threading

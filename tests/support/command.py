@@ -31,6 +31,7 @@ REPLAYABLE = {
     "reward_funcs": "checksum",
     "log_completions": True,
     "logging_steps": 1,
+    "report_to": "none",
     "save_steps": 1,
 }
 
