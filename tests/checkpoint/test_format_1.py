@@ -33,7 +33,7 @@ def test_the_run_carries_on_as_plain_transformers_would(name):
 
 
 def test_a_bfloat16_run_carries_on_from_its_masters():
-    run = resume("bfloat16", "--max_steps", 4, "--learning_rate", 0)
+    run = resume("bfloat16", "--max_steps", 4, "--learning_rate", 0, "--save_total_limit", 2, "--save_state_limit", 2)
     before, after = (load_file(run / f"checkpoint-{step}/training_state/master/model.safetensors") for step in (3, 4))
     torch.testing.assert_close(after, before, atol=0, rtol=0)
     assert any(not torch.equal(master, master.bfloat16().float()) for master in after.values())
