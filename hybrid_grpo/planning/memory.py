@@ -5,7 +5,6 @@ from dataclasses import dataclass, fields, replace
 
 from hybrid_grpo.planning.activations import Passes
 from hybrid_grpo.planning.overheads import FRAGMENTS, HOST_BYTES_PER_RANK, overhead_bytes, usable_bytes
-from hybrid_grpo.planning.reward_models import TOKENS_PER_PASS
 from hybrid_grpo.planning.workload import Arrangement, Workload
 
 FLOAT32 = 4
@@ -125,7 +124,7 @@ class Stage:
     def _sampling(self, resident: Parts) -> Parts:
         """With the sync before it and the scoring after it."""
         work, way = self._work, self._way
-        scoring = max(TOKENS_PER_PASS, work.sequence_tokens) * work.rewards.token_activations * work.itemsize
+        scoring = work.rewards.scoring(work.sequence_tokens) * work.itemsize
         scratch = max(work.settings.sampler.bucket_bytes, work.sampler.workspace(way.sampler_tp), scoring)
         return replace(resident, weights=self._weights - self._offloaded, activations=scratch)
 

@@ -14,7 +14,7 @@ TOKENS_PER_PASS = 16384  # padding included, and at least one text
 
 @dataclass(frozen=True)
 class RewardModels:
-    """Counted in elements."""
+    """Counted in elements, since they take the run's dtype."""
 
     parameters: int = 0
     token_activations: int = 0  # of the widest model's layer
@@ -23,6 +23,10 @@ class RewardModels:
     def sized(cls, names: Sequence[str]) -> "RewardModels":
         sizes = [_size(name) for name in names]
         return cls(sum(one.parameters for one in sizes), max((one.token_activations for one in sizes), default=0))
+
+    def scoring(self, sequence_tokens: int) -> int:
+        """The activations of one pass."""
+        return max(TOKENS_PER_PASS, sequence_tokens) * self.token_activations
 
 
 def _size(name: str) -> RewardModels:

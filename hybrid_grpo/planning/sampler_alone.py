@@ -1,25 +1,30 @@
 """The plan for a sampler with no trainer beside it, as in evaluation."""
 
+from collections.abc import Sequence
+
 from hybrid_grpo.config.engines import SamplerSettings
 from hybrid_grpo.models.architecture import Architecture
 from hybrid_grpo.planning.cluster import GIB
 from hybrid_grpo.planning.layouts import inside_a_node, sampler_sizes
 from hybrid_grpo.planning.overheads import overhead_bytes, usable_bytes
+from hybrid_grpo.planning.reward_models import RewardModels
 from hybrid_grpo.planning.sampler_memory import SamplerLoad
 from hybrid_grpo.planning.shards import shards_of
 from hybrid_grpo.runtime.errors import UserError
 
 
-def plan_sampler(load: SamplerLoad, architecture: Architecture, other_bytes: int = 0) -> SamplerSettings:
+def plan_sampler(load: SamplerLoad, architecture: Architecture, reward_models: Sequence[str] = ()) -> SamplerSettings:
     """The smallest TP with cache for half the batch, else the largest. `load.settings` come from `sampler_defaults`."""
     settings, cluster = load.settings, load.cluster
     if not settings.use_vllm:
         return settings
+    rewards = RewardModels.sized(reward_models if cluster.on_gpu else ())
+    judging = load.itemsize * (rewards.parameters + rewards.scoring(load.sequence_tokens))
     given = settings.vllm_tensor_parallel_size
     sizes = [given] if given else inside_a_node(sampler_sizes(load.dims), cluster) if cluster.on_gpu else [1]
     for tp in sizes:
         own = shards_of(architecture).on_rank(tp) * load.itemsize + load.workspace(tp)
-        room = usable_bytes(cluster) - overhead_bytes(cluster, settings) - other_bytes - own
+        room = usable_bytes(cluster) - overhead_bytes(cluster, settings) - judging - own
         cache = load.cache(tp, room, own)
         if room >= max(cache, load.batch_cache(tp) // 2):
             break

@@ -195,12 +195,14 @@ def test_a_cache_too_small_for_one_sequence_is_always_refused(cluster):
         planned(QWEN_7B, cluster, tuner_type="lora", use_vllm=True, vllm_kv_cache_gb=0.01, check_memory=False)
 
 
-def test_a_sampler_alone_is_split_only_to_make_room():
-    def alone(model, cluster):
+def test_a_sampler_alone_is_split_only_to_make_room(tmp_path):
+    def alone(model, cluster, *reward_models):
         load = SamplerLoad(SamplerSettings(use_vllm=True), model.dims, cluster, 2, 2048, 2048, 500, 1)
-        return plan_sampler(load, model)
+        return plan_sampler(load, model, reward_models)
 
     assert [alone(model, gpus(8)).vllm_tensor_parallel_size for model in (QWEN_7B, QWEN_72B)] == [1, 8]
     assert alone(QWEN_72B, gpus(4)).vllm_kv_cache_gb < 76 - 33.9
+    judge = str(write_config(tmp_path, QWEN_7B, head="SequenceClassification"))
+    assert alone(QWEN_72B, gpus(4), judge).vllm_kv_cache_gb < 76 - 33.9 - 13.2
     with pytest.raises(UserError, match="Split it over more GPUs"):
         alone(QWEN_72B, gpus(1))
