@@ -44,7 +44,8 @@ class ModelSource:
     @property
     def portable_name(self) -> str:
         """A hub id, or a path that holds in any working directory."""
-        return str(self.folder) if Path(self.name).expanduser().is_dir() else self.name
+        path = Path(self.name).expanduser()
+        return str(path.resolve()) if path.is_dir() else self.name
 
     def fetch_weights(self) -> None:
         if not Path(self.name).expanduser().is_dir():
