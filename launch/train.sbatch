@@ -33,22 +33,20 @@ job() { squeue --noheader --jobs "$SLURM_JOB_ID" --format "$1"; }
 max_crashes=${MAX_CRASHES:-3}
 [[ $max_crashes =~ ^[0-9]+$ ]] || refuse "MAX_CRASHES=$max_crashes can't be used. Set it to a whole number."
 
-flags=() output_dir='' resume=auto
+flags=("$@") output_dir='' resume=(--resume_from_checkpoint auto)
 while (($#)); do
     case $1 in
-    --output[-_]dir=* | --resume[-_]from[-_]checkpoint=*) set -- "${1%%=*}" "${1#*=}" "${@:2}" && continue ;;
-    --output[-_]dir) output_dir=${2:-} && shift ;;
-    --resume[-_]from[-_]checkpoint) resume=${2:-} && shift ;;
-    *) flags+=("$1") ;;
+    --output[-_]dir=* | --config=*) set -- "$1" "${1%%=*}" "${1#*=}" "${@:2}" ;;
+    --output[-_]dir) output_dir=${2:-} ;;
+    --resume[-_]from[-_]checkpoint*) resume=() ;;
+    --config) grep -qsE '^[ "]*resume[-_]from[-_]checkpoint' "${2:-}" && resume=() ;;
     esac
     shift
 done
-[ -n "$output_dir" ] || refuse "Give --output_dir after the script's name, on a file system that all nodes share."
-output_dir=$(realpath --canonicalize-missing "${output_dir/#\~/$HOME}")
+[[ -n $output_dir && $output_dir != --* ]] || refuse "Give --output_dir after the script's name, on a file system that all nodes share."
+output_dir=$(realpath --canonicalize-missing --no-symlinks "${output_dir/#\~/$HOME}")
 attempt=${SLURM_RESTART_COUNT:-0}
 saved_before=$(checkpoints)
-# A run that branched from another's checkpoint goes on from its own, once it has one.
-if ((attempt > 0)) && [ -n "$saved_before" ]; then resume=auto; fi
 
 state=$output_dir/.slurm/$SLURM_JOB_ID
 export HYBRID_GRPO_STOP_FILE=$state/stop-$attempt HYBRID_GRPO_STATUS_FILE=$state/status-$attempt
@@ -56,7 +54,7 @@ export HYBRID_GRPO_STOP_FILE=$state/stop-$attempt HYBRID_GRPO_STATUS_FILE=$state
 
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 MASTER_ADDR=${MASTER_ADDR:-$(scontrol show node "$first_node" | grep -oP 'NodeAddr=\K\S+')}
-export MASTER_ADDR MASTER_PORT=${MASTER_PORT:-$((10000 + SLURM_JOB_ID % 10000))}
+export MASTER_ADDR MASTER_PORT=${MASTER_PORT:-$((10000 + (SLURM_JOB_ID + 1009 * attempt) % 10000))}
 nodes=$SLURM_JOB_NUM_NODES ranks=$SLURM_NTASKS_PER_NODE cpus=$SLURM_CPUS_PER_TASK python=${PYTHON:-python}
 if ((${SLURM_GPUS_ON_NODE:-0} > ranks)); then
     say "Only $ranks of each node's $SLURM_GPUS_ON_NODE GPUs will work. Give sbatch --ntasks-per-node to match."
@@ -108,7 +106,7 @@ terminated() {
 trap 'touch "$HYBRID_GRPO_STOP_FILE"' USR1
 trap terminated TERM
 [ -z "$warned" ] || touch "$HYBRID_GRPO_STOP_FILE"
-"${step[@]}" -m hybrid_grpo train "${flags[@]}" --output_dir "$output_dir" --resume_from_checkpoint "$resume" &
+"${step[@]}" -m hybrid_grpo train "${flags[@]}" "${resume[@]}" &
 pid=$!
 while kill -0 $pid 2>/dev/null; do wait $pid; done # each signal interrupts the wait
 wait $pid

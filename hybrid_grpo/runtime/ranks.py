@@ -27,6 +27,7 @@ from hybrid_grpo.runtime.node import Node, has_rank_variables
 from hybrid_grpo.runtime.world import World, gpu_count
 
 STATUS_FILE = "HYBRID_GRPO_STATUS_FILE"
+_PLAIN_ENDINGS = (UserError, Stopped, RankFailure)  # shown with no traceback
 _FAILING = threading.Lock()  # a rank and its lifeline may fail at once, and only one may write the report
 
 
@@ -158,7 +159,7 @@ def _first_failure(statuses: list[int | None], node: Node, scratch: Path) -> Exc
             hint = " The system may have run out of memory." if status == -signal.SIGKILL else ""
             return RankFailure(f"Rank {rank} {how}.{hint}")
     kind, _, message = (scratch / "first-error").read_text(encoding="utf-8").partition("\n")
-    return {"UserError": UserError, "Stopped": Stopped}.get(kind, RankFailure)(message)
+    return {ending.__name__: ending for ending in _PLAIN_ENDINGS}.get(kind, RankFailure)(message)
 
 
 def _rank_main(local_rank: int, node: Node, scratch: Path, listen: bool) -> None:
@@ -190,7 +191,7 @@ def _rank_main(local_rank: int, node: Node, scratch: Path, listen: bool) -> None
             lifeline.release()
         world.leave()
     except BaseException as error:
-        kind = next((kind.__name__ for kind in (UserError, Stopped) if isinstance(error, kind)), "")
+        kind = next((kind.__name__ for kind in _PLAIN_ENDINGS if isinstance(error, kind)), "")
         _fail(f"{kind}\n{error if kind else _traceback(rank)}", report_file)
 
 

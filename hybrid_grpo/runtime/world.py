@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from hybrid_grpo.runtime.errors import AgreedError, UserError
+from hybrid_grpo.runtime.errors import AgreedError, RankFailure, UserError
 
 # A rank that has finished sampling waits in a collective for the slowest one.
 COLLECTIVE_TIMEOUT = timedelta(hours=2)
@@ -53,7 +53,13 @@ class World:
             os.environ["LOCAL_RANK"] = str(device.index)  # vLLM takes this for the device's index
             torch.cuda.set_device(device)
         backend = "nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, init_method, COLLECTIVE_TIMEOUT, world_size=size, rank=rank)
+        try:
+            dist.init_process_group(backend, init_method, COLLECTIVE_TIMEOUT, world_size=size, rank=rank)
+        except dist.DistNetworkError as error:
+            if "EADDRINUSE" not in str(error):
+                raise
+            # Not a UserError: a requeued job takes another port, and may well succeed.
+            raise RankFailure(f"Port {os.environ['MASTER_PORT']} is in use. Set MASTER_PORT to another.") from error
         control: Any = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
         return cls(rank, size, int(os.environ.get("LOCAL_WORLD_SIZE", size)), device, control)
 

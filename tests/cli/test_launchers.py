@@ -16,6 +16,7 @@ from tests.support.replay import assert_replays, load
 from tests.support.tiny import write_tiny_model
 
 ROOT = Path(__file__).parents[2]
+MEETING = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
 SET_INTERFACE_FLAGS, INTERFACE_UP = 0x8914, 1
 
 
@@ -88,7 +89,7 @@ ranks.run_as_rank(main) if started_by_launcher() else ranks.start_ranks(Node.fro
 def test_a_failure_on_one_node_ends_a_busy_rank_on_another(place, tmp_path):
     script = f'{place}=0 "$@" & {place}=1 "$@"; wait $!'
     command = ["bash", "-c", script, "-", sys.executable, "-c", FAILING_RANK]
-    result = run(command, tmp_path, private_network=True, MASTER_ADDR="127.0.0.1", MASTER_PORT="29500")
+    result = run(command, tmp_path, private_network=True, TMPDIR=str(tmp_path), **MEETING)
     assert result.returncode == 1, result.stdout
     assert result.stdout.count("Rank 1 failed") == 1, result.stdout
     assert "ZeroDivisionError" in result.stdout
@@ -97,9 +98,10 @@ def test_a_failure_on_one_node_ends_a_busy_rank_on_another(place, tmp_path):
 def test_two_nodes_start_their_own_ranks_and_train_together(model, tmp_path):
     script = 'NODE_RANK=1 "$@" & NODE_RANK=0 "$@" || kill $!; wait $!'
     words = train_words(model, tmp_path, pipeline_model_parallel_size=2, max_steps=2)
-    meeting = {"NNODES": "2", "NPROC_PER_NODE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
     command = ["bash", "-c", script, "-", sys.executable, "-m", "hybrid_grpo", *words]
-    result = run(command, tmp_path, private_network=True, **meeting)
+    result = run(
+        command, tmp_path, private_network=True, NNODES="2", NPROC_PER_NODE="2", TMPDIR=str(tmp_path), **MEETING
+    )
     assert result.returncode == 0, result.stdout
     assert "TP 1 x PP 2 x DP 2" in result.stdout
     assert_replays(tmp_path / "run")

@@ -1,4 +1,6 @@
 import os
+import socket
+import tempfile
 
 import pytest
 
@@ -24,6 +26,20 @@ def spawn_with_a_large_argument():
 @pytest.mark.timeout(240)
 def test_a_spawned_rank_that_dies_as_it_starts_is_reported():
     assert in_fresh_process(spawn_with_a_large_argument).endswith("exited with status 9.")
+
+
+def meet_on(port, folder):
+    tempfile.tempdir = str(folder)
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    with pytest.raises(RankFailure) as raised:
+        ranks.start_ranks(Node(1, count=2), print)
+    return str(raised.value)
+
+
+def test_a_port_that_is_taken_is_named(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert in_fresh_process(meet_on, port, tmp_path) == f"Port {port} is in use. Set MASTER_PORT to another."
 
 
 def disagree(world):
