@@ -69,13 +69,15 @@ unset NPROC_PER_NODE NNODES # they would make each task a launcher
 case ${LAUNCHER:-srun} in
 srun) step+=(--cpus-per-task="$cpus" "$python") ;;
 torchrun)
-    # With exec, because SLURM signals only the process that it started. A save can outlast torchrun's usual 30 s.
-    export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=3600
+    # torchrun takes any signal as an order to shut down, so a shell turns SLURM's signals into the stop file.
     # shellcheck disable=SC2016
-    step+=(--ntasks="$nodes" --ntasks-per-node=1 --cpus-per-task=$((cpus * ranks))
-        bash -c 'exec "$0" -m torch.distributed.run --node-rank "$SLURM_NODEID" "$@"' "$python"
+    task='trap "touch \"\$HYBRID_GRPO_STOP_FILE\"" TERM USR1
+        (trap "" TERM USR1 && exec "$0" -m torch.distributed.run --node-rank "$SLURM_NODEID" "$@") &
+        while kill -0 $! 2>/dev/null; do wait $!; done
+        wait $!'
+    step+=(--ntasks="$nodes" --ntasks-per-node=1 --cpus-per-task=$((cpus * ranks)) bash -c "$task" "$python"
         --nnodes "$nodes" --nproc-per-node "$ranks" --master-addr "$MASTER_ADDR" --master-port "$MASTER_PORT"
-        --signals-to-handle "SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1")
+        --signals-to-handle "SIGHUP,SIGQUIT")
     ;;
 *) refuse "LAUNCHER=$LAUNCHER can't be used. Set it to srun or torchrun." ;;
 esac

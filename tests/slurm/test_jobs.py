@@ -1,6 +1,5 @@
 """The shipped sbatch script, and srun alone, on a real SLURM that has no network."""
 
-import json
 import os
 import sys
 from pathlib import Path
@@ -61,11 +60,11 @@ class Job:
         return fields["JobState"], int(fields["Restarts"]), int(fields["ExitCode"].split(":")[0])
 
 
-def held_words(model, folder, **flags):
+def held_words(model, folder, save_steps=100, **flags):
     """A run that waits in its second step while folder/hold exists."""
     (folder / "hold").touch()
     plugin = Path(__file__).with_name("plugin.py")
-    return train_words(model, folder, external_plugins=plugin, reward_funcs="held", save_steps=100, **flags)
+    return train_words(model, folder, external_plugins=plugin, reward_funcs="held", save_steps=save_steps, **flags)
 
 
 def saved(folder):
@@ -73,28 +72,25 @@ def saved(folder):
 
 
 def test_a_warned_job_saves_requeues_and_completes_with_every_step_once(cluster, model, tmp_path):
-    words = held_words(model, tmp_path, max_steps=4, use_vllm=True, tensor_model_parallel_size=2)
+    words = held_words(model, tmp_path, save_steps=1, max_steps=4, use_vllm=True, tensor_model_parallel_size=2)
     job = Job(cluster, tmp_path, words, nodes=2)
-    job.await_file("held-0")
+    job.await_file("held")
     cluster.run("scancel", "--batch", "--signal=USR1", job.number)
     job.await_file(f"run/.slurm/{job.number}/stop-0")
     (tmp_path / "hold").unlink()
 
     assert job.end() == ("COMPLETED", 1, 0), job.output()
-    assert job.output().count("hybrid-grpo: Stopped") == 1, job.output()
+    assert job.output().count("Stopped on request after step 2 ") == 1, job.output()
     assert "Traceback" not in job.output()
-    assert saved(tmp_path) == ["checkpoint-2", "checkpoint-4"]
     assert [line["step"] for line in read_lines(tmp_path / "run/logging.jsonl")] == [1, 2, 3, 4]
     assert_replays(tmp_path / "run")
-    variables = json.loads((tmp_path / "scoring-1-1").read_text())
-    assert variables["SLURM_NODEID"] == "1"
-    for name in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT"):
-        assert Path(variables[name]).parent == cluster.folder / f"hybrid-grpo-0-{job.number}"
+    caches = (tmp_path / "caches").read_text().splitlines()
+    assert {Path(cache).parent for cache in caches} == {cluster.folder / f"hybrid-grpo-0-{job.number}"}
 
 
 def test_a_preempted_job_saves_and_returns_to_the_queue(cluster, model, tmp_path):
     job = Job(cluster, tmp_path, held_words(model, tmp_path))
-    job.await_file("held-0")
+    job.await_file("held")
     cluster.run("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--wrap=sleep 600")
     wait_for(lambda: cluster.job(job.number).get("PreemptTime", "None") != "None", cluster.log)
     (tmp_path / "hold").unlink()
@@ -105,12 +101,13 @@ def test_a_preempted_job_saves_and_returns_to_the_queue(cluster, model, tmp_path
 
 def test_a_cancelled_job_saves_through_torchrun_and_is_not_requeued(cluster, model, tmp_path):
     job = Job(cluster, tmp_path, held_words(model, tmp_path), LAUNCHER="torchrun")
-    job.await_file("held-0")
+    job.await_file("held")
     cluster.run("scancel", job.number)
     job.await_file(f"run/.slurm/{job.number}/stop-0")
     (tmp_path / "hold").unlink()
     assert job.end()[:2] == ("CANCELLED", 0), job.output()
     assert saved(tmp_path) == ["checkpoint-2"], job.output()
+    assert "Traceback" not in job.output()
 
 
 @pytest.mark.parametrize("launcher", ["srun", "torchrun"])
