@@ -33,16 +33,23 @@ job() { squeue --noheader --jobs "$SLURM_JOB_ID" --format "$1"; }
 max_crashes=${MAX_CRASHES:-3}
 [[ $max_crashes =~ ^[0-9]+$ ]] || refuse "MAX_CRASHES=$max_crashes can't be used. Set it to a whole number."
 
-flags=("$@") output_dir='' resume=(--resume_from_checkpoint auto)
+flags=("$@") output_dir='' config=/dev/null
 while (($#)); do
     case $1 in
     --output[-_]dir=* | --config=*) set -- "$1" "${1%%=*}" "${1#*=}" "${@:2}" ;;
     --output[-_]dir) output_dir=${2:-} ;;
-    --resume[-_]from[-_]checkpoint*) resume=() ;;
-    --config) grep -qsE '^[ "]*resume[-_]from[-_]checkpoint' "${2:-}" && resume=() ;;
+    --config) config=${2:-} ;;
     esac
     shift
 done
+
+# Flags beat the --config file, so a default is added only where neither has the setting.
+default() {
+    local name=${1//_/[-_]}
+    [[ " ${flags[*]}" =~ \ --$name ]] || grep -qsE "^[^#]*\b${name}[\"']? *:" "${config/#\~/$HOME}" || flags+=("--$1" "$2")
+}
+default resume_from_checkpoint auto
+default save_minutes 60 # a lost node, or preemption with no grace time, gives no chance to save
 [[ -n $output_dir && $output_dir != --* ]] || refuse "Give --output_dir after the script's name, on a file system that all nodes share."
 output_dir=$(realpath --canonicalize-missing --no-symlinks "${output_dir/#\~/$HOME}")
 attempt=${SLURM_RESTART_COUNT:-0}
@@ -108,7 +115,7 @@ terminated() {
 trap 'touch "$HYBRID_GRPO_STOP_FILE"' USR1
 trap terminated TERM
 [ -z "$warned" ] || touch "$HYBRID_GRPO_STOP_FILE"
-"${step[@]}" -m hybrid_grpo train "${flags[@]}" "${resume[@]}" &
+"${step[@]}" -m hybrid_grpo train "${flags[@]}" &
 pid=$!
 while kill -0 $pid 2>/dev/null; do wait $pid; done # each signal interrupts the wait
 wait $pid

@@ -41,7 +41,8 @@ class Job:
         self.cluster, self.folder = cluster, folder
         options = [f"--nodes={nodes}", f"--gpus-per-node={ranks}", f"--ntasks-per-node={ranks}"]
         command = ["sbatch", "--parsable", f"--output={folder}/output", *options, SCRIPT, *words[1:]]
-        self.number = cluster.run(*command, PYTHON=sys.executable, TEST_FOLDER=str(folder), **variables).stdout.strip()
+        variables = {"PYTHON": sys.executable, "TEST_FOLDER": str(folder)} | variables
+        self.number = cluster.run(*command, **variables).stdout.strip()
 
     def output(self):
         return path.read_text() if (path := self.folder / "output").exists() else ""
@@ -132,6 +133,23 @@ def test_a_job_that_outlasts_its_warning_is_requeued_at_the_time_limit(cluster, 
     wait_for(lambda: cluster.job(job.number)["Restarts"] == "1" or job.has_ended(), job.output)
     assert cluster.job(job.number)["Restarts"] == "1", job.output()
     assert "Requeueing after the time limit" in job.output()
+
+
+@pytest.mark.parametrize(
+    ("given", "added"),
+    [
+        ([], "--resume_from_checkpoint auto --save_minutes 60"),
+        (["--resume-from-checkpoint=other/checkpoint-3", "--save_minutes", "5"], ""),
+        (["--config=branch.yaml"], "--save_minutes 60"),
+    ],
+    ids=["nothing", "flags", "config"],
+)
+def test_the_script_adds_only_the_settings_that_the_user_left_out(cluster, tmp_path, given, added):
+    (cluster.folder / "branch.yaml").write_text("# save_minutes: 5\nresume_from_checkpoint: other/checkpoint-3\n")
+    words = ["train", f"--output_dir={tmp_path}/run", *given]
+    job = Job(cluster, tmp_path, words, PYTHON="echo")
+    assert job.end() == ("COMPLETED", 0, 0), job.output()
+    assert job.output().split() == ["-m", "hybrid_grpo", *words, *added.split()]
 
 
 RANKS = """
