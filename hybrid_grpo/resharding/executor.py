@@ -1,6 +1,6 @@
 """Runs a plan, with one bucket of extra memory per rank."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -71,19 +71,22 @@ class Transfer:
             target[copy.target.name][copy.target.box.index].copy_(slot)
 
 
-def rounds(copies: Iterable[Copy], capacity: int) -> Iterator[list[Copy]]:
-    """Batches of copies in which no rank sends and receives more than `capacity` elements in all."""
-    batch: list[Copy] = []
-    load: Counter[int] = Counter()
+def rounds(copies: Iterable[Copy], capacity: int) -> list[list[Copy]]:
+    """Batches of copies in which no rank sends and receives more than `capacity` elements in all.
+
+    Each receiver fills them from the first, so that receivers work at once even if the plan names them in turn.
+    """
+    batches: defaultdict[int, list[Copy]] = defaultdict(list)
+    load: Counter[tuple[int, int]] = Counter()  # by batch and rank
+    reached: Counter[int] = Counter()  # each receiver's latest batch
     for copy in _cut(copies, capacity):
-        ends = (copy.source.rank, copy.target.rank)
-        if any(load[rank] + copy.numel > capacity for rank in ends):
-            yield batch
-            batch, load = [], Counter()
-        batch.append(copy)
-        load.update(dict.fromkeys(ends, copy.numel))
-    if batch:
-        yield batch
+        ends, size, turn = (copy.source.rank, copy.target.rank), copy.numel, reached[copy.target.rank]
+        while any(load[turn, rank] + size > capacity for rank in ends):
+            turn += 1
+        reached[copy.target.rank] = turn
+        batches[turn].append(copy)
+        load.update({(turn, rank): size for rank in ends})
+    return list(batches.values())
 
 
 def _cut(copies: Iterable[Copy], capacity: int) -> Iterator[Copy]:
