@@ -54,7 +54,8 @@ class World:
             torch.cuda.set_device(device)
         backend = "nccl" if device.type == "cuda" else "gloo"
         try:
-            dist.init_process_group(backend, init_method, COLLECTIVE_TIMEOUT, world_size=size, rank=rank)
+            if not dist.is_initialized():  # a user's script may have started it, through accelerate
+                dist.init_process_group(backend, init_method, COLLECTIVE_TIMEOUT, world_size=size, rank=rank)
         except dist.DistNetworkError as error:
             if "EADDRINUSE" not in str(error):
                 raise

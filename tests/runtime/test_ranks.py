@@ -8,6 +8,7 @@ from hybrid_grpo.rollout.replica import Replica
 from hybrid_grpo.runtime import ranks
 from hybrid_grpo.runtime.errors import RankFailure, UserError
 from hybrid_grpo.runtime.node import Node
+from hybrid_grpo.runtime.world import World
 from tests.support.ranks import in_fresh_process, run_ranks
 
 
@@ -51,3 +52,11 @@ def disagree(world):
 
 def test_ranks_agree_on_the_first_mistake_and_on_their_leaders_value():
     assert run_ranks(4, disagree) == [("from rank 1", leader) for leader in (0, 0, 2, 2)]
+
+
+def join_again(world):
+    return World.join().gather(world.rank)
+
+
+def test_a_process_group_that_exists_already_is_kept():
+    assert run_ranks(2, join_again) == [[0, 1], [0, 1]]
