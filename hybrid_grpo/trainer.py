@@ -5,6 +5,7 @@ from contextlib import closing
 from hybrid_grpo.algorithm.schedule import learning_rates
 from hybrid_grpo.batches.rollouts import Rollouts, start_scorer
 from hybrid_grpo.batches.stream import Batches
+from hybrid_grpo.checkpoint.continuity import check_nodes_agree
 from hybrid_grpo.checkpoint.saver import Saver
 from hybrid_grpo.colocation import Colocation
 from hybrid_grpo.evaluation.evaluator import Evaluator
@@ -16,7 +17,9 @@ from hybrid_grpo.runtime.world import World
 
 def train(world: World, job: Job) -> None:
     settings, done = job.settings, job.start.step
-    if done >= job.steps:
+    check_nodes_agree(world, job.folder, job.start, job.record)
+    lacks_evaluation = job.validation is not None and not job.start.evaluated
+    if done > job.steps or (done == job.steps and not lacks_evaluation):
         return
     scorer, notices = start_scorer(world, job)
     with scorer, closing(Reporter(world, job.folder, settings, done, job.claim_folder)) as reporter:
@@ -31,13 +34,14 @@ def train(world: World, job: Job) -> None:
         stop_before_training(world)
 
         with saver.saving_on_error():
-            if done == 0:
-                evaluator.run_if_due(0)
+            if lacks_evaluation:
+                saver.note_evaluation(evaluator.run_if_due(done))
             for step in range(done + 1, job.steps + 1):
                 batch = batches.for_step(step)  # samples, scores and takes advantages, unless a generation is left
                 with reporter.timed("train"):
                     update = policy.update(batch.samples, rates[step - 1], batches.demonstrations(step))
                 batches.trained(step, update.samples)
                 reporter.log(step, batch.samples, rollouts.report() | batch.metrics | update.metrics)
-                saver.after_step(eval_reward=evaluator.run_if_due(step))
+                saver.after_step()  # first, so that an evaluation which crashes or outlasts the job loses no step
+                saver.note_evaluation(evaluator.run_if_due(step))
     colocation.close()

@@ -1,13 +1,17 @@
 """What a resumed run keeps of the run that saved it, and what it may change."""
 
+from math import isclose
 from pathlib import Path
+from secrets import token_hex
 from typing import Any
 
 from hybrid_grpo.checkpoint.record import RunRecord
-from hybrid_grpo.checkpoint.resume import FLAG, Start
-from hybrid_grpo.checkpoint.shelf import set_aside
+from hybrid_grpo.checkpoint.resume import AUTO, FLAG, Start
+from hybrid_grpo.checkpoint.shelf import checkpoints_in, set_aside
+from hybrid_grpo.checkpoint.weights import writing
 from hybrid_grpo.reporting.run_folder import RunFolder
-from hybrid_grpo.runtime.errors import UserError
+from hybrid_grpo.runtime.errors import AgreedError, UserError
+from hybrid_grpo.runtime.world import World
 
 type Changes = dict[str, dict[str, Any]]  # by flag: "from" and "to"
 
@@ -32,7 +36,7 @@ def kept_flags(start: Start, asked: dict[str, Any], machines: dict[str, Any]) ->
     changed, kept = _changes(earlier.asked, asked), dict[str, Any]()
     if not changed.keys() & BATCH_FLAGS:  # these count per process, and there may be more or fewer now
         kept |= {name: earlier.args[name] for name in BATCH_SIZES}
-    if not changed and machines == earlier.machines:
+    if not changed and _are_alike(machines, earlier.machines):
         kept |= earlier.planned
     return kept
 
@@ -49,6 +53,11 @@ def changes_since(start: Start, now: RunRecord) -> Changes:
                 f"{FLAG}: {start.checkpoint.path} was trained with --{name} {earlier.args[name]}, not "
                 f"{now.args[name]}. Pass that value, or start anew from its weights with --model."
             )
+    if not start.in_place and start.step >= now.args["max_steps"]:
+        raise UserError(
+            f"{FLAG}: a branch counts on from step {start.step}, and this run ends at step {now.args['max_steps']}. "
+            "Raise --max_steps or --num_train_epochs."
+        )
     for name in sorted(earlier.data.keys() & now.data.keys()):
         if earlier.data[name] != now.data[name]:
             if start.checkpoint.path.parent == Path(now.args["output_dir"]).expanduser().resolve():
@@ -69,17 +78,50 @@ def describe_start(start: Start, changes: Changes, steps: int) -> list[tuple[str
     return lines + [("changed", f"{name}: {change['from']} -> {change['to']}") for name, change in changes.items()]
 
 
+def check_nodes_agree(world: World, folder: RunFolder, start: Start, record: RunRecord) -> None:
+    """Each node has read the disk by itself. All ranks call this together, before any weights load."""
+    if world.size == world.local_size:
+        return
+    probe = folder.path / world.gather(f".shared-{token_hex(4)}")[0]
+    with writing(world, folder.path):
+        if world.is_main:
+            probe.touch()
+    seen, steps, data = zip(*world.gather((probe.exists(), start.step, sorted(record.data.values()))), strict=True)
+    if world.is_main:
+        probe.unlink()
+    faults = (
+        (seen, f"has another --output_dir {folder.path} than rank 0. Put it on a file system that all nodes share"),
+        (steps, "found another checkpoint than rank 0. Wait until all nodes show the same files, and start again"),
+        (data, "read other rows of the datasets than rank 0. Give all nodes the same files"),
+    )
+    for values, fault in faults:
+        for rank, value in enumerate(values):
+            if value != values[0]:
+                raise AgreedError(f"Rank {rank} {fault}.")
+
+
 def claim_folder(folder: RunFolder, start: Start, args: dict[str, Any], changes: Changes) -> None:
     """Readies the folder for the first line that this start writes."""
     if start.in_place:
-        for checkpoint in start.damaged:
-            set_aside(checkpoint)
-        folder.rewind(start.step)
+        for step, path in checkpoints_in(folder.path).items():
+            if step > start.step and path not in start.damaged:
+                raise UserError(
+                    f"Another job saved {path} while this one was starting. Start it again, with {FLAG} {AUTO}."
+                )
+        for path in start.damaged:
+            set_aside(path)
+        folder.rewind(start.step, start.evaluated)
     else:
         folder.check_unused()  # again: another run may have come and gone since
     if start.checkpoint:
-        folder.record_resume(start.checkpoint.path, start.step, changes)
+        folder.record_resume(start.checkpoint.path, start.step, changes, branch=not start.in_place)
     folder.write_args(args)
+
+
+def _are_alike(machines: dict[str, Any], others: dict[str, Any]) -> bool:
+    """Nodes of one kind report slightly different amounts of host memory."""
+    host = "host_bytes"
+    return machines | {host: 0} == others | {host: 0} and isclose(machines[host] or 0, others[host] or 0, rel_tol=0.01)
 
 
 def _changes(earlier: dict[str, Any], now: dict[str, Any]) -> Changes:

@@ -16,6 +16,13 @@ class DamagedCheckpoint(UserError):
     """A file of it is missing or cut short."""
 
 
+def unreadable(error: OSError, path: Path) -> UserError:
+    """A denied or failed read says nothing about the checkpoint, so it is no reason to take an older one."""
+    if isinstance(error, FileNotFoundError | NotADirectoryError):
+        return DamagedCheckpoint(f"{path} is missing.")
+    return UserError(f"{path} can't be read ({error.strerror}). Check its permissions and its file system.")
+
+
 @dataclass(frozen=True)
 class Manifest:
     step: int
@@ -23,9 +30,9 @@ class Manifest:
     eval_reward: float | None = None
 
     @classmethod
-    def of(cls, folder: Path, step: int, eval_reward: float | None = None) -> "Manifest":
+    def of(cls, folder: Path, step: int) -> "Manifest":
         paths = sorted(path for path in folder.rglob("*") if path.is_file() and path.name != MANIFEST)
-        return cls(step, {str(path.relative_to(folder)): path.stat().st_size for path in paths}, eval_reward)
+        return cls(step, {str(path.relative_to(folder)): path.stat().st_size for path in paths})
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
@@ -39,7 +46,7 @@ class Manifest:
                 )
             return cls(values["step"], values.get("files", {}), values.get("eval_reward"))
         except OSError as error:
-            raise DamagedCheckpoint(f"{path} can't be read ({error.strerror}).") from error
+            raise unreadable(error, path) from error
         except (ValueError, KeyError, TypeError) as error:
             raise DamagedCheckpoint(f"{path} is cut short or was edited ({error!r}).") from error
 
@@ -54,11 +61,14 @@ class Manifest:
     def check(self, folder: Path) -> None:
         """Sizes, not checksums: a full 72B checkpoint is 1 TB."""
         for name, size in self.files.items():
-            if not (path := folder / name).is_file():
-                raise DamagedCheckpoint(f"{path} is missing.")
+            path = folder / name
+            try:
+                found = path.stat().st_size
+            except OSError as error:
+                raise unreadable(error, path) from error
             # Users do edit a config or a template, and a resume reads neither.
-            if (name.endswith(".safetensors") or _is_training_state(name)) and path.stat().st_size != size:
-                raise DamagedCheckpoint(f"{path} has {path.stat().st_size:,} bytes, and was saved with {size:,}.")
+            if (name.endswith(".safetensors") or _is_training_state(name)) and found != size:
+                raise DamagedCheckpoint(f"{path} has {found:,} bytes, and was saved with {size:,}.")
 
     def write(self, folder: Path) -> None:
         """Replaces an earlier one in a single move."""

@@ -1,16 +1,22 @@
 """A model's files other than its weights."""
 
-import shutil
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from hybrid_grpo.models.source import METADATA_FILES
 
 
+def read_metadata(source: Path) -> dict[str, bytes]:
+    """Byte for byte, so that whatever read the source reads a copy alike."""
+    paths = (path for pattern in METADATA_FILES for path in source.glob(pattern) if path.is_file())
+    return {str(path.relative_to(source)): path.read_bytes() for path in paths}
+
+
+def write_metadata(files: Mapping[str, bytes], folder: Path, leave_out: Collection[str] = ()) -> None:
+    for name in files.keys() - leave_out:
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(files[name])
+
+
 def copy_metadata(source: Path, folder: Path, leave_out: Collection[str] = ()) -> None:
-    """Byte for byte, so that whatever read the source reads the copy alike."""
-    for path in {path for pattern in METADATA_FILES for path in source.glob(pattern) if path.is_file()}:
-        if path.name not in leave_out:
-            copy = folder / path.relative_to(source)
-            copy.parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, copy)
+    write_metadata(read_metadata(source), folder, leave_out)

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from hybrid_grpo.checkpoint.manifest import TRAINING_STATE, DamagedCheckpoint
+from hybrid_grpo.checkpoint.manifest import TRAINING_STATE, DamagedCheckpoint, unreadable
 
 RECORD = f"{TRAINING_STATE}/run.json"
 
@@ -24,7 +24,9 @@ class RunRecord:
     def read(cls, checkpoint: Path) -> "RunRecord":
         try:
             return cls(**json.loads((checkpoint / RECORD).read_bytes()))
-        except (OSError, ValueError, TypeError) as error:
+        except OSError as error:
+            raise unreadable(error, checkpoint / RECORD) from error
+        except (ValueError, TypeError) as error:
             raise DamagedCheckpoint(f"{checkpoint / RECORD} can't be read ({error}).") from error
 
     def write(self, checkpoint: Path) -> None:

@@ -27,6 +27,7 @@ class Checkpoint:
     path: Path
     step: int
     record: RunRecord
+    eval_reward: float | None
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
@@ -34,7 +35,7 @@ class Checkpoint:
         if not manifest.is_resumable:
             raise DamagedCheckpoint(f"{path} holds weights alone, with no {TRAINING_STATE}.")
         manifest.check(path)
-        return cls(path, manifest.step, RunRecord.read(path))
+        return cls(path, manifest.step, RunRecord.read(path), manifest.eval_reward)
 
     def open(self, architecture: Architecture, lora: Lora | None) -> SavedTraining:
         shapes = checkpoint_shapes(lora.table if lora else architecture)
@@ -65,6 +66,11 @@ class Start:
     def step(self) -> int:
         return self.checkpoint.step if self.checkpoint else 0
 
+    @property
+    def evaluated(self) -> bool:
+        """An evaluation comes after its step's save, so the run may have ended between the two."""
+        return self.checkpoint is not None and self.checkpoint.eval_reward is not None
+
 
 def find_start(wanted: str | None, folder: RunFolder) -> Start:
     """Changes nothing on the disk."""
@@ -78,7 +84,7 @@ def find_start(wanted: str | None, folder: RunFolder) -> Start:
     if path in own.values():
         return _own(_named(path), max(own))
     if folder.branched_from() == path:  # the same command once more, as after a requeue
-        return _newest(folder) if own else Start(_named(path), in_place=True)
+        return _newest(folder)
     checkpoint = _named(path)
     folder.check_unused()
     return Start(checkpoint)
@@ -123,4 +129,6 @@ def _newest(folder: RunFolder) -> Start:
             f"{FLAG} {AUTO}: no checkpoint in {folder.path} can be resumed. {next(iter(faults.values()))} "
             "Restore it, or start anew in another --output_dir."
         )
+    if origin := folder.branched_from():  # a branch that has yet to save
+        return Start(_named(origin), in_place=True)
     return Start(in_place=True, notices=(f"{FLAG} {AUTO}: there is no checkpoint yet, so the run starts afresh.",))

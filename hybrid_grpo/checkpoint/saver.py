@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from hybrid_grpo.checkpoint.contents import write_model, write_training_state
 from hybrid_grpo.checkpoint.manifest import Manifest
+from hybrid_grpo.checkpoint.metadata import read_metadata
 from hybrid_grpo.checkpoint.record import RunRecord
 from hybrid_grpo.checkpoint.shelf import checkpoint_path, prune, remove_drafts
 from hybrid_grpo.checkpoint.weights import writing
@@ -45,6 +46,9 @@ class Saver:
     def __post_init__(self) -> None:
         self._saved_step, self._saved_at = self.trainee.policy.version, time.monotonic()
         self._folder = self.reporter.folder  # the same one on every node
+        # Read now: the source may be another run's checkpoint, which that run can prune.
+        self._metadata = read_metadata(self.source.folder) if self.world.is_main else {}
+        self._base_model = self.source.portable_name
         self._parts: dict[str, Stateful] = {"batches": self.batches, "reporter": self.reporter}
         for name, state in self.record.progress.items():
             self._parts[name].restore(state)
@@ -55,28 +59,39 @@ class Saver:
         try:
             yield
         except AgreedError:
-            self.save()
+            self._save(resumable=True)
             raise
 
-    def after_step(self, eval_reward: float | None) -> None:
+    def after_step(self) -> None:
         """Saves if that is due. If a stop has been requested, saves and raises Stopped."""
         step, last = self.trainee.policy.version, self.settings.batch.max_steps
         stopping = step != last and stop_requested(self.world)
         if stopping or step == last or step % self.settings.output.save_steps == 0 or self._is_time():
-            self.save(eval_reward)
+            self._save(resumable=stopping or self.settings.checkpoints.save_state_limit != 0)
         if stopping:
             raise Stopped(
                 f"Stopped on request after step {step} of {last}. Carry on with --resume_from_checkpoint auto."
             )
 
-    def save(self, eval_reward: float | None = None) -> None:
+    def note_evaluation(self, reward: float | None) -> None:
+        """In this step's checkpoint, if it has one."""
+        if reward is None:
+            return
+        path = checkpoint_path(self._folder.path, self.trainee.policy.version)
+        with writing(self.world, path):
+            if self.world.is_main and path.is_dir():
+                self._folder.flush()
+                replace(Manifest.read(path), eval_reward=reward).write(path)
+                self._prune()
+
+    def _save(self, resumable: bool) -> None:
         """Unless the weights are saved already. A step whose save failed is not tried again."""
         step = self.trainee.policy.version
         if step == self._saved_step:
             return
         self._saved_step, path = step, checkpoint_path(self._folder.path, step)
         try:
-            self._write(path, step, eval_reward)
+            self._write(path, step, resumable)
         except AgreedError as error:
             if self.world.is_main:
                 remove_drafts(self._folder.path)
@@ -85,28 +100,35 @@ class Saver:
                 f"{path.name} was not saved. {error} Earlier checkpoints are whole: make room (--save_total_limit and "
                 "--save_state_limit keep fewer), and carry on with --resume_from_checkpoint auto."
             ) from error
-        with writing(self.world, self._folder.path):
-            if self.world.is_main:
-                prune(self._folder.path, self.settings.checkpoints)
+        if self.world.is_main:
+            self._prune()
         self._saved_at = time.monotonic()
         self.reporter.say(f"saved {path}")
+
+    def _prune(self) -> None:
+        models = (self.settings.model.model, self.settings.model.ref_model)
+        in_use = [Path(name).expanduser().resolve() for name in models if name]
+        try:
+            prune(self._folder.path, self.settings.checkpoints, in_use)
+        except OSError as error:
+            self.reporter.say(f"An older checkpoint can't be pruned, and the run goes on: {error}")
 
     def _is_time(self) -> bool:
         minutes = self.settings.checkpoints.save_minutes
         return minutes is not None and any(self.world.gather(time.monotonic() - self._saved_at >= 60 * minutes))
 
-    def _write(self, path: Path, step: int, eval_reward: float | None) -> None:
+    def _write(self, path: Path, step: int, resumable: bool) -> None:
         world, draft, bucket_bytes = self.world, draft_of(path), self.settings.sampler.bucket_bytes
         with writing(world, draft):
             if world.is_main:
                 remove_drafts(self._folder.path)
                 draft.mkdir()
-        write_model(draft, self.trainee, self.source, world, bucket_bytes)
-        if self.settings.checkpoints.save_state_limit != 0:
+        write_model(draft, self.trainee, self._metadata, self._base_model, world, bucket_bytes)
+        if resumable:
             progress = {name: part.state() for name, part in self._parts.items()} if world.is_main else {}
             write_training_state(draft, self.trainee, replace(self.record, progress=progress), world, bucket_bytes)
         with writing(world, draft):
             if world.is_main:
                 self._folder.flush()  # so that no crash leaves a checkpoint whose steps the logs lack
-                Manifest.of(draft, step, eval_reward).write(draft)
+                Manifest.of(draft, step).write(draft)
                 publish(draft, path)

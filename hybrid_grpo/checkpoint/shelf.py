@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -25,7 +26,7 @@ def checkpoints_in(run_folder: Path) -> dict[int, Path]:
 def remove_drafts(run_folder: Path) -> None:
     """Those of a save that failed, or of a run that was killed while it saved or pruned."""
     for draft in run_folder.glob(draft_of(Path("checkpoint-*")).name):
-        shutil.rmtree(draft)
+        shutil.rmtree(draft, ignore_errors=True)  # NFS keeps a file that is open elsewhere; the next save tries again
 
 
 def set_aside(checkpoint: Path) -> None:
@@ -34,12 +35,13 @@ def set_aside(checkpoint: Path) -> None:
     checkpoint.rename(checkpoint.with_name(f"damaged-{f'{taken + 1}-' if taken else ''}{checkpoint.name}"))
 
 
-def prune(run_folder: Path, settings: CheckpointSettings) -> None:
-    """Call once the newest is published. Leaves alone any folder that it can't read."""
+def prune(run_folder: Path, settings: CheckpointSettings, in_use: Collection[Path] = ()) -> None:
+    """Call once the newest is published. Leaves alone those in use, links to other places, and any it can't read."""
     manifests = {}
     for path in checkpoints_in(run_folder).values():
-        with suppress(UserError):
-            manifests[path] = Manifest.read(path)
+        if not path.is_symlink() and path.resolve() not in in_use:
+            with suppress(UserError):
+                manifests[path] = Manifest.read(path)
     rewards = {path: manifest.eval_reward for path, manifest in manifests.items() if manifest.eval_reward is not None}
     spared = [*list(manifests)[:1], *([max(rewards, key=rewards.__getitem__)] if rewards else [])]
     limit = max(settings.save_total_limit or len(manifests), len(set(spared)))
@@ -47,7 +49,7 @@ def prune(run_folder: Path, settings: CheckpointSettings) -> None:
     for age, (path, manifest) in enumerate(manifests.items()):
         if path not in kept:
             shutil.rmtree(path.rename(draft_of(path)))  # no half-removed checkpoint keeps its name
-        elif settings.save_state_limit is not None and age >= settings.save_state_limit:
+        elif settings.save_state_limit is not None and age >= max(settings.save_state_limit, 1):  # a stop saves it
             _drop_training_state(path, manifest)
 
 

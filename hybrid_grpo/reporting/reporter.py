@@ -41,7 +41,7 @@ class Reporter:
         with world.agreeing():
             if world.is_main:
                 self._lock = folder.lock()
-                self._trackers = start_trackers(folder.path, settings.output, settings.flat())
+                self._trackers = start_trackers(folder.path, settings.output, settings.flat(), done)
 
     def state(self) -> dict[str, Any]:
         return {"unlogged": self._unlogged}

@@ -57,29 +57,32 @@ class RunFolder:
             if error.errno in (errno.EACCES, errno.EAGAIN):  # and not a file system that has no locks
                 file.close()
                 raise UserError(
-                    f"--output_dir {self.path} is in use by a running job. Choose another folder."
+                    f"--output_dir {self.path} is in use by a running job. Choose another folder. If that job's node "
+                    f"has died, delete {self.path / LOCK}."
                 ) from error
         return file
 
-    def rewind(self, steps: int) -> None:
-        """Cuts the logs back to where they were after so many steps. What follows will be done again."""
+    def rewind(self, steps: int, evaluated: bool) -> None:
+        """Cuts the logs back to the end of that step, or of its evaluation. What follows will be done again."""
         for path in self._logs():
-            with path.open("r+b") as file:
-                kept = takewhile(lambda line: steps and _step_of(line) <= steps, file)
+            with self._writing(path.name), path.open("r+b") as file:
+                kept = takewhile(lambda line: _moment_of(line, file.name) <= (steps, evaluated), file)
                 file.truncate(sum(map(len, kept)))
 
     def flush(self) -> None:
         for path in self._logs():
             flush(path)
 
-    def record_resume(self, checkpoint: Path, step: int, changes: Mapping[str, Any]) -> None:
+    def record_resume(self, checkpoint: Path, step: int, changes: Mapping[str, Any], branch: bool) -> None:
         now = datetime.now().astimezone().isoformat(timespec="seconds")
-        self._append(RESUMES, [{"step": step, "time": now, "checkpoint": str(checkpoint), "changes": changes}])
+        line = {"step": step, "time": now, "checkpoint": str(checkpoint), "branch": branch, "changes": changes}
+        self._append(RESUMES, [line])
 
     def branched_from(self) -> Path | None:
-        """The checkpoint that the folder's first resume started from."""
+        """The other run's checkpoint that this run began with."""
         with suppress(OSError, ValueError, KeyError), (self.path / RESUMES).open() as file:
-            return Path(json.loads(file.readline())["checkpoint"])
+            if (first := json.loads(file.readline()))["branch"]:
+                return Path(first["checkpoint"])
         return None
 
     def append_metrics(self, line: Mapping[str, float]) -> None:
@@ -111,10 +114,12 @@ class RunFolder:
             file.writelines(json.dumps(line) + "\n" for line in lines)
 
 
-def _step_of(line: bytes) -> float:
-    """Every line starts with its step. One that a crash cut short counts as later than any."""
-    found = re.match(rb'{"step": (\d+),', line)
-    return int(found[1]) if found and line.endswith(b"\n") else math.inf
+def _moment_of(line: bytes, file: str) -> tuple[float, bool]:
+    """Its step, and whether it is of that step's evaluation. A line that a crash cut short is later than any."""
+    found = re.match(rb'{"step": (\d+),( "eval_)?', line)
+    if not (found and line.endswith(b"\n")):
+        return math.inf, True
+    return int(found[1]), bool(found[2]) or file.endswith(EVAL_ROWS)
 
 
 def _completion_line(step: int, sample: Sample) -> dict[str, Any]:

@@ -26,13 +26,10 @@ class Tracker(Protocol):
 class TensorBoard:
     """Event files in runs/. A resumed run adds one, and TensorBoard joins them."""
 
-    def __init__(self, folder: Path, settings: OutputSettings, args: Mapping[str, Any]) -> None:
-        self._folder = folder / "runs"
-        self._first_step: int | None = None
+    def __init__(self, folder: Path, settings: OutputSettings, args: Mapping[str, Any], done: int) -> None:
+        self._folder, self._done = folder / "runs", done
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
-        if self._first_step is None:
-            self._first_step = step
         for name, value in metrics.items():
             self._writer.add_scalar(name, value, step)
         self._writer.flush()
@@ -44,7 +41,7 @@ class TensorBoard:
             self._writer.add_text(f"completions/{number}", "    " + text.replace("\n", "\n    "), step)
 
     def close(self) -> None:
-        if self._first_step is not None:
+        if "_writer" in vars(self):
             self._writer.close()
 
     @cached_property
@@ -52,13 +49,13 @@ class TensorBoard:
         from torch.utils.tensorboard import SummaryWriter
 
         # purge_step hides what a stopped run logged after the checkpoint that this one resumes from.
-        return SummaryWriter(self._folder, purge_step=self._first_step)
+        return SummaryWriter(self._folder, purge_step=self._done + 1 if self._done else 0)
 
 
 class WeightsAndBiases:
     """The run's id is kept in its folder, so that a resumed run continues it."""
 
-    def __init__(self, folder: Path, settings: OutputSettings, args: Mapping[str, Any]) -> None:
+    def __init__(self, folder: Path, settings: OutputSettings, args: Mapping[str, Any], done: int) -> None:
         import wandb
 
         self._id_file, self._table = folder / "wandb_run_id", wandb.Table
@@ -103,5 +100,6 @@ def check_installed(settings: OutputSettings) -> None:
             )
 
 
-def start_trackers(folder: Path, settings: OutputSettings, args: Mapping[str, Any]) -> list[Tracker]:
-    return [TRACKERS[name](folder, settings, args) for name in settings.trackers]
+def start_trackers(folder: Path, settings: OutputSettings, args: Mapping[str, Any], done: int) -> list[Tracker]:
+    """`done` counts the steps before a resume."""
+    return [TRACKERS[name](folder, settings, args, done) for name in settings.trackers]

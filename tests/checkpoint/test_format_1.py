@@ -32,6 +32,13 @@ def test_the_run_carries_on_as_plain_transformers_would(name):
     assert_replays(resume(name, "--max_steps", 5))
 
 
+def test_the_half_used_batch_is_finished_under_other_sizes():
+    run = resume("full", "--max_steps", 5, "--max_completion_length", 1, "--num_iterations", 1, "--beta", 0)
+    assert [line["step"] for line in read_lines(run / "logging.jsonl")] == [1, 2, 3, 4, 5]
+    lengths = {line["step"]: len(line["completion_ids"]) for line in read_lines(run / "completions.jsonl")}
+    assert (list(lengths), lengths[5]) == ([1, 3, 5], 1)
+
+
 def test_a_bfloat16_run_carries_on_from_its_masters():
     run = resume("bfloat16", "--max_steps", 4, "--learning_rate", 0, "--save_total_limit", 2, "--save_state_limit", 2)
     before, after = (load_file(run / f"checkpoint-{step}/training_state/master/model.safetensors") for step in (3, 4))

@@ -2,12 +2,18 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from hybrid_grpo.checkpoint.continuity import check_nodes_agree, claim_folder, kept_flags
+from hybrid_grpo.checkpoint.resume import Checkpoint, Start, find_start
+from hybrid_grpo.reporting.run_folder import RunFolder
+from hybrid_grpo.runtime.errors import AgreedError, UserError
 from tests.support.command import hybrid_grpo, layout, read_lines, train, train_words
+from tests.support.ranks import run_ranks
 from tests.support.replay import assert_replays
 from tests.support.tiny import write_tiny_model
 
@@ -130,6 +136,71 @@ def test_a_branch_says_and_records_what_differs_and_can_be_requeued(model, finis
     assert (second["checkpoint"], second["changes"]) == (str(run / "checkpoint-3"), {"max_steps": {"from": 3, "to": 4}})
     assert [(line["step"], line["learning_rate"]) for line in results(run)] == [(2, 0.01), (3, 0.01), (4, 0.01)]
     assert {row["dataset"] for row in read_lines(run / "completions.jsonl")} == {str(other)}
+
+
+def test_auto_takes_a_branch_that_has_yet_to_save_back_to_its_origin(model, finished, tmp_path):
+    run = train(model, tmp_path, resume_from_checkpoint=finished / "run/checkpoint-2")
+    expected = results(run)
+    shutil.rmtree(run / "checkpoint-3")
+    assert results(train(model, tmp_path, **AUTO)) == expected
+
+
+def test_a_branch_with_no_step_left_is_refused(model, finished, tmp_path):
+    origin = finished / "run/checkpoint-2"
+    assert "Raise --max_steps" in refusal(model, tmp_path, resume_from_checkpoint=origin, max_steps=2)
+
+
+def test_a_start_that_another_job_has_overtaken_leaves_the_folder_alone(folder):
+    (run := folder / "run").joinpath("checkpoint-2").rename(folder / "later")
+    start = find_start("auto", RunFolder(run))
+    (folder / "later").rename(run / "checkpoint-2")
+    with pytest.raises(UserError, match="Another job saved"):
+        claim_folder(RunFolder(run), start, {}, {})
+    assert len(results(run)) == 2
+
+
+def test_a_checkpoint_that_cannot_be_read_is_not_taken_for_damaged(folder):
+    (path := folder / "run/checkpoint-2/model.safetensors").unlink()
+    path.symlink_to(path)  # an error other than a missing file, even for root
+    with pytest.raises(UserError, match=f"{path} can't be read"):
+        find_start("auto", RunFolder(folder / "run"))
+
+
+def disagreement(world, folders, checkpoints, digests):
+    checkpoint = Checkpoint.read(checkpoints[world.rank])
+    record = replace(checkpoint.record, data={"rows": digests[world.rank]})
+    try:
+        check_nodes_agree(replace(world, local_size=1), RunFolder(folders[world.rank]), Start(checkpoint), record)
+    except AgreedError as error:
+        return str(error)
+    return "none"
+
+
+@pytest.mark.parametrize(
+    ("other", "step", "digest", "message"),
+    [
+        ("run", 2, "a", "none"),
+        ("local", 2, "a", "Rank 1 has another --output_dir"),
+        ("run", 1, "a", "Rank 1 found another checkpoint"),
+        ("run", 2, "b", "Rank 1 read other rows"),
+    ],
+)
+def test_nodes_that_see_different_files_are_refused(folder, other, step, digest, message):
+    checkpoints = [folder / f"run/checkpoint-{each}" for each in (2, step)]
+    found = run_ranks(2, disagreement, [folder / "run", folder / other], checkpoints, ["a", digest])
+    assert [text[: len(message)] for text in found] == [message] * 2
+    assert not any(folder.glob("run/.shared*"))
+
+
+@pytest.mark.parametrize(
+    ("change", "kept"),
+    [({"host_bytes": 2**40 - 4096}, True), ({"host_bytes": 2**39}, False), ({"gpu_bytes": 1}, False)],
+)
+def test_the_plan_is_kept_on_other_nodes_of_the_same_kind(finished, change, kept):
+    checkpoint = Checkpoint.read(finished / "run/checkpoint-2")
+    record = replace(checkpoint.record, machines=checkpoint.record.machines | {"host_bytes": 2**40})
+    flags = kept_flags(Start(replace(checkpoint, record=record)), record.asked, record.machines | change)
+    assert ("micro_batch_tokens" in flags) == kept
 
 
 def test_a_dataset_that_changed_under_its_name_is_noticed(model, tmp_path):

@@ -3,8 +3,10 @@
 import json
 import os
 import random
+import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -133,7 +135,7 @@ def shelf(folder, rewards):
     for step, reward in enumerate(rewards, start=1):
         (state := folder / f"checkpoint-{step}/training_state").mkdir(parents=True)
         (state / "run.json").touch()
-        Manifest.of(state.parent, step, reward).write(state.parent)
+        replace(Manifest.of(state.parent, step), eval_reward=reward).write(state.parent)
 
 
 @pytest.mark.parametrize(
@@ -157,6 +159,61 @@ def test_pruning_leaves_folders_that_are_not_ours(tmp_path):
     (tmp_path / "checkpoint-1/hybrid_grpo.json").unlink()
     prune(tmp_path, CheckpointSettings(save_total_limit=1))
     assert list(checkpoints_in(tmp_path)) == [3, 1]
+
+
+def test_pruning_leaves_a_checkpoint_that_is_in_use_or_was_moved_away(tmp_path):
+    shelf(run := tmp_path / "run", [None] * 4)
+    (run / "checkpoint-1").symlink_to((run / "checkpoint-1").rename(tmp_path / "archived"))
+    prune(run, CheckpointSettings(save_total_limit=1, save_state_limit=1), in_use=[run / "checkpoint-2"])
+    assert sorted(path.name for path in run.iterdir()) == ["checkpoint-1", "checkpoint-2", "checkpoint-4"]
+    assert (tmp_path / "archived/training_state/run.json").exists()
+
+
+def test_saving_goes_on_when_the_source_is_gone_and_an_old_checkpoint_will_not_go(model, tmp_path):
+    source, run = shutil.copytree(model, tmp_path / "source"), tmp_path / "run"
+    (plugin := tmp_path / "plugin.py").write_text(
+        "import os, shutil\n"
+        "def checksum(completions):\n"
+        f"    shutil.rmtree('{source}', ignore_errors=True)\n"
+        f"    if os.path.exists('{run}/checkpoint-1'): open('{run}/.checkpoint-1.partial', 'w')\n"
+        "    return [float(len(text)) for text in completions]"
+    )
+    outcome = hybrid_grpo(train_words(source, tmp_path, external_plugins=plugin, save_total_limit=1, **SMALL))
+    assert (outcome.status, "can't be pruned" in outcome.output) == (0, True), outcome.output
+    assert list(checkpoints_in(run)) == [3, 1]
+    for name in ("config.json", "tokenizer.json"):
+        assert (run / "checkpoint-3" / name).read_bytes() == (model / name).read_bytes()
+
+
+def test_a_stop_can_be_resumed_even_if_no_other_save_keeps_the_state(model, tmp_path):
+    (plugin := tmp_path / "plugin.py").write_text(
+        f"def checksum(completions): open('{tmp_path}/stop', 'w'); return [float(len(text)) for text in completions]"
+    )
+    flags = SMALL | {"external_plugins": plugin, "save_state_limit": 0, "resume_from_checkpoint": "auto"}
+    assert hybrid_grpo(train_words(model, tmp_path, **flags), HYBRID_GRPO_STOP_FILE=str(tmp_path / "stop")).status == 75
+    run = train(model, tmp_path, **flags)
+    assert [line["step"] for line in read_lines(run / "resumes.jsonl")] == [1]
+    assert not any(run.glob("*/training_state"))
+
+
+def test_a_crash_in_an_evaluation_loses_no_step_and_the_resume_evaluates_once(model, tmp_path):
+    (plugin := tmp_path / "plugin.py").write_text(
+        "import os\ncalls = []\n"
+        "def checksum(completions):\n"
+        "    calls.append(1)\n"
+        "    if str(len(calls)) == os.environ.get('DIE_AT'): os._exit(9)\n"
+        "    return [float(len(text)) for text in completions]"
+    )
+    flags = SMALL | {"external_plugins": plugin, "split_dataset_ratio": 0.2, "resume_from_checkpoint": "auto"}
+    words, run = train_words(model, tmp_path, max_steps=2, **flags), tmp_path / "run"
+    assert hybrid_grpo(words, DIE_AT="4").status == 1  # the last step's evaluation
+    assert list(checkpoints_in(run)) == [2, 1]
+    with (run / "logging.jsonl").open("a") as log:  # as if the crash had come a little later
+        log.write('{"step": 2, "eval_reward": -1}\n')
+    assert hybrid_grpo(words).status == 0
+    lines = read_lines(run / "logging.jsonl")
+    assert [(line["step"], "loss" in line) for line in lines] == [(1, True), (1, False), (2, True), (2, False)]
+    assert Manifest.read(run / "checkpoint-2").eval_reward == lines[-1]["eval_reward"] >= 0
 
 
 def test_the_clock_saves_and_older_checkpoints_keep_their_weights_alone(model, tmp_path):

@@ -88,7 +88,7 @@ def test_wandb_gets_the_settings_every_logged_value_and_the_completions(run):
 
 
 def log_steps(folder, steps, value):
-    for tracker in start_trackers(folder, OutputSettings(report_to=("tensorboard", "wandb")), {}):
+    for tracker in start_trackers(folder, OutputSettings(report_to=("tensorboard", "wandb")), {}, steps[0] - 1):
         for step in steps:
             tracker.log(step, {"reward": value})
         tracker.close()

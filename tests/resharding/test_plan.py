@@ -21,7 +21,7 @@ from hybrid_grpo.resharding.model_layouts import (
     trainer_seats,
     whole_layout,
 )
-from hybrid_grpo.resharding.plan import plan
+from hybrid_grpo.resharding.plan import Copy, Region, plan
 from tests.support.sharding import PADDING, numbered_checkpoint, shard_by_hand
 
 SEEDED = settings(max_examples=150, derandomize=True, database=None, deadline=None)
@@ -110,6 +110,13 @@ def test_between_any_grids_and_in_any_buckets_each_element_is_written_once_with_
     for batch in batches:
         for rank in range(ranks):
             assert sum(copy.numel for copy in batch if rank in (copy.source.rank, copy.target.rank)) <= capacity
+
+
+def test_receivers_that_a_plan_names_in_turn_share_their_rounds():
+    def copy(source, target):
+        return Copy(Region(source, "a", Box.whole((1,))), Region(target, "a", Box.whole((1,))))
+
+    assert len(rounds([copy(rank, rank + 1) for rank in range(0, 8, 2) for _ in range(5)], capacity=1)) == 5
 
 
 def test_72b_from_tp4_pp2_to_tp8_sends_no_rank_more_than_it_keeps():
