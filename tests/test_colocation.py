@@ -1,5 +1,6 @@
 """One copy of the weights where the layouts match, and taking turns where they don't."""
 
+import os
 from math import prod
 
 import pytest
@@ -85,6 +86,33 @@ def bytes_on_the_device(world, words):
     return round(sampling / shard), round(training / shard)
 
 
+def gradients_beside_the_reference(world, words):
+    """Their bytes after an update, and in the reference's pass for the next, with no sampling between the two."""
+    policy = start(world, words).policy
+    policy.update(BATCH, 0.1)
+    storage = next(policy.model.parameters()).main_grad.untyped_storage()
+    before = storage.nbytes()
+    with policy.reference():
+        return before, storage.nbytes()
+
+
+def two_updates(world, words):
+    policy = start(world, words).policy
+    first = torch.cat([weight.detach().flatten() for weight in policy.model.parameters()]).float()
+    norms = [policy.update(BATCH, 0.01).metrics["grad_norm"] for _ in range(2)]
+    return norms, torch.cat([weight.detach().flatten() for weight in policy.model.parameters()]).float() - first
+
+
+def cores_under_each_binding(world):
+    from hybrid_grpo.parallel.optimizer import own_cores
+
+    counts = []
+    for cores in (range(16), range(8 * world.rank, 8 * world.rank + 8), range(1)):
+        os.sched_getaffinity = lambda pid, cores=cores: set(cores)
+        counts.append(own_cores(world))
+    return counts
+
+
 @pytest.mark.parametrize(("family", "tied"), [("llama", True), ("qwen2", False), ("qwen3", False)])
 @pytest.mark.parametrize("tuner", ["lora", "full"])
 def test_every_vllm_parameter_is_the_trainers_at_the_start_and_after_two_steps(tmp_path, tuner, family, tied):
@@ -152,6 +180,28 @@ def test_offloading_frees_all_that_the_sampler_does_not_read(tmp_path, vllm_tp, 
         write_tiny_model(tmp_path / "model"), tmp_path, layout(2, tp=2, vllm_tp=vllm_tp, offload_model=offload)
     )
     assert run_ranks(ranks, bytes_on_the_device, words) == [shards] * 2
+
+
+def test_an_offloaded_reference_never_meets_the_gradients(tmp_path):
+    ranks, words = words_for(write_tiny_model(tmp_path / "model"), tmp_path, layout(1, offload_model=True))
+    ((before, during),) = run_ranks(ranks, gradients_beside_the_reference, words)
+    assert before > during == 0
+
+
+def test_the_hosts_optimizer_clips_and_moves_bf16_weights_as_the_devices_does(tmp_path):
+    model, results = write_tiny_model(tmp_path / "model"), []
+    for on_host in (False, True):
+        flags = layout(1, torch_dtype="bfloat16", offload_optimizer=on_host, max_grad_norm=1e-3, adam_epsilon=1e-5)
+        ranks, words = words_for(model, tmp_path, flags)
+        results += run_ranks(ranks, two_updates, words)
+    (norms, change), (host_norms, host_change) = results
+    assert min(norms) > 1e-2 and change.count_nonzero() > len(change) / 10
+    assert host_norms == pytest.approx(norms, rel=1e-3)
+    assert (host_change - change).norm() < 0.01 * change.norm()
+
+
+def test_the_hosts_optimizer_takes_a_ranks_own_cores_or_its_share_of_common_ones():
+    assert run_ranks(2, cores_under_each_binding) == [[8, 8, 1]] * 2
 
 
 @pytest.mark.parametrize("tuner", ["lora", "full"])

@@ -1,5 +1,6 @@
 """One rank's part of a Hugging Face model, as a Megatron GPTModel."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from hybrid_grpo.parallel.layers import block_spec
 from hybrid_grpo.parallel.stock import LAYER_NAMES, OUTER_NAMES
 from hybrid_grpo.resharding.model_layouts import padded_vocab, pipeline_stages, sharded_layout, trainer_seats
 from hybrid_grpo.resharding.weights import Weights
+from hybrid_grpo.runtime.memory import leave_room_for_nccl
 
 
 class PackedGPT(GPTModel):
@@ -83,6 +85,11 @@ class PackedGPT(GPTModel):
         return f"model.layers.{self.decoder.layers[int(index)].layer_number - 1}.{LAYER_NAMES[module]}.{leaf}"
 
 
+def _sum_gradients(device: torch.device, model: list[nn.Module], num_tokens: Tensor, **options: Any) -> None:
+    leave_room_for_nccl(device)  # this, the gradient's norm and a save are the first to use their process groups
+    finalize_model_grads(model, None, **options)
+
+
 def _megatron_config(source: ModelSource, grid: Grid, dtype: torch.dtype, recompute: bool) -> TransformerConfig:
     dims, tp_size, pp_size = source.architecture.dims, grid.groups.tp.size(), grid.groups.pp.size()
     stages = [["decoder"] * len(layers) for layers in pipeline_stages(dims.layers, pp_size)]
@@ -118,6 +125,6 @@ def _megatron_config(source: ModelSource, grid: Grid, dtype: torch.dtype, recomp
         variable_seq_lengths=True,
         # With these two, Megatron only sums gradients: the loss's weights already hold the normaliser.
         calculate_per_token_loss=True,
-        finalize_model_grads_func=lambda model, num_tokens, **options: finalize_model_grads(model, None, **options),
+        finalize_model_grads_func=partial(_sum_gradients, grid.world.device),
         **(recomputation if recompute else {}),
     )

@@ -1,8 +1,8 @@
 """Frees device memory under tensors that stay in place, so that every view of them, in DDP or elsewhere, survives."""
 
+import mmap
 import weakref
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -19,8 +19,12 @@ class Releasable:
         self.is_released = False
 
     def release(self) -> None:
-        for storage in self.sizes:
-            storage.resize_(0)
+        if not self.is_released:
+            for storage in self.sizes:
+                storage.resize_(0)
+            # Left in torch's cache, a freed block is cut up for other tensors. One that stays, such as cuBLAS's
+            # workspace, then holds all of it, and regrow() needs as much again.
+            torch.cuda.empty_cache()
         self.is_released = True
 
     def regrow(self) -> None:
@@ -58,17 +62,10 @@ class HostCopy:
             for storage, host in self._host.items():
                 storage.copy_(host.untyped_storage(), non_blocking=True)
 
-    @contextmanager
-    def onloaded[T](self, value: T) -> Iterator[T]:
-        """For frozen weights."""
-        self.onload()
-        yield value
-        self.offload()
-
 
 def _pinned(size: int, device: torch.device) -> Tensor:
-    """torch's own pinned allocator would round each size up to a power of two."""
-    host = torch.empty(size, dtype=torch.uint8)
+    """In pages of its own, as CUDA locks whole ones. torch's pinned allocator rounds sizes up to a power of two."""
+    host = torch.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), dtype=torch.uint8)
     if device.type == "cuda":
         runtime = torch.cuda.cudart()
         if int(status := runtime.cudaHostRegister(host.data_ptr(), size, 0)):

@@ -3,6 +3,7 @@
 import gc
 import math
 import os
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -19,6 +20,7 @@ from hybrid_grpo.parallel.model import PackedGPT
 from hybrid_grpo.parallel.offload import Releasable
 from hybrid_grpo.resharding.weights import Weights
 from hybrid_grpo.runtime.memory import Phase, explaining_memory
+from hybrid_grpo.runtime.world import World
 
 CLIP_OFFSET = 1e-6  # as in torch's clip_grad_norm_
 # Not pinned: torch rounds pinned memory up to powers of two, and a 72B model's state is 1.1 TB as it is.
@@ -69,8 +71,8 @@ class Optimizer:
         self._gradients = Releasable(buffer.grad_data for buffer in self.ddp.buffers)
         self._kv_replicas = KvReplicas(trained, table, grid)
         self._max_grad_norm = settings.max_grad_norm or math.inf
-        cores = max(len(os.sched_getaffinity(0)) // grid.world.local_size, 1)
-        self._threads = cores if on_host and grid.world.device.type == "cuda" else torch.get_num_threads()
+        beside_a_gpu = on_host and grid.world.device.type == "cuda"
+        self._threads = own_cores(grid.world) if beside_a_gpu else torch.get_num_threads()
         for group in self._megatron.param_groups:
             group["weight_decay"] = settings.weight_decay * group["wd_mult"]  # 0 for biases and norms
             group["fused"] = True  # torch's other forms of AdamW make temporaries as large as the parameters
@@ -104,6 +106,13 @@ class Optimizer:
         with _threads(self._threads):
             self._megatron.step_with_ready_grads()
         return norm
+
+
+def own_cores(world: World) -> int:
+    """This rank's share: srun binds each rank to cores of its own, and other launchers let all run on all."""
+    cores = os.sched_getaffinity(0)
+    place = socket.gethostname(), cores
+    return max(len(cores) // world.gather(place).count(place), 1)
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """The trainer's side of a rank: builds the policy, and moves it out of the sampler's way."""
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
@@ -87,7 +87,15 @@ class Trainee:
             return lambda: nullcontext(model)
         host = HostCopy(model.weights)
         host.offload()
-        return lambda: host.onloaded(model)
+        return lambda: self._in_the_gradients_room(host, model)
+
+    @contextmanager
+    def _in_the_gradients_room(self, host: HostCopy, reference: PackedGPT) -> Iterator[PackedGPT]:
+        self.policy.optimizer.release_gradients()  # where one generation feeds several steps, no sampler has asked
+        with explaining_memory(Phase.UPDATE):
+            host.onload()
+        yield reference
+        host.offload()
 
     def _load(self, files: WeightFiles, weights: Weights) -> None:
         files.load_into(weights, self._grid.world, self._settings.sampler.bucket_bytes)

@@ -14,6 +14,7 @@ from hybrid_grpo.resharding.weights import Weights
 from hybrid_grpo.rollout.process_state import process_state_kept
 from hybrid_grpo.rollout.vllm_import import import_vllm
 from hybrid_grpo.runtime.errors import UserError
+from hybrid_grpo.runtime.memory import peak_bytes
 from hybrid_grpo.runtime.world import World, gpu_count
 
 import_vllm()
@@ -94,6 +95,7 @@ def start_engine(
         **_all_reduce_arguments(world),
         **_device_arguments(world, settings, kv_cache_bytes),
     )
+    peak_bytes(world.device)  # keeps the trainer's start-up peak, since vLLM resets torch's
     # vLLM's all-reduce shares its CUDA graphs' buffers between ranks by IPC handles, which expandable segments lack.
     with process_state_kept(world.device), non_expandable_allocations(), lending(shared.tensors if shared else {}):
         return LLMEngine.from_engine_args(arguments, UsageContext.LLM_CLASS)

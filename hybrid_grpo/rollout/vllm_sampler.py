@@ -59,7 +59,7 @@ class VllmSampler:
             sleeps=sleep_level > 0,
         )
         self._device, self._shared, self._wakefulness = world.device, shared, Wakefulness()
-        self._memory = EngineMemory(self._engine, sleep_level, shared is not None)
+        self._memory = EngineMemory(self._engine, sleep_level, shared is not None, world.device)
         # Relies on the engine running in this process, where a call returns the worker's objects and not copies.
         (runner,) = self._engine.collective_rpc(lambda worker: worker.model_runner)
         temper_raw_logprobs(runner.sampler)

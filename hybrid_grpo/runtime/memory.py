@@ -3,6 +3,7 @@
 import resource
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from enum import Enum
 
 import torch
@@ -13,6 +14,7 @@ _SPLIT = "split the model further with --tensor_model_parallel_size or --pipelin
 _CACHE = "Lower --vllm_kv_cache_gb or --vllm_gpu_memory_utilization"
 # How torch's CUDA allocator, vLLM's, NCCL and torch's CPU allocator put it.
 _SIGNS = ("out of memory", "can't allocate memory")
+NCCL_ROOM = 2 * 2**30
 
 
 class Phase(Enum):
@@ -40,7 +42,30 @@ def explaining_memory(phase: Phase) -> Iterator[None]:
         ) from error
 
 
+def leave_room_for_nccl(device: torch.device) -> None:
+    """NCCL allocates as it first uses a group, and fails where torch's unused blocks have filled the GPU by then."""
+    if device.type == "cuda" and torch.cuda.mem_get_info(device)[0] < NCCL_ROOM:
+        torch.cuda.empty_cache()
+
+
+@dataclass
+class _GpuUse:
+    peak: int = 0
+    unmapped: int = 0
+
+
+_GPU = _GpuUse()  # one per process, like torch's own counters
+
+
 def peak_bytes(device: torch.device) -> int:
     if device.type == "cpu":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    return torch.cuda.max_memory_allocated(device)
+    _GPU.peak = max(_GPU.peak, torch.cuda.max_memory_allocated(device) - _GPU.unmapped)
+    return _GPU.peak
+
+
+def count_unmapped(device: torch.device, size: int) -> None:
+    """From now on `size` bytes of tensors have no memory. torch goes on counting what vLLM puts to sleep."""
+    peak_bytes(device)
+    torch.cuda.reset_peak_memory_stats(device)
+    _GPU.unmapped = size

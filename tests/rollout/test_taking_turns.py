@@ -16,6 +16,7 @@ from hybrid_grpo.resharding.layout import EVERY_RANK
 from hybrid_grpo.resharding.model_layouts import checkpoint_shapes, whole_layout
 from hybrid_grpo.resharding.plan import plan
 from hybrid_grpo.rollout.groups import complete
+from hybrid_grpo.runtime import memory
 from tests.rollout.harness import (
     build,
     error_of,
@@ -160,6 +161,7 @@ def take_turns(world, case, versions, dtype=torch.float32, kv_cache_bytes=2**22)
         free = free_bytes(world)
         sampler.sleep()
         seen["freed"] = free_bytes(world) - free
+        seen["left out of the peak"] = memory._GPU.unmapped
         sampler.sleep()
     turn(UPDATES - 1, changed=False)  # an evaluation straight after a rollout
     turn(UPDATES - 1, changed=False)  # and waking what is awake
@@ -234,12 +236,13 @@ def test_calls_out_of_order_are_errors(run):
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", parameters(GPU_CASES))
 def test_on_a_gpu_cuda_graphs_follow_every_update_and_sleep_frees_the_cache(case, tmp_path):
-    cache_bytes = 2**28
+    cache_bytes = 2**32  # far more than other tests on this GPU allocate meanwhile
     run = run_case(case, write_versions(tmp_path, case, head_dim=64), torch.bfloat16, cache_bytes)
     assert max(errors(run)) < 0.5, errors(run)  # rounding to bfloat16; a stale policy costs over 1
     assert run.seen["one copy"] == case.shared
     assert run.seen["trainer kept"]
-    assert case.level == 0 or run.seen["freed"] > 0.9 * cache_bytes
+    assert case.level == 0 or run.seen["freed"] > 0.5 * cache_bytes
+    assert case.level == 0 or run.seen["left out of the peak"] > 0.9 * cache_bytes
 
 
 def start_counting(world, case, folder):

@@ -1,8 +1,9 @@
 """What sharing, adapters and sleep rely on in vLLM, and what happens when they can't have it."""
 
 import inspect
+import logging
 import os
-from dataclasses import replace
+from dataclasses import fields, replace
 from importlib.resources import files
 from typing import get_args
 
@@ -135,12 +136,31 @@ def test_start_up_fails_if_it_cannot_share_everything(folder, fault):
     assert FAULTS[fault] in run_ranks(1, start_with_a_fault, folder, fault)[0]
 
 
+def warnings_of_a_compilation():
+    import hybrid_grpo.rollout.vllm_sampler  # noqa: F401
+
+    # isort: split
+    from vllm.utils import jit_monitor
+
+    said, handler = [], logging.Handler()
+    handler.emit = lambda record: said.append(record.getMessage())
+    jit_monitor.logger.addHandler(handler)
+    jit_monitor._handle_jit_event(backend="Triton", event="kernel JIT compilation", fn_name="softmax")
+    jit_monitor.logger.warning_once("news")
+    return said
+
+
+@needs_vllm
+def test_vllm_does_not_warn_that_the_trainer_compiles_its_kernels():
+    assert in_fresh_process(warnings_of_a_compilation) == ["news"]
+
+
 def gpu_facts():
     import hybrid_grpo.rollout.vllm_sampler  # noqa: F401
 
     # isort: split
     from vllm.config.lora import MaxLoRARanks
-    from vllm.device_allocator import DEFERRABLE_TAGS
+    from vllm.device_allocator import DEFERRABLE_TAGS, AllocationData
     from vllm.device_allocator.sleep_mode_backend import CuMemBackend
     from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
@@ -153,6 +173,7 @@ def gpu_facts():
         "wake_up": (files("vllm.device_allocator") / "cumem.py").read_text().partition("def wake_up(")[2],
         "ranks": get_args(MaxLoRARanks),
         "tags": DEFERRABLE_TAGS,
+        "allocation": {field.name for field in fields(AllocationData)},
         "same LoRA": all(getattr(GPUModelRunner, name) is getattr(StandaloneCPUModelRunner, name) for name in shared),
     }
 
@@ -162,6 +183,8 @@ def test_vllms_gpu_code_does_what_the_cpu_plugin_stands_in_for():
     facts = in_fresh_process(gpu_facts)
     assert facts["ranks"] == SLOT_RANKS
     assert facts["tags"] == ("weights", "kv_cache")
+    assert facts["allocation"] >= {"handle", "is_asleep"}
+    assert "self.pointer_to_data" in facts["wake_up"] and "cpu_ptr, ptr, handle[1])" in facts["wake_up"]
     assert facts["same LoRA"]
     assert facts["load_model"].index("model_loader.load_model(") < facts["load_model"].index("self.load_lora_model(")
     assert facts["wake_up"].index("empty_cache()") < facts["wake_up"].index("_create_and_map(")
