@@ -85,14 +85,15 @@ def tiles_kernel(
         target = tl.load(columns + top + rows, mask=inside, other=-1) - left
         if WIDTH % COLUMNS != 0:
             logits = tl.where(lanes[None, :] < WIDTH - left, logits, _ABSENT)
-        # Triton waits for an asynchronous product where it is first read, so that must not be in a branch.
+        # No branch may read the accumulator. Triton would put a wait for the asynchronous product there: a race if it
+        # is the only wait, and otherwise ptxas stops overlapping the products.
         peak = tl.max(logits, 1)
+        gaps = logits - peak[:, None]
         owned = (target >= 0) & (target < tl.minimum(WIDTH - left, COLUMNS))
         if tl.max(owned.to(tl.int32), 0) != 0:  # Most tiles hold no target, and tensor cores idle meanwhile.
-            picked = tl.sum(tl.where(lanes[None, :] == target[:, None], logits, 0.0), 1)
+            picked = peak + tl.sum(tl.where(lanes[None, :] == target[:, None], gaps, 0.0), 1)
             tl.store(chosen + top + rows, picked, mask=owned)
 
-        gaps = logits - peak[:, None]
         exponentials = tl.exp2(gaps * (scale * _LOG2_E))
         moment = tl.sum(exponentials * gaps, 1)  # first, since registers can't hold both factors for long
         mass = tl.sum(exponentials, 1)

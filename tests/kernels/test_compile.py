@@ -62,10 +62,9 @@ def compile_sweep(monkeypatch, tmp_path):
     return run
 
 
-def stack_bytes(kernel, folder):
+def dump(kernel, option, folder):
     (folder / "kernel.cubin").write_bytes(kernel.asm["cubin"])
-    command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", folder / "kernel.cubin"]
-    return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
+    return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, option, folder / "kernel.cubin"], text=True)
 
 
 @pytest.mark.parametrize(("capability", "shape", "dtype"), CASES, ids=str)
@@ -74,7 +73,8 @@ def test_every_kernel_fits_the_card(capability, shape, dtype, compile_sweep, tmp
     assert set(kernels) == public_kernels()
     for name, kernel in kernels.items():
         assert f".target sm_{capability}" in kernel.asm["ptx"]
-        assert stack_bytes(kernel, tmp_path) == 0, f"{name} spills registers"
+        assert "STACK:0 " in dump(kernel, "-res-usage", tmp_path), f"{name} spills registers"
+        assert kernel.metadata.global_scratch_size == 0, f"{name} would need triton.set_allocator"
         assert kernel.metadata.shared <= SHARED_KIB[capability] * 1024, name
         assert not re.search(r"\.f64|\.tf32|\b(atom|red)\.", kernel.asm["ptx"]), name
 
@@ -88,12 +88,16 @@ def test_every_kernel_fits_the_card(capability, shape, dtype, compile_sweep, tmp
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-def test_hoppers_products_overlap_yet_finish_before_they_are_read(shape, compile_sweep):
-    code = compile_sweep(90, shape, torch.bfloat16, gradients=False)["tiles_kernel"].asm["ttgir"]
-    steps = re.findall(r"warp_group_dot |pendings = \d|scf\.if|tt\.reduce\"", code)
+def test_hoppers_products_overlap_yet_finish_before_they_are_read(shape, compile_sweep, tmp_path):
+    kernel = compile_sweep(90, shape, torch.bfloat16, gradients=False)["tiles_kernel"]
+    steps = re.findall(r"warp_group_dot |pendings = \d|scf\.if|tt\.reduce\"", kernel.asm["ttgir"])
     start = steps.index("warp_group_dot ")
     # The one branch is the tile's last step. A wait inside a further one would be a race that nothing else here shows.
     assert steps[start + 1 : start + 5] == ["pendings = 1", "scf.if", "pendings = 0", 'tt.reduce"']
+
+    # Whatever Triton asks for, ptxas may wait after every product, and says so only in a log that nobody sees.
+    steps = re.findall(r"HGMMA|DEPBAR\.LE gsb0, 0x\d", dump(kernel, "-sass", tmp_path))
+    assert steps[:5] == ["HGMMA"] * 4 + ["DEPBAR.LE gsb0, 0x1"]
 
 
 @pytest.mark.parametrize("capability", [80, 90])
