@@ -1,1 +1,18 @@
 """GRPO with Megatron-Core training and vLLM sampling on the same GPUs."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from hybrid_grpo.compat.config import GRPOConfig
+    from hybrid_grpo.compat.trainer import GRPOTrainer
+
+__all__ = ["GRPOConfig", "GRPOTrainer"]
+_MODULES = {"GRPOConfig": "config", "GRPOTrainer": "trainer"}
+
+
+def __getattr__(name: str) -> Any:
+    """They import torch, which `hybrid-grpo --help` must not wait for."""
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.compat.{_MODULES[name]}"), name)

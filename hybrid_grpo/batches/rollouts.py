@@ -1,12 +1,12 @@
 """Prompts go in, and scored groups come out on every rank."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import chain
 
 from hybrid_grpo.colocation import Colocation
 from hybrid_grpo.job import Job
 from hybrid_grpo.reporting.reporter import Reporter
-from hybrid_grpo.rewards.reward import RewardContext
 from hybrid_grpo.rewards.scorer import Scorer
 from hybrid_grpo.rewards.tally import RewardWatch, Tally
 from hybrid_grpo.rollout.groups import sample_groups
@@ -18,7 +18,8 @@ def start_scorer(world: World, job: Job) -> tuple[Scorer, list[str]]:
     """And its notices. It comes before the weights: its mistakes show sooner, and its models' memory is counted."""
     settings = job.settings
     with world.agreeing():
-        scorer = Scorer(settings.rewards, RewardContext(settings.flat(), job.columns, str(world.device)))
+        context = replace(job.rewards, flags=settings.flat(), columns=job.columns, device=str(world.device))
+        scorer = Scorer(settings.rewards, context)
         notices = scorer.check(job.every_prompt) if world.is_main else []
         if world.rank % (settings.sampler.vllm_tensor_parallel_size or 1) == 0:  # only a sampler's leader scores
             scorer.start()

@@ -15,6 +15,9 @@ class DataSettings(SettingsGroup):
     )
     data_seed: int = Field(42, ge=0, description="decides the rows that #N draws, and those that are held out")
     dataset_num_proc: int = Field(1, ge=1, description="processes that download and unpack a Hugging Face dataset")
+    prompt_column: str | None = Field(
+        None, min_length=1, description="the one column that makes the prompt; left out: found by its name"
+    )
     system: str | None = Field(None, description="system prompt for rows that have none: the text, or a .txt file")
     use_chat_template: bool = Field(True, description="false shows the model a prompt that is a string as it is")
     chat_template_kwargs: dict[str, Any] = Field(

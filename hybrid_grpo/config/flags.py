@@ -80,15 +80,7 @@ class Command[T: SettingsGroup]:
             for name, value, where in _from_file(path, flags):
                 if name not in typed:
                     values[name], labels[name] = value, f"{where}: {name}"
-        values = {name: _shaped(flags[name], value, labels[name]) for name, value in (values | typed).items()}
-        problems = [self._missing(flags[name]) for name in self.required if not values.get(name)]
-        try:
-            parsed = self.model.model_validate(_nested(self.model, values))
-        except ValidationError as error:
-            problems = [*self._explain(error, flags, labels), *problems]
-        if problems:
-            raise UserError("\n".join(problems))
-        return parsed
+        return validated(self.model, values | typed, labels, self.required)
 
     def _typed(self, words: Sequence[str], flags: Mapping[str, Flag]) -> dict[str, Any]:
         """Values stay strings here; pydantic converts and checks them."""
@@ -113,23 +105,43 @@ class Command[T: SettingsGroup]:
     def _label(self, name: str) -> str:
         return name.upper() if name in self.positionals else f"--{name}"
 
-    def _missing(self, flag: Flag) -> str:
-        return f"{self._label(flag.name)} is required: {flag.info.description}."
 
-    def _explain(self, error: ValidationError, flags: Mapping[str, Flag], labels: Mapping[str, str]) -> list[str]:
-        """One line a flag: a bad item also leaves its list too short, and a union fails once for each member."""
-        lines: dict[Any, str] = {}
-        for detail in error.errors():
-            name = _flag_at(self.model, detail["loc"])
-            message = detail["msg"].removeprefix("Value error, ")
-            if name is None:  # a rule between flags, whose message names them
-                lines[message] = message
-            elif detail["type"] == "missing":
-                lines[name] = self._missing(flags[name])
-            else:
-                fix = "use true or false" if detail["type"] == "bool_parsing" else message.replace("Input", "the value")
-                lines.setdefault(name, f"{labels[name]} can't be {detail['input']!r}: {fix.rstrip('.')}.")
-        return list(lines.values())
+def validated[T: SettingsGroup](
+    model: type[T], values: Mapping[str, Any], labels: Mapping[str, str], required: Sequence[str] = ()
+) -> T:
+    """`values` are flat. `labels` say what an error is to call each flag."""
+    flags = {flag.name: flag for flag in flags_of(model)}
+    values = {name: _shaped(flags[name], value, labels[name]) for name, value in values.items()}
+    problems = [_missing(flags[name], labels[name]) for name in required if not values.get(name)]
+    try:
+        parsed = model.model_validate(_nested(model, values))
+    except ValidationError as error:
+        problems = [*_explain(error, model, flags, labels), *problems]
+    if problems:
+        raise UserError("\n".join(problems))
+    return parsed
+
+
+def _missing(flag: Flag, label: str) -> str:
+    return f"{label} is required: {flag.info.description}."
+
+
+def _explain(
+    error: ValidationError, model: type[SettingsGroup], flags: Mapping[str, Flag], labels: Mapping[str, str]
+) -> list[str]:
+    """One line a flag: a bad item also leaves its list too short, and a union fails once for each member."""
+    lines: dict[Any, str] = {}
+    for detail in error.errors():
+        name = _flag_at(model, detail["loc"])
+        message = detail["msg"].removeprefix("Value error, ")
+        if name is None:  # a rule between flags, whose message names them
+            lines[message] = message
+        elif detail["type"] == "missing":
+            lines[name] = _missing(flags[name], labels[name])
+        else:
+            fix = "use true or false" if detail["type"] == "bool_parsing" else message.replace("Input", "the value")
+            lines.setdefault(name, f"{labels[name]} can't be {detail['input']!r}: {fix.rstrip('.')}.")
+    return list(lines.values())
 
 
 class _Parser(argparse.ArgumentParser):
@@ -209,7 +221,3 @@ def _flag_at(model: type[SettingsGroup], location: Sequence[Any]) -> str | None:
         return None
     group = _group(model.model_fields[location[0]])
     return _flag_at(group, location[1:]) if group else location[0]
-
-
-def parse_flags(program: str, words: Sequence[str]) -> Settings:
-    return Command(program.removeprefix("hybrid-grpo "), Settings, "[flags]", required=("dataset",)).parse(words)

@@ -1,6 +1,7 @@
 """Defaults and rules that span several groups of settings."""
 
 from hybrid_grpo.config.evaluation import EvaluationSettings
+from hybrid_grpo.config.model import ModelSettings
 from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.runtime.errors import UserError
 
@@ -28,6 +29,13 @@ def choose_evaluation(settings: Settings, has_rows: bool) -> tuple[Settings, lis
     steps = schedule.eval_steps or settings.output.save_steps
     settings = settings.changed(**chosen, split_dataset_ratio=ratio, eval_steps=steps)
     return settings, notices + settings.evaluation.check_sampler(bool(settings.sampler.use_vllm))
+
+
+def idle_lora_flags(model: ModelSettings) -> list[str]:
+    """Returns notices."""
+    given = model.model_dump(exclude_defaults=True) if model.tuner_type == "full" else {}
+    idle = [name for name in given if name.startswith(("lora_", "target_modules"))]
+    return [f"--{name} has no effect with --tuner_type full." for name in idle]
 
 
 def unbuilt_flags(settings: Settings) -> list[str]:

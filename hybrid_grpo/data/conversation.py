@@ -14,13 +14,14 @@ _RESPONSES = ("response", "completion", "output", "solution", "answer")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
-def conversation(row: Row, system: str | None) -> tuple[Message, ...]:
-    messages = _messages(row, _prompt_column(row))
+def conversation(row: Row, system: str | None, column: str | None = None) -> tuple[Message, ...]:
+    """With a `column`, no other is read."""
+    messages = _messages(row, _prompt_column(row, column))
     while messages and messages[-1]["role"] == "assistant":
         messages.pop()
     if not any(message["role"] == "user" and message["content"].strip() for message in messages):
         raise UserError(f"{row.where}: the prompt has no user turn with text in it. Add one, or remove the row.")
-    if own := _filled(row, "system", "system_prompt"):
+    if not column and (own := _filled(row, "system", "system_prompt")):
         system = _text(row, own[0])
     if system is not None and not any(message["role"] == "system" for message in messages):
         messages.insert(0, {"role": "system", "content": system})
@@ -42,8 +43,8 @@ def response(row: Row) -> Message:
     return last
 
 
-def has_plain_prompt(row: Row) -> bool:
-    return not isinstance(row.columns[_prompt_column(row)], list)
+def has_plain_prompt(row: Row, column: str | None = None) -> bool:
+    return not isinstance(row.columns[_prompt_column(row, column)], list)
 
 
 def _filled(row: Row, *names: str) -> list[str]:
@@ -55,8 +56,9 @@ def _is_blank(value: Any) -> bool:
     return value is None or value == "" or value != value  # pandas writes NaN for an empty cell
 
 
-def _prompt_column(row: Row) -> str:
-    for tier in _PROMPT_TIERS:
+def _prompt_column(row: Row, named: str | None = None) -> str:
+    tiers = ((named.strip().lower(),),) if named else _PROMPT_TIERS
+    for tier in tiers:
         if found := _filled(row, *tier):
             break
     if len(found) == 1:
@@ -66,7 +68,7 @@ def _prompt_column(row: Row) -> str:
         raise UserError(
             f"{row.where}: {' and '.join(found)} could each be the prompt. {columns} Rename the right one to prompt."
         )
-    known = ", ".join(name for tier in _PROMPT_TIERS for name in tier)
+    known = ", ".join(name for tier in tiers for name in tier)
     raise UserError(f"{row.where}: the prompt is missing or empty. {columns} Put it in one of: {known}.")
 
 

@@ -59,14 +59,15 @@ class PromptMaker:
                 yield Prompt(source.name, index, chat, row.columns, text, tuple(ids), row.where)
 
     def _text(self, row: Row) -> tuple[Sequence[Any], str]:
-        if self._settings.use_chat_template or not has_plain_prompt(row):
-            chat = conversation(row, self._system)
+        column = self._settings.prompt_column
+        if self._settings.use_chat_template or not has_plain_prompt(row, column):
+            chat = conversation(row, self._system, column)
             return chat, self.template.render(chat, row.where)
         if self._system is not None:
             raise UserError(
                 f"{row.where}: --use_chat_template false leaves no place for --system. Put its text in the prompts."
             )
-        turn = conversation(row, None)[-1]
+        turn = conversation(row, None, column)[-1]
         return (turn,), self.template.plain(turn["content"], row.where)
 
     def _cut(self, prompt: Prompt) -> Prompt:

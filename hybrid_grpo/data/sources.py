@@ -15,6 +15,7 @@ from hybrid_grpo.runtime.errors import UserError, did_you_mean
 from hybrid_grpo.runtime.seeds import derive_seed
 
 type Table = Iterable[Mapping[str, Any]]  # such as a datasets.Dataset, or a list of dicts
+type Tables = Table | Mapping[str, Table]  # one, or several by name
 
 READERS: dict[str, Callable[[Path], list[Row]]] = {".jsonl": read_json, ".ndjson": read_json, ".json": read_json}
 

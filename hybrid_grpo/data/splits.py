@@ -1,13 +1,13 @@
 """The prompts that a run trains on, and those that it is evaluated on."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
 from hybrid_grpo.config.data import DataSettings
 from hybrid_grpo.config.evaluation import EvaluationSettings
 from hybrid_grpo.data.prompts import PromptMaker
-from hybrid_grpo.data.sources import Source, Table, read_source, shuffled, source_in_memory
+from hybrid_grpo.data.sources import Source, Table, Tables, read_source, shuffled, source_in_memory
 from hybrid_grpo.data.spec import DatasetSpec
 from hybrid_grpo.runtime.errors import UserError
 from hybrid_grpo.runtime.records import Prompt
@@ -27,7 +27,7 @@ def load_splits(
     data: DataSettings,
     evaluation: EvaluationSettings,
     train_rows: Table | None = None,
-    validation_rows: Table | None = None,
+    validation_rows: Tables | None = None,
 ) -> Splits:
     """Rows in memory come after the datasets that the settings name."""
     train: list[Prompt] = []
@@ -63,10 +63,12 @@ def _training_sources(data: DataSettings, rows: Table | None) -> Iterator[Source
         yield source_in_memory("train_dataset", rows)
 
 
-def _validation_sources(data: DataSettings, evaluation: EvaluationSettings, rows: Table | None) -> Iterator[Source]:
+def _validation_sources(data: DataSettings, evaluation: EvaluationSettings, rows: Tables | None) -> Iterator[Source]:
     for text in evaluation.val_dataset:
         yield read_source(DatasetSpec.parse("--val_dataset", text), data, VALIDATION_SPLITS)
-    if rows is not None:
+    if isinstance(rows, Mapping):
+        yield from (source_in_memory(str(name), table) for name, table in rows.items())
+    elif rows is not None:
         yield source_in_memory("eval_dataset", rows)
 
 

@@ -1,6 +1,7 @@
 """The checks that training and `hybrid-grpo eval` share."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from hybrid_grpo.config.rewards import RewardSettings
@@ -33,11 +34,16 @@ def check_token_ids(prompts: Sequence[Prompt], source: ModelSource) -> None:
 
 
 def check_rewards(
-    settings: RewardSettings, flags: Mapping[str, Any], prompts: Sequence[Prompt], *, dry_run: bool
+    settings: RewardSettings,
+    flags: Mapping[str, Any],
+    prompts: Sequence[Prompt],
+    given: RewardContext | None = None,
+    *,
+    dry_run: bool,
 ) -> list[str]:
     """Returns notices only to a dry run: otherwise each rank loads the rewards again, and they are shown then."""
     if gpu_count() and settings.external_plugins and not dry_run:  # a plugin may load a model, and take a GPU here
         return []
-    with Scorer(settings, RewardContext(flags, columns_of(prompts))) as scorer:
+    with Scorer(settings, replace(given or RewardContext(), flags=flags, columns=columns_of(prompts))) as scorer:
         notices = scorer.check(prompts)
     return notices if dry_run else []

@@ -1,7 +1,7 @@
 """A job, as the ranks get it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from transformers import PreTrainedTokenizerBase
 
@@ -10,10 +10,11 @@ from hybrid_grpo.checkpoint.record import RunRecord
 from hybrid_grpo.checkpoint.resume import Start
 from hybrid_grpo.config.evaluation import EvaluationSettings
 from hybrid_grpo.config.settings import Settings
-from hybrid_grpo.data.sources import Table
+from hybrid_grpo.data.sources import Table, Tables
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.reporting.run_folder import RunFolder
 from hybrid_grpo.resharding.origins import Origins
+from hybrid_grpo.rewards.reward import RewardContext
 from hybrid_grpo.rollout.sampler import SamplingOptions
 from hybrid_grpo.runtime.records import Demonstration, Prompt
 
@@ -23,8 +24,9 @@ class InMemory:
     """What a Python caller has loaded already."""
 
     train: Table | None = None
-    validation: Table | None = None
+    validation: Tables | None = None
     tokenizer: PreTrainedTokenizerBase | None = None  # in place of the model's own
+    rewards: RewardContext = field(default_factory=RewardContext)  # the run fills in its flags, columns and device
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,7 @@ class Job(CheckedJob):
     """Picklable: a launcher prepares it once for all its ranks."""
 
     origins: Origins
+    rewards: RewardContext  # as it was given
 
     def claim_folder(self) -> None:
         claim_folder(self.folder, self.start, self.record.args, self.changes)

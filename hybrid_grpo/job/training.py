@@ -9,7 +9,7 @@ from hybrid_grpo.algorithm.choices import choose_algorithm
 from hybrid_grpo.checkpoint.continuity import changes_since, describe_start, kept_flags
 from hybrid_grpo.checkpoint.record import RunRecord
 from hybrid_grpo.checkpoint.resume import find_start
-from hybrid_grpo.config.rules import choose_evaluation, unbuilt_flags
+from hybrid_grpo.config.rules import choose_evaluation, idle_lora_flags, unbuilt_flags
 from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.job.checks import check_gpus, check_rewards
 from hybrid_grpo.job.inputs import Inputs
@@ -24,6 +24,7 @@ from hybrid_grpo.reporting.summary import describe_ranks, describe_run, summary
 from hybrid_grpo.reporting.trackers import check_installed
 from hybrid_grpo.resharding.adapter_files import AdapterFolder
 from hybrid_grpo.resharding.origins import Origins, StoredModel, reference_source
+from hybrid_grpo.rewards.swift import unregistered_scheduler
 from hybrid_grpo.runtime.errors import UserError
 
 
@@ -31,7 +32,8 @@ def prepare(asked: Settings, world_size: int, local_ranks: int, given: InMemory 
     if unbuilt := unbuilt_flags(asked):
         raise UserError(f"This version can't train with {' or '.join(unbuilt)}. Leave that out.")
     check_gpus(local_ranks)
-    job = check(asked, world_size, local_ranks, given or InMemory(), dry_run=False)
+    given = given or InMemory()
+    job = check(asked, world_size, local_ranks, given, dry_run=False)
     architecture, checkpoint = job.source.architecture, job.start.checkpoint
     origins = Origins(
         StoredModel.open(job.source),
@@ -39,7 +41,7 @@ def prepare(asked: Settings, world_size: int, local_ranks: int, given: InMemory 
         checkpoint.open(architecture, Lora.of(job.settings.model, architecture)) if checkpoint else None,
     )
     job.folder.create()
-    return Job(**vars(job), origins=origins)
+    return Job(**vars(job), origins=origins, rewards=given.rewards)
 
 
 def check(asked: Settings, world_size: int, local_ranks: int, given: InMemory, *, dry_run: bool) -> CheckedJob:
@@ -58,7 +60,8 @@ def check(asked: Settings, world_size: int, local_ranks: int, given: InMemory, *
 
     inputs = Inputs.load(settings, source, given, datetime.fromisoformat(started))
     notices += inputs.notices
-    notices += check_rewards(settings.rewards, settings.flat(), inputs.every_prompt, dry_run=dry_run)
+    notices += check_rewards(settings.rewards, settings.flat(), inputs.every_prompt, given.rewards, dry_run=dry_run)
+    notices += unregistered_scheduler(settings.episodes.multi_turn_scheduler)
     train, held = inputs.splits.train, inputs.splits.validation
     steps = total_steps(settings.batch, cluster.ranks, len(train))
     plan = plan_run(settings, source.architecture, cluster, inputs.longest_prompt)
@@ -123,6 +126,7 @@ def _with_defaults(
     choices = with_defaults(settings, source.architecture.dims, cluster)
     settings, evaluation_notices = choose_evaluation(choices.settings, has_rows=given.validation is not None)
     notices = [f"This version can't train with {flag}: a real run refuses it." for flag in unbuilt_flags(asked)]
+    notices += idle_lora_flags(settings.model)
     if settings.model.ref_model and not settings.loss.beta:
         notices.append("--ref_model has no effect with --beta 0.")
     return settings, [*notices, *algorithm_notices, *choices.notices, *evaluation_notices, *asked.compatibility.notices]

@@ -1,4 +1,4 @@
-"""The names that ms-swift's reward plugins import, in modules that exist only once a plugin is loaded."""
+"""The names that ms-swift's plugins import, in modules that exist only once a plugin is loaded."""
 
 import logging
 import sys
@@ -6,7 +6,10 @@ from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
 from typing import Any
 
+from hybrid_grpo.runtime.errors import did_you_mean
+
 orms: dict[str, Any] = {}
+multi_turns: dict[str, Any] = {}
 
 
 class ORM:
@@ -14,17 +17,39 @@ class ORM:
         self.args = args
 
 
+class MultiTurnScheduler:
+    """Lets a scheduler's plugin be imported. Nothing builds one: a real run refuses --multi_turn_scheduler."""
+
+
+def unregistered_scheduler(name: str | None) -> list[str]:
+    """Returns notices. Call it once the plugins are loaded."""
+    if name is None or name in multi_turns:
+        return []
+    return [f"No plugin has put the scheduler {name} in multi_turns.{did_you_mean(name, multi_turns)}"]
+
+
 def _get_logger(*args: Any, **kwargs: Any) -> logging.Logger:
     return logging.getLogger("swift")
 
 
 _REWARDS = {"ORM": ORM, "AsyncORM": ORM, "orms": orms}
+_SCHEDULERS = {"MultiTurnScheduler": MultiTurnScheduler, "multi_turns": multi_turns}
+# Schedulers import these for their annotations.
+_PROTOCOL = {
+    name: type(name, (), {})
+    for name in ("RolloutInferRequest", "RolloutOutput", "RequestConfig", "ChatCompletionResponseChoice")
+}
 _MODULES: dict[str, dict[str, Any]] = {
     "swift": {},
-    "swift.plugin": _REWARDS,
+    "swift.infer_engine": _PROTOCOL,
+    "swift.infer_engine.protocol": _PROTOCOL,
+    "swift.plugin": _REWARDS | _SCHEDULERS,
+    "swift.plugin.multi_turn": _SCHEDULERS,
     "swift.plugin.orm": _REWARDS,
     "swift.rewards": _REWARDS,
     "swift.rewards.orm": _REWARDS,
+    "swift.rollout": _SCHEDULERS,
+    "swift.rollout.multi_turn": _SCHEDULERS,
     "swift.utils": {"get_logger": _get_logger},
 }
 

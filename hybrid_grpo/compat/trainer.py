@@ -1,0 +1,215 @@
+"""`GRPOTrainer`."""
+
+import json
+import sys
+from collections.abc import Mapping, Sized
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+from tempfile import TemporaryDirectory
+from typing import Any, ClassVar
+
+import torch
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase
+from transformers.trainer_callback import TrainerState
+from transformers.trainer_utils import TrainOutput
+
+from hybrid_grpo.algorithm.batching import total_steps
+from hybrid_grpo.checkpoint.metadata import copy_metadata
+from hybrid_grpo.checkpoint.shelf import checkpoints_in
+from hybrid_grpo.compat import loaded_model
+from hybrid_grpo.compat.config import GRPOConfig
+from hybrid_grpo.compat.lora import lora_flags
+from hybrid_grpo.compat.process import launcher_notices, run_here
+from hybrid_grpo.compat.rewards import ScriptRewards
+from hybrid_grpo.compat.translation import Translation
+from hybrid_grpo.config.settings import Settings
+from hybrid_grpo.job import InMemory, Job, prepare
+from hybrid_grpo.models.source import ModelSource
+from hybrid_grpo.reporting.run_folder import LOG
+from hybrid_grpo.reporting.summary import summary
+from hybrid_grpo.runtime.errors import UserError
+from hybrid_grpo.runtime.node import rank_variables, started_by_launcher
+from hybrid_grpo.runtime.world import World
+
+# What TRL's loop calls, and this one doesn't.
+TRL_HOOKS = (
+    *("compute_loss", "_compute_loss", "training_step", "prediction_step", "_prepare_inputs", "log"),
+    *("_generate", "_generate_and_score_completions", "_calculate_rewards", "_save_checkpoint"),
+    *("create_optimizer", "create_scheduler", "get_train_dataloader", "_get_train_sampler"),
+)
+AS_TRL_READS_ROWS = {"prompt_column": "prompt", "use_chat_template": False}
+CPU = torch.device("cpu")
+
+
+class GRPOTrainer:
+    """Runs a TRL script on the loop of `hybrid-grpo train`. docs/migrating.md has the differences."""
+
+    _process_has_trained: ClassVar[bool] = False
+
+    def __init__(
+        self,
+        model: Any,
+        reward_funcs: Any = None,
+        args: GRPOConfig | None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        reward_processing_classes: Any = None,
+        *,
+        peft_config: Any = None,
+        **unsupported: Any,
+    ) -> None:
+        self._refuse(unsupported)
+        is_named = isinstance(model, str | Path)
+        self._name = str(model) if is_named else getattr(model, "name_or_path", "")
+        self._model = None if is_named else model
+        self._peft_config, self._rewards = peft_config, (reward_funcs, reward_processing_classes)
+        self._job: Job | None = None
+        self._unread: Path | None = None  # a checkpoint that is newer than the model's object
+        self._device = CPU
+        self.args = args or GRPOConfig(f"{Path(self._name).name or 'model'}-GRPO")
+        self.train_dataset, self.eval_dataset, self.processing_class = train_dataset, eval_dataset, processing_class
+        self.state = TrainerState()
+        settings, _, _ = self._request(None, ranks=1)
+        if not is_named:
+            loaded_model.check_trainable(model, lora=settings.model.tuner_type == "lora")
+
+    @property
+    def model(self) -> Any:
+        """After train(), the trained model. One that was given by name is loaded now, on the CPU."""
+        if self._model is None:
+            self._model = AutoModelForCausalLM.from_pretrained(ModelSource.open(self._name).portable_name)
+        if self._unread:
+            self._model, self._unread = loaded_model.with_trained_weights(self._model, self._unread), None
+        return self._model
+
+    def train(self, resume_from_checkpoint: str | Path | bool | None = None) -> TrainOutput:
+        """`True` resumes from the newest checkpoint in output_dir, if there is one."""
+        if GRPOTrainer._process_has_trained:
+            raise UserError(
+                "This process has trained already, and Megatron-Core and vLLM can start only once in a process. "
+                "Start a new one: train(resume_from_checkpoint=True) there carries the run on."
+            )
+        if self._model is not None:
+            loaded_model.move(self._model, CPU)
+        try:
+            run_here(lambda world: self._train(world, resume_from_checkpoint))
+        finally:
+            self._read_results()
+        if self._model is not None:
+            loaded_model.move(self.model, self._device)
+        losses = [line["loss"] for line in self.state.log_history if "loss" in line]
+        loss = fmean(losses) if losses else 0.0
+        return TrainOutput(self.state.global_step, loss, {"train_loss": loss})
+
+    def save_model(self, output_dir: str | Path | None = None) -> None:
+        """Writes the model, or its adapter, and the tokenizer. Only the first rank does."""
+        if self.is_world_process_zero():
+            folder = Path(output_dir or self.args.output_dir).expanduser()
+            self.model.save_pretrained(folder)
+            self._tokenizer().save_pretrained(folder)
+
+    def is_world_process_zero(self) -> bool:
+        return not started_by_launcher() or int(rank_variables()["RANK"]) == 0
+
+    def _refuse(self, unsupported: Mapping[str, Any]) -> None:
+        for name, value in unsupported.items():
+            if value not in (None, [], (None, None)):
+                fix = "Call it processing_class" if name == "tokenizer" else "Leave it out"
+                raise UserError(f"GRPOTrainer has no argument {name}, or doesn't support it. {fix}.")
+        if hooks := [name for name in TRL_HOOKS if hasattr(self, name)]:
+            raise UserError(
+                f"{type(self).__name__}.{hooks[0]} would never be called: the loop is not TRL's. Remove it."
+            )
+
+    def _request(self, resume: Any, ranks: int) -> tuple[Settings, InMemory, list[str]]:
+        """From the arguments as they are now: a script may change them until it calls train()."""
+        if not isinstance(self.args, GRPOConfig):
+            raise UserError(f"args is a {type(self.args).__module__} object. Import GRPOConfig from hybrid_grpo.")
+        asked = Translation(self.args.to_dict() | ({} if resume is None else {"resume_from_checkpoint": resume}))
+        if self._peft_config is not None:
+            for flag, value in lora_flags(self._peft_config, bool(asked.choice("disable_dropout"))).items():
+                asked.set(flag, value, f"peft_config's {flag}")
+        rewards = ScriptRewards.of(*self._rewards, asked.flags)
+        defaults = {} if self.train_dataset is None else AS_TRL_READS_ROWS
+        if not asked.choice("dtype") and (dtype := self._dtype(asked)):
+            defaults = defaults | {"torch_dtype": dtype}
+        settings = asked.settings(defaults, model=self._name or loaded_model.COPY, **rewards.flags)
+        self._check_data(asked, settings)
+        if asked.once_an_epoch:
+            epoch = settings.changed(num_train_epochs=1, max_steps=None).batch
+            steps = total_steps(epoch, ranks, len(self.train_dataset))
+            settings = settings.changed(**dict.fromkeys(asked.once_an_epoch, steps))
+        if self.eval_dataset is not None and not asked.evaluates:
+            asked.notices.append("eval_dataset has no effect without eval_strategy or eval_on_start.")
+        held = self.eval_dataset if asked.evaluates else None
+        return settings, InMemory(self.train_dataset, held, self.processing_class, rewards.context), asked.notices
+
+    def _dtype(self, asked: Translation) -> str | None:
+        """As in TRL, bf16=False only turns mixed precision off, and weights in bfloat16 stay so."""
+        if getattr(self._model, "dtype", None) == torch.bfloat16:
+            return "bfloat16"
+        return "float32" if asked.choice("bf16") is False else None
+
+    def _check_data(self, asked: Translation, settings: Settings) -> None:
+        if self.train_dataset is None and (asked.once_an_epoch or not settings.data.dataset):
+            raise UserError("train_dataset is required. Give a datasets.Dataset, or a list of dicts, with a prompt.")
+        held = self.eval_dataset.values() if isinstance(self.eval_dataset, Mapping) else [self.eval_dataset]
+        if any(rows is not None and not isinstance(rows, Sized) for rows in (self.train_dataset, *held)):
+            raise UserError("A streamed dataset is not supported: all rows are read first. Give list(dataset.take(N)).")
+        evaluation = settings.evaluation
+        has_rows = self.eval_dataset is not None or evaluation.val_dataset or evaluation.split_dataset_ratio
+        if asked.evaluates and not has_rows:
+            raise UserError("There are no rows to evaluate on. Give eval_dataset, or split_dataset_ratio.")
+        if not isinstance(self.processing_class, PreTrainedTokenizerBase | None):
+            raise UserError(f"processing_class is a {type(self.processing_class).__name__}. Give a tokenizer.")
+
+    def _tokenizer(self) -> Any:
+        if self.processing_class is None:
+            if not self._name:
+                raise UserError("The model has no name to find its tokenizer by. Give processing_class=.")
+            self.processing_class = ModelSource.open(self._name).load_tokenizer()
+        return self.processing_class
+
+    def _train(self, world: World, resume: Any) -> None:
+        with world.agreeing():
+            settings, given, notices = self._request(resume, world.size)
+            name, saved = self._name, list[str]()
+            if world.is_main and self._model is not None:  # as under DDP, the first rank's weights count
+                loaded_model.check_trainable(self._model, lora=settings.model.tuner_type == "lora")
+                name, saved = loaded_model.on_disk(self._model, self._tokenizer(), settings)
+        settings = settings.changed(model=world.gather(name)[0])
+        with TemporaryDirectory(prefix="hybrid-grpo-") as scratch:
+            with world.agreeing():
+                job = prepare(settings, world.size, world.local_size, given)
+            if world.is_main:
+                more = summary([], [*notices, *saved, *launcher_notices()])
+                print(f"{job.summary}\n{more}".rstrip(), file=sys.stderr)
+                if given.tokenizer is not None:
+                    job = _saving_tokenizer(job, Path(scratch))
+            self._job, self._device, self.processing_class = job, world.device, job.tokenizer
+            GRPOTrainer._process_has_trained = True
+
+            from hybrid_grpo.trainer import train  # imports Megatron
+
+            train(world, job)
+
+    def _read_results(self) -> None:
+        """Also after an error, so that `model` is the last that was saved."""
+        if self._job is None:
+            return
+        folder, start = self._job.folder.path, self._job.start
+        saved = {step: path for step, path in checkpoints_in(folder).items() if path not in start.damaged}
+        saved |= {start.step: start.checkpoint.path} if start.checkpoint else {}
+        step = max(saved, default=0)
+        lines = (folder / LOG).read_text(encoding="ascii").split("\n")[:-1] if (folder / LOG).exists() else []
+        self._unread = saved.get(step)
+        self.state = TrainerState(global_step=step, max_steps=self._job.steps, log_history=[*map(json.loads, lines)])
+
+
+def _saving_tokenizer(job: Job, folder: Path) -> Job:
+    """Checkpoints copy the files of the job's source, and the script may have changed its tokenizer."""
+    copy_metadata(job.source.folder, folder)
+    job.tokenizer.save_pretrained(folder)
+    return replace(job, source=replace(job.source, folder=folder))
