@@ -20,7 +20,8 @@ class _Causal(CausalBias):
 
     def __new__(cls, *sizes: Any) -> "_Causal":
         # Tensor's constructor would take CausalBias's arguments for a shape, and allocate queries x keys on the host.
-        return super().__new__(cls)
+        # It also fails under a dispatch mode, such as a FLOP counter.
+        return Tensor._make_subclass(cls, torch.empty(0))
 
 
 def packed_attention(query: Tensor, key: Tensor, value: Tensor, segments: Sequence[Segment]) -> Tensor:

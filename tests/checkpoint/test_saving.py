@@ -80,17 +80,18 @@ def test_a_run_killed_at_twenty_moments_ends_as_if_it_never_was(model, tmp_path)
     (killer := tmp_path / "killer.py").write_text(KILLER)
     flags = SMALL | {"external_plugins": killer, "max_steps": 30, "save_total_limit": 2, "num_iterations": 2}
     words, run = train_words(model, tmp_path, resume_from_checkpoint="auto", **flags), tmp_path / "run"
-    moments, during_saves = random.Random(0), 0
+    moments, drafts = random.Random(0), set()
     for kill in range(20):
         newest = max(checkpoints_in(run), default=None)
-        at, after = (moments.randrange(20, 130), 600) if kill % 4 else (130, moments.uniform(0, 0.6))
+        at, after = (moments.randrange(20, 300), 600) if kill % 4 else (300, moments.uniform(0, 0.6))
         outcome = hybrid_grpo(words, WATCHED=str(run), KILL_AT=str(at), KILL_AFTER=str(after))
         assert "killed by SIGKILL" in outcome.output, outcome.output
         assert (f"after step {newest}," if newest else "starts afresh") in outcome.output
-        during_saves += any(run.glob(".checkpoint-*"))
+        drafts |= {draft.stat().st_mtime_ns for draft in run.glob(".checkpoint-*")}
         for checkpoint in checkpoints_in(run).values():
             Manifest.read(checkpoint).check(checkpoint)
-    assert during_saves >= 5
+    print(f"{len(drafts)} kills fell within a save or a prune")
+    assert len(drafts) >= 5
     assert max(checkpoints_in(run)) >= 3
     assert hybrid_grpo(words).status == 0
 
