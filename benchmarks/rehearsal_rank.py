@@ -77,6 +77,7 @@ def rehearse(case: Case, fake: bool) -> dict[str, Any]:
         "planned_gib": case.planned_gib(),
         "step_seconds": None if fake else seconds,
     }
+    # A loss of NaN fails nothing, but such arithmetic draws less power, and so may flatter the time.
     return result if fake else result | _gpu_figures() | {"loss_is_finite": math.isfinite(update.metrics["loss"])}
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from math import floor
+from pathlib import Path
 
 import psutil
 import torch
@@ -43,7 +44,7 @@ class Cluster:
             if hardware.gpu_memory_gb or hardware.host_memory_gb:
                 raise UserError("--gpu_memory_gb and --host_memory_gb need a GPU, or --dry_run true --gpus N.")
             return cls(ranks, ranks_per_node)
-        return cls(ranks, ranks_per_node, _gpu_bytes(hardware), _host_bytes(hardware) or psutil.virtual_memory().total)
+        return cls(ranks, ranks_per_node, _gpu_bytes(hardware), _host_bytes(hardware) or node_memory())
 
     @classmethod
     def _described(cls, hardware: HardwareSettings, gpus: int) -> "Cluster":
@@ -51,6 +52,18 @@ class Cluster:
         if gpus % per_node:
             raise UserError(f"--gpus {gpus} doesn't fill nodes of {per_node}. Give a --gpus_per_node that divides it.")
         return cls(gpus, per_node, _gpu_bytes(hardware), _host_bytes(hardware))
+
+
+def node_memory(root: Path = Path("/")) -> int:
+    """The node's RAM, or less if SLURM or a container limits this process's cgroup or one above it."""
+    limits, listing = [psutil.virtual_memory().total], root / "proc/self/cgroup"
+    for line in listing.read_text().splitlines() if listing.exists() else ():
+        _, controller, group = line.split(":", 2)
+        if name := {"": "memory.max", "memory": "memory.limit_in_bytes"}.get(controller):  # versions 2 and 1
+            own = Path(group.lstrip("/"))
+            files = [root / "sys/fs/cgroup" / controller / folder / name for folder in (own, *own.parents)]
+            limits += [int(text) for file in files if file.exists() and (text := file.read_text().strip()).isdecimal()]
+    return min(limits)
 
 
 def _gpu_bytes(hardware: HardwareSettings) -> int:

@@ -88,10 +88,12 @@ class Stage:
             gradients=0 if way.offload_model else FLOAT32 * self._trained,
             optimizer=0 if way.offload_optimizer else _optimizer_bytes_each(work) * self._owned,
             reward_models=work.rewards.parameters * work.itemsize,
-            overheads=overhead_bytes(work.cluster, work.settings.sampler),
+            overheads=overhead_bytes(work.cluster, work.settings.sampler, work.dims.layers),
         )
         asleep = replace(resident, sampler_weights=0) if way.sleep_level and not way.shared else resident
         phases = {"start-up": self._start_up(resident), "sampling": self._sampling(resident)}
+        if work.rewards.parameters:
+            phases["scoring"] = replace(asleep, activations=work.rewards.scoring(work.sequence_tokens) * work.itemsize)
         if work.has_reference:
             phases["reference"] = replace(asleep, reference=self._reference, **vars(self._passes.forward_only()))
         phases["training"] = replace(asleep, gradients=FLOAT32 * self._trained, **vars(self._passes.training()))
@@ -122,10 +124,9 @@ class Stage:
         return max(wrapping, loading, key=lambda parts: parts.total)
 
     def _sampling(self, resident: Parts) -> Parts:
-        """With the sync before it and the scoring after it."""
+        """With the sync before it."""
         work, way = self._work, self._way
-        scoring = work.rewards.scoring(work.sequence_tokens) * work.itemsize
-        scratch = max(work.settings.sampler.bucket_bytes, work.sampler.workspace(way.sampler_tp), scoring)
+        scratch = max(work.settings.sampler.bucket_bytes, work.sampler.workspace(way.sampler_tp))
         return replace(resident, weights=self._weights - self._offloaded, activations=scratch)
 
 

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from hybrid_grpo.config.engines import HardwareSettings, SamplerSettings
-from hybrid_grpo.planning.cluster import Cluster
+from hybrid_grpo.planning.cluster import Cluster, node_memory
 from hybrid_grpo.planning.defaults import prompt_limit, with_defaults
 from hybrid_grpo.runtime.errors import UserError
 from tests.planning.published import QWEN_7B, cpus, gpus, settings
@@ -91,6 +91,18 @@ def test_a_dry_run_plans_for_the_gpus_that_it_is_told_of():
 def test_hardware_that_contradicts_the_launch_is_refused(flags, dry_run, message):
     with pytest.raises(UserError, match=message):
         Cluster.of(HardwareSettings(**flags), 2, 2, dry_run=dry_run)
+
+
+@pytest.mark.parametrize(("controller", "name"), [("", "memory.max"), ("memory", "memory.limit_in_bytes")])
+def test_a_limit_on_a_cgroup_above_this_one_is_the_hosts_memory(tmp_path, controller, name):
+    step = tmp_path / "sys/fs/cgroup" / controller / "job/step"
+    for folder in (step, tmp_path / "proc/self"):
+        folder.mkdir(parents=True)
+    (tmp_path / "proc/self/cgroup").write_text(f"3:cpu:/\n0:{controller}:/job/step\n")
+    (step / name).write_text("max\n")
+    assert node_memory(tmp_path) > 2**29
+    (step.parent / name).write_text(f"{2**29}\n")
+    assert node_memory(tmp_path) == 2**29
 
 
 @pytest.mark.gpu

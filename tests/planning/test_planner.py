@@ -164,6 +164,7 @@ def test_a_share_that_would_force_a_slow_layout_is_lowered_with_a_notice(model, 
 def test_a_reward_model_is_sized_from_its_config(tmp_path):
     judge = write_config(tmp_path, QWEN_7B, head="SequenceClassification")
     phases = planned(QWEN_7B, gpus(1), tuner_type="lora", reward_model=[str(judge)]).estimate.phases
+    assert phases["scoring"].activations > GIB
     body = QWEN_7B_PARAMETERS - 152064 * 3584
     assert [parts.reward_models for parts in phases.values()] == [pytest.approx(2 * body, rel=1e-5)] * len(phases)
 
