@@ -33,23 +33,18 @@ job() { squeue --noheader --jobs "$SLURM_JOB_ID" --format "$1"; }
 max_crashes=${MAX_CRASHES:-3}
 [[ $max_crashes =~ ^[0-9]+$ ]] || refuse "MAX_CRASHES=$max_crashes can't be used. Set it to a whole number."
 
-flags=("$@") output_dir='' config=/dev/null
+flags=("$@") without_resume=() output_dir='' config=/dev/null
 while (($#)); do
     case $1 in
-    --output[-_]dir=* | --config=*) set -- "$1" "${1%%=*}" "${1#*=}" "${@:2}" ;;
+    --output[-_]dir=* | --config=* | --resume[-_]from[-_]checkpoint=*) set -- "${1%%=*}" "${1#*=}" "${@:2}" && continue ;;
+    --resume[-_]from[-_]checkpoint) set -- "${@:3}" && continue ;;
     --output[-_]dir) output_dir=${2:-} ;;
     --config) config=${2:-} ;;
     esac
+    without_resume+=("$1")
     shift
 done
 
-# Flags beat the --config file, so a default is added only where neither has the setting.
-default() {
-    local name=${1//_/[-_]}
-    [[ " ${flags[*]}" =~ \ --$name ]] || grep -qsE "^[^#]*\b${name}[\"']? *:" "${config/#\~/$HOME}" || flags+=("--$1" "$2")
-}
-default resume_from_checkpoint auto
-default save_minutes 60 # a lost node, or preemption with no grace time, gives no chance to save
 [[ -n $output_dir && $output_dir != --* ]] || refuse "Give --output_dir after the script's name, on a file system that all nodes share."
 output_dir=$(realpath --canonicalize-missing --no-symlinks "${output_dir/#\~/$HOME}")
 attempt=${SLURM_RESTART_COUNT:-0}
@@ -58,6 +53,19 @@ saved_before=$(checkpoints)
 state=$output_dir/.slurm/$SLURM_JOB_ID
 export HYBRID_GRPO_STOP_FILE=$state/stop-$attempt HYBRID_GRPO_STATUS_FILE=$state/status-$attempt
 { mkdir -p "$state" && : >"$HYBRID_GRPO_STATUS_FILE"; } || refuse "--output_dir $output_dir can't be written."
+
+# A checkpoint that the user named is where the job begins. Once it has saved, it goes on from its own.
+[ -e "$state/first-found" ] || echo "$saved_before" >"$state/first-found"
+[ "$(<"$state/first-found")" = "$saved_before" ] || flags=("${without_resume[@]}" --resume_from_checkpoint auto)
+
+# Flags beat the --config file, so a default is added only where neither gives a value. args.json has nulls.
+default() {
+    local name=${1//_/[-_]}
+    [[ " ${flags[*]}" =~ \ --$name ]] ||
+        grep -qsP "^[^#]*\b${name}[\"']? *: *+(?!(null|~)?\s*([,}#]|$))" "${config/#\~/$HOME}" || flags+=("--$1" "$2")
+}
+default resume_from_checkpoint auto
+default save_minutes 60 # a lost node, or preemption with no grace time, gives no chance to save
 
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 MASTER_ADDR=${MASTER_ADDR:-$(scontrol show node "$first_node" | grep -oP 'NodeAddr=\K\S+')}

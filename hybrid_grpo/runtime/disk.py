@@ -1,5 +1,6 @@
 """Files and folders that appear whole or not at all, even across a power cut."""
 
+import errno
 import os
 from pathlib import Path
 
@@ -25,5 +26,8 @@ def flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # CIFS and some FUSE mounts can't flush a folder
+            raise
     finally:
         os.close(descriptor)

@@ -1,6 +1,7 @@
 """The shipped sbatch script, and srun alone, on a real SLURM that has no network."""
 
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -141,15 +142,32 @@ def test_a_job_that_outlasts_its_warning_is_requeued_at_the_time_limit(cluster, 
         ([], "--resume_from_checkpoint auto --save_minutes 60"),
         (["--resume-from-checkpoint=other/checkpoint-3", "--save_minutes", "5"], ""),
         (["--config=branch.yaml"], "--save_minutes 60"),
+        (["--config", "args.json"], "--resume_from_checkpoint auto"),
     ],
-    ids=["nothing", "flags", "config"],
+    ids=["nothing", "flags", "config", "config-with-null"],
 )
 def test_the_script_adds_only_the_settings_that_the_user_left_out(cluster, tmp_path, given, added):
     (cluster.folder / "branch.yaml").write_text("# save_minutes: 5\nresume_from_checkpoint: other/checkpoint-3\n")
+    (cluster.folder / "args.json").write_text('{\n  "resume_from_checkpoint": null,\n  "save_minutes": 5.0\n}\n')
     words = ["train", f"--output_dir={tmp_path}/run", *given]
     job = Job(cluster, tmp_path, words, PYTHON="echo")
     assert job.end() == ("COMPLETED", 0, 0), job.output()
     assert job.output().split() == ["-m", "hybrid_grpo", *words, *added.split()]
+
+
+def test_a_requeued_job_leaves_the_named_checkpoint_once_it_has_saved(cluster, tmp_path):
+    """Its first attempt crashes, its second saves and stops, and its third ends."""
+    (named := tmp_path / "run/checkpoint-1").mkdir(parents=True)
+    (python := tmp_path / "python").write_text(
+        f'#!/bin/sh\necho "$*" >>{tmp_path}/commands\n'
+        f"case $SLURM_RESTART_COUNT in 1) mkdir {tmp_path}/run/checkpoint-2; exit 75;; 2) exit 0;; esac; exit 1\n"
+    )
+    python.chmod(0o755)
+    words = ["train", "--resume_from_checkpoint", str(named), f"--output_dir={named.parent}"]
+    job = Job(cluster, tmp_path, words, PYTHON=str(python))
+    assert job.end() == ("COMPLETED", 2, 0), job.output()
+    commands = (tmp_path / "commands").read_text()
+    assert re.findall(r"--resume_from_checkpoint (\S+)", commands) == [str(named), str(named), "auto"]
 
 
 RANKS = """
