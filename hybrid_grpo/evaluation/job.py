@@ -137,4 +137,5 @@ def _planned(settings: EvalSettings, source: ModelSource, cluster: Cluster, vali
         groups=min(len(validation.prompts), ceil(validation.at_once / generations) * cluster.ranks),
         group_size=generations,
     )
-    return settings.model_copy(update={"sampler": plan_sampler(load, source.architecture)})
+    sampler = plan_sampler(load, source.architecture, settings.rewards.reward_model)
+    return settings.model_copy(update={"sampler": sampler})
