@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Mapping, Sized
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -10,24 +10,21 @@ from tempfile import TemporaryDirectory
 from typing import Any, ClassVar
 
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase
+from transformers import AutoModelForCausalLM
 from transformers.trainer_callback import TrainerState
 from transformers.trainer_utils import TrainOutput
 
-from hybrid_grpo.algorithm.batching import total_steps
 from hybrid_grpo.checkpoint.metadata import copy_metadata
 from hybrid_grpo.checkpoint.shelf import checkpoints_in
 from hybrid_grpo.compat import loaded_model
 from hybrid_grpo.compat.config import GRPOConfig
-from hybrid_grpo.compat.lora import lora_flags
 from hybrid_grpo.compat.process import launcher_notices, run_here
-from hybrid_grpo.compat.rewards import ScriptRewards
-from hybrid_grpo.compat.translation import Translation
-from hybrid_grpo.config.settings import Settings
-from hybrid_grpo.job import InMemory, Job, prepare
+from hybrid_grpo.compat.script import Script
+from hybrid_grpo.job import Job, prepare
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.reporting.run_folder import LOG
 from hybrid_grpo.reporting.summary import summary
+from hybrid_grpo.resharding.adapter_files import AdapterFolder
 from hybrid_grpo.runtime.errors import UserError
 from hybrid_grpo.runtime.node import rank_variables, started_by_launcher
 from hybrid_grpo.runtime.world import World
@@ -38,7 +35,6 @@ TRL_HOOKS = (
     *("_generate", "_generate_and_score_completions", "_calculate_rewards", "_save_checkpoint"),
     *("create_optimizer", "create_scheduler", "get_train_dataloader", "_get_train_sampler"),
 )
-AS_TRL_READS_ROWS = {"prompt_column": "prompt", "use_chat_template": False}
 CPU = torch.device("cpu")
 
 
@@ -71,7 +67,7 @@ class GRPOTrainer:
         self.args = args or GRPOConfig(f"{Path(self._name).name or 'model'}-GRPO")
         self.train_dataset, self.eval_dataset, self.processing_class = train_dataset, eval_dataset, processing_class
         self.state = TrainerState()
-        settings, _, _ = self._request(None, ranks=1)
+        settings, _, _ = self._script().translated(None, ranks=1)
         if not is_named:
             loaded_model.check_trainable(model, lora=settings.model.tuner_type == "lora")
 
@@ -79,7 +75,7 @@ class GRPOTrainer:
     def model(self) -> Any:
         """After train(), the trained model. One that was given by name is loaded now, on the CPU."""
         if self._model is None:
-            self._model = AutoModelForCausalLM.from_pretrained(ModelSource.open(self._name).portable_name)
+            self._model = self._load()
         if self._unread:
             self._model, self._unread = loaded_model.with_trained_weights(self._model, self._unread), None
         return self._model
@@ -123,47 +119,19 @@ class GRPOTrainer:
                 f"{type(self).__name__}.{hooks[0]} would never be called: the loop is not TRL's. Remove it."
             )
 
-    def _request(self, resume: Any, ranks: int) -> tuple[Settings, InMemory, list[str]]:
-        """From the arguments as they are now: a script may change them until it calls train()."""
-        if not isinstance(self.args, GRPOConfig):
-            raise UserError(f"args is a {type(self.args).__module__} object. Import GRPOConfig from hybrid_grpo.")
-        asked = Translation(self.args.to_dict() | ({} if resume is None else {"resume_from_checkpoint": resume}))
-        if self._peft_config is not None:
-            for flag, value in lora_flags(self._peft_config, bool(asked.choice("disable_dropout"))).items():
-                asked.set(flag, value, f"peft_config's {flag}")
-        rewards = ScriptRewards.of(*self._rewards, asked.flags)
-        defaults = {} if self.train_dataset is None else AS_TRL_READS_ROWS
-        if not asked.choice("dtype") and (dtype := self._dtype(asked)):
-            defaults = defaults | {"torch_dtype": dtype}
-        settings = asked.settings(defaults, model=self._name or loaded_model.COPY, **rewards.flags)
-        self._check_data(asked, settings)
-        if asked.once_an_epoch:
-            epoch = settings.changed(num_train_epochs=1, max_steps=None).batch
-            steps = total_steps(epoch, ranks, len(self.train_dataset))
-            settings = settings.changed(**dict.fromkeys(asked.once_an_epoch, steps))
-        if self.eval_dataset is not None and not asked.evaluates:
-            asked.notices.append("eval_dataset has no effect without eval_strategy or eval_on_start.")
-        held = self.eval_dataset if asked.evaluates else None
-        return settings, InMemory(self.train_dataset, held, self.processing_class, rewards.context), asked.notices
+    def _script(self) -> Script:
+        """The arguments as they are now: a script may change them until it calls train()."""
+        model = self._name or loaded_model.COPY, getattr(self._model, "dtype", None)
+        data = self.train_dataset, self.eval_dataset, self.processing_class
+        return Script(*model, self.args, *self._rewards, *data, self._peft_config)
 
-    def _dtype(self, asked: Translation) -> str | None:
-        """As in TRL, bf16=False only turns mixed precision off, and weights in bfloat16 stay so."""
-        if getattr(self._model, "dtype", None) == torch.bfloat16:
-            return "bfloat16"
-        return "float32" if asked.choice("bf16") is False else None
-
-    def _check_data(self, asked: Translation, settings: Settings) -> None:
-        if self.train_dataset is None and (asked.once_an_epoch or not settings.data.dataset):
-            raise UserError("train_dataset is required. Give a datasets.Dataset, or a list of dicts, with a prompt.")
-        held = self.eval_dataset.values() if isinstance(self.eval_dataset, Mapping) else [self.eval_dataset]
-        if any(rows is not None and not isinstance(rows, Sized) for rows in (self.train_dataset, *held)):
-            raise UserError("A streamed dataset is not supported: all rows are read first. Give list(dataset.take(N)).")
-        evaluation = settings.evaluation
-        has_rows = self.eval_dataset is not None or evaluation.val_dataset or evaluation.split_dataset_ratio
-        if asked.evaluates and not has_rows:
-            raise UserError("There are no rows to evaluate on. Give eval_dataset, or split_dataset_ratio.")
-        if not isinstance(self.processing_class, PreTrainedTokenizerBase | None):
-            raise UserError(f"processing_class is a {type(self.processing_class).__name__}. Give a tokenizer.")
+    def _load(self) -> Any:
+        """Whole weights come straight from the checkpoint, so that those which they replace are never read."""
+        name = ModelSource.open(self._name).portable_name
+        if self._unread and not AdapterFolder.at(self._unread):
+            name, self._unread = str(self._unread), None
+        dtype = self._job.settings.model.torch_dtype if self._job else "auto"
+        return AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
 
     def _tokenizer(self) -> Any:
         if self.processing_class is None:
@@ -174,7 +142,7 @@ class GRPOTrainer:
 
     def _train(self, world: World, resume: Any) -> None:
         with world.agreeing():
-            settings, given, notices = self._request(resume, world.size)
+            settings, given, notices = self._script().translated(resume, world.size)
             name, saved = self._name, list[str]()
             if world.is_main and self._model is not None:  # as under DDP, the first rank's weights count
                 loaded_model.check_trainable(self._model, lora=settings.model.tuner_type == "lora")

@@ -41,7 +41,7 @@ class Translation:
         self.flags[flag], self._labels[flag] = value, label
 
     def choice(self, name: str) -> Any:
-        """The value of one of names.CHOICES, or None."""
+        """The value of one of names.CHOICES, or of model_init_kwargs's "dtype"; None if it was left out."""
         return self._choices.get(name)
 
     @property
@@ -94,8 +94,6 @@ class Translation:
             del defaults["use_vllm"]
         if self.flags.get("beta") and not self.flags.get("kl_in_reward"):
             defaults["use_bias_correction_kl"] = True
-        if dtype := self.choice("dtype"):
-            defaults["torch_dtype"] = dtype
         return defaults
 
     def _aggregate(self) -> None:

@@ -19,6 +19,19 @@ subprocess.run(["echo", "a child talks"])
 def brevity(completions):
     return [-len(text) for text in completions]
 """
+SCHEDULER = """
+from swift.infer_engine.protocol import RolloutInferRequest
+from swift.rollout import MultiTurnScheduler, multi_turns
+
+
+class AskAgain(MultiTurnScheduler):
+    def step(self, request: RolloutInferRequest, choice, turn):
+        request.messages.append({"role": "user", "content": "Are you sure?"})
+        return {"infer_request": request}
+
+
+multi_turns["ask_again"] = AskAgain
+"""
 BASE = "rlhf --rlhf_type grpo --model ../model --dataset sums.jsonl --reward_funcs accuracy --max_completion_length 64"
 
 
@@ -30,6 +43,7 @@ def folder(tmp_path_factory):
     rows = ({"problem": f"{i} + 1?", "solution": str(i + 1)} for i in range(200))
     (folder / "sums.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     (folder / "plugin.py").write_text(PLUGIN)
+    (folder / "scheduler.py").write_text(SCHEDULER)
     return folder
 
 
@@ -125,6 +139,16 @@ def test_a_dry_run_finds_a_mistake(folder, monkeypatch, flags, phrase):
     outcome = hybrid_grpo(shlex.split(f"{BASE} {flags} --dry_run true"))
     assert outcome.status == 2
     assert phrase in outcome.output
+
+
+@pytest.mark.parametrize(("name", "misspelt"), [("ask_again", False), ("askagain", True)])
+def test_a_schedulers_plugin_is_imported_and_its_name_is_looked_up(dry_run, name, misspelt):
+    settings, err = dry_run(f"--external_plugins scheduler.py --multi_turn_scheduler {name}")
+    assert (settings["multi_turn_scheduler"], "Did you mean ask_again?" in err) == (name, misspelt)
+
+
+def test_lora_flags_get_a_notice_under_full_fine_tuning(dry_run):
+    assert "--lora_rank has no effect" in dry_run("--tuner_type full --lora_rank 4")[1]
 
 
 def test_a_servers_command_is_checked_by_a_dry_run_and_otherwise_refused(folder):

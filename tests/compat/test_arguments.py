@@ -28,7 +28,7 @@ def trainer(config=None, /, **arguments):
 
 
 def translated(config=None, /, **arguments):
-    settings, _, notices = trainer(config, **arguments)._request(None, ranks=2)
+    settings, _, notices = trainer(config, **arguments)._script().translated(None, ranks=2)
     return settings.flat(), notices
 
 

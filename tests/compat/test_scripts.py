@@ -37,7 +37,7 @@ TEXTS = [{"prompt": f"Row {i}", "messages": "unread", "system": "unread"} for i 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return write_tiny_model(tmp_path_factory.mktemp("model"))
+    return write_tiny_model(tmp_path_factory.mktemp("model"), tie_word_embeddings=True)
 
 
 def same_weights(one, other):
@@ -150,7 +150,7 @@ def train_in_mixed_precision(folder, run, device):
     for path in (run / "checkpoint-2/training_state/master").glob("*.safetensors"):
         masters |= load_file(path)
     assert (set(held), model.device.type, model.dtype) == ({"cpu"}, device, torch.float32)
-    assert all(torch.equal(tensor.cpu(), masters[name]) for name, tensor in model.state_dict().items())
+    assert all(torch.equal(tensor.cpu(), masters[name]) for name, tensor in model.named_parameters())
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
