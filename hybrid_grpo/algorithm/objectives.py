@@ -31,7 +31,7 @@ def cap_range(settings: LossSettings) -> tuple[float, float]:
 
 def clipped_surrogate(logprobs: Tensor, ratios: Tensor, advantages: Tensor, settings: LossSettings) -> Tensor:
     free = (ratios.clamp(max=settings.delta) if settings.delta else ratios) * advantages
-    clipped = ratios.detach().clamp(*clip_range(settings)) * advantages
+    clipped = ratios.clamp(*clip_range(settings)) * advantages
     return -torch.where(clipped < free, clipped, free)
 
 

@@ -53,3 +53,14 @@ def test_the_triton_form_equals_the_pytorch_one(device, on_policy, beta, low, hi
     expected = loss_and_gradient(logprobs, terms, LossSettings(beta=beta, epsilon=low, epsilon_high=high))
     found = ClippedLoss(advantages, weights.relu(), old, reference, low, high, beta)(logprobs, slice(0, 300))
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("delta", [1.1, 1.4])
+@pytest.mark.parametrize("advantage", [2, -2])
+@pytest.mark.parametrize("ratio", [0.5, 1.05, 1.15, 1.3, 2])
+def test_delta_caps_only_the_unclipped_term_even_inside_the_clip(ratio, advantage, delta):
+    r = torch.tensor(float(ratio), requires_grad=True)
+    expected = -torch.minimum(r.clamp(max=delta) * advantage, r.clamp(0.8, 1.2) * advantage)
+    expected.backward()
+    found = loss_and_gradient(*one_token(ratio, advantage), LossSettings(epsilon=0.2, delta=delta))
+    assert [x.item() for x in found] == pytest.approx([expected.item(), r.grad.item() * ratio], abs=1e-5)
