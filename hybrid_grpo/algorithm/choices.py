@@ -1,6 +1,7 @@
 """Checks the algorithm's flags against each other, and fills in those that were left out."""
 
 from collections.abc import Collection, Iterator
+from itertools import chain
 from typing import Any
 
 from hybrid_grpo.algorithm.advantages import ESTIMATORS
@@ -14,10 +15,13 @@ from hybrid_grpo.algorithm.batching import (
 from hybrid_grpo.algorithm.objectives import LOSS_TYPES
 from hybrid_grpo.algorithm.ratios import CORRECTIONS
 from hybrid_grpo.config.algorithm import BatchSettings, LossSettings
+from hybrid_grpo.config.group import SettingsGroup
 from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.runtime.errors import UserError, did_you_mean
 
 FLAGS = (*BatchSettings.model_fields, *LossSettings.model_fields)
+
+type Idle = Iterator[tuple[Collection[str], str]]  # flags that a run doesn't read, and why
 
 
 def choose_algorithm(asked: Settings, processes: int) -> tuple[dict[str, Any], list[str]]:
@@ -36,10 +40,8 @@ def choose_algorithm(asked: Settings, processes: int) -> tuple[dict[str, Any], l
         values["epsilon_high"] = term.default_epsilon_high or loss.epsilon
     if batch.chord_sft_dataset:
         values["chord_sft_global_batch_size"] = demonstrations_per_step(batch, processes)
-    given = {
-        name for group in (batch, loss, asked.optimizer) for name in group.model_fields_set if getattr(group, name)
-    }
-    idle = _idle_flags(asked, values["kl_in_reward"])
+    given = {name for group in (batch, loss, asked.optimizer) for name in _given(group)}
+    idle = chain(_idle_flags(asked, values["kl_in_reward"]), _overridden_sizes(batch, processes))
     return values, [f"--{name} has no effect {reason}." for names, reason in idle for name in names if name in given]
 
 
@@ -74,6 +76,11 @@ def _check(loss: LossSettings) -> None:
             "--scale_rewards gdpo works on each reward function and not on their sum, which is what --kl_in_reward "
             "changes. Leave one of the two out."
         )
+    if loss.delta and loss.delta < 1:
+        raise UserError(
+            f"--delta {loss.delta:g} is the cap on the ratio itself, and under 1 it takes the gradient from every good "
+            "completion. Give a value over 1 + --epsilon_high, such as 1.5."
+        )
     if loss.rollout_importance_sampling_floor > loss.rollout_importance_sampling_threshold:
         raise UserError(
             "--rollout_importance_sampling_floor is over --rollout_importance_sampling_threshold. Lower it."
@@ -85,8 +92,13 @@ def _check_name(flag: str, name: str | None, table: Collection[str]) -> None:
         raise UserError(f"--{flag} {name} is unknown.{did_you_mean(name, table)} Use one of: {', '.join(table)}.")
 
 
-def _idle_flags(settings: Settings, kl_in_reward: bool) -> Iterator[tuple[Collection[str], str]]:
-    """Flags that this run doesn't read, and why."""
+def _given(group: SettingsGroup) -> set[str]:
+    """An args.json lists every flag, so there only a value other than the default counts."""
+    is_record = all(name in group.model_fields_set for name, value in group if value is not None)
+    return {name for name, value in group.model_dump(exclude_unset=True, exclude_defaults=is_record).items() if value}
+
+
+def _idle_flags(settings: Settings, kl_in_reward: bool) -> Idle:
     batch, loss, optimizer = settings.batch, settings.loss, settings.optimizer
     tuning = {flag for loss_type in LOSS_TYPES.values() for flag in loss_type.policy_term.flags}
     yield sorted(tuning - set(LOSS_TYPES[loss.loss_type].policy_term.flags)), f"on --loss_type {loss.loss_type}"
@@ -100,16 +112,25 @@ def _idle_flags(settings: Settings, kl_in_reward: bool) -> Iterator[tuple[Collec
         yield [name for name in FLAGS if name.startswith("rollout_")], "without --rollout_importance_sampling_mode"
     if not batch.dynamic_sample:
         yield ["max_resample_times"], "without --dynamic_sample true"
-    if batch.generation_batch_size:
-        yield ["steps_per_generation"], "beside --generation_batch_size"
+    if batch.max_steps:
+        yield ["num_train_epochs"], "beside --max_steps"
     if not batch.chord_sft_dataset:
         yield [name for name in FLAGS if name.startswith("chord_")], "without --chord_sft_dataset"
-    elif batch.chord_sft_global_batch_size:
-        yield ["chord_sft_per_device_train_batch_size"], "beside --chord_sft_global_batch_size"
     if optimizer.lr_scheduler_type == "constant":
         yield ["warmup_ratio", "warmup_steps"], "on a constant schedule: use constant_with_warmup"
     elif optimizer.warmup_steps:
         yield ["warmup_ratio"], "beside --warmup_steps"
+
+
+def _overridden_sizes(batch: BatchSettings, processes: int) -> Idle:
+    """Only where the two disagree: a resume and an args.json give a size beside the flags that it came from."""
+    for flag, size, others in (
+        ("global_batch_size", prompts_per_step, ["per_device_train_batch_size", "gradient_accumulation_steps"]),
+        ("generation_batch_size", batches_per_generation, ["steps_per_generation"]),
+        ("chord_sft_global_batch_size", demonstrations_per_step, ["chord_sft_per_device_train_batch_size"]),
+    ):
+        if size(batch, processes) != size(batch.model_copy(update={flag: None}), processes):
+            yield others, f"on the size, which --{flag} sets to {getattr(batch, flag)}"
 
 
 def _step_arithmetic(asked: BatchSettings, processes: int) -> str:

@@ -39,6 +39,7 @@ def test_what_is_left_out_is_chosen_and_then_holds_for_any_number_of_processes(f
         ({"rollout_importance_sampling_mode": "token"}, "--rollout_importance_sampling_mode token is unknown"),
         ({"scale_rewards": "gdpo", "advantage_estimator": "rloo"}, "--advantage_estimator rloo"),
         ({"scale_rewards": "gdpo", "kl_in_reward": True}, "--kl_in_reward"),
+        ({"delta": 0.5}, "--delta 0.5 is the cap on the ratio itself"),
         ({"rollout_importance_sampling_floor": 3}, "is over --rollout_importance_sampling_threshold"),
     ],
 )
@@ -59,7 +60,11 @@ def test_flags_that_cannot_work_are_refused(flags, message):
         ({}, {"rollout_importance_sampling_threshold": 3}),
         ({}, {"max_resample_times": 2}),
         ({}, {"chord_mu_peak": 0.5}),
-        ({"generation_batch_size": 16}, {"steps_per_generation": 2}),
+        ({"generation_batch_size": 24}, {"steps_per_generation": 2}),
+        ({"global_batch_size": 8}, {"gradient_accumulation_steps": 16}),
+        ({"global_batch_size": 8}, {"per_device_train_batch_size": 16}),
+        ({"chord_sft_dataset": ["s"], "chord_sft_global_batch_size": 3}, {"chord_sft_per_device_train_batch_size": 2}),
+        ({"max_steps": 5}, {"num_train_epochs": 1}),
         ({"lr_scheduler_type": "constant", "warmup_ratio": 0}, {"warmup_steps": 2}),
         ({"warmup_steps": 2}, {"warmup_ratio": 0.1}),
     ],
@@ -67,6 +72,15 @@ def test_flags_that_cannot_work_are_refused(flags, message):
 def test_a_flag_that_does_nothing_gets_a_notice(flags, idle):
     (notice,) = choose_algorithm(asked(**flags, **idle), 1)[1]
     assert notice.startswith(f"--{next(iter(idle))} has no effect ")
+
+
+def test_the_settings_that_a_run_recorded_get_no_notice_until_one_is_changed_in_vain():
+    first = asked(gradient_accumulation_steps=3, steps_per_generation=6)
+    chosen = first.changed(**choose_algorithm(first, 4)[0], max_steps=9).flat()
+    recorded = {name: value for name, value in chosen.items() if value is not None}  # as --config reads it
+    assert choose_algorithm(Settings.from_flat(recorded), 4)[1] == []
+    (notice,) = choose_algorithm(Settings.from_flat(recorded | {"tau_pos": 2}), 4)[1]
+    assert notice.startswith("--tau_pos has no effect")
 
 
 def test_the_summary_shows_each_rounding():
