@@ -8,6 +8,7 @@ always gives its memory back before the other takes any:
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Self
 
 from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.models.source import ModelSource
@@ -18,7 +19,7 @@ from hybrid_grpo.resharding.origins import Origins
 from hybrid_grpo.resharding.plan import plan
 from hybrid_grpo.resharding.weights import Weights
 from hybrid_grpo.rollout.sampler import Sampler
-from hybrid_grpo.runtime.errors import AgreedError
+from hybrid_grpo.runtime.errors import AgreedError, Stopped
 from hybrid_grpo.runtime.memory import Phase, explaining_memory
 from hybrid_grpo.runtime.world import World
 
@@ -42,6 +43,14 @@ class Colocation:
         self._synced_version: int | None = None
         self._sent_bytes = 0
         self._back_to_training()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """After an error, launched ranks end at once. A lone one may be a script's own process, which lives on."""
+        if error is None or (isinstance(error, AgreedError | Stopped) and self._world.size == 1):
+            self.close()
 
     def sync(self) -> int:
         """Wake the sampler with the policy's weights; sampling() must follow.

@@ -22,8 +22,11 @@ def train(world: World, job: Job) -> None:
     if done > job.steps or (done == job.steps and not lacks_evaluation):
         return
     scorer, notices = start_scorer(world, job)
-    with scorer, closing(Reporter(world, job.folder, settings, done, job.claim_folder)) as reporter:
-        colocation = Colocation(world, settings, job.origins)
+    with (
+        scorer,
+        closing(Reporter(world, job.folder, settings, done, job.claim_folder)) as reporter,
+        Colocation(world, settings, job.origins) as colocation,
+    ):
         policy, rollouts = colocation.policy, Rollouts(world, job, colocation, scorer, reporter)
         batches = Batches(settings, job.prompts, job.demonstrations, rollouts, policy, reporter.timed)
         evaluator = Evaluator(world, job, colocation.sampling, scorer, reporter)
@@ -44,4 +47,3 @@ def train(world: World, job: Job) -> None:
                 reporter.log(step, batch.samples, rollouts.report() | batch.metrics | update.metrics)
                 saver.after_step()  # first, so that an evaluation which crashes or outlasts the job loses no step
                 saver.note_evaluation(evaluator.run_if_due(step))
-    colocation.close()

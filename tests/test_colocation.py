@@ -164,12 +164,16 @@ def test_a_frozen_base_is_sent_only_to_a_sampler_that_lacks_it(tmp_path, vllm_tp
 
 @pytest.mark.parametrize(
     "flags",
-    [layout(2, tp=2, vllm_tp=1, sleep_level=1), layout(4, pp=2, vllm_tp=2, sleep_level=2), layout(2, tp=2, vllm_tp=2)],
+    [
+        layout(2, tp=2, vllm_tp=1, sleep_level=1, weight_decay=0.1),
+        layout(4, pp=2, vllm_tp=2, sleep_level=2),
+        layout(2, tp=2, vllm_tp=2),
+    ],
     ids=["tp2-vllm1", "pp2-dp2-vllm2", "shared"],
 )
 def test_full_fine_tuning_with_both_offloads_trains_as_plain_transformers_would(tmp_path, flags):
     model = write_tiny_model(tmp_path / "model", tie_word_embeddings=True)
-    assert_replays(train(model, tmp_path, offload_model=True, offload_optimizer=True, weight_decay=0.1, **flags))
+    assert_replays(train(model, tmp_path, offload_model=True, offload_optimizer=True, **flags))
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ def parse_on_every_rank[T: SettingsGroup](command: Command[T], words: Sequence[s
         return command.parse(words)
     except UserError as error:
         if started_by_launcher():
-            from hybrid_grpo.runtime.ranks import run_as_rank
+            from hybrid_grpo.runtime.launched_rank import run_as_rank
 
             run_as_rank(_raise_together, error)
         raise
@@ -39,7 +39,7 @@ def launch[F, J: Prepared](
 ) -> None:
     """`prepare` takes the flags, the job's ranks and this node's. `preload` imports what `work` will."""
     if started_by_launcher():
-        from hybrid_grpo.runtime.ranks import run_as_rank
+        from hybrid_grpo.runtime.launched_rank import run_as_rank
 
         def prepare_and_work(world: "World") -> None:
             with world.agreeing():

@@ -11,8 +11,8 @@ import torch
 from hybrid_grpo.runtime import stop
 from hybrid_grpo.runtime.environment import prepare_rank
 from hybrid_grpo.runtime.errors import Stopped, UserError, show_error
+from hybrid_grpo.runtime.launched_rank import run_as_rank
 from hybrid_grpo.runtime.node import Node, started_by_launcher
-from hybrid_grpo.runtime.ranks import run_as_rank
 from hybrid_grpo.runtime.world import World
 
 ALONE = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}

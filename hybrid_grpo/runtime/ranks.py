@@ -1,13 +1,10 @@
-"""Starts a node's ranks, or runs as one of another launcher's, and ends them all as soon as one fails."""
+"""Starts a node's ranks, and ends them all as soon as one fails."""
 
 import multiprocessing
 import os
 import pickle
 import signal
-import sys
 import threading
-import time
-import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing import resource_tracker
@@ -19,14 +16,14 @@ from typing import Any, NoReturn
 
 import torch
 
-from hybrid_grpo.runtime import srun, stop
+from hybrid_grpo.runtime import stop
 from hybrid_grpo.runtime.environment import prepare_rank
-from hybrid_grpo.runtime.errors import AgreedError, RankFailure, Stopped, UserError, exit_status, show_error
+from hybrid_grpo.runtime.errors import AgreedError, RankFailure, Stopped, UserError
 from hybrid_grpo.runtime.lifeline import Lifeline
-from hybrid_grpo.runtime.node import Node, has_rank_variables
+from hybrid_grpo.runtime.node import Node
+from hybrid_grpo.runtime.rank_process import call_unless_stopped, exit_now, rank_traceback
 from hybrid_grpo.runtime.world import World, gpu_count
 
-STATUS_FILE = "HYBRID_GRPO_STATUS_FILE"
 _PLAIN_ENDINGS = (UserError, Stopped, RankFailure)  # shown with no traceback
 _FAILING = threading.Lock()  # a rank and its lifeline may fail at once, and only one may write the report
 
@@ -61,75 +58,6 @@ def start_ranks(node: Node, function: Callable[..., object], *args: object) -> N
                 if process.pid is not None:
                     process.kill()
                     process.join()
-
-
-def run_as_rank(function: Callable[..., object], *args: object) -> None:
-    """Call `function(world, *args)` in a rank that torchrun or srun started. Returns only if all ranks succeed."""
-    # torchrun passes a second Ctrl-C on as SIGTERM.
-    with stop.interruptible(signal.SIGINT, signal.SIGTERM):
-        is_task = not has_rank_variables()
-        if is_task:
-            os.environ.update(srun.rank_variables(os.environ))
-        prepare_rank()
-        world = World.join()
-        lifeline = Lifeline(world, _name_lost_rank if world.is_main else lambda rank: _exit_now(1))
-        try:
-            with world.agreeing():
-                if is_task:
-                    srun.check_placement(os.environ)
-            world.check_devices()
-            _call(function, world, args)
-        except (AgreedError, Stopped) as error:
-            _end_together(world, lifeline, error)
-        except Exception as error:
-            time.sleep(0.5)  # if another rank's death is the cause, the lifeline ends this one first
-            failure = error if isinstance(error, UserError) else RankFailure(_traceback(world.rank))
-            _record_status(exit_status(failure))
-            _exit_now(show_error(failure))
-        lifeline.release()
-        world.leave()
-
-
-def _call(function: Callable[..., object], world: World, args: tuple[object, ...]) -> None:
-    if stop.is_listening():
-        stop.stop_before_training(world)
-    function(world, *args)
-
-
-def _end_together(world: World, lifeline: Lifeline, error: AgreedError | Stopped) -> NoReturn:
-    status = show_error(error) if world.is_main else exit_status(error)
-    recorded = _record_status(status)
-    lifeline.release()  # no rank leaves before the message is out
-    _exit_now(0 if recorded else status)  # at any other status, torchrun adds a traceback and srun an error per task
-
-
-def _record_status(status: int) -> bool:
-    """For a script around torchrun, which exits with 1 whatever its ranks did, or around srun, which kills some."""
-    if status == 1 or not (name := os.environ.get(STATUS_FILE)):
-        return False
-    try:
-        with Path(name).open("a") as file:
-            file.write(f"{status}\n")
-    except OSError:
-        return False
-    return True
-
-
-def _name_lost_rank(rank: int) -> NoReturn:
-    print(f"hybrid-grpo: rank {rank} is gone, so all ranks end.", file=sys.stderr)
-    _exit_now(1)
-
-
-def _traceback(rank: int) -> str:
-    return f"Rank {rank} failed:\n{traceback.format_exc().rstrip()}"
-
-
-def _exit_now(status: int) -> NoReturn:
-    """End this rank without the usual clean-up, which can wait for ever on a collective that others have left."""
-    with suppress(OSError):  # whoever read the output may be gone
-        sys.stdout.flush()
-        sys.stderr.flush()
-    os._exit(status)
 
 
 def _supervise(processes: list[BaseProcess], node: Node, scratch: Path) -> None:
@@ -179,7 +107,7 @@ def _rank_main(local_rank: int, node: Node, scratch: Path, listen: bool) -> None
         world = World.join(f"file://{scratch / 'rendezvous'}" if node.count == 1 else "env://")
         lifeline = Lifeline(world, lost) if node.count > 1 else None  # on one node, the launcher sees every rank
         try:
-            _call(function, world, args)
+            call_unless_stopped(function, world, args)
         except (AgreedError, Stopped):
             # The first rank to end has the others killed, so all must have finished their files.
             if lifeline:
@@ -192,7 +120,7 @@ def _rank_main(local_rank: int, node: Node, scratch: Path, listen: bool) -> None
         world.leave()
     except BaseException as error:
         kind = next((kind.__name__ for kind in _PLAIN_ENDINGS if isinstance(error, kind)), "")
-        _fail(f"{kind}\n{error if kind else _traceback(rank)}", report_file)
+        _fail(f"{kind}\n{error if kind else rank_traceback(rank)}", report_file)
 
 
 def _fail(report: str, path: Path) -> NoReturn:
@@ -200,7 +128,7 @@ def _fail(report: str, path: Path) -> NoReturn:
     path.write_text(report, encoding="utf-8", errors="backslashreplace")
     with suppress(FileExistsError):  # another rank failed first
         path.with_name("first-error").hardlink_to(path)
-    _exit_now(1)
+    exit_now(1)
 
 
 def _end_with_parent() -> None:

@@ -66,7 +66,7 @@ SAME_LAYOUT = {
     "lora-mid-generation": ([1, 3], layout(1, tuner_type="lora", num_iterations=2, generation_batch_size=24)),
     "bf16-on-the-host": ([2], layout(2, torch_dtype="bfloat16", offload_optimizer=True, max_completion_length=3)),
     "bf16": ([2], layout(2, pp=2, torch_dtype="bfloat16", max_completion_length=3)),
-    "resampling-over-an-epochs-edge": ([2], layout(1, dynamic_sample=True, reward_funcs="mostly_flat")),
+    "resampling-and-chord": ([2], layout(1, dynamic_sample=True, reward_funcs="mostly_flat")),
 }
 
 
@@ -77,7 +77,9 @@ def test_a_resumed_run_equals_the_whole_one_bit_for_bit(model, tmp_path, name):
         (plugin := tmp_path / "plugin.py").write_text(
             "def mostly_flat(completion_ids): return [float(ids[0] % 7 == 0) for ids in completion_ids]"
         )
-        flags = flags | {"external_plugins": plugin}
+        rows = (json.dumps({"prompt": "Count", "response": str(number)}) + "\n" for number in range(5))
+        (demonstrations := tmp_path / "sft.jsonl").write_text("".join(rows))
+        flags = flags | {"external_plugins": plugin, "chord_sft_dataset": demonstrations}
     whole = train(model, tmp_path, **ADAM | flags, max_steps=4, output_dir=tmp_path / "whole").with_name("whole")
     for steps in [*stops, 4]:
         pieces = train(model, tmp_path, **ADAM | flags | AUTO, max_steps=steps)

@@ -173,7 +173,7 @@ def test_a_requeued_job_leaves_the_named_checkpoint_once_it_has_saved(cluster, t
 RANKS = """
 import os, signal, time
 from hybrid_grpo.runtime.node import started_by_launcher
-from hybrid_grpo.runtime.ranks import run_as_rank
+from hybrid_grpo.runtime.launched_rank import run_as_rank
 
 def main(world):
     places = world.gather((world.rank, world.local_size, int(os.environ["LOCAL_RANK"])))
