@@ -31,7 +31,7 @@ def train(world: World, job: Job) -> None:
         batches = Batches(settings, job.prompts, job.demonstrations, rollouts, policy, reporter.timed)
         evaluator = Evaluator(world, job, colocation.sampling, scorer, reporter)
         saver = Saver(world, settings, job.source, job.record, colocation.trainee, batches, reporter)
-        rates = learning_rates(settings.optimizer, job.steps)
+        rate_at = learning_rates(settings.optimizer, job.steps)
         for notice in notices:
             reporter.say(notice)
         stop_before_training(world)
@@ -42,7 +42,7 @@ def train(world: World, job: Job) -> None:
             for step in range(done + 1, job.steps + 1):
                 batch = batches.for_step(step)  # samples, scores and takes advantages, unless a generation is left
                 with reporter.timed("train"):
-                    update = policy.update(batch.samples, rates[step - 1], batches.demonstrations(step))
+                    update = policy.update(batch.samples, rate_at(step), batches.demonstrations(step))
                 batches.trained(step, update.samples)
                 reporter.log(step, batch.samples, rollouts.report() | batch.metrics | update.metrics)
                 saver.after_step()  # first, so that an evaluation which crashes or outlasts the job loses no step

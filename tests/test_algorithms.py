@@ -62,6 +62,7 @@ VARIANTS = {
     "gspo-on-policy-triton": SMALL | {"importance_sampling_level": "sequence", "loss_backend": "triton"},
     "asymmetric-clip-triton": REUSE | {"loss_backend": "triton", "max_steps": 3},
     "lora": REUSE | TP | {"tuner_type": "lora", "loss_type": "dapo", "overlong_filter": True},
+    "delta-inside-the-clip": REUSE | {"delta": 1.01},
     "delta-and-trl-kl": REUSE | {"delta": 1.05, "use_bias_correction_kl": True},
     "rloo": REUSE | DP | {"advantage_estimator": "rloo", "overlong_filter": True, "max_steps": 6},
     "reinforce++": SMALL | PP | {"advantage_estimator": "reinforce_plus_plus"},

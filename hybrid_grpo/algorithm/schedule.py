@@ -1,5 +1,6 @@
 """What changes from step to step: the learning rate, and the share of CHORD's supervised term."""
 
+from collections.abc import Callable
 from math import ceil, cos, pi
 
 import torch
@@ -8,13 +9,13 @@ from transformers import get_scheduler
 from hybrid_grpo.config.algorithm import LossSettings, OptimizerSettings
 
 
-def learning_rates(settings: OptimizerSettings, steps: int) -> list[float]:
-    """transformers' own schedules, read off an optimizer that has nothing to train."""
+def learning_rates(settings: OptimizerSettings, steps: int) -> Callable[[int], float]:
+    """By step, from 1. transformers' own schedules, read off an optimizer that has nothing to train."""
     assert settings.learning_rate is not None
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=settings.learning_rate)
     warmup = settings.warmup_steps or ceil(steps * settings.warmup_ratio)
     scheduler = get_scheduler(settings.lr_scheduler_type, optimizer, warmup, steps)
-    return [settings.learning_rate * scheduler.lr_lambdas[0](done) for done in range(steps)]
+    return lambda step: settings.learning_rate * scheduler.lr_lambdas[0](step - 1)
 
 
 def chord_mu(settings: LossSettings, done: int) -> float:

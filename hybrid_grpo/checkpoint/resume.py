@@ -74,6 +74,7 @@ class Start:
 
 def find_start(wanted: str | None, folder: RunFolder) -> Start:
     """Changes nothing on the disk."""
+    folder.check_possible()
     if wanted is None:
         folder.check_unused()
         return Start()

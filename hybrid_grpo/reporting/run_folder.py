@@ -35,6 +35,14 @@ class RunFolder:
                 "Carry it on with --resume_from_checkpoint auto, or choose another folder."
             )
 
+    def check_possible(self) -> None:
+        """As far as that shows without writing."""
+        nearest = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
+        if not nearest.is_dir():
+            raise UserError(
+                f"--output_dir {self.path} can't be written to ({nearest} is a file). Choose another folder."
+            )
+
     def create(self) -> None:
         try:
             self.path.mkdir(parents=True, exist_ok=True)

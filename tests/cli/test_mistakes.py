@@ -36,7 +36,8 @@ def assert_refused(outcome, *phrases):
         ({"tensor_model_parallel_size": 3}, ["Use one of: 1, 2, 4, 8."]),
         ({"pipeline_model_parallel_size": 3}, ["Set NPROC_PER_NODE=3"]),
         ({"max_length": 2}, ["--max_length"]),
-        ({"output_dir": "/dev/null/run"}, ["--output_dir /dev/null/run can't be written to"]),
+        ({"output_dir": "/dev/null/run", "dry_run": True}, ["--output_dir /dev/null/run can't be written to"]),
+        ({"output_dir": "/proc/run"}, ["--output_dir /proc/run can't be written to"]),
     ],
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
 )

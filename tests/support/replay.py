@@ -210,8 +210,10 @@ def _policy_losses(logprobs, old, advantage, args):
         cap = high if high >= 1 else 1 + high
         return -advantage * ratio.detach().clamp(max=cap) * logprobs, (ratio > cap) & (advantage > 0)
     if advantage >= 0:
-        return -advantage * ratio.clamp(max=1 + high), (ratio > 1 + high) & (advantage > 0)
-    return -advantage * ratio.clamp(1 - args["epsilon"], args.get("delta")), ratio < 1 - args["epsilon"]
+        ceiling = min(1 + high, args.get("delta") or math.inf)
+        return -advantage * ratio.clamp(max=ceiling), (ratio > 1 + high) & (advantage > 0)
+    ceiling = None if args.get("delta") is None else max(args["delta"], 1 + high)  # under 1 + high, the clip wins
+    return -advantage * ratio.clamp(1 - args["epsilon"], ceiling), ratio < 1 - args["epsilon"]
 
 
 def _rollout_weights(gap, args):
