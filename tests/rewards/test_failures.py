@@ -99,13 +99,13 @@ def test_a_slow_import_does_not_count_against_the_time_limit(scorer):
     ("ending", "phrase"), [("os._exit(4)", "status 4 while it started"), ("1 / 0", "ZeroDivision")]
 )
 def test_a_worker_that_cannot_start_stops_the_run(scorer, ending, phrase):
-    source = f"import os, sys\nif sys.argv == ['-c']: {ending}\ndef f(solution_str): return 1"
+    source = f"import os, sys\nif 'pytest' not in sys.modules: {ending}\ndef f(solution_str): return 1"
     with pytest.raises(RewardError, match=phrase):
         scorer(source, reward_on_error="zero").score(GROUPS)
 
 
 def test_a_worker_imports_only_its_functions_file(scorer, tmp_path):
-    (heavy := tmp_path / "heavy.py").write_text("import sys\nassert sys.argv != ['-c']")
+    (heavy := tmp_path / "heavy.py").write_text("import sys\nassert 'pytest' in sys.modules")
     assert totals(scorer("def f(solution_str): return 1", more=[heavy])) == [1, 1, 1]
 
 
