@@ -25,9 +25,17 @@ def prepare_rank() -> None:
         # The usual caches are in the home folder. A cluster shares that, and compilers on two nodes corrupt its files.
         folder = _private_folder(os.environ.get("SLURM_JOB_ID") or f"port-{os.environ['MASTER_PORT']}")
         defaults |= {name: str(folder / cache) for name, cache in CACHES.items()}
+        _forget_torchs_default()
     for name, value in defaults.items():
         os.environ.setdefault(name, value)
     torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
+
+
+def _forget_torchs_default() -> None:
+    """Importing torch's compiler, as transformers does, puts its default folder where a user's choice would be."""
+    folder = Path(os.environ.get("TORCHINDUCTOR_CACHE_DIR", ""))
+    if folder.name.startswith("torchinductor_") and str(folder.parent) in ("/tmp", tempfile.gettempdir()):
+        del os.environ["TORCHINDUCTOR_CACHE_DIR"]
 
 
 def _private_folder(job: str) -> Path:
