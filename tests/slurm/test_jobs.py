@@ -117,7 +117,9 @@ def test_a_mistake_is_shown_once_and_not_requeued(cluster, model, tmp_path, laun
     job = Job(cluster, tmp_path, train_words(model, tmp_path, learning_rat=1), nodes=2, LAUNCHER=launcher)
     assert job.end() == ("FAILED", 0, 2), job.output()
     assert job.output().count("hybrid-grpo: error: ") == 1, job.output()
-    assert "Traceback" not in job.output()
+    # torchrun's agents race at their own exit barrier, whatever the ranks do, and the loser logs a traceback.
+    ours = [line for line in job.output().splitlines() if "elastic/agent/server/api.py:" not in line]
+    assert "Traceback" not in "\n".join(ours)
 
 
 def test_a_crash_is_requeued_a_bounded_number_of_times(cluster, model, tmp_path):
