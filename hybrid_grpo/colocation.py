@@ -18,6 +18,7 @@ from hybrid_grpo.resharding.model_layouts import same_slices
 from hybrid_grpo.resharding.origins import Origins
 from hybrid_grpo.resharding.plan import plan
 from hybrid_grpo.resharding.weights import Weights
+from hybrid_grpo.rollout.engines import adopt_engine_stream, start_sampler
 from hybrid_grpo.rollout.sampler import Sampler
 from hybrid_grpo.runtime.errors import AgreedError, Stopped
 from hybrid_grpo.runtime.memory import Phase, explaining_memory
@@ -26,10 +27,7 @@ from hybrid_grpo.runtime.world import World
 
 class Colocation:
     def __init__(self, world: World, settings: Settings, origins: Origins) -> None:
-        if settings.sampler.use_vllm:
-            from hybrid_grpo.rollout.vllm_engine import adopt_stream
-
-            adopt_stream(world.device)
+        adopt_engine_stream(settings.sampler, world.device)
         if len(set(world.gather((settings.parallel, settings.memory, settings.sampler)))) > 1:
             raise AgreedError("The nodes made different plans. Give all the same flags, and the same --gpu_memory_gb.")
         self._world, self._settings, shared = world, settings, _shares_weights(settings)
@@ -110,23 +108,8 @@ class Colocation:
     @explaining_memory(Phase.SAMPLER)
     def _start_sampler(self, source: ModelSource, shared: Weights | None) -> Sampler:
         settings, dtype, lora = self._settings.sampler, self.policy.model.weights.dtype, self.trainee.lora
-        if not settings.use_vllm:
-            return sampler_class(use_vllm=False)(source, dtype, self._world, shared=shared, lora=lora)
-        cache_bytes = int(settings.vllm_kv_cache_gb * 2**30) if settings.vllm_kv_cache_gb else None
-        options = {"shared": shared, "lora": lora, "sleep_level": self._settings.memory.sleep_level or 0}
-        sizes = settings.vllm_max_model_len, cache_bytes
-        return sampler_class(use_vllm=True)(source, dtype, self._world, settings, *sizes, **options)
-
-
-def sampler_class(use_vllm: bool) -> type:
-    """Imports the engine that is used, and not the other."""
-    if not use_vllm:
-        from hybrid_grpo.rollout.transformers_sampler import TransformersSampler
-
-        return TransformersSampler
-    from hybrid_grpo.rollout.vllm_sampler import VllmSampler
-
-    return VllmSampler
+        sleep_level = self._settings.memory.sleep_level or 0
+        return start_sampler(source, dtype, self._world, settings, lora=lora, shared=shared, sleep_level=sleep_level)
 
 
 def _shares_weights(settings: Settings) -> bool:

@@ -1,7 +1,6 @@
 """`hybrid-grpo eval`: sample and score a dataset with a model or a checkpoint, without training."""
 
 from collections.abc import Sequence
-from importlib import import_module
 from typing import TYPE_CHECKING
 
 from hybrid_grpo.cli.launch import launch, parse_on_every_rank
@@ -29,7 +28,9 @@ def _prepare(settings: EvalSettings, world_size: int, local_ranks: int) -> "Eval
 
 def _preload(job: "EvalJob") -> None:
     with prints_to_stderr():
-        import_module(f"hybrid_grpo.rollout.{'vllm' if job.settings.sampler.use_vllm else 'transformers'}_sampler")
+        from hybrid_grpo.rollout.engines import sampler_class
+
+        sampler_class(job.settings.sampler)
 
 
 def _evaluate(world: "World", job: "EvalJob") -> None:

@@ -18,7 +18,7 @@ from hybrid_grpo.reporting.stdout import prints_to_stderr
 from hybrid_grpo.rewards.built_ins import BUILT_INS
 from hybrid_grpo.rewards.reward import RewardContext
 from hybrid_grpo.rewards.scorer import Scorer
-from hybrid_grpo.runtime.errors import UserError
+from hybrid_grpo.runtime.errors import UserError, first_line
 from hybrid_grpo.runtime.records import Completion, Group, Prompt, ScoredGroup
 
 type Encode = Callable[[str], Sequence[int]]
@@ -121,7 +121,7 @@ def _tokenizer(model: str) -> Encode:
             Tokenizer.from_file(str(folder / "tokenizer.json")) if folder.exists() else Tokenizer.from_pretrained(model)
         )
     except Exception as error:  # tokenizers raises plain Exception
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+        cause = first_line(error)
         raise UserError(f"--model {model}: can't load its tokenizer.json ({cause}). Check the name.") from error
     tokenizer.no_truncation()
     tokenizer.no_padding()

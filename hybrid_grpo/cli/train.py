@@ -64,9 +64,9 @@ def _prepare(settings: Settings, world_size: int, local_ranks: int) -> "Job":
 
 def _preload(job: "Job") -> None:
     import_module("hybrid_grpo.trainer")
-    from hybrid_grpo.colocation import sampler_class
+    from hybrid_grpo.rollout.engines import sampler_class
 
-    sampler_class(bool(job.settings.sampler.use_vllm))
+    sampler_class(job.settings.sampler)
 
 
 def _train(world: "World", job: "Job") -> None:

@@ -24,6 +24,7 @@ from hybrid_grpo.reporting.run_folder import RunFolder
 from hybrid_grpo.reporting.summary import describe_evaluation, describe_sampler, summary
 from hybrid_grpo.resharding.adapter_files import AdapterFolder
 from hybrid_grpo.resharding.files import WeightFiles
+from hybrid_grpo.resharding.origins import StoredModel
 from hybrid_grpo.runtime.errors import UserError
 
 TRANSFORMERS_AT_ONCE = 64
@@ -49,8 +50,7 @@ def prepare(asked: EvalSettings, world_size: int, local_ranks: int) -> EvalJob:
     validation, data_notices = _validation(settings, source, _tokenizer(source, adapter_folder))
     check_rewards(settings.rewards, settings.flat(), validation.prompts, dry_run=False)
     settings = _planned(settings, source, cluster, validation)
-    source.fetch_weights()
-    files = WeightFiles.open(source.folder, source.architecture)
+    files = StoredModel.open(source).files
     folder = RunFolder(Path(settings.output_dir).expanduser()) if settings.output_dir else None
     if folder:
         folder.create()

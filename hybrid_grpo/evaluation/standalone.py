@@ -16,6 +16,7 @@ from hybrid_grpo.reporting.eval_metrics import RowResult, by_dataset, headline, 
 from hybrid_grpo.reporting.stdout import prints_to_stderr
 from hybrid_grpo.rewards.reward import RewardContext
 from hybrid_grpo.rewards.scorer import Scorer
+from hybrid_grpo.rollout.engines import adopt_engine_stream, start_sampler
 from hybrid_grpo.rollout.sampler import Sampler
 from hybrid_grpo.runtime.records import Metrics
 from hybrid_grpo.runtime.world import World
@@ -45,19 +46,8 @@ def evaluate(world: World, job: EvalJob) -> None:
 def _loaded_sampler(world: World, job: EvalJob) -> Sampler:
     settings, dtype = job.settings.sampler, getattr(torch, str(job.settings.torch_dtype))
     lora, factors = job.adapter or (None, None)
-    sampler: Sampler
-    if settings.use_vllm:
-        from hybrid_grpo.rollout.vllm_engine import adopt_stream
-        from hybrid_grpo.rollout.vllm_sampler import VllmSampler
-
-        assert settings.vllm_max_model_len
-        adopt_stream(world.device)
-        cache = int(settings.vllm_kv_cache_gb * 2**30) if settings.vllm_kv_cache_gb else None
-        sampler = VllmSampler(job.source, dtype, world, settings, settings.vllm_max_model_len, cache, lora=lora)
-    else:
-        from hybrid_grpo.rollout.transformers_sampler import TransformersSampler
-
-        sampler = TransformersSampler(job.source, dtype, world, lora=lora)
+    adopt_engine_stream(settings, world.device)
+    sampler = start_sampler(job.source, dtype, world, settings, lora=lora)
     job.files.load_into(sampler.weights, world, settings.bucket_bytes)
     if factors and sampler.adapters:
         factors.load_into(sampler.adapters, world, settings.bucket_bytes)

@@ -8,7 +8,7 @@ from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBas
 
 from hybrid_grpo.models.architecture import Architecture
 from hybrid_grpo.models.config import describe, read_config, read_json_object
-from hybrid_grpo.runtime.errors import UserError
+from hybrid_grpo.runtime.errors import UserError, first_line
 
 # All that describes a model except its weights. Checkpoints carry copies.
 METADATA_FILES = (
@@ -78,7 +78,7 @@ def local_folder(name: str, patterns: tuple[str, ...], revision: str | None = No
     try:
         return Path(snapshot_download(name, allow_patterns=list(patterns), revision=revision))
     except Exception as error:  # the hub client passes on its HTTP library's errors
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+        cause = first_line(error)
         raise UserError(
             f"--model: {name} is no folder here, and fetching it from Hugging Face failed ({cause}). "
             "Check the name and the network; a gated model needs `hf auth login`."

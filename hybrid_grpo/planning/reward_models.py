@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from hybrid_grpo.runtime.errors import UserError
+from hybrid_grpo.runtime.errors import UserError, first_line
 
 TOKENS_PER_PASS = 16384  # padding included, and at least one text
 
@@ -37,7 +37,7 @@ def _size(name: str) -> RewardModels:
         with torch.device("meta"):
             model = transformers.AutoModelForSequenceClassification.from_config(config)
     except Exception as error:  # transformers passes on the errors of the hub client and of its validators
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+        cause = first_line(error)
         raise UserError(
             f"--reward_model {name} can't be sized ({cause}). Give the folder that holds its config.json, or a hub id."
         ) from error

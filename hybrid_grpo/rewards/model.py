@@ -17,7 +17,7 @@ from hybrid_grpo.rewards.batch import Attempt, BatchReward
 from hybrid_grpo.rewards.function import conversation, has_text_prompt
 from hybrid_grpo.rewards.results import outcome_of
 from hybrid_grpo.rewards.reward import Classifier, Outcome, RewardContext, pairs, place
-from hybrid_grpo.runtime.errors import UserError
+from hybrid_grpo.runtime.errors import UserError, first_line
 from hybrid_grpo.runtime.records import Completion, Group, Prompt
 
 
@@ -141,7 +141,7 @@ class ModelReward(BatchReward):
         except UserError:
             raise
         except Exception as error:  # transformers passes on the errors of the hub client, tokenizers and safetensors
-            cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+            cause = first_line(error)
             raise UserError(
                 f"--reward_model {self.name} failed to load ({cause}). Check its files, or its name and the network."
             ) from error

@@ -36,6 +36,11 @@ def exit_status(error: UserError | RankFailure | Stopped) -> int:
     return USER_ERROR_STATUS if isinstance(error, UserError) else 1
 
 
+def first_line(error: Exception) -> str:
+    """A library's error, short enough to quote in a message."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence, with a leading space, that offers the nearest choice; empty if none is near."""
     nearest = get_close_matches(word, list(choices), n=1)

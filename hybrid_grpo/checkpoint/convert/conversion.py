@@ -15,6 +15,7 @@ from hybrid_grpo.checkpoint.convert.stream import RANK, Source
 from hybrid_grpo.checkpoint.convert.target import check_unused, drafting
 from hybrid_grpo.checkpoint.manifest import MANIFEST, Manifest
 from hybrid_grpo.checkpoint.metadata import copy_metadata
+from hybrid_grpo.checkpoint.shelf import checkpoints_in
 from hybrid_grpo.config.convert import ConvertSettings
 from hybrid_grpo.models.architecture import EMBEDDING
 from hybrid_grpo.models.config import read_json_object
@@ -24,6 +25,7 @@ from hybrid_grpo.resharding.file_writer import FILE_BYTES, FileWriter, model_fil
 from hybrid_grpo.resharding.files import WeightFiles, stored_tensors
 from hybrid_grpo.resharding.layout import Shape
 from hybrid_grpo.resharding.model_layouts import whole_layout
+from hybrid_grpo.resharding.origins import StoredModel
 from hybrid_grpo.runtime.errors import UserError
 
 CONFIGS = ("config.json", "generation_config.json")
@@ -88,9 +90,9 @@ def _whole_model(folder: Path, settings: ConvertSettings, dtype: torch.dtype | N
         return Input(model, weights.cast(dtype), model.folder, (note,))
     if settings.model:
         raise UserError(f"--model is for a Megatron checkpoint or a merge, and {settings.src} is neither. Drop it.")
-    saved = sorted(folder.glob("checkpoint-*"), key=lambda path: (len(path.name), path.name))
+    saved = checkpoints_in(folder)
     if saved and not (folder / "config.json").exists():
-        raise UserError(f"SRC: {folder} is a run's folder. Give one of its checkpoints, such as {saved[-1]}.")
+        raise UserError(f"SRC: {folder} is a run's folder. Give one of its checkpoints, such as {saved[max(saved)]}.")
     with _blaming("SRC"):
         model = ModelSource.open(settings.src)
         return Input(model, _hf_weights(model).cast(dtype), model.folder)
@@ -126,8 +128,7 @@ def _merge(adapter: AdapterFolder, base: str | None, dtype: torch.dtype | None) 
 
 
 def _hf_weights(model: ModelSource) -> Source:
-    model.fetch_weights()
-    return Source.of(WeightFiles.open(model.folder, model.architecture))
+    return Source.of(StoredModel.open(model).files)
 
 
 def _check_adapter_flags(settings: ConvertSettings) -> None:
