@@ -23,6 +23,7 @@ class BatchSettings(SettingsGroup):
         None, ge=1, description="completions that are sampled at once; overrides --steps_per_generation"
     )
     num_iterations: int = Field(1, ge=1, description="times that each completion is trained on")
+    async_generate: bool = Field(False, description="sample the next batch while this one trains")
     dynamic_sample: bool = Field(False, description="replace groups whose rewards are all equal with new ones")
     max_resample_times: int = Field(3, ge=1, description="most extra rounds of sampling for --dynamic_sample")
     chord_sft_dataset: tuple[str, ...] = Field((), description="conversations for CHORD's supervised term")

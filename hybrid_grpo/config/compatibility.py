@@ -1,4 +1,4 @@
-"""ms-swift's flags that have another meaning here, or whose feature is not built yet."""
+"""ms-swift's flags that have another meaning here."""
 
 from typing import Literal
 
@@ -35,12 +35,3 @@ class CompatibilitySettings(SettingsGroup):
         if self.dataloader_num_workers:
             notices.append("--dataloader_num_workers has no effect: the prompts are tokenized once, at start-up.")
         return notices
-
-
-class EpisodeSettings(SettingsGroup):
-    """Not built yet: a dry run takes these, and a real run refuses them"""
-
-    async_generate: bool = Field(False, description="sample the next batch while this one trains")
-    multi_turn_scheduler: str | None = Field(None, description="the plugin that answers the model between its turns")
-    max_turns: int | None = Field(None, ge=1, description="most turns of the model in an episode")
-    agent_template: Literal["hermes"] | None = Field(None, description="how tool calls are written")

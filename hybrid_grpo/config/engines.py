@@ -39,6 +39,8 @@ class ParallelSettings(SettingsGroup):
 
     tensor_model_parallel_size: int | None = Field(None, ge=1, description="ranks that split each layer")
     pipeline_model_parallel_size: int | None = Field(None, ge=1, description="stages of layers")
+    context_parallel_size: int | None = Field(None, ge=1, description="ranks that split each packed row's tokens")
+    expert_model_parallel_size: int | None = Field(None, ge=1, description="ranks that split each layer's experts")
     sequence_parallel: bool | None = Field(None, description="split activations over the TP ranks")
     gradient_checkpointing: bool | None = Field(None, description="recompute each layer in the backward pass")
     micro_batch_tokens: int | None = Field(

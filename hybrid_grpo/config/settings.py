@@ -7,9 +7,10 @@ from typing import Any
 
 from hybrid_grpo.config.algorithm import BatchSettings, LossSettings, OptimizerSettings, SamplingSettings
 from hybrid_grpo.config.checkpoints import CheckpointSettings
-from hybrid_grpo.config.compatibility import CompatibilitySettings, EpisodeSettings
+from hybrid_grpo.config.compatibility import CompatibilitySettings
 from hybrid_grpo.config.data import DataSettings
 from hybrid_grpo.config.engines import HardwareSettings, MemorySettings, ParallelSettings, SamplerSettings
+from hybrid_grpo.config.episodes import EpisodeSettings
 from hybrid_grpo.config.evaluation import EvaluationSchedule, EvaluationSettings
 from hybrid_grpo.config.group import SettingsGroup
 from hybrid_grpo.config.model import ModelSettings

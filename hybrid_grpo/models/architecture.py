@@ -8,6 +8,15 @@ HEAD = "lm_head.weight"
 
 
 @dataclass(frozen=True)
+class Experts:
+    """What takes the place of each layer's MLP in a mixture of experts."""
+
+    count: int
+    per_token: int
+    intermediate: int  # of one expert
+
+
+@dataclass(frozen=True)
 class Dimensions:
     layers: int
     hidden: int
@@ -17,6 +26,7 @@ class Dimensions:
     head_dim: int
     vocab: int
     tied: bool  # the head is the embedding, and the checkpoint holds it once
+    experts: Experts | None = None
 
 
 class Split(Enum):

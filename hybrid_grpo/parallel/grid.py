@@ -1,4 +1,4 @@
-"""The trainer's ranks as a TP x DP x PP grid."""
+"""The trainer's ranks as a TP x CP x DP x PP grid. The ranks of a stage also divide its experts among them."""
 
 from dataclasses import dataclass
 
@@ -14,7 +14,7 @@ from hybrid_grpo.runtime.world import COLLECTIVE_TIMEOUT, World
 @dataclass(frozen=True)
 class Grid:
     world: World
-    groups: ProcessGroupCollection  # `tp`, `dp` and `pp` each have a rank() and a size()
+    groups: ProcessGroupCollection  # `tp`, `cp`, `ep`, `dp` and `pp` each have a rank() and a size()
     sequence_parallel: bool
 
     @classmethod
@@ -24,6 +24,9 @@ class Grid:
         parallel_state.initialize_model_parallel(
             settings.tensor_model_parallel_size,
             settings.pipeline_model_parallel_size,
+            context_parallel_size=settings.context_parallel_size or 1,
+            expert_model_parallel_size=settings.expert_model_parallel_size or 1,
+            expert_tensor_parallel_size=1,  # an expert is small, and stays whole
             distributed_timeout_minutes=int(COLLECTIVE_TIMEOUT.total_seconds() // 60),
         )
         model_parallel_cuda_manual_seed(seed)
