@@ -1,7 +1,7 @@
 """A step's prompts, turned into groups of completions."""
 
-from collections.abc import Sequence
-from itertools import batched, product
+from collections.abc import Callable, Sequence
+from itertools import product
 
 from transformers import PreTrainedTokenizerBase
 
@@ -19,11 +19,13 @@ def sample_groups(
     options: SamplingOptions,
     seed: int,
     tokenizer: PreTrainedTokenizerBase,
+    on_group: Callable[[Group], None] | None = None,
 ) -> list[Group]:
     """This replica's groups on its leader, and none on its other ranks.
 
     `prompts` is the whole step's (group id, prompt) list, the same on every rank. Shares are consecutive, so the ranks'
-    results, joined in rank order, are in the order of `prompts`.
+    results, joined in rank order, are in the order of `prompts`. The leader calls `on_group` with each group as soon
+    as its last completion has finished.
     """
     replica = sampler.replica
     mine = share(prompts, replica.index, replica.count)
@@ -31,24 +33,23 @@ def sample_groups(
         Request(number, prompt.ids, derive_seed(seed, group, index), options)
         for number, ((group, prompt), index) in enumerate(product(mine, range(num_generations)))
     ]
-    responses = complete(sampler, requests)
-    if not replica.is_leader:
-        return []
-    completions = (
-        Completion(
-            response.ids,
-            response.logprobs,
-            response.finish_reason,
+    sampler.submit(requests)
+    finished: list[dict[int, Completion]] = [{} for _ in mine]
+    groups: dict[int, Group] = {}
+    while len(groups) < len(mine):
+        for response in sampler.step():
+            place, index = divmod(response.request_id, num_generations)
             # Ids that the tokenizer lacks give no text, and a character that was cut short gives U+FFFD.
-            tokenizer.decode(response.ids, skip_special_tokens=True, clean_up_tokenization_spaces=False),
-            sampler.policy_version,
-        )
-        for response in responses
-    )
-    return [
-        Group(group, prompt, members)
-        for (group, prompt), members in zip(mine, batched(completions, num_generations), strict=True)
-    ]
+            text = tokenizer.decode(response.ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+            members = finished[place]
+            members[index] = Completion(
+                response.ids, response.logprobs, response.finish_reason, text, sampler.policy_version
+            )
+            if len(members) == num_generations:
+                groups[place] = Group(*mine[place], tuple(members[index] for index in range(num_generations)))
+                if on_group and replica.is_leader:
+                    on_group(groups[place])
+    return [groups[place] for place in range(len(mine))] if replica.is_leader else []
 
 
 def complete(sampler: Sampler, requests: Sequence[Request]) -> list[Response]:
