@@ -29,9 +29,9 @@ class Passes:
         self._first, self._last = stage == 0, stage == way.pp - 1
         self._layers = len(pipeline_stages(dims.layers, way.pp)[stage])
         self._in_flight = way.pp - stage  # Megatron's 1F1B schedule
-        batch_tokens = work.replica_tokens(way.tp, way.pp)
+        batch_tokens = work.replica_tokens(way)
         self._tokens = tokens = min(max(way.micro_batch_tokens, work.sequence_tokens), batch_tokens)
-        completions = work.replica_groups(way.tp, way.pp) * work.settings.batch.num_generations
+        completions = work.replica_groups(way) * work.settings.batch.num_generations
         self._targets = min(tokens, completions * work.settings.sampling.max_completion_length)
         self._whole = tokens * dims.hidden * size
         self._hidden = self._whole // way.tp if way.sequence_parallel else self._whole
@@ -73,7 +73,7 @@ class Passes:
         projected = query + 2 * key + (query + key if work.normalises_heads else 0)
         rotated = query + key + 4 * self._tokens * work.dims.head_dim * work.itemsize  # with two pairs of cos and sin
         # Each completion joins its keys and values to a copy of its prompt's. In float32 they are as wide as queries.
-        prompts = min(self._tokens, work.replica_groups(way.tp, way.pp) * work.prompt_tokens)
+        prompts = min(self._tokens, work.replica_groups(way) * work.prompt_tokens)
         joined = 1 + work.settings.batch.num_generations * prompts / self._tokens
         outputs = 2 * query  # by segment, and as one row
         return projected + rotated + ceil(2 * joined * (query if work.itemsize == 4 else key)) + outputs

@@ -22,9 +22,8 @@ class Choices[T]:
 
 def with_defaults(asked: Settings, dims: Dimensions, cluster: Cluster) -> Choices[Settings]:
     """What the planner is to choose stays None."""
-    parallel, rate = asked.parallel, asked.optimizer.learning_rate
-    tp, pp = parallel.tensor_model_parallel_size or 1, parallel.pipeline_model_parallel_size or 1
-    check_trainer_layout(dims, cluster.ranks, tp, pp)
+    tp, rate = asked.parallel.tensor_model_parallel_size or 1, asked.optimizer.learning_rate
+    check_trainer_layout(dims, cluster.ranks, asked.parallel)
     sampler = sampler_defaults(asked.sampler, asked.sampling.temperature, dims, cluster)
     if sampler.settings.use_vllm and not cluster.on_gpu:
         check_sampler_layout(dims, cluster.ranks, sampler.settings.vllm_tensor_parallel_size or tp)

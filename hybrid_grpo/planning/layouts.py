@@ -1,7 +1,11 @@
 """Which parallel sizes a model allows."""
 
 from collections.abc import Iterable
+from itertools import product, starmap
+from math import gcd
 
+from hybrid_grpo.config.engines import ParallelSettings
+from hybrid_grpo.config.mesh import Mesh
 from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.models.architecture import Dimensions
 from hybrid_grpo.planning.cluster import Cluster
@@ -11,16 +15,22 @@ from hybrid_grpo.runtime.errors import UserError
 
 def tensor_parallel_sizes(dims: Dimensions) -> list[int]:
     """Heads and MLP columns are split evenly; KV heads are split evenly or copied evenly."""
+    width = _mlp_width(dims)
     return [
         size
         for size in range(1, dims.heads + 1)
-        if dims.heads % size == dims.intermediate % size == 0 and 0 in (dims.kv_heads % size, size % dims.kv_heads)
+        if dims.heads % size == width % size == 0 and 0 in (dims.kv_heads % size, size % dims.kv_heads)
     ]
 
 
 def sampler_sizes(dims: Dimensions) -> list[int]:
     """vLLM pads the vocabulary to the same size whatever its TP is, and then splits it evenly."""
     return [size for size in tensor_parallel_sizes(dims) if padded_vocab(dims.vocab, 1) % size == 0]
+
+
+def expert_parallel_sizes(dims: Dimensions, stage_ranks: int) -> list[int]:
+    most = gcd(dims.experts.count, stage_ranks) if dims.experts else 1
+    return [size for size in range(1, most + 1) if most % size == 0]
 
 
 def inside_a_node(sizes: Iterable[int], cluster: Cluster) -> list[int]:
@@ -32,35 +42,50 @@ def may_split(settings: Settings) -> bool:
     return (settings.parallel.deepspeed or "zero3").startswith("zero3")
 
 
-def layouts(settings: Settings, dims: Dimensions, cluster: Cluster) -> list[tuple[int, int, int]]:
-    """Each (TP, PP, the sampler's TP) that keeps the given sizes. TP leaves a node only if it is told to."""
-    parallel = settings.parallel
-    tp, pp = parallel.tensor_model_parallel_size, parallel.pipeline_model_parallel_size
-    sampler_tp = settings.sampler.vllm_tensor_parallel_size
-    tp_sizes = inside_a_node(tensor_parallel_sizes(dims), cluster) if may_split(settings) else [1]
-    pp_sizes = range(1, min(dims.layers, cluster.ranks) + 1) if may_split(settings) else [1]
+def layouts(settings: Settings, dims: Dimensions, cluster: Cluster) -> list[tuple[Mesh, int]]:
+    """Each mesh and sampler's TP that keep the given sizes. TP and CP leave a node only if they are told to."""
+    parallel, sampler_tp = settings.parallel, settings.sampler.vllm_tensor_parallel_size
+
+    def choices(given: int | None, sizes: Iterable[int], allowed: bool) -> Iterable[int]:
+        return [given] if given else sizes if allowed else [1]
+
+    splits, whole_sequence = may_split(settings), dims.experts is not None and parallel.sequence_parallel is False
+    tp_sizes = inside_a_node(tensor_parallel_sizes(dims), cluster)
+    sizes = product(
+        choices(parallel.tensor_model_parallel_size, tp_sizes, splits and not whole_sequence),
+        choices(parallel.pipeline_model_parallel_size, range(1, min(dims.layers, cluster.ranks) + 1), splits),
+        choices(parallel.context_parallel_size, [1], True),
+        choices(parallel.expert_model_parallel_size, [1], splits),
+    )
     return [
-        (one_tp, one_pp, one_sampler_tp)
-        for one_tp in ([tp] if tp else tp_sizes)
-        for one_pp in ([pp] if pp else pp_sizes)
-        for one_sampler_tp in ([sampler_tp] if sampler_tp else sampler_sizes(dims))
-        if cluster.ranks % (one_tp * one_pp) == cluster.ranks % one_sampler_tp == 0
-        and (sampler_tp or one_sampler_tp == one_tp or cluster.ranks_per_node % one_sampler_tp == 0)
+        (mesh, size)
+        for mesh in starmap(Mesh, sizes)
+        if mesh.divides(cluster.ranks)
+        for size in ([sampler_tp] if sampler_tp else sampler_sizes(dims))
+        if cluster.ranks % size == 0 and (sampler_tp or size == mesh.tp or cluster.ranks_per_node % size == 0)
     ]
 
 
-def check_trainer_layout(dims: Dimensions, world_size: int, tp_size: int, pp_size: int) -> None:
-    _check_tensor_parallel("--tensor_model_parallel_size", tp_size, tensor_parallel_sizes(dims), dims)
-    if pp_size > dims.layers:
+def check_trainer_layout(dims: Dimensions, world_size: int, settings: ParallelSettings) -> None:
+    mesh = Mesh.given(settings)
+    _check_tensor_parallel("--tensor_model_parallel_size", mesh.tp, tensor_parallel_sizes(dims), dims)
+    if mesh.pp > dims.layers:
         raise UserError(
-            f"--pipeline_model_parallel_size {pp_size} is more stages than the model's {dims.layers} layers. "
+            f"--pipeline_model_parallel_size {mesh.pp} is more stages than the model's {dims.layers} layers. "
             f"Use at most {dims.layers}."
         )
-    if world_size % (tp_size * pp_size):
+    if world_size % (needed := mesh.replica_ranks):
+        context = f" x --context_parallel_size {mesh.cp}" * (mesh.cp > 1)
         raise UserError(
-            f"--tensor_model_parallel_size {tp_size} x --pipeline_model_parallel_size {pp_size} needs a multiple of "
-            f"{tp_size * pp_size} processes, and there are {world_size}. Set NPROC_PER_NODE={tp_size * pp_size} (in "
-            f"a plan, --gpus), or choose sizes whose product divides {world_size}."
+            f"--tensor_model_parallel_size {mesh.tp} x --pipeline_model_parallel_size {mesh.pp}{context} needs a "
+            f"multiple of {needed} processes, and there are {world_size}. Set NPROC_PER_NODE={needed} (in a plan, "
+            f"--gpus), or choose sizes whose product divides {world_size}."
+        )
+    _check_expert_parallel(dims, world_size // mesh.pp, mesh.ep)
+    if dims.experts and mesh.tp > 1 and settings.sequence_parallel is False:
+        raise UserError(
+            f"A mixture of experts needs sequence parallelism with --tensor_model_parallel_size {mesh.tp}, so that "
+            "each token goes to its experts from one rank. Leave out --sequence_parallel false."
         )
 
 
@@ -78,8 +103,24 @@ def _check_tensor_parallel(flag: str, size: int, sizes: list[int], dims: Dimensi
     if size not in sizes:
         raise UserError(
             f"{flag} {size} can't split this model evenly ({dims.heads} attention heads, {dims.kv_heads} KV heads, "
-            f"MLP width {dims.intermediate}, vocabulary {dims.vocab}). Use one of: {_listed(sizes)}."
+            f"MLP width {_mlp_width(dims)}, vocabulary {dims.vocab}). Use one of: {_listed(sizes)}."
         )
+
+
+def _check_expert_parallel(dims: Dimensions, stage_ranks: int, size: int) -> None:
+    if size in (sizes := expert_parallel_sizes(dims, stage_ranks)):
+        return
+    if not dims.experts:
+        raise UserError(f"--expert_model_parallel_size {size} divides experts, and this model has none. Leave it out.")
+    raise UserError(
+        f"--expert_model_parallel_size {size} must divide both the model's {dims.experts.count} experts and the "
+        f"{stage_ranks} processes of a pipeline stage. Use one of: {_listed(sizes)}; or change NPROC_PER_NODE (in a "
+        "plan, --gpus)."
+    )
+
+
+def _mlp_width(dims: Dimensions) -> int:
+    return dims.experts.intermediate if dims.experts else dims.intermediate
 
 
 def _listed(sizes: Iterable[int]) -> str:

@@ -70,7 +70,7 @@ class Stage:
         self._work, self._way, self._passes = work, way, Passes(work, way, index)
         self._trained = work.trained.on_rank(way.tp, way.pp, index)
         self._base = work.base.on_rank(way.tp, way.pp, index) * work.itemsize
-        self._owned = -(-self._trained // work.replicas(way.tp, way.pp))  # by this rank's optimizer
+        self._owned = -(-self._trained // (work.replicas(way) * way.cp))  # by this rank's optimizer
         self._sampler_base = 0 if way.shared else work.base.on_rank(way.sampler_tp) * work.itemsize
         adapters = work.served.on_rank(way.sampler_tp) * work.itemsize if work.served else 0
         self.sampler_weights = self._sampler_base + adapters

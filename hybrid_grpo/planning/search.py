@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 from math import inf, log2
 
+from hybrid_grpo.config.mesh import Mesh
 from hybrid_grpo.planning.layouts import layouts
 from hybrid_grpo.planning.memory import Estimate, estimate
 from hybrid_grpo.planning.overheads import usable_bytes
@@ -50,17 +51,16 @@ def leanest(work: Workload) -> Estimate:
 def plain(work: Workload) -> Estimate:
     """For the CPU, where nothing is split, put to sleep or offloaded unless a flag says so."""
     parallel, memory, sampler = work.settings.parallel, work.settings.memory, work.settings.sampler
-    tp, pp = parallel.tensor_model_parallel_size or 1, parallel.pipeline_model_parallel_size or 1
+    mesh, rows = Mesh.given(parallel), work.settings.batch.per_device_train_batch_size
     way = Arrangement(
-        tp,
-        pp,
-        (sampler.vllm_tensor_parallel_size or tp) if sampler.use_vllm else 1,
-        bool(parallel.sequence_parallel) and tp > 1,
-        parallel.gradient_checkpointing is not False,
-        parallel.micro_batch_tokens or work.settings.batch.per_device_train_batch_size * work.sequence_tokens,
-        memory.sleep_level or 0,
-        bool(memory.offload_model),
-        bool(memory.offload_optimizer),
+        **vars(mesh),
+        sampler_tp=(sampler.vllm_tensor_parallel_size or mesh.tp) if sampler.use_vllm else 1,
+        sequence_parallel=bool(parallel.sequence_parallel or work.dims.experts) and mesh.tp > 1,
+        recompute=parallel.gradient_checkpointing is not False,
+        micro_batch_tokens=parallel.micro_batch_tokens or rows * work.sequence_tokens,
+        sleep_level=memory.sleep_level or 0,
+        offload_model=bool(memory.offload_model),
+        offload_optimizer=bool(memory.offload_optimizer),
     )
     return estimate(work, way)
 
@@ -89,23 +89,35 @@ def points(work: Workload, found: Estimate) -> float:
 def _by_layout(work: Workload) -> Iterator[list[Arrangement]]:
     """The last of each list needs the least of a GPU."""
     parallel, memory = work.settings.parallel, work.settings.memory
-    for tp, pp, sampler_tp in layouts(work.settings, work.dims, work.cluster):
+    for mesh, sampler_tp in layouts(work.settings, work.dims, work.cluster):
         # Level 1 keeps frozen weights from being sent again. Trained ones are sent anyway, so level 2 drops them.
-        deep = 1 if work.lora or same_slices(tp, pp, sampler_tp) else 2
+        deep = 1 if work.lora or same_slices(mesh.tp, mesh.pp, sampler_tp) else 2
+        splits_sequence = mesh.tp > 1 and parallel.sequence_parallel is not False
         choices = product(
-            [tp > 1 and parallel.sequence_parallel is not False],
             _given_or(parallel.gradient_checkpointing, [False, True]),
-            _given_or(parallel.micro_batch_tokens, _micro_batch_sizes(work, tp, pp)),
+            _given_or(parallel.micro_batch_tokens, _micro_batch_sizes(work, mesh)),
             _given_or(memory.sleep_level, [0, deep]),
             _given_or(memory.offload_model, [False, True]),
             _given_or(memory.offload_optimizer, [False, True]),
         )
-        yield [Arrangement(tp, pp, sampler_tp, *one) for one in choices]
+        yield [
+            Arrangement(
+                **vars(mesh),
+                sampler_tp=sampler_tp,
+                sequence_parallel=splits_sequence,
+                recompute=recompute,
+                micro_batch_tokens=tokens,
+                sleep_level=sleep_level,
+                offload_model=offload_model,
+                offload_optimizer=offload_optimizer,
+            )
+            for recompute, tokens, sleep_level, offload_model, offload_optimizer in choices
+        ]
 
 
 def _points(work: Workload, way: Arrangement) -> float:
     """All but the KV cache's."""
-    halvings = log2(_micro_batch_sizes(work, way.tp, way.pp)[0] / way.micro_batch_tokens)
+    halvings = log2(_micro_batch_sizes(work, way)[0] / way.micro_batch_tokens)
     return (
         PER_TP_DOUBLING * log2(way.tp)
         + PER_PP_DOUBLING * log2(way.pp)
@@ -119,9 +131,9 @@ def _points(work: Workload, way: Arrangement) -> float:
     )
 
 
-def _micro_batch_sizes(work: Workload, tp: int, pp: int) -> list[int]:
+def _micro_batch_sizes(work: Workload, mesh: Mesh) -> list[int]:
     """Largest first."""
-    useful = work.replica_tokens(tp, pp) // (ROWS_PER_STAGE * pp if pp > 1 else 1)
+    useful = work.replica_tokens(mesh) // (ROWS_PER_STAGE * mesh.pp if mesh.pp > 1 else 1)
     return list(dict.fromkeys(max(min(size, useful), work.sequence_tokens) for size in MICRO_BATCH_TOKENS))
 
 

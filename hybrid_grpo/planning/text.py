@@ -51,7 +51,7 @@ def full(work: Workload, found: Estimate, flags: Mapping[str, Any]) -> str:
         ("model", f"{work.settings.model.model}, {work.base.whole:,} parameters, {tuner}"),
         ("batch", f"{work.groups * work.settings.batch.num_generations} completions a step, of up to {lengths}"),
         ("GPUs", f"{cluster.ranks} x {cluster.gpu_bytes / GIB:g} GiB, {cluster.ranks_per_node} per node"),
-        ("trainer", f"TP {way.tp} x PP {way.pp} x DP {work.replicas(way.tp, way.pp)}"),
+        ("trainer", way.in_words(cluster.ranks)),
         ("sampler", f"{cluster.ranks // way.sampler_tp} x {sampler}"),
         ("weights", _weights(work, found)),
     ]

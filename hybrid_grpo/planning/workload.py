@@ -5,6 +5,7 @@ from functools import cached_property
 from math import ceil
 
 from hybrid_grpo.algorithm.batching import prompts_per_generation, prompts_per_step
+from hybrid_grpo.config.mesh import Mesh
 from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.models.adapters import ALL_LINEAR, Lora
 from hybrid_grpo.models.architecture import Architecture, Dimensions
@@ -18,12 +19,10 @@ from hybrid_grpo.resharding.model_layouts import same_slices
 ITEMSIZES = {"bfloat16": 2, "float32": 4}
 
 
-@dataclass(frozen=True)
-class Arrangement:
+@dataclass(frozen=True, kw_only=True)
+class Arrangement(Mesh):
     """The planner's choices, but for the KV cache's size."""
 
-    tp: int
-    pp: int
     sampler_tp: int
     sequence_parallel: bool
     recompute: bool
@@ -41,6 +40,8 @@ class Arrangement:
         return {
             "tensor_model_parallel_size": self.tp,
             "pipeline_model_parallel_size": self.pp,
+            "context_parallel_size": self.cp,
+            "expert_model_parallel_size": self.ep,
             "vllm_tensor_parallel_size": self.sampler_tp,
             "sequence_parallel": self.sequence_parallel,
             "gradient_checkpointing": self.recompute,
@@ -113,13 +114,13 @@ class Workload:
         """In a step's batch."""
         return prompts_per_step(self.settings.batch, self.cluster.ranks)
 
-    def replicas(self, tp: int, pp: int) -> int:
-        return self.cluster.ranks // (tp * pp)
+    def replicas(self, mesh: Mesh) -> int:
+        return self.cluster.ranks // mesh.replica_ranks
 
-    def replica_groups(self, tp: int, pp: int) -> int:
-        return ceil(self.groups / self.replicas(tp, pp))
+    def replica_groups(self, mesh: Mesh) -> int:
+        return ceil(self.groups / self.replicas(mesh))
 
-    def replica_tokens(self, tp: int, pp: int) -> int:
+    def replica_tokens(self, mesh: Mesh) -> int:
         """The most that one data-parallel replica trains on in a step, with each group's prompt packed once."""
         completions = self.settings.batch.num_generations * self.settings.sampling.max_completion_length
-        return self.replica_groups(tp, pp) * (self.prompt_tokens + completions)
+        return self.replica_groups(mesh) * (self.prompt_tokens + completions)

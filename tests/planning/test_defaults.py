@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 
 from hybrid_grpo.config.engines import HardwareSettings, SamplerSettings
+from hybrid_grpo.models.architecture import Experts
 from hybrid_grpo.planning.cluster import Cluster, node_memory
 from hybrid_grpo.planning.defaults import prompt_limit, with_defaults
 from hybrid_grpo.runtime.errors import UserError
@@ -28,6 +29,8 @@ def test_what_is_left_out_follows_the_device_and_the_tuner():
         ({"vllm_tensor_parallel_size": 4}, "doesn't divide the 6 processes.* one of: 1, 2.$"),
         ({"pipeline_model_parallel_size": 29}, "Use at most 28"),
         ({"tensor_model_parallel_size": 2, "pipeline_model_parallel_size": 2}, "Set NPROC_PER_NODE=4"),
+        ({"tensor_model_parallel_size": 2, "context_parallel_size": 2}, "size 2 needs a multiple of 4"),
+        ({"expert_model_parallel_size": 2}, "this model has none"),
         ({"temperature": 2.5}, "vLLM takes at most 2.0"),
         ({"vllm_kv_cache_gb": 1, "vllm_gpu_memory_utilization": 0.5}, "Give only one"),
         ({"deepspeed": "zero2_offload", "offload_optimizer": False}, "Leave one out"),
@@ -37,6 +40,19 @@ def test_what_is_left_out_follows_the_device_and_the_tuner():
 def test_an_impossible_choice_is_refused_with_those_that_work(flags, message):
     with pytest.raises(UserError, match=message):
         filled(cpus(6), use_vllm=True, **flags)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"expert_model_parallel_size": 3}, "the model's 128 experts and the 12 processes .* one of: 1, 2, 4;"),
+        ({"expert_model_parallel_size": 4, "pipeline_model_parallel_size": 2}, "the 6 processes .* one of: 1, 2;"),
+        ({"tensor_model_parallel_size": 2, "sequence_parallel": False}, "Leave out --sequence_parallel false"),
+    ],
+)
+def test_experts_that_cannot_be_divided_as_asked_are_refused(flags, message):
+    with pytest.raises(UserError, match=message):
+        filled(cpus(12), replace(QWEN_7B.dims, experts=Experts(128, 8, 768)), **flags)
 
 
 def test_vllm_needs_a_size_that_divides_its_padded_vocabulary():

@@ -97,6 +97,8 @@ def test_a_plans_own_settings_plan_the_same_again(model, cluster, flags):
 def test_a_cpu_run_is_plain_and_never_too_large():
     plan = planned(QWEN_72B, cpus(4), prompt=100, max_completion_length=28, use_vllm=True, global_batch_size=64)
     assert plan.flags == WHOLE | {
+        "context_parallel_size": 1,
+        "expert_model_parallel_size": 1,
         "vllm_tensor_parallel_size": 1,
         "sequence_parallel": False,
         "gradient_checkpointing": True,
