@@ -7,6 +7,7 @@ from hybrid_grpo.algorithm.choices import describe_algorithm
 from hybrid_grpo.config.algorithm import BatchSettings
 from hybrid_grpo.config.engines import SamplerSettings
 from hybrid_grpo.config.evaluation import EvaluationSettings
+from hybrid_grpo.config.mesh import Mesh
 from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.models.architecture import Architecture
 
@@ -21,12 +22,11 @@ def describe_ranks(settings: Settings, architecture: Architecture, ranks: int, o
     model, parallel = settings.model, settings.parallel
     parameters = sum(prod(tensor.shape) for tensor in architecture.tensors)
     tuning = f"LoRA of rank {model.lora_rank}" if model.tuner_type == "lora" else "full fine-tuning"
-    tp, pp = parallel.tensor_model_parallel_size or 1, parallel.pipeline_model_parallel_size or 1
     split = " with sequence parallelism" if parallel.sequence_parallel else ""
     return [
         ("model", f"{model.model}, {parameters:,} parameters, {model.torch_dtype}, {tuning}"),
         ("ranks", f"{ranks}, on {'GPUs' if on_gpu else 'the CPU'}"),
-        ("trainer", f"Megatron-Core at TP {tp}{split} x PP {pp} x DP {ranks // (tp * pp)}"),
+        ("trainer", f"Megatron-Core at {Mesh.given(parallel).in_words(ranks, split)}"),
         describe_sampler(settings.sampler, ranks),
     ]
 
