@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 from hybrid_grpo.config.model import ModelSettings
 from hybrid_grpo.models.architecture import Architecture, Split, TensorSpec
+from hybrid_grpo.models.decoder import ROUTER
 from hybrid_grpo.runtime.errors import UserError, did_you_mean
 
-ALL_LINEAR = "all-linear"
+ALL_LINEAR = "all-linear"  # every projection of the layers, but no expert and no router
 PEFT_PREFIX = "base_model.model."
 
 
@@ -61,16 +62,25 @@ def _targeted(architecture: Architecture, targets: tuple[str, ...]) -> dict[str,
     linears = {
         tensor.name.removesuffix(".weight"): tensor
         for tensor in architecture.tensors
-        if len(tensor.shape) == 2 and tensor.split != Split.VOCAB
+        if len(tensor.shape) == 2 and tensor.split not in (Split.VOCAB, Split.NONE) and tensor.expert is None
     }
     known = [ALL_LINEAR, *dict.fromkeys(map(_projection, linears))]
     for target in targets:
+        if target not in known and any(f".{target}." in tensor.name for tensor in _mixture(architecture)):
+            raise UserError(
+                f"--target_modules {target} is in the experts or their router, which can't have adapters. Use any of: "
+                f"{' '.join(known)}; {ALL_LINEAR} means those four here. To train the experts, pass --tuner_type full."
+            )
         if target not in known:
             raise UserError(
                 f"--target_modules {target} can't have adapters.{did_you_mean(target, known)} Use any of: "
                 f"{' '.join(known)}. To train the embedding or the head, pass --tuner_type full."
             )
     return {module: weight for module, weight in linears.items() if {ALL_LINEAR, _projection(module)} & set(targets)}
+
+
+def _mixture(architecture: Architecture) -> list[TensorSpec]:
+    return [tensor for tensor in architecture.tensors if tensor.expert is not None or tensor.name.endswith(ROUTER)]
 
 
 def _factors(module: str, weight: TensorSpec, rank: int) -> list[TensorSpec]:

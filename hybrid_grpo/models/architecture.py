@@ -14,6 +14,7 @@ class Experts:
     count: int
     per_token: int
     intermediate: int  # of one expert
+    renormalized: bool = True  # the chosen experts' weights sum to 1
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class TensorSpec:
     split: Split
     layer: int  # it lives on the pipeline stage that has this layer
     fused_name: str  # the engines' tensor that holds it; those that share one are stacked by rows, in table order
+    expert: int | None = None  # the one of its layer's experts that it belongs to
 
 
 @dataclass(frozen=True)

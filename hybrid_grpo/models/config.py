@@ -12,7 +12,7 @@ from transformers import AutoConfig, PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from hybrid_grpo.models import families
-from hybrid_grpo.models.architecture import Architecture, Dimensions
+from hybrid_grpo.models.architecture import Architecture, Dimensions, Experts
 from hybrid_grpo.runtime.errors import UserError
 
 # The other kinds change their frequencies with the sequence's length, so packing would change the result.
@@ -42,6 +42,7 @@ def read_config(folder: Path) -> PreTrainedConfig:
 
 
 def describe(config: PreTrainedConfig) -> Architecture:
+    family = _family(config.model_type, config.name_or_path)
     dims = Dimensions(
         layers=config.num_hidden_layers,
         hidden=config.hidden_size,
@@ -51,8 +52,9 @@ def describe(config: PreTrainedConfig) -> Architecture:
         head_dim=_head_dim(config),
         vocab=config.vocab_size,
         tied=config.tie_word_embeddings,
+        experts=_experts(config, family),
     )
-    return Architecture(dims, tuple(_family(config.model_type, config.name_or_path).tensors(dims)))
+    return Architecture(dims, tuple(family.tensors(dims)))
 
 
 def rotary_frequencies(config: PreTrainedConfig) -> tuple[torch.Tensor, float]:
@@ -66,6 +68,10 @@ def rotary_frequencies(config: PreTrainedConfig) -> tuple[torch.Tensor, float]:
 
 def _head_dim(config: PreTrainedConfig) -> int:
     return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+def _experts(config: PreTrainedConfig, family: ModuleType) -> Experts | None:
+    return family.experts(config) if hasattr(family, "experts") else None
 
 
 def _family(model_type: object, where: object) -> ModuleType:
@@ -82,6 +88,8 @@ def _unsupported(config: PreTrainedConfig, family: ModuleType) -> str | None:
     for key, required in family.REQUIRED.items():
         if getattr(config, key) != required:
             return f"has {key} = {getattr(config, key)!r}, which is not supported. Use a model with {required!r}."
+    if (experts := _experts(config, family)) and not 1 <= experts.per_token <= experts.count:
+        return f"sends each token to {experts.per_token} of {experts.count} experts. Correct those values."
     if not all(name.endswith("ForCausalLM") for name in config.architectures or ()):
         return f"describes a {config.architectures[0]}, which generates no text. Use a ...ForCausalLM model."
     if getattr(config, "quantization_config", None):

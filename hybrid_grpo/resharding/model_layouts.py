@@ -7,9 +7,10 @@ seats hold equal tensors.
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from math import lcm
 
-from hybrid_grpo.models.architecture import EMBEDDING, HEAD, Architecture, Dimensions, Split, TensorSpec
+from hybrid_grpo.models.architecture import EMBEDDING, HEAD, Architecture, Dimensions, Experts, Split, TensorSpec
 from hybrid_grpo.resharding.layout import Box, Layout, Shape, Shard
 
 VOCAB_MULTIPLE = 64  # vLLM's, whatever its TP size
@@ -23,6 +24,7 @@ class Seat:
     tp_size: int
     layers: range
     separate_head: bool = False  # holds a tied head as a second tensor
+    experts: range | None = None  # holds these experts whole; with None, its TP share of every expert
 
 
 def padded_vocab(vocab: int, tp_size: int) -> int:
@@ -43,12 +45,26 @@ def pipeline_stages(layers: int, stages: int) -> list[range]:
     return [range(edges[stage], edges[stage + 1]) for stage in range(stages)]
 
 
-def trainer_seats(dims: Dimensions, world_size: int, tp_size: int, pp_size: int) -> list[Seat]:
-    """In Megatron's rank order: TP varies fastest, then DP, then PP."""
+def held_experts(dims: Dimensions, ep_rank: int, ep_size: int) -> range | None:
+    """A trainer's rank holds its experts whole, whatever its TP size. None for a dense model."""
+    if dims.experts is None:
+        return None
+    each = dims.experts.count // ep_size
+    return range(ep_rank * each, (ep_rank + 1) * each)
+
+
+def trainer_seats(dims: Dimensions, world_size: int, tp_size: int, pp_size: int, ep_size: int = 1) -> list[Seat]:
+    """In Megatron's rank order: TP varies fastest, and PP slowest. Consecutive ranks also divide the experts."""
     stages = pipeline_stages(dims.layers, pp_size)
     per_stage = world_size // pp_size
     return [
-        Seat(rank % tp_size, tp_size, stages[rank // per_stage], pp_size > 1 and rank >= world_size - per_stage)
+        Seat(
+            rank % tp_size,
+            tp_size,
+            stages[rank // per_stage],
+            separate_head=pp_size > 1 and rank >= world_size - per_stage,
+            experts=held_experts(dims, rank % ep_size, ep_size),
+        )
         for rank in range(world_size)
     ]
 
@@ -58,22 +74,21 @@ def sampler_seats(dims: Dimensions, world_size: int, tp_size: int) -> list[Seat]
     return [Seat(rank % tp_size, tp_size, range(dims.layers)) for rank in range(world_size)]
 
 
-def same_slices(tp_size: int, pp_size: int, sampler_tp_size: int) -> bool:
+def same_slices(
+    tp_size: int, pp_size: int, sampler_tp_size: int, experts: Experts | None = None, ep_size: int = 1
+) -> bool:
     """Whether each rank's trainer and sampler hold the same part of the model, and so can hold it once."""
-    return pp_size == 1 and tp_size == sampler_tp_size
+    return pp_size == 1 and tp_size == sampler_tp_size and (experts is None or tp_size == ep_size == 1)
 
 
 def sharded_layout(architecture: Architecture, seats: Sequence[Seat]) -> Layout:
     shards: dict[str, list[Shard]] = defaultdict(list)
     local_shapes: dict[int, dict[str, Shape]] = {}
+    contents = {seat: _contents(architecture, seat) for seat in set(seats)}
     for rank, seat in enumerate(seats):
-        held = local_shapes[rank] = {}
-        for tensor in _seated(architecture, seat):
-            box, rows = _slice(tensor, architecture.dims, seat)
-            first_row = held.get(tensor.fused_name, (0,))[0]
-            held[tensor.fused_name] = (first_row + rows, *box.size[1:])
-            if box.numel:
-                shards[tensor.name].append(Shard(rank, box, tensor.fused_name, (first_row, *[0] * (len(box.size) - 1))))
+        local_shapes[rank], parts = contents[seat]
+        for tensor, box, start in parts:
+            shards[tensor.name].append(Shard(rank, box, tensor.fused_name, start))
     return Layout(checkpoint_shapes(architecture), {name: tuple(found) for name, found in shards.items()}, local_shapes)
 
 
@@ -91,18 +106,34 @@ def checkpoint_shapes(architecture: Architecture) -> dict[str, Shape]:
     return {tensor.name: tensor.shape for tensor in architecture.tensors}
 
 
+def _contents(architecture: Architecture, seat: Seat) -> tuple[dict[str, Shape], list[tuple[TensorSpec, Box, Shape]]]:
+    """A seat's local shapes, and its box of each tensor with where that starts in the local one."""
+    held: dict[str, Shape] = {}
+    parts = []
+    cut = cache(partial(_slice, architecture.dims, seat))  # thousands of experts have the same few shapes
+    for tensor in _seated(architecture, seat):
+        is_whole = tensor.expert is not None and seat.experts is not None
+        box, rows = cut(tensor.shape, Split.NONE if is_whole else tensor.split)
+        first_row = held.get(tensor.fused_name, (0,))[0]
+        held[tensor.fused_name] = (first_row + rows, *box.size[1:])
+        if box.numel:
+            parts.append((tensor, box, (first_row, *[0] * (len(box.size) - 1))))
+    return held, parts
+
+
 def _seated(architecture: Architecture, seat: Seat) -> Iterator[TensorSpec]:
     for tensor in architecture.tensors:
-        if tensor.layer in seat.layers:
+        elsewhere = tensor.expert is not None and seat.experts is not None and tensor.expert not in seat.experts
+        if tensor.layer in seat.layers and not elsewhere:
             yield tensor
         if tensor.name == EMBEDDING and architecture.dims.tied and seat.separate_head:
             yield replace(tensor, fused_name=HEAD)
 
 
-def _slice(tensor: TensorSpec, dims: Dimensions, seat: Seat) -> tuple[Box, int]:
+def _slice(dims: Dimensions, seat: Seat, shape: Shape, split: Split) -> tuple[Box, int]:
     """A seat's box of a tensor, and the local rows that it takes, padding included."""
-    box, rank, ranks = Box.whole(tensor.shape), seat.tp_rank, seat.tp_size
-    match tensor.split:
+    box, rank, ranks = Box.whole(shape), seat.tp_rank, seat.tp_size
+    match split:
         case Split.VOCAB:
             ids = vocab_rows(dims.vocab, rank, ranks)
             return box.along(0, ids.start, len(ids)), padded_vocab(dims.vocab, ranks) // ranks

@@ -31,7 +31,7 @@ def tiny_tokenizer():
 
 def tiny_config(family="qwen2", **changes):
     values = {
-        "architectures": [f"{family.capitalize()}ForCausalLM"],
+        "architectures": [f"{family.title().replace('_', '')}ForCausalLM"],
         "vocab_size": VOCAB,
         "hidden_size": 128,
         "intermediate_size": 96,
@@ -46,8 +46,10 @@ def tiny_config(family="qwen2", **changes):
         "pad_token_id": VOCAB - 1,  # the template uses it too
         "eos_token_id": VOCAB - 1,
     }
-    if family == "qwen3":
+    if family.startswith("qwen3"):
         values["head_dim"] = 32  # not hidden / heads
+    if family == "qwen3_moe":
+        values |= {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 48, "norm_topk_prob": True}
     return transformers.AutoConfig.for_model(family, **values | changes)
 
 
