@@ -26,6 +26,8 @@ from hybrid_grpo.runtime.world import World
 
 
 class Colocation:
+    overlaps = False  # whether the sampler can work while the policy trains
+
     def __init__(self, world: World, settings: Settings, origins: Origins) -> None:
         adopt_engine_stream(settings.sampler, world.device)
         if len(set(world.gather((settings.parallel, settings.memory, settings.sampler)))) > 1:

@@ -28,8 +28,8 @@ def train(world: World, job: Job) -> None:
         Colocation(world, settings, job.origins) as colocation,
     ):
         policy, rollouts = colocation.policy, Rollouts(world, job, colocation, scorer, reporter)
-        batches = Batches(settings, job.prompts, job.demonstrations, rollouts, policy, reporter.timed)
-        evaluator = Evaluator(world, job, colocation.sampling, scorer, reporter)
+        batches = Batches(settings, job.prompts, job.demonstrations, rollouts.begin, policy, reporter.timed)
+        evaluator = Evaluator(world, job, rollouts.sampling, scorer, reporter)
         saver = Saver(world, settings, job.source, job.record, colocation.trainee, batches, reporter)
         rate_at = learning_rates(settings.optimizer, job.steps)
         for notice in notices:

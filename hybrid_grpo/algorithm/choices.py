@@ -110,6 +110,8 @@ def _idle_flags(settings: Settings, kl_in_reward: bool) -> Idle:
         yield ["gdpo_epsilon"], "without --scale_rewards gdpo"
     if not loss.rollout_importance_sampling_mode:
         yield [name for name in FLAGS if name.startswith("rollout_")], "without --rollout_importance_sampling_mode"
+    elif batch.async_generate:
+        yield ["rollout_importance_sampling_mode"], "with --async_generate, whose ratios are to the sampler already"
     if not batch.dynamic_sample:
         yield ["max_resample_times"], "without --dynamic_sample true"
     if batch.max_steps:

@@ -113,11 +113,12 @@ def token_metrics(logprobs: Tensor, terms: TokenTerms, settings: LossSettings) -
     ratios = policy_ratios(logprobs, terms, settings)
     low, high = LOSS_TYPES[settings.loss_type].policy_term.bounds(settings)
     under, over = (ratios < low) & (terms.advantages < 0), (ratios > high) & (terms.advantages > 0)
+    trainers = logprobs if terms.old_is_samplers else terms.old(logprobs)
     metrics = {
         "clip_ratio/low_mean": under,
         "clip_ratio/high_mean": over,
         "clip_ratio/region_mean": under | over,
-        "rollout/logprob_gap": (terms.old(logprobs) - terms.rollout_logprobs).abs(),
+        "rollout/logprob_gap": (trainers - terms.rollout_logprobs).abs(),
     }
     if settings.rollout_importance_sampling_mode:
         metrics["rollout_correction/is_weight_mean"] = rollout_weights(logprobs, terms, settings)

@@ -23,6 +23,7 @@ class TokenTerms:
     rollout_logprobs: Tensor
     old_logprobs: Tensor | None  # None on-policy, where they are the current ones
     ref_logprobs: Tensor | None  # None where the loss has no KL term
+    old_is_samplers: bool = False
 
     @classmethod
     def of(
@@ -47,14 +48,14 @@ class TokenTerms:
             joined(compress(sample.completion.logprobs, sample.loss_mask) for sample in samples),
             None if batch[0].old_logprobs is None else joined(sample.old_logprobs for sample in samples),
             joined(sample.ref_logprobs for sample in samples) if with_kl else None,
+            batch[0].old_is_samplers,
         )
 
     def __getitem__(self, rows: slice) -> "TokenTerms":
         """`lengths` stays, so only a loss that doesn't couple tokens can take a part."""
         old, ref = (None if values is None else values[rows] for values in (self.old_logprobs, self.ref_logprobs))
-        return TokenTerms(
-            self.lengths, self.advantages[rows], self.weights[rows], self.rollout_logprobs[rows], old, ref
-        )
+        parts = self.advantages[rows], self.weights[rows], self.rollout_logprobs[rows]
+        return TokenTerms(self.lengths, *parts, old, ref, self.old_is_samplers)
 
     def old(self, logprobs: Tensor) -> Tensor:
         return logprobs.detach() if self.old_logprobs is None else self.old_logprobs

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import batched
+from itertools import batched, compress
 from statistics import fmean
 from typing import Protocol
 
@@ -31,7 +31,7 @@ def into_batches(groups: Sequence[ScoredGroup], first_step: int, policy: Measure
         samples = [_filtered(each) if each.completion.finish_reason == "length" else each for each in samples]
     # The first batch's own training pass measures its old policy, unless dropout disturbs that pass.
     on_policy = 0 if settings.model.lora_dropout and iterations > 1 else size
-    if samples[on_policy:] and not settings.loss.kl_in_reward:
+    if samples[on_policy:] and samples[0].old_logprobs is None:
         samples = [*samples[:on_policy], *policy.with_old_logprobs(samples[on_policy:])]
 
     count, batches = len(samples) // size, []
@@ -58,8 +58,12 @@ def _with_advantages(groups: Sequence[ScoredGroup], policy: Measurer, settings: 
         for completion, score in zip(scored.group.completions, scored.scores, strict=True)
     ]
     scores = [sample.score for sample in samples]
+    if settings.batch.async_generate:
+        samples = [_with_samplers_logprobs(sample) for sample in samples]
+    elif settings.loss.kl_in_reward:
+        samples = policy.with_old_logprobs(samples)
     if settings.loss.kl_in_reward:
-        samples = policy.with_ref_logprobs(policy.with_old_logprobs(samples))
+        samples = policy.with_ref_logprobs(samples)
         scores = [
             score if score.total is None else replace(score, total=score.total - settings.loss.beta * _drift(sample))
             for sample, score in zip(samples, scores, strict=True)
@@ -67,6 +71,12 @@ def _with_advantages(groups: Sequence[ScoredGroup], policy: Measurer, settings: 
     weights = settings.rewards.reward_weights or [1.0] * len(scores[0].rewards)
     values = advantages(list(batched(scores, settings.batch.num_generations)), weights, settings.loss)
     return [replace(sample, advantage=value) for sample, value in zip(samples, values, strict=True)]
+
+
+def _with_samplers_logprobs(sample: Sample) -> Sample:
+    """The trainer no longer has the weights that sampled it."""
+    logprobs = tuple(compress(sample.completion.logprobs, sample.loss_mask))
+    return replace(sample, old_logprobs=logprobs, old_is_samplers=True)
 
 
 def _drift(sample: Sample) -> float:

@@ -1,17 +1,24 @@
 """Prompts go in, and scored groups come out on every rank."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 
+from hybrid_grpo.batches.background import in_background
 from hybrid_grpo.colocation import Colocation
 from hybrid_grpo.job import Job
 from hybrid_grpo.reporting.reporter import Reporter
-from hybrid_grpo.rewards.scorer import Scorer
+from hybrid_grpo.rewards.scorer import HeadStart, Scorer
 from hybrid_grpo.rewards.tally import RewardWatch, Tally
 from hybrid_grpo.rollout.groups import sample_groups
-from hybrid_grpo.runtime.records import Metrics, Prompt, ScoredGroup
+from hybrid_grpo.rollout.sampler import Sampler
+from hybrid_grpo.runtime.records import Group, Metrics, Prompt, ScoredGroup
 from hybrid_grpo.runtime.world import World
+
+type Share = tuple[list[Group], HeadStart]  # one rank's groups, and the scores that are under way
 
 
 def start_scorer(world: World, job: Job) -> tuple[Scorer, list[str]]:
@@ -27,33 +34,35 @@ def start_scorer(world: World, job: Job) -> tuple[Scorer, list[str]]:
 
 
 class Rollouts:
+    """All ranks make the same calls. A reward or a sampler that stops the run on one rank raises AgreedError on all."""
+
     def __init__(self, world: World, job: Job, colocation: Colocation, scorer: Scorer, reporter: Reporter) -> None:
         self._world, self._job, self._colocation = world, job, colocation
         self._scorer, self._reporter = scorer, reporter
         self._watch = RewardWatch()
         self._tallies: list[Tally] = []
         self._synced_bytes = 0
+        self._ahead: Future[Share] | None = None
 
-    def __call__(self, prompts: Sequence[tuple[int, Prompt]]) -> list[ScoredGroup]:
-        """A reward that stops the run on one rank raises AgreedError on all."""
-        job, timed = self._job, self._reporter.timed
-        with timed("sync"):
+    def begin(self, prompts: Sequence[tuple[int, Prompt]], ahead: bool = False) -> Callable[[], list[ScoredGroup]]:
+        """Samples with the current weights, and returns the call that scores the groups. Make that call once.
+
+        With `ahead`, a sampler that has devices of its own is still at work when this returns.
+        """
+        self._wait()
+        with self._reporter.timed("sync"):
             self._synced_bytes += self._colocation.sync()
-        with timed("sample"), self._colocation.sampling() as sampler:
-            groups = sample_groups(
-                sampler,
-                prompts,
-                num_generations=job.settings.batch.num_generations,
-                options=job.sampling,
-                seed=job.settings.batch.seed,
-                tokenizer=job.tokenizer,
-            )
-        with timed("reward"):
+        with self._reporter.timed("sample"), self._colocation.sampling() as sampler:
+            if ahead and self._colocation.overlaps:
+                self._ahead = in_background(partial(self._sample, sampler, prompts))
+                return partial(self._collect, self._ahead)
             with self._world.agreeing():
-                scored = self._scorer.score(groups)
-            shares, tallies = zip(*self._world.gather((scored, self._scorer.take_tally())), strict=True)
-        self._tallies += tallies
-        return list(chain(*shares))
+                return partial(self._score, self._sample(sampler, prompts))
+
+    def sampling(self) -> AbstractContextManager[Sampler]:
+        """The sampler for other work, with the current weights."""
+        self._wait()
+        return self._colocation.sampling()
 
     def report(self) -> Metrics:
         """Says what has gone wrong in the rewards since the last call, and returns the metrics of that time."""
@@ -62,3 +71,38 @@ class Rollouts:
         for notice in self._watch.notices(tally):
             self._reporter.say(notice)
         return tally.metrics() | {"sync/bytes": synced_bytes}
+
+    def _wait(self) -> None:
+        """Until no rank has a request in flight, so that the weights may change. An error waits for `_collect`."""
+        if self._ahead is not None:
+            with self._reporter.timed("sample"):
+                wait([self._ahead])
+                self._world.barrier()
+            self._ahead = None
+
+    def _collect(self, share: Future[Share]) -> list[ScoredGroup]:
+        self._wait()
+        with self._world.agreeing():
+            mine = share.result()
+        return self._score(mine)
+
+    def _sample(self, sampler: Sampler, prompts: Sequence[tuple[int, Prompt]]) -> Share:
+        job, head_start = self._job, self._scorer.head_start()
+        groups = sample_groups(
+            sampler,
+            prompts,
+            num_generations=job.settings.batch.num_generations,
+            options=job.sampling,
+            seed=job.settings.batch.seed,
+            tokenizer=job.tokenizer,
+        )
+        return groups, head_start
+
+    def _score(self, share: Share) -> list[ScoredGroup]:
+        """On the main thread, where a plugin's function may use signals and the GPU."""
+        with self._reporter.timed("reward"):
+            with self._world.agreeing():
+                scored = self._scorer.score(*share)
+            shares, tallies = zip(*self._world.gather((scored, self._scorer.take_tally())), strict=True)
+        self._tallies += tallies
+        return sorted(chain(*shares), key=lambda each: each.group.id)

@@ -3,18 +3,21 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 from hybrid_grpo.algorithm.advantages import reward_spread
 from hybrid_grpo.algorithm.schedule import chord_mu
+from hybrid_grpo.batches.ahead import Ahead
 from hybrid_grpo.batches.batch import Batch
 from hybrid_grpo.batches.generation import Measurer, into_batches, reward_metrics
 from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.data.order import Order
 from hybrid_grpo.runtime.records import Demonstration, Metrics, Prompt, Sample, ScoredGroup
 
-# Samples and scores (group id, prompt) pairs. Every rank gets all the groups, in the same order.
-type RollOut = Callable[[Sequence[tuple[int, Prompt]]], list[ScoredGroup]]
+
+class RollOut(Protocol):
+    def __call__(self, prompts: Sequence[tuple[int, Prompt]], ahead: bool = False) -> Callable[[], list[ScoredGroup]]:
+        """Begins on (group id, prompt) pairs. The result, called once, gives every rank all the groups, in order."""
 
 
 class Batches:
@@ -36,13 +39,18 @@ class Batches:
         self._demonstrations = Order(demonstrations, settings.batch.seed, "demonstration order")
         self._prompts_taken = self._spares_taken = self._demonstrations_taken = 0
         self._pending: list[Batch] = []  # those with steps to come, in the order of their next steps
+        self._ahead: Ahead | None = None  # the next generation's first round, with --async_generate
 
     def for_step(self, step: int) -> Batch:
-        """Samples a new generation when the last is used up. If that raises, the state stays as it was."""
+        """Samples a new generation when the last is used up. If that raises, the state can still be saved."""
         if not self._pending:
             self._generate(step)
         batch = self._pending[0]
         assert step in batch.steps, f"step {step} is out of turn"
+        is_last = len(self._pending) == 1 and step == batch.steps[-1]
+        # Also on the run's last step, so that a run which is made longer goes on as an unbroken one would.
+        if self._settings.batch.async_generate and is_last and self._ahead is None:
+            self._ahead = Ahead(self._roll_out(self._next_prompts(), ahead=True))
         if not self._demonstrations.rows:
             return batch
         return replace(batch, metrics=batch.metrics | {"chord/mu": chord_mu(self._settings.loss, step - 1)})
@@ -61,13 +69,19 @@ class Batches:
         if step < batch.steps[-1]:
             self._pending.append(replace(batch, samples=tuple(samples)))
 
+    def settle(self) -> None:
+        """Waits for what is being sampled ahead, since the weights that sample it are in no checkpoint."""
+        if self._ahead:
+            self._ahead.settle()
+
     def state(self) -> dict[str, Any]:
-        """JSON values, between two steps."""
+        """JSON values, between two steps and after settle()."""
         return {
             "prompts_taken": self._prompts_taken,
             "spares_taken": self._spares_taken,
             "demonstrations_taken": self._demonstrations_taken,
             "pending": [batch.to_json() for batch in self._pending],
+            "ahead": self._ahead and self._ahead.to_json(),
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
@@ -75,32 +89,38 @@ class Batches:
         self._prompts_taken, self._spares_taken = state["prompts_taken"], state["spares_taken"]
         self._demonstrations_taken = state["demonstrations_taken"]
         self._pending = [Batch.from_json(values) for values in state["pending"]]
+        if self._settings.batch.async_generate and (ahead := state.get("ahead")):
+            self._ahead = Ahead.from_json(ahead, self._next_prompts(), self._settings.batch.num_generations)
 
-    def _generate(self, step: int) -> None:
+    def _next_prompts(self) -> list[tuple[int, Prompt]]:
         settings = self._settings.batch
         assert settings.generation_batch_size
-        count = settings.generation_batch_size // settings.num_generations
-        first_id = self._prompts_taken + self._spares_taken
-        sampled = self._roll_out(list(enumerate(self._prompts.take(self._prompts_taken, count), first_id)))
+        prompts = self._prompts.take(self._prompts_taken, settings.generation_batch_size // settings.num_generations)
+        return list(enumerate(prompts, self._prompts_taken + self._spares_taken))
+
+    def _generate(self, step: int) -> None:
+        sampled = self._ahead.groups() if self._ahead else self._roll_out(self._next_prompts())()
+        count = len(sampled)
         groups, metrics = sampled, {"epoch": (self._prompts_taken + count) / len(self._prompts.rows)}
-        if settings.dynamic_sample:
-            sampled = self._resampled(sampled, first_id)
+        if self._settings.batch.dynamic_sample:
+            sampled = self._resampled(sampled)
             groups = sorted(sorted(sampled, key=_is_flat)[:count], key=lambda group: group.group.id)
             metrics |= reward_metrics(sampled, self._settings) | _resampling_metrics(sampled, groups)
         with self._timed("train"):
             batches = into_batches(groups, step, self._policy, self._settings)
         self._pending = [replace(batch, metrics=batch.metrics | metrics) for batch in batches]
+        self._ahead = None
         self._prompts_taken += count
         self._spares_taken += len(sampled) - count
 
-    def _resampled(self, first: Sequence[ScoredGroup], first_id: int) -> list[ScoredGroup]:
+    def _resampled(self, first: Sequence[ScoredGroup]) -> list[ScoredGroup]:
         """`first`, and further rounds of its size until as many groups are not flat, or the tries run out."""
         sampled, count = list(first), len(first)
         for done in range(self._settings.batch.max_resample_times):
             if sum(not _is_flat(group) for group in sampled) >= count:
                 break
             spares = self._spares.take(self._spares_taken + done * count, count)
-            sampled += self._roll_out(list(enumerate(spares, first_id + len(sampled))))
+            sampled += self._roll_out(list(enumerate(spares, first[0].group.id + len(sampled))))()
         return sampled
 
 

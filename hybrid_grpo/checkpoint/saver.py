@@ -31,6 +31,11 @@ class Stateful(Protocol):
     def restore(self, state: Mapping[str, Any]) -> None: ...
 
 
+class Settling(Stateful, Protocol):
+    def settle(self) -> None:
+        """Ends the work under way, so that the state is whole. All ranks call this together."""
+
+
 @dataclass
 class Saver:
     """Building it puts the loop back where `record` says that it was. All ranks make the same calls, between steps."""
@@ -40,7 +45,7 @@ class Saver:
     source: ModelSource
     record: RunRecord
     trainee: Trainee
-    batches: Stateful
+    batches: Settling
     reporter: Reporter
 
     def __post_init__(self) -> None:
@@ -125,6 +130,7 @@ class Saver:
                 draft.mkdir()
         write_model(draft, self.trainee, self._metadata, self._base_model, world, bucket_bytes)
         if resumable:
+            self.batches.settle()
             progress = {name: part.state() for name, part in self._parts.items()} if world.is_main else {}
             write_training_state(draft, self.trainee, replace(self.record, progress=progress), world, bucket_bytes)
         with writing(world, draft):

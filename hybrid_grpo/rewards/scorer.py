@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 from typing import Self
 
 from hybrid_grpo.config.algorithm import SamplingSettings
@@ -12,9 +12,26 @@ from hybrid_grpo.rewards.catalog import Catalog
 from hybrid_grpo.rewards.failures import FailureLimit
 from hybrid_grpo.rewards.plugins import Plugins
 from hybrid_grpo.rewards.pool import Pool
-from hybrid_grpo.rewards.reward import Outcome, RewardContext, RewardError
+from hybrid_grpo.rewards.reward import Outcome, Reward, RewardContext, RewardError
 from hybrid_grpo.rewards.tally import Tally
 from hybrid_grpo.runtime.records import Group, Prompt, Score, ScoredGroup
+
+
+class HeadStart:
+    """Scores that the workers begin while other groups are still being sampled."""
+
+    def __init__(self, rewards: Mapping[str, Reward]) -> None:
+        self._rewards = {name: reward for name, reward in rewards.items() if reward.in_workers}
+        self._begun: dict[int, dict[str, Iterable[Outcome]]] = {}  # by group and reward
+
+    def add(self, group: Group) -> None:
+        """Returns at once, and may be called from any thread."""
+        self._begun[group.id] = {name: reward.submit([group]) for name, reward in self._rewards.items()}
+
+    def submit(self, name: str, groups: Sequence[Group]) -> Iterable[Outcome]:
+        """As a reward's own, without doing again what has been begun."""
+        begun, reward = self._begun, self._rewards[name]
+        return chain(*(begun[group.id][name] if group.id in begun else reward.submit([group]) for group in groups))
 
 
 class Scorer:
@@ -46,15 +63,20 @@ class Scorer:
         for reward in self._rewards.values():
             reward.load()
 
-    def score(self, groups: Sequence[Group]) -> list[ScoredGroup]:
+    def head_start(self) -> HeadStart:
+        """Call start() before a group is added."""
+        return HeadStart(self._rewards)
+
+    def score(self, groups: Sequence[Group], head_start: HeadStart | None = None) -> list[ScoredGroup]:
         """Raises RewardError where the run should save and stop."""
         if not groups:
             return []
         self.start()
         # The workers get their share first, and are busy while this process does its own.
-        order = sorted(self._rewards, key=lambda name: not self._rewards[name].in_workers)
-        pending = {name: self._rewards[name].submit(groups) for name in order}
-        outcomes = {name: self._collect(name, pending[name]) for name in reversed(order)}
+        workers = head_start or self.head_start()
+        pending = {name: workers.submit(name, groups) for name, reward in self._rewards.items() if reward.in_workers}
+        pending |= {name: reward.submit(groups) for name, reward in self._rewards.items() if not reward.in_workers}
+        outcomes = {name: self._collect(name, pending[name]) for name in reversed(pending)}
         rows = zip(*(outcomes[name] for name in self._rewards), strict=True)
         scores = (self._combine(dict(zip(self._rewards, row, strict=True))) for row in rows)
         return [ScoredGroup(group, tuple(islice(scores, len(group.completions)))) for group in groups]

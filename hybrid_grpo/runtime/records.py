@@ -65,6 +65,7 @@ class Sample:
     # One per token that has a loss. The old ones are None while the weights that sampled it are the current ones.
     old_logprobs: tuple[float, ...] | None = None
     ref_logprobs: tuple[float, ...] | None = None
+    old_is_samplers: bool = False  # with --async_generate; otherwise the trainer measured the old ones
 
     @property
     def prompt_ids(self) -> tuple[int, ...]:

@@ -8,6 +8,7 @@ import pytest
 from hybrid_grpo.algorithm.choices import choose_algorithm
 from hybrid_grpo.batches.stream import Batches
 from hybrid_grpo.config.settings import Settings
+from hybrid_grpo.runtime.errors import AgreedError
 from hybrid_grpo.runtime.records import Completion, Demonstration, Group, Prompt, Score, ScoredGroup
 
 PROMPTS = [Prompt("ab"[row % 2], row, (), {"day": date.min}, "", (row,)) for row in range(10)]
@@ -31,7 +32,11 @@ class Run:
         self.batches = Batches(settings, prompts, demonstrations, self.roll_out, self, nullcontext)
         self.varies, self.sampled, self.measured = varies, [], []
 
-    def roll_out(self, prompts):
+    def roll_out(self, prompts, ahead=False):
+        groups = self.scored(prompts)
+        return lambda: groups
+
+    def scored(self, prompts):
         completions = (Completion((1, 2), (-0.1, -0.2), "stop", "é", 0), Completion((3,), (-0.3,), "length", "", 0))
         rewards = [(0.0, float(self.varies(group))) for group, _ in prompts]
         self.sampled += prompts
@@ -154,3 +159,66 @@ def test_a_half_used_batch_is_finished_under_other_data_and_sizes():
     second, (third, _) = branch.train([2, 3])
     assert without_columns([second]) == without_columns(run.train([2]))
     assert (groups_of(third), third.steps, third.samples[0].prompt.dataset) == ([2, 3, 4], (3,), "c")
+
+
+def sampled_by_step(run, steps):
+    """How many groups have been begun as each step's training starts."""
+    counts = []
+    for step in steps:
+        run.train([step])
+        counts.append(len(run.sampled))
+    return counts
+
+
+def test_the_next_generation_is_begun_before_the_last_update_of_this_one_and_no_sooner():
+    assert sampled_by_step(Run(async_generate=True), range(1, 4)) == [4, 6, 8]
+    run = Run(async_generate=True, steps_per_generation=2, num_iterations=2)
+    assert sampled_by_step(run, range(1, 9)) == [4, 4, 4, 8, 8, 8, 8, 12]
+    assert run.measured == []
+
+
+@pytest.mark.parametrize("flags", [{}, {"kl_in_reward": True}])
+def test_the_old_policy_of_an_async_batch_is_the_sampler(flags):
+    run = Run(async_generate=True, overlong_filter=True, **flags)
+    (_, (batch, _)) = run.train([1, 2])
+    assert [sample.old_logprobs for sample in batch.samples[:2]] == [(-0.1, -0.2), ()]
+    assert run.measured == []
+
+
+def saved(run):
+    run.batches.settle()
+    return json.loads(json.dumps(run.batches.state()))
+
+
+@pytest.mark.parametrize("done", range(1, 4))
+def test_what_was_sampled_ahead_is_saved_and_not_sampled_again(done):
+    flags = {"async_generate": True, "dynamic_sample": True, "num_iterations": 2}
+    whole, first, second = (Run(lambda group: group % 3 > 0, **flags) for _ in range(3))
+    before = first.train(range(1, done + 1))
+    second.batches.restore(saved(first))
+    assert without_columns(before + second.train(range(done + 1, 7))) == without_columns(whole.train(range(1, 7)))
+    assert first.sampled + second.sampled == whole.sampled
+
+
+@pytest.mark.parametrize("flags", [{"global_batch_size": 6}, {"num_generations": 4}, {"async_generate": False}])
+def test_what_was_sampled_ahead_is_sampled_again_where_a_resume_asks_for_something_else(flags):
+    first, second = Run(async_generate=True), Run(**{"async_generate": True} | flags)
+    first.train([1])
+    second.batches.restore(saved(first))
+    assert saved(second)["ahead"] is None
+
+
+def test_a_failure_ahead_lets_this_step_be_saved_and_stops_the_next():
+    class Failing(Run):
+        def roll_out(self, prompts, ahead=False):
+            return fail if ahead else super().roll_out(prompts)
+
+    def fail():
+        raise AgreedError("the reward broke")
+
+    run, resumed = Failing(async_generate=True), Run(async_generate=True)
+    run.train([1])
+    resumed.batches.restore(saved(run))
+    with pytest.raises(AgreedError, match="the reward broke"):
+        run.train([2])
+    assert groups_of(resumed.train([2])[0][0]) == [2, 3]

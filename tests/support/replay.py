@@ -75,8 +75,8 @@ def backpropagate(policy, reference, rows, args, scale=1.0):
         loss.backward()
         total += loss.item()
         entropy = -(everything.exp() * everything).sum(-1)[mask]
-        for name, values in {"kl": kl, "entropy": entropy, "clipped": clipped.float()}.items():
-            per_token[name] += values.tolist()
+        for name, values in {"kl": kl, "entropy": entropy, "clipped": clipped, "change": logprobs - old}.items():
+            per_token[name] += values.float().tolist()
     return total, {name: torch.tensor(values) for name, values in per_token.items()}
 
 
@@ -101,13 +101,20 @@ def assert_replays(run):
     warmup = args["warmup_steps"] or math.ceil(args["warmup_ratio"] * len(log))
     schedule = get_scheduler(args["lr_scheduler_type"], optimizer, warmup, len(log))
     lifetime = args["generation_batch_size"] // args["global_batch_size"] * args["num_iterations"]
+    generations = defaultdict(list)  # by the steps done before their first
+    for row in completions:
+        generations[(row["step"] - 1) // lifetime * lifetime].append(row)
+
+    def sampled_at(first):
+        return max(first - 1, 0) if args.get("async_generate") else first
 
     for done, line in enumerate(log):
-        if done % lifetime == 0:
-            _check_generation([row for row in completions if row["policy_version"] == done], policy, reference, args)
+        for first, generation in generations.items():
+            if sampled_at(first) == done:
+                _check_generation(generation, policy, reference, args)
         rows = [row for row in completions if line["step"] in row.get("steps", [row["step"]])]
         assert len(rows) == args["global_batch_size"]
-        assert {row["policy_version"] for row in rows} == {done - done % lifetime}
+        assert {row["policy_version"] for row in rows} == {sampled_at(done - done % lifetime)}
 
         optimizer.zero_grad(set_to_none=False)
         mu = _mu(done, args)
@@ -171,7 +178,10 @@ def _advantages(rows, args):
 
 
 def _check_metrics(line, rows, tokens, args):
-    assert line["rollout/logprob_gap"] < 1e-3
+    if args.get("async_generate"):
+        assert line["rollout/logprob_gap"] == pytest.approx(tokens["change"].abs().mean().item(), abs=1e-3)
+    else:
+        assert line["rollout/logprob_gap"] < 1e-3
     assert line["entropy"] == pytest.approx(tokens["entropy"].mean().item(), rel=1e-3)
     assert line["clip_ratio/region_mean"] == pytest.approx(tokens["clipped"].mean().item(), abs=1e-6)
     if args["kl_in_reward"]:
