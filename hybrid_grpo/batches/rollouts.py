@@ -95,6 +95,7 @@ class Rollouts:
             options=job.sampling,
             seed=job.settings.batch.seed,
             tokenizer=job.tokenizer,
+            on_group=head_start.add,
         )
         return groups, head_start
 
