@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from hybrid_grpo.models.adapters import Lora, factor_name
 from hybrid_grpo.models.architecture import Split
 from hybrid_grpo.parallel.grid import Grid
+from hybrid_grpo.parallel.linears import is_linear, splits_inputs, weight_input
 from hybrid_grpo.parallel.model import PackedGPT
 from hybrid_grpo.resharding.model_layouts import sharded_layout
 from hybrid_grpo.resharding.weights import Weights
@@ -26,9 +27,7 @@ class Adapters:
         self._model, self._linears = model, list[_LinearAdapters]()
         self.weights = _factors(model, lora, grid.world.rank, seed)
         for layer in model.decoder.layers:
-            for linear in layer.modules():
-                if not isinstance(linear, tensor_parallel.ColumnParallelLinear | tensor_parallel.RowParallelLinear):
-                    continue
+            for linear in filter(is_linear, layer.modules()):
                 projections = model.projections_in(linear.weight)
                 if any(module in lora.modules for module, _ in projections):
                     adapters = _LinearAdapters(linear, projections, self.weights, lora, grid, seed)
@@ -85,7 +84,7 @@ class _LinearAdapters(nn.Module):
         self.is_on = True
         self._blocks = [(module in adapted, rows) for module, rows in projections]
         self._lora, self._grid = lora, grid
-        self._splits_inputs = isinstance(linear, tensor_parallel.RowParallelLinear)
+        self._splits_inputs = splits_inputs(linear)
         # TP ranks that hold the same input must drop the same values, or their copies of A would drift apart.
         part = grid.groups.tp.rank() if self._splits_inputs or grid.sequence_parallel else 0
         self._seed, self._row_seed = derive_seed(seed, adapted[0], grid.groups.dp.rank(), part), None
@@ -99,7 +98,7 @@ class _LinearAdapters(nn.Module):
     def _add(self, linear: nn.Module, args: tuple[Tensor], result: tuple[Tensor, Any]) -> tuple[Tensor, Any]:
         if not self.is_on:
             return result
-        (inputs,), (outputs, bias), scale = args, result, self._lora.scale
+        inputs, (outputs, bias), scale = weight_input(linear, *args), result, self._lora.scale
         if self._lora.dropout and self._row_seed is not None:
             generator = torch.Generator(inputs.device).manual_seed(derive_seed(self._seed, self._row_seed))
             kept = torch.empty_like(inputs, dtype=torch.bool).bernoulli_(1 - self._lora.dropout, generator=generator)

@@ -1,18 +1,25 @@
-"""Megatron's transformer layer, with the parts that its local spec lacks or lays out differently from vLLM."""
+"""Megatron's layer, local or Transformer Engine's, with the parts that it lacks or lays out differently from vLLM."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec, get_gpt_layer_with_transformer_engine_spec
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer.attention import SelfAttention
+from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor, nn
 
 from hybrid_grpo.parallel.attention import packed_attention
 from hybrid_grpo.parallel.packing import Segment
+
+LAYER_SPECS = {
+    "local": partial(get_gpt_layer_local_spec, normalization="RMSNorm"),
+    "transformer_engine": get_gpt_layer_with_transformer_engine_spec,
+}
 
 
 class RMSNorm(nn.RMSNorm):
@@ -59,9 +66,11 @@ class StackedSelfAttention(SelfAttention):
 
 
 def block_spec(config: TransformerConfig, layers: int) -> TransformerBlockSubmodules:
-    spec = get_gpt_layer_local_spec(normalization="RMSNorm")
+    spec = LAYER_SPECS[config.transformer_impl](num_experts=config.num_moe_experts, moe_grouped_gemm=False)
     layer, attention = spec.submodules, spec.submodules.self_attention
-    layer.input_layernorm = layer.pre_mlp_layernorm = RMSNorm
+    for norm in ("input_layernorm", "pre_mlp_layernorm"):
+        if getattr(layer, norm) is not IdentityOp:  # else the next linear has it
+            setattr(layer, norm, RMSNorm)
     attention.module = StackedSelfAttention
     attention.submodules.core_attention = PackedCoreAttention
     if config.qk_layernorm:

@@ -22,7 +22,20 @@ LAYER_NAMES = {
     "mlp.linear_fc1": "mlp.gate_up_proj",
     "mlp.linear_fc2": "mlp.down_proj",
 }
+# Transformer Engine fuses these norms into the next linear: from the start of a name in a local layer to that in its.
+FUSED_NORMS = {
+    "input_layernorm.": "self_attention.linear_qkv.layer_norm_",
+    "pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_",
+}
 _MEGATRON_NAMES = {local: name for name, local in (OUTER_NAMES | LAYER_NAMES).items()}
+
+
+def unfused(name: str) -> str:
+    """From a parameter's name in a layer of either implementation, its name in a local one."""
+    for own, fused in FUSED_NORMS.items():
+        if name.startswith(fused):
+            return own + name.removeprefix(fused)
+    return name
 
 
 def stock_name(tensor: TensorSpec) -> str:
