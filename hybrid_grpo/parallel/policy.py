@@ -9,6 +9,7 @@ from itertools import chain
 import torch
 from torch import Tensor
 
+from hybrid_grpo.algorithm.idle import COMPARISONS, idle_entropy, samplers_logprobs, without_idle
 from hybrid_grpo.algorithm.objectives import completion_weights, token_metrics
 from hybrid_grpo.algorithm.ratios import TokenTerms
 from hybrid_grpo.algorithm.schedule import chord_mu
@@ -62,7 +63,8 @@ class Policy:
 
     def with_old_logprobs(self, samples: Sequence[Sample]) -> Sequence[Sample]:
         """Call while the weights are still those that sampled."""
-        return _with_old(samples, self._logprobs(self.model, samples))
+        # With a reference they either go into the reward, before there are advantages, or no sample is idle.
+        return _with_old(samples, self._logprobs(self.model, samples if self.reference else without_idle(samples)))
 
     def with_ref_logprobs(self, samples: Sequence[Sample]) -> Sequence[Sample]:
         if self.reference is None or all(sample.ref_logprobs is not None for sample in samples):
@@ -75,32 +77,54 @@ class Policy:
         self, samples: Sequence[Sample], learning_rate: float, demonstrations: Sequence[Demonstration] = ()
     ) -> Update:
         samples = self.with_ref_logprobs(samples)
-        micro_batches = self._micro_batches(samples)
-        outcomes = self._backpropagate(samples, micro_batches, demonstrations)
+        computed = samples if self._with_kl else without_idle(samples)
+        compared = {} if _unmasked(computed) else self._spot_check(samples)
+        micro_batches = self._micro_batches(computed)
+        outcomes = self._backpropagate(samples, computed, micro_batches, demonstrations)
         grad_norm = self.optimizer.step(learning_rate)
         self.version += 1
         if samples[0].old_logprobs is None and len(samples[0].steps) > 1:
             # This pass was on-policy, so it has measured the old policy for the steps to come.
             samples = _with_old(samples, self._by_sample(samples, micro_batches, [each.logprobs for each in outcomes]))
-        return Update(self._metrics(outcomes) | {"grad_norm": grad_norm, "learning_rate": learning_rate}, samples)
+        metrics = self._metrics(outcomes) | compared | {"grad_norm": grad_norm, "learning_rate": learning_rate}
+        metrics["entropy"] += idle_entropy(samples, computed) / max(_unmasked(samples), 1)
+        return Update(metrics, samples)
+
+    @property
+    def _with_kl(self) -> bool:
+        return self.reference is not None and not self.settings.kl_in_reward
+
+    def _spot_check(self, samples: Sequence[Sample]) -> Metrics:
+        """For a step that trains on nothing: one completion still shows a sampler whose weights are wrong."""
+        candidates = [sample for sample in samples if any(sample.loss_mask)]
+        if not candidates:
+            return {}
+        shortest = [min(candidates, key=lambda sample: len(sample.prompt_ids) + len(sample.ids))]
+        terms = TokenTerms.of(shortest, [0.0], [0], False, torch.device("cpu"))
+        by_token = token_metrics(torch.tensor(self._logprobs(self.model, shortest)[0]), terms, self.settings)
+        return {name: float(values.mean()) for name, values in by_token.items() if name in COMPARISONS}
 
     def _backpropagate(
-        self, samples: Sequence[Sample], micro_batches: Sequence[MicroBatch], demonstrations: Sequence[Demonstration]
+        self,
+        samples: Sequence[Sample],
+        computed: Sequence[Sample],
+        micro_batches: Sequence[MicroBatch],
+        demonstrations: Sequence[Demonstration],
     ) -> list[Outcome]:
         """The demonstrations' rows follow the samples' in the same pass."""
         mu = chord_mu(self.settings, self.version) if demonstrations else 0.0
         weights = [(1 - mu) * each for each in completion_weights(samples, self.max_completion_length, self.settings)]
-        device, with_kl = self.grid.world.device, self.reference is not None and not self.settings.kl_in_reward
-        terms = [TokenTerms.of(samples, weights, micro.indices, with_kl, device) for micro in micro_batches]
+        device = self.grid.world.device
+        terms = [TokenTerms.of(samples, weights, micro.indices, self._with_kl, device) for micro in micro_batches]
         rows = [micro.row for micro in micro_batches]
         rows += [micro.row for micro in self._micro_batches(demonstrations) if micro.indices]
-        tokens, supervised_tokens = _unmasked(samples), _unmasked(demonstrations)
+        tokens, compared, supervised_tokens = (max(_unmasked(each), 1) for each in (samples, computed, demonstrations))
 
         def finish(index: int, hidden: Tensor, weight: Tensor) -> tuple[Tensor, Outcome]:
             if index < len(terms):
                 output = self.head.loss(hidden, weight, rows[index], terms[index])
                 by_token = {"entropy": output.entropy, **token_metrics(output.logprobs, terms[index], self.settings)}
-                shares = {name: values.sum() / tokens for name, values in by_token.items()}
+                shares = {name: x.sum() / (compared if name in COMPARISONS else tokens) for name, x in by_token.items()}
             else:
                 output = self.head.supervised_loss(hidden, weight, rows[index], mu / supervised_tokens)
                 shares = {"chord/sft_loss": -output.logprobs.sum() / supervised_tokens}
@@ -153,9 +177,10 @@ class Policy:
 
 
 def _with_old(samples: Sequence[Sample], logprobs: Logprobs) -> list[Sample]:
-    return [replace(sample, old_logprobs=values) for sample, values in zip(samples, logprobs, strict=True)]
+    """A skipped sample gets the sampler's, in case a resume adds a KL term while it still has steps to come."""
+    pairs = zip(samples, logprobs, strict=True)
+    return [replace(sample, old_logprobs=values or samplers_logprobs(sample)) for sample, values in pairs]
 
 
 def _unmasked(examples: Sequence[Example]) -> int:
-    """At least 1, to divide by."""
-    return max(sum(sum(example.loss_mask) for example in examples), 1)
+    return sum(sum(example.loss_mask) for example in examples)
