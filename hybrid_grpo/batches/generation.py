@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import batched, compress
+from itertools import batched
 from statistics import fmean
 from typing import Protocol
 
 from hybrid_grpo.algorithm.advantages import advantages
+from hybrid_grpo.algorithm.idle import samplers_logprobs
 from hybrid_grpo.batches.batch import Batch
 from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.reporting.batch_metrics import dataset_metrics, group_metrics
@@ -75,8 +76,7 @@ def _with_advantages(groups: Sequence[ScoredGroup], policy: Measurer, settings: 
 
 def _with_samplers_logprobs(sample: Sample) -> Sample:
     """The trainer no longer has the weights that sampled it."""
-    logprobs = tuple(compress(sample.completion.logprobs, sample.loss_mask))
-    return replace(sample, old_logprobs=logprobs, old_is_samplers=True)
+    return replace(sample, old_logprobs=samplers_logprobs(sample), old_is_samplers=True)
 
 
 def _drift(sample: Sample) -> float:

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
 from hybrid_grpo.config.algorithm import OptimizerSettings
 from hybrid_grpo.models.architecture import Architecture
 from hybrid_grpo.parallel.adam_state import AdamState
+from hybrid_grpo.parallel.gradients import Replicated
 from hybrid_grpo.parallel.grid import Grid
 from hybrid_grpo.parallel.kv_replicas import KvReplicas
 from hybrid_grpo.parallel.model import PackedGPT
@@ -48,10 +48,7 @@ class Optimizer:
         settings: OptimizerSettings,
         on_host: bool,
     ) -> None:
-        # overlap_param_gather stays off, so the weights are whole when step() returns, for a sync or a save.
-        ddp_config = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
-        with torch.enable_grad():  # DDP hooks into the autograd graph, which a plugin's import may have turned off
-            self.ddp = DistributedDataParallel(model.config, ddp_config, model)
+        self.ddp = Replicated(model, grid)
         config = OptimizerConfig(
             lr=settings.learning_rate,
             adam_beta1=settings.adam_beta1,

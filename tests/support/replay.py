@@ -75,6 +75,8 @@ def backpropagate(policy, reference, rows, args, scale=1.0):
         loss.backward()
         total += loss.item()
         entropy = -(everything.exp() * everything).sum(-1)[mask]
+        if not row["advantage"] and (not args["beta"] or args.get("kl_in_reward")):  # the trainer skips it
+            entropy = -torch.tensor(row["rollout_logprobs"])[mask]
         for name, values in {"kl": kl, "entropy": entropy, "clipped": clipped, "change": logprobs - old}.items():
             per_token[name] += values.float().tolist()
     return total, {name: torch.tensor(values) for name, values in per_token.items()}

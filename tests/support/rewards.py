@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import signal
 import time
 from pathlib import Path
@@ -12,6 +13,12 @@ import torch
 def checksum(completion_ids):
     """Differs between the completions of a random model."""
     return [sum(ids) % 11 / 11 for ids in completion_ids]
+
+
+def flat_for_even_rows(prompts, completion_ids):
+    """For the prompts of `train_words`."""
+    is_even = [re.search(r"Row [0246]", str(prompt)) for prompt in prompts]
+    return [0.35 if flat else value for flat, value in zip(is_even, checksum(completion_ids), strict=True)]
 
 
 def turns_gradients_off(completion_ids):
