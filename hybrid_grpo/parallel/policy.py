@@ -86,9 +86,8 @@ class Policy:
         if samples[0].old_logprobs is None and len(samples[0].steps) > 1:
             # This pass was on-policy, so it has measured the old policy for the steps to come.
             samples = _with_old(samples, self._by_sample(samples, micro_batches, [each.logprobs for each in outcomes]))
-        metrics = self._metrics(outcomes) | compared | {"grad_norm": grad_norm, "learning_rate": learning_rate}
-        metrics["entropy"] += idle_entropy(samples, computed) / max(_unmasked(samples), 1)
-        return Update(metrics, samples)
+        metrics = self._metrics(outcomes, {"entropy": idle_entropy(samples, computed) / max(_unmasked(samples), 1)})
+        return Update(metrics | compared | {"grad_norm": grad_norm, "learning_rate": learning_rate}, samples)
 
     @property
     def _with_kl(self) -> bool:
@@ -164,9 +163,9 @@ class Policy:
         everyone = dict(self._from_replicas(list(mine.items())))
         return [everyone.get(i, ()) for i in range(len(samples))]
 
-    def _metrics(self, outcomes: Sequence[Outcome]) -> Metrics:
+    def _metrics(self, outcomes: Sequence[Outcome], skipped: Metrics) -> Metrics:
         mine = [(name, float(share)) for outcome in outcomes for name, share in outcome.shares.items()]
-        totals: Metrics = defaultdict(float)
+        totals: Metrics = defaultdict(float, skipped)
         for name, share in self._from_replicas(mine):
             totals[name] += share
         return dict(totals)
