@@ -90,6 +90,8 @@ def _unsupported(config: PreTrainedConfig, family: ModuleType) -> str | None:
             return f"has {key} = {getattr(config, key)!r}, which is not supported. Use a model with {required!r}."
     if (experts := _experts(config, family)) and not 1 <= experts.per_token <= experts.count:
         return f"sends each token to {experts.per_token} of {experts.count} experts. Correct those values."
+    if experts and (experts.intermediate % 8 or config.hidden_size % 8):
+        return "has experts whose widths are no multiples of 8, as a grouped matrix product needs. Use another model."
     if not all(name.endswith("ForCausalLM") for name in config.architectures or ()):
         return f"describes a {config.architectures[0]}, which generates no text. Use a ...ForCausalLM model."
     if getattr(config, "quantization_config", None):

@@ -4,6 +4,7 @@ Megatron's own state dicts tie it to Megatron's QKV order, gather it over DP, an
 when they are loaded without Transformer Engine.
 """
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,23 +25,14 @@ class _Run:
 
     span: range
     master: Tensor  # flat and float32; in a float32 run, usually the parameter's own memory
+    adam: Any
 
 
 class AdamState:
-    def __init__(self, distributed: Any, trained: Weights, world: World) -> None:
-        """Relies on the optimizer's private map from a parameter to the range of it that this rank updates."""
+    def __init__(self, optimizers: Sequence[Any], trained: Weights, world: World) -> None:
+        """Experts have a distributed optimizer of their own, since fewer ranks share their state."""
         self._trained, self._world = trained, world
-        outer = distributed.optimizer
-        offloaded = isinstance(outer, HybridDeviceOptimizer)
-        self._adam = outer.cpu_optimizers[0] if offloaded and outer.cpu_optimizers else outer
-        self._runs: dict[str, _Run] = {}
-        for name, parameter in trained.tensors.items():
-            if place := distributed.model_param_group_index_map.get(parameter):
-                span = distributed._get_model_param_range_map(parameter)["param"]
-                part = outer.param_groups[place[0]]["params"][place[1]]
-                self._runs[name] = _Run(
-                    range(span.start, span.end), outer.param_to_inner_param[part] if offloaded else part
-                )
+        self._runs = {name: run for distributed in optimizers for name, run in _runs(distributed, trained)}
 
     def for_saving(self) -> dict[str, Weights]:
         """All ranks call this together. A tied head's second copy is left out: it is cut at other places."""
@@ -50,12 +42,12 @@ class AdamState:
     def for_loading(self, steps: int) -> dict[str, Weights]:
         """All ranks call this together. Sets the count behind Adam's bias correction."""
         weights = self._weights(self._runs)
-        if isinstance(self._adam, torch.optim.Adam):
-            for run in self._runs.values():
-                self._adam.state[run.master]["step"].fill_(steps)
-        else:  # the fused Adams of Transformer Engine and apex count by group
-            for group in self._adam.param_groups:
-                group["step"] = steps
+        for run in self._runs.values():
+            if isinstance(run.adam, torch.optim.Adam):
+                run.adam.state[run.master]["step"].fill_(steps)
+            else:  # the fused Adams of Transformer Engine and apex count by group
+                for group in run.adam.param_groups:
+                    group["step"] = steps
         return weights
 
     def _weights(self, runs: dict[str, _Run]) -> dict[str, Weights]:
@@ -68,9 +60,21 @@ class AdamState:
 
     def _moments(self, run: _Run) -> dict[str, Tensor]:
         """Adam makes them at its first step, unless they are there."""
-        state = self._adam.state[run.master]
+        state = run.adam.state[run.master]
         if not state:
             state |= {kind: torch.zeros_like(run.master) for kind in MOMENTS}
-            if isinstance(self._adam, torch.optim.Adam):
+            if isinstance(run.adam, torch.optim.Adam):
                 state["step"] = run.master.new_zeros(())
         return state
+
+
+def _runs(distributed: Any, trained: Weights) -> Iterator[tuple[str, _Run]]:
+    """Relies on the optimizer's private map from a parameter to the range of it that this rank updates."""
+    outer = distributed.optimizer
+    offloaded = isinstance(outer, HybridDeviceOptimizer)
+    adam = outer.cpu_optimizers[0] if offloaded and outer.cpu_optimizers else outer
+    for name, parameter in trained.tensors.items():
+        if place := distributed.model_param_group_index_map.get(parameter):
+            span = distributed._get_model_param_range_map(parameter)["param"]
+            part = outer.param_groups[place[0]]["params"][place[1]]
+            yield name, _Run(range(span.start, span.end), outer.param_to_inner_param[part] if offloaded else part, adam)

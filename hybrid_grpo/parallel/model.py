@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from hybrid_grpo.models.config import rotary_frequencies
 from hybrid_grpo.models.source import ModelSource
+from hybrid_grpo.parallel.experts import expert_options, with_experts
 from hybrid_grpo.parallel.grid import Grid
 from hybrid_grpo.parallel.layers import block_spec
 from hybrid_grpo.parallel.stock import LAYER_NAMES, OUTER_NAMES
@@ -25,11 +26,12 @@ class PackedGPT(GPTModel):
 
     def __init__(self, source: ModelSource, grid: Grid, dtype: torch.dtype, recompute: bool) -> None:
         dims, tp_size = source.architecture.dims, grid.groups.tp.size()
-        seats = trainer_seats(dims, grid.world.size, tp_size, grid.groups.pp.size())
+        seats = trainer_seats(dims, grid.world.size, tp_size, grid.groups.pp.size(), grid.groups.ep.size())
         config = _megatron_config(source, grid, dtype, recompute)
+        block = block_spec(config, len(seats[grid.world.rank].layers))
         super().__init__(
             config,
-            block_spec(config, len(seats[grid.world.rank].layers)),
+            with_experts(block) if dims.experts else block,
             vocab_size=padded_vocab(dims.vocab, tp_size),
             max_sequence_length=source.config.max_position_embeddings,
             pre_process=grid.is_first_stage,
@@ -127,4 +129,5 @@ def _megatron_config(source: ModelSource, grid: Grid, dtype: torch.dtype, recomp
         calculate_per_token_loss=True,
         finalize_model_grads_func=partial(_sum_gradients, grid.world.device),
         **(recomputation if recompute else {}),
+        **(expert_options(dims.experts, grid) if dims.experts else {}),
     )

@@ -92,8 +92,17 @@ def sharded_layout(architecture: Architecture, seats: Sequence[Seat]) -> Layout:
     return Layout(checkpoint_shapes(architecture), {name: tuple(found) for name, found in shards.items()}, local_shapes)
 
 
+def transformers_layout(architecture: Architecture, ranks: int) -> Layout:
+    """A whole model on every rank. transformers stacks the experts, and keeps the rest as a checkpoint has it."""
+    tensors = tuple(
+        replace(tensor, split=Split.NONE, fused_name=tensor.name) if tensor.expert is None else tensor
+        for tensor in architecture.tensors
+    )
+    return sharded_layout(replace(architecture, tensors=tensors), sampler_seats(architecture.dims, ranks, 1))
+
+
 def whole_layout(shapes: Mapping[str, Shape], holders: Mapping[int, Iterable[str]]) -> Layout:
-    """Whole tensors under their checkpoint names: a transformers model, or files."""
+    """Whole tensors under their checkpoint names, as in files."""
     local_shapes = {rank: {name: shapes[name] for name in names} for rank, names in holders.items()}
     shards: dict[str, tuple[Shard, ...]] = defaultdict(tuple)
     for rank, held in local_shapes.items():

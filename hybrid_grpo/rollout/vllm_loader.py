@@ -11,9 +11,17 @@ from torch.overrides import TorchFunctionMode
 from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
 
 from hybrid_grpo.models.architecture import EMBEDDING, HEAD
+from hybrid_grpo.models.decoder import DOWN_STACK, GATE_UP_STACK, ROUTER
 from hybrid_grpo.resharding.layout import describe_difference
 
 SHARED_FORMAT = "hybrid_grpo_shared"
+# Where vLLM's names differ from the layouts', in the order in which they are replaced.
+LOCAL_NAMES = {
+    ".base_layer.": ".",  # a LoRA layer keeps the layer that it wraps under this name
+    "mlp.experts.routed_experts.w13_weight": GATE_UP_STACK,
+    "mlp.experts.routed_experts.w2_weight": DOWN_STACK,
+    "mlp.experts.gate.weight": ROUTER,  # a second way to the same module
+}
 
 # Not in the engine's config, which vLLM copies and prints.
 _lent: ContextVar[Mapping[str, torch.Tensor]] = ContextVar("lent")
@@ -30,8 +38,8 @@ def lending(tensors: Mapping[str, torch.Tensor]) -> Iterator[None]:
 
 
 def parameters_of(model: nn.Module) -> dict[str, torch.Tensor]:
-    """By local name. Relies on a LoRA layer keeping the layer that it wraps as `base_layer`."""
-    return {name.replace(".base_layer.", "."): parameter for name, parameter in model.named_parameters()}
+    """By local name."""
+    return {_local_name(name): _as_matrix(parameter) for name, parameter in model.named_parameters()}
 
 
 @register_model_loader(SHARED_FORMAT)
@@ -46,14 +54,16 @@ class SharedLoader(BaseModelLoader):
             return super().create_model(*args, **kwargs)
 
     def load_weights(self, model: nn.Module, model_config: object) -> None:
-        # `.data` has a version counter of its own, so nothing that vLLM does shows on the trainer's parameters.
-        bound = {name: nn.Parameter(tensor.data, requires_grad=False) for name, tensor in _lent.get().items()}
-        bound.setdefault(HEAD, bound[EMBEDDING])  # vLLM unties a tied model whose files hold a head
-        placeholders = dict(model.named_parameters(remove_duplicate=False))
-        _require_alike(placeholders, bound)
-        for name in placeholders:
+        lent = dict(_lent.get())
+        places = {_local_name(name): (name, held) for name, held in model.named_parameters(remove_duplicate=False)}
+        lent.setdefault(HEAD, lent[EMBEDDING])  # vLLM unties a tied model whose files hold a head
+        _require_alike({local: _as_matrix(held) for local, (_, held) in places.items()}, lent)
+        bound: dict[int, nn.Parameter] = {}  # by the lent tensor, so that what is tied stays tied
+        for local, (name, held) in places.items():
+            # `.data` has a version counter of its own, so nothing that vLLM does shows on the trainer's parameters.
+            parameter = nn.Parameter(lent[local].data.view_as(held), requires_grad=False)
             owner, _, leaf = name.rpartition(".")
-            setattr(model.get_submodule(owner), leaf, bound[name])
+            setattr(model.get_submodule(owner), leaf, bound.setdefault(id(lent[local]), parameter))
         if left := list(_on_meta(model)):
             raise RuntimeError(f"vLLM's model has tensors with no memory that are not weights: {', '.join(left[:3])}.")
 
@@ -68,6 +78,17 @@ class _EmptyOnMeta(TorchFunctionMode):
         self, func: Callable[..., Any], types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         return func(*args, **(kwargs or {}) | ({"device": "meta"} if func is torch.empty else {}))
+
+
+def _local_name(name: str) -> str:
+    for own, local in LOCAL_NAMES.items():
+        name = name.replace(own, local)
+    return name
+
+
+def _as_matrix(parameter: torch.Tensor) -> torch.Tensor:
+    """vLLM's stacks of experts are [experts, rows, columns]."""
+    return parameter.data.view(-1, parameter.shape[-1]) if parameter.dim() == 3 else parameter
 
 
 def _require_alike(placeholders: Mapping[str, torch.Tensor], bound: Mapping[str, torch.Tensor]) -> None:

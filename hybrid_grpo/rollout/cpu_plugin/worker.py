@@ -8,7 +8,7 @@ from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from hybrid_grpo.rollout.cpu_plugin import ops
+from hybrid_grpo.rollout.cpu_plugin import experts, ops
 from hybrid_grpo.rollout.vllm_loader import SHARED_FORMAT
 from hybrid_grpo.rollout.wakefulness import CACHE, WEIGHTS
 
@@ -20,6 +20,7 @@ class PlainWorker(Worker):
 
     def init_device(self) -> None:
         ops.install()
+        experts.install()
         self.device = torch.device("cpu")
         self._backups: list[tuple[torch.Tensor, torch.Tensor]] = []
         init_worker_distributed_environment(
