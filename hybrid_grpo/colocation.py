@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Self
 
+from hybrid_grpo.config.mesh import Mesh
 from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.parallel.trainee import Trainee
@@ -32,7 +33,7 @@ class Colocation:
         adopt_engine_stream(settings.sampler, world.device)
         if len(set(world.gather((settings.parallel, settings.memory, settings.sampler)))) > 1:
             raise AgreedError("The nodes made different plans. Give all the same flags, and the same --gpu_memory_gb.")
-        self._world, self._settings, shared = world, settings, _shares_weights(settings)
+        self._world, self._settings, shared = world, settings, _shares_weights(settings, origins.model.source)
         # The trainer goes first: it owns the weights, and DDP moves them as it starts.
         self.trainee = Trainee(world, settings, origins, lends_weights=shared)
         self.policy = self.trainee.policy
@@ -114,6 +115,6 @@ class Colocation:
         return start_sampler(source, dtype, self._world, settings, lora=lora, shared=shared, sleep_level=sleep_level)
 
 
-def _shares_weights(settings: Settings) -> bool:
-    tp_size, pp_size = settings.parallel.tensor_model_parallel_size, settings.parallel.pipeline_model_parallel_size
-    return same_slices(tp_size or 1, pp_size or 1, settings.sampler.vllm_tensor_parallel_size or 1)
+def _shares_weights(settings: Settings, source: ModelSource) -> bool:
+    mesh, sampler_tp_size = Mesh.given(settings.parallel), settings.sampler.vllm_tensor_parallel_size or 1
+    return same_slices(mesh.tp, mesh.pp, sampler_tp_size, source.architecture.dims.experts, mesh.ep)

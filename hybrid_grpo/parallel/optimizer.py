@@ -63,9 +63,8 @@ class Optimizer:
         self._megatron = get_megatron_optimizer(config, [self.ddp])
         if on_host:
             gc.collect()  # Megatron builds the host's optimizer twice, and the first, with its masters, is a cycle
-        (distributed,) = self._megatron.chained_optimizers
-        self.trained, self.state = trained, AdamState(distributed, trained, grid.world)
-        self._gradients = Releasable(buffer.grad_data for buffer in self.ddp.buffers)
+        self.trained, self.state = trained, AdamState(self._megatron.chained_optimizers, trained, grid.world)
+        self._gradients = Releasable(buffer.grad_data for buffer in self.ddp.buffers + self.ddp.expert_parallel_buffers)
         self._kv_replicas = KvReplicas(trained, table, grid)
         self._max_grad_norm = settings.max_grad_norm or math.inf
         beside_a_gpu = on_host and grid.world.device.type == "cuda"

@@ -21,6 +21,8 @@ LAYER_NAMES = {
     "pre_mlp_layernorm": "post_attention_layernorm",
     "mlp.linear_fc1": "mlp.gate_up_proj",
     "mlp.linear_fc2": "mlp.down_proj",
+    "mlp.router": "mlp.gate",
+    "mlp.experts": "mlp.experts",
 }
 # Transformer Engine fuses these norms into the next linear: from the start of a name in a local layer to that in its.
 FUSED_NORMS = {

@@ -12,7 +12,7 @@ from transformers import AutoModel, PreTrainedConfig
 from hybrid_grpo.models.adapters import Lora, factor_name
 from hybrid_grpo.models.architecture import EMBEDDING, HEAD, Architecture
 from hybrid_grpo.models.source import ModelSource
-from hybrid_grpo.resharding.model_layouts import checkpoint_shapes, whole_layout
+from hybrid_grpo.resharding.model_layouts import transformers_layout
 from hybrid_grpo.resharding.weights import Weights
 from hybrid_grpo.rollout.checks import require_finite, require_idle, require_shared
 from hybrid_grpo.rollout.draws import draw, truncated
@@ -58,13 +58,13 @@ class TransformersSampler:
         lora: Lora | None = None,
     ) -> None:
         """`shared` are the weights of a trainer that holds the whole model on every rank."""
-        tensors = _views(shared) if shared else _unwritten(source.architecture, dtype, world)
+        tensors = _views(shared, source.architecture) if shared else _unwritten(source.architecture, dtype, world)
         self.replica = Replica.form(world, size=1)
         self.weights = _on_every_rank(source.architecture, tensors, world)
         self.adapters: Weights | None = None
         self.policy_version = 0
         self._device, self._shared, self._wakefulness = world.device, shared, Wakefulness()
-        self._decoder = _decoder_over(tensors, source.config)
+        self._table, self._decoder = source.architecture, _decoder_over(tensors, source.config)
         if lora:
             self.adapters = _on_every_rank(lora.table, _unwritten(lora.table, dtype, world), world)
             _adapt(self._decoder, lora, self.adapters.tensors)
@@ -109,7 +109,7 @@ class TransformersSampler:
         require_idle(len(self._waiting) + len(self._running), "change its weights")
         self._wakefulness.weights_changed()
         if self._shared:
-            require_shared(_views(self._shared), self.weights.tensors)
+            require_shared(_views(self._shared, self._table), self.weights.tensors)
         self.policy_version = policy_version
 
     def wake_cache(self) -> None:
@@ -143,22 +143,21 @@ class TransformersSampler:
 
 
 def _on_every_rank(table: Architecture, tensors: Mapping[str, torch.Tensor], world: World) -> Weights:
-    shapes = checkpoint_shapes(table)
-    return Weights(whole_layout(shapes, dict.fromkeys(range(world.size), shapes)), world.rank, tensors)
+    return Weights(transformers_layout(table, world.size), world.rank, tensors)
 
 
 def _unwritten(table: Architecture, dtype: torch.dtype, world: World) -> dict[str, torch.Tensor]:
-    return {spec.name: torch.full(spec.shape, torch.nan, dtype=dtype, device=world.device) for spec in table.tensors}
+    shapes = transformers_layout(table, 1).local_shapes[0]
+    return {name: torch.full(shape, torch.nan, dtype=dtype, device=world.device) for name, shape in shapes.items()}
 
 
-def _views(trainer: Weights) -> dict[str, torch.Tensor]:
-    """By checkpoint name: rows of the trainer's fused and padded tensors, which autograd doesn't see."""
-    return {
-        name: trainer.tensors[shard.local_name].data[shard.locate(shard.box).index]
-        for name, shards in trainer.layout.shards.items()
-        for shard in shards
-        if shard.rank == trainer.rank
+def _views(trainer: Weights, table: Architecture) -> dict[str, torch.Tensor]:
+    """Rows of the trainer's fused and padded tensors, and its stacks of experts whole. Autograd doesn't see them."""
+    shards = {
+        spec.name: trainer.layout.shard_of(spec.name, trainer.rank) for spec in table.tensors if spec.expert is None
     }
+    rows = {name: trainer.tensors[at.local_name].data[at.locate(at.box).index] for name, at in shards.items()}
+    return rows | {spec.fused_name: trainer.tensors[spec.fused_name].data for spec in table.tensors if spec.expert == 0}
 
 
 def _adapt(decoder: torch.nn.Module, lora: Lora, factors: Mapping[str, torch.Tensor]) -> None:
@@ -175,7 +174,7 @@ def _decoder_over(tensors: Mapping[str, torch.Tensor], config: PreTrainedConfig)
     embedding = tensors[EMBEDDING]
     with torch.device("meta"):  # allocates nothing and draws no random number
         decoder = AutoModel.from_config(deepcopy(config), dtype=embedding.dtype, attn_implementation="sdpa")
-    own = {name.removeprefix("model."): tensor for name, tensor in tensors.items() if name != HEAD}
+    own = {name: tensors[f"model.{name}"].view_as(parameter) for name, parameter in decoder.named_parameters()}
     decoder.load_state_dict(own, assign=True)
     # RoPE's float32 frequencies are computed, not stored, so on meta they were lost.
     decoder.rotary_emb = type(decoder.rotary_emb)(decoder.config).to(embedding.device)

@@ -25,6 +25,7 @@ from vllm.platforms import current_platform  # noqa: E402
 from vllm.usage.usage_lib import UsageContext  # noqa: E402
 from vllm.utils.torch_utils import current_stream  # noqa: E402
 
+from hybrid_grpo.rollout.vllm_experts import expert_arguments  # noqa: E402
 from hybrid_grpo.rollout.vllm_loader import SHARED_FORMAT, lending  # noqa: E402
 
 CPU_BLOCK_TOKENS = 16  # as on a GPU, so that the prefix cache serves the same prompts
@@ -92,6 +93,7 @@ def start_engine(
         enable_extensible_kv_cache=False,  # it caps the whole process's GPU memory, the trainer's too
         disable_log_stats=True,
         **_lora_arguments(lora, dtype, world),
+        **expert_arguments(source.architecture.dims, world),
         **_all_reduce_arguments(world),
         **_device_arguments(world, settings, kv_cache_bytes),
     )

@@ -137,7 +137,8 @@ def assert_replays(run):
 
 
 def _adamw(model, args):
-    matrices, vectors = ([p for p in model.parameters() if p.requires_grad and p.ndim == ndim] for ndim in (2, 1))
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    matrices, vectors = [p for p in trained if p.ndim > 1], [p for p in trained if p.ndim == 1]
     for parameter in matrices + vectors:
         parameter.grad = torch.zeros_like(parameter)  # a step with every token masked still counts for Adam
     groups = [{"params": matrices, "weight_decay": args["weight_decay"]}, {"params": vectors, "weight_decay": 0.0}]

@@ -36,7 +36,6 @@ class PlainCpuPlatform(CpuPlatform):
         model, cache = config.model_config, config.cache_config
         unsupported = {
             "compilation": model is not None and not model.enforce_eager,
-            "mixtures of experts": model is not None and model.is_moe,
             "quantisation": model is not None and (model.quantization is not None or cache.cache_dtype != "auto"),
             "speculative decoding": config.speculative_config is not None,
             "a KV cache of no given size": model is not None and cache.kv_cache_memory_bytes is None,
