@@ -1,0 +1,101 @@
+"""Transformer Engine and apex, as far as a machine that can run neither can check them."""
+
+import ast
+import inspect
+import os
+import re
+import subprocess
+import sys
+from importlib.machinery import PathFinder
+from pathlib import Path
+
+import pytest
+
+from hybrid_grpo.parallel import layers, linears
+from hybrid_grpo.parallel.stock import FUSED_NORMS, LAYER_NAMES, unfused
+from hybrid_grpo.runtime.extensions import PACKAGES
+from tests.support.command import hybrid_grpo, train_words
+from tests.support.tiny import write_tiny_model
+
+TE = {"transformer_impl": "transformer_engine"}
+
+
+def test_the_table_of_fused_norms_is_megatrons_own():
+    local, engine = (spec().submodules for spec in layers.LAYER_SPECS.values())
+    assert local.sharded_state_dict_keys_map == FUSED_NORMS
+    for own, fused in local.sharded_state_dict_keys_map.items():
+        assert unfused(f"{fused}weight") == f"{own}weight" and own.rstrip(".") in LAYER_NAMES
+        assert getattr(engine, own.rstrip(".")) is layers.IdentityOp
+    for name in engine.sharded_state_dict_keys_map.values():
+        assert unfused(name).rpartition(".")[0] in LAYER_NAMES
+
+
+@pytest.mark.parametrize("experts", [None, 4])
+def test_the_engines_spec_keeps_our_attention_and_only_the_norms_that_it_cannot_fuse(experts):
+    sizes = {"num_layers": 2, "hidden_size": 32, "num_attention_heads": 2}
+    config = layers.TransformerConfig(**sizes, qk_layernorm=True, num_moe_experts=experts, add_bias_linear=False, **TE)
+    layer = layers.block_spec(config, 1).layer_specs[0].submodules
+    attention = layer.self_attention.submodules
+    assert layer.self_attention.module is layers.StackedSelfAttention
+    assert attention.core_attention is layers.PackedCoreAttention and attention.q_layernorm is layers.RMSNorm
+    assert attention.linear_qkv is linears.TELayerNormColumnParallelLinear
+    assert attention.linear_proj is linears.TERowParallelLinear
+    assert layer.input_layernorm is layers.IdentityOp
+    assert layer.pre_mlp_layernorm is (layers.RMSNorm if experts else layers.IdentityOp)
+
+
+def test_the_modules_that_are_probed_and_the_switch_for_apex_are_those_that_megatron_uses():
+    from megatron.core import optimizer, tensor_parallel
+
+    source = "".join(map(inspect.getsource, (optimizer, optimizer.clip_grads, tensor_parallel.layers)))
+    for package in PACKAGES.values():
+        for module in package.modules:
+            assert re.search(rf"^ +(from|import) {module}\b", source, re.MULTILINE), module
+    assert f"from apex.{PACKAGES['apex'].own_folder} import" in source
+    kinds, switch = linears.ACCUMULATORS["apex"]
+    assert all(f"{switch}=self.{switch}" in inspect.getsource(kind) for kind in kinds)
+
+
+@pytest.mark.parametrize(
+    ("file", "name", "attributes"),
+    [("linear", "Linear", ["weight"]), ("layernorm_linear", "LayerNormLinear", ["weight", "layer_norm_weight", "eps"])],
+)
+def test_the_engines_source_has_what_is_read_and_set_here(file, name, attributes):
+    """It is read and not imported, so an unpacked wheel on PYTHONPATH will do."""
+    if (spec := PathFinder.find_spec("transformer_engine")) is None:
+        pytest.skip("needs Transformer Engine's source")
+    folder = Path(spec.origin).with_name(PACKAGES["transformer_engine"].own_folder)
+    tree = ast.parse((folder / f"module/{file}.py").read_text())
+    (layer,) = (node for node in tree.body if getattr(node, "name", None) == name)
+    methods = {node.name: ast.unparse(node) for node in layer.body if isinstance(node, ast.FunctionDef)}
+    for attribute in attributes:
+        assert f"self.{attribute} = " in methods["__init__"] or f"'{attribute}'" in methods["__init__"], attribute
+    # Read at each pass, so that it can be set on a layer that is built.
+    assert f"self.{linears.ACCUMULATORS['transformer_engine'][1]}" in methods["forward"]
+
+
+@pytest.mark.parametrize("flags", [{}, {"dry_run": True}])
+def test_asking_for_the_engine_where_it_cannot_run_says_why_and_what_to_do(tmp_path, flags):
+    outcome = hybrid_grpo(train_words(write_tiny_model(tmp_path / "model"), tmp_path, **TE, **flags))
+    assert outcome.status == 2 and not (tmp_path / "run").exists()
+    assert re.search("not installed.*pip install|needs a GPU", outcome.output), outcome.output
+    assert "--transformer_impl local" in outcome.output
+
+
+def test_a_dry_run_for_other_gpus_only_notes_that_the_engine_is_not_here(tmp_path):
+    outcome = hybrid_grpo(train_words(write_tiny_model(tmp_path / "model"), tmp_path, **TE, dry_run=True, gpus=2))
+    assert outcome.status == 0 and "hybrid-grpo doctor" in outcome.output, outcome.output
+
+
+def test_another_package_called_apex_is_recognised_and_never_imported(tmp_path):
+    """The one that `pip install apex` gives is a web toolkit, whose import raises more than ImportError."""
+    (tmp_path / "apex").mkdir()
+    (tmp_path / "apex/__init__.py").write_text("raise TypeError('Class advice impossible in Python3')")
+    script = """
+import hybrid_grpo.parallel, megatron.core.optimizer as optimizer
+from hybrid_grpo.runtime.extensions import extension
+print(extension("apex").state, optimizer.USING_PYTORCH_OPTIMIZER)
+"""
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ["PYTHONPATH"]])}
+    result = subprocess.run([sys.executable, "-c", script], env=variables, capture_output=True, text=True)
+    assert result.stdout == "is an unrelated package of the same name, and is ignored True\n", result.stderr
