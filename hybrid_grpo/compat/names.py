@@ -104,4 +104,4 @@ NO_EFFECT = {
 }
 
 # Keys of model_init_kwargs that say how transformers would run the model, and not which weights it has.
-IDLE_MODEL_KWARGS = ("attn_implementation", "device_map", "low_cpu_mem_usage", "trust_remote_code", "use_cache")
+IDLE_MODEL_KWARGS = ("attn_implementation", "device_map", "low_cpu_mem_usage", "use_cache")

@@ -20,6 +20,7 @@ from hybrid_grpo.compat import loaded_model
 from hybrid_grpo.compat.config import GRPOConfig
 from hybrid_grpo.compat.process import launcher_notices, run_here
 from hybrid_grpo.compat.script import Script
+from hybrid_grpo.compat.translation import Translation
 from hybrid_grpo.job import Job, prepare
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.reporting.run_folder import LOG
@@ -131,13 +132,14 @@ class GRPOTrainer:
         if self._unread and not AdapterFolder.at(self._unread):
             name, self._unread = str(self._unread), None
         dtype = self._job.settings.model.torch_dtype if self._job else "auto"
-        return AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+        return AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=False)
 
     def _tokenizer(self) -> Any:
         if self.processing_class is None:
             if not self._name:
                 raise UserError("The model has no name to find its tokenizer by. Give processing_class=.")
-            self.processing_class = ModelSource.open(self._name).load_tokenizer()
+            trusted = Translation(self.args.to_dict()).flags.get("trust_remote_code") is True
+            self.processing_class = ModelSource.open(self._name).load_tokenizer(trusted)
         return self.processing_class
 
     def _train(self, world: World, resume: Any) -> None:

@@ -81,7 +81,9 @@ class Translation:
             raise UserError(f"model_init_kwargs can't be {kwargs!r}: give a dict.")
         for key, value in kwargs.items():
             label = f"model_init_kwargs[{key!r}]"
-            if key in names.IDLE_MODEL_KWARGS or value in (None, "auto"):
+            if key == "trust_remote_code" and value is not None:
+                self.set(key, value, label)
+            elif key in names.IDLE_MODEL_KWARGS or value in (None, "auto"):
                 self.notices.append(f"{label} has no effect: Megatron-Core loads and runs the model.")
             elif key not in ("dtype", "torch_dtype"):
                 raise UserError(f"{label} is not supported. Load the model yourself, and give it to GRPOTrainer.")

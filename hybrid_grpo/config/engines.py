@@ -46,6 +46,9 @@ class ParallelSettings(SettingsGroup):
     micro_batch_tokens: int | None = Field(
         None, ge=1, description="most tokens in a micro-batch, which always has room for one prompt and completion"
     )
+    transformer_impl: Literal["local", "transformer_engine"] = Field(
+        "local", description="whose linears the layers use; transformer_engine has not run on hardware"
+    )
     deepspeed: Literal["zero0", "zero1", "zero2", "zero3", "zero1_offload", "zero2_offload", "zero3_offload"] | None = (
         Field(None, description="below zero3 the planner keeps the model whole; _offload is --offload_optimizer true")
     )

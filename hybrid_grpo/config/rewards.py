@@ -16,6 +16,9 @@ class RewardSettings(SettingsGroup):
         None, description="one weight per function, then one per reward model; left out: 1 each"
     )
     external_plugins: tuple[str, ...] = Field((), description="Python files that define rewards")
+    trust_remote_code: bool = Field(
+        False, description="run the Python code that comes with a reward model or with the model's tokenizer"
+    )
 
     reward_workers: int | None = Field(
         None, ge=1, description="processes per sampler for built-in and per-sample rewards; left out: up to 4"

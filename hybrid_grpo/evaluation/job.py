@@ -47,7 +47,8 @@ def prepare(asked: EvalSettings, world_size: int, local_ranks: int) -> EvalJob:
     source, adapter_folder = _open_model(asked)
     adapter = adapter_folder.open(source.architecture) if adapter_folder else None
     settings, notices = _with_defaults(asked, source, cluster)
-    validation, data_notices = _validation(settings, source, _tokenizer(source, adapter_folder))
+    tokenizer = _tokenizer(source, adapter_folder, settings.rewards.trust_remote_code)
+    validation, data_notices = _validation(settings, source, tokenizer)
     check_rewards(settings.rewards, settings.flat(), validation.prompts, dry_run=False)
     settings = _planned(settings, source, cluster, validation)
     files = StoredModel.open(source).files
@@ -83,11 +84,11 @@ def _base_of(adapter: AdapterFolder) -> ModelSource:
         ) from error
 
 
-def _tokenizer(source: ModelSource, adapter: AdapterFolder | None) -> PreTrainedTokenizerBase:
+def _tokenizer(source: ModelSource, adapter: AdapterFolder | None, trust_remote_code: bool) -> PreTrainedTokenizerBase:
     """An adapter's own is the one that it was trained with."""
     if adapter and any(adapter.path.glob("tokenizer*")):
         source = replace(source, folder=adapter.path)
-    return source.load_tokenizer()
+    return source.load_tokenizer(trust_remote_code)
 
 
 def _with_defaults(asked: EvalSettings, source: ModelSource, cluster: Cluster) -> tuple[EvalSettings, list[str]]:
@@ -137,5 +138,5 @@ def _planned(settings: EvalSettings, source: ModelSource, cluster: Cluster, vali
         groups=min(len(validation.prompts), ceil(validation.at_once / generations) * cluster.ranks),
         group_size=generations,
     )
-    sampler = plan_sampler(load, source.architecture, settings.rewards.reward_model)
+    sampler = plan_sampler(load, source.architecture, settings.rewards.reward_model, settings.rewards.trust_remote_code)
     return settings.model_copy(update={"sampler": sampler})

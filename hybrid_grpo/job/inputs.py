@@ -30,7 +30,9 @@ class Inputs:
 
     @classmethod
     def load(cls, settings: Settings, source: ModelSource, given: InMemory, started: datetime) -> "Inputs":
-        tokenizer = source.load_tokenizer() if given.tokenizer is None else given.tokenizer
+        tokenizer = given.tokenizer
+        if tokenizer is None:
+            tokenizer = source.load_tokenizer(settings.rewards.trust_remote_code)
         sampling = sampling_options(settings.sampling, source.stop_ids(tokenizer))
         positions = source.config.max_position_embeddings
         limit = prompt_limit(positions, settings.sampler, sampling.max_tokens, settings.data.max_length)

@@ -26,6 +26,7 @@ from hybrid_grpo.resharding.adapter_files import AdapterFolder
 from hybrid_grpo.resharding.origins import Origins, StoredModel, reference_source
 from hybrid_grpo.rewards.swift import unregistered_scheduler
 from hybrid_grpo.runtime.errors import UserError
+from hybrid_grpo.runtime.extensions import check_extensions
 
 
 def prepare(asked: Settings, world_size: int, local_ranks: int, given: InMemory | None = None) -> Job:
@@ -54,6 +55,8 @@ def check(asked: Settings, world_size: int, local_ranks: int, given: InMemory, *
     start = find_start(asked.checkpoints.resume_from_checkpoint, folder)
     wanted = asked.changed(**kept_flags(start, asked.flat(), asdict(cluster)), output_dir=output_dir)
     settings, notices = _with_defaults(wanted, source, cluster, given)
+    elsewhere = dry_run and asked.hardware.gpus is not None
+    notices += check_extensions(settings.parallel.transformer_impl, for_other_gpus=elsewhere)
     reference = _open_reference(settings, source)
     earlier = start.checkpoint.record if start.checkpoint else None
     started = earlier.started if earlier else datetime.now().isoformat(timespec="seconds")

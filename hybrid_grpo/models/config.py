@@ -33,7 +33,7 @@ def read_config(folder: Path) -> PreTrainedConfig:
     path = folder / "config.json"
     family = _family(read_json_object(path).get("model_type"), path)
     try:
-        config = AutoConfig.from_pretrained(folder)
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # transformers' validators raise classes of several libraries
         raise UserError(f"--model: transformers rejects {path}: {error}. Correct that value.") from error
     if problem := _unsupported(config, family):

@@ -8,13 +8,14 @@ from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBas
 
 from hybrid_grpo.models.architecture import Architecture
 from hybrid_grpo.models.config import describe, read_config, read_json_object
-from hybrid_grpo.runtime.errors import UserError, first_line
+from hybrid_grpo.runtime.errors import UserError, first_line, remote_code_fix
 
 # All that describes a model except its weights. Checkpoints carry copies.
 METADATA_FILES = (
     "config.json",
     "generation_config.json",
     "tokenizer*",
+    "tokenization_*.py",  # run only with --trust_remote_code
     "special_tokens_map.json",
     "added_tokens.json",
     "vocab.json",
@@ -52,13 +53,15 @@ class ModelSource:
             # A snapshot's folder is named for its commit: the weights match the config even if the branch has moved.
             local_folder(self.name, WEIGHT_FILES, revision=self.folder.name)
 
-    def load_tokenizer(self) -> PreTrainedTokenizerBase:
+    def load_tokenizer(self, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:
         fix = "Copy the tokenizer's files into that folder."
         if not any(self.folder.glob("tokenizer*")):  # transformers would make an empty one
             raise UserError(f"--model: {self.folder} has no tokenizer. {fix}")
         try:
-            return AutoTokenizer.from_pretrained(self.folder)
+            return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=trust_remote_code)
         except Exception as error:  # tokenizers raises plain Exception
+            if advice := remote_code_fix(error):
+                raise UserError(f"--model: the tokenizer of {self.folder} needs code of its own. {advice}") from error
             raise UserError(f"--model: can't load the tokenizer of {self.folder}: {error}. {fix}") from error
 
     def stop_ids(self, tokenizer: PreTrainedTokenizerBase) -> tuple[int, ...]:

@@ -3,6 +3,10 @@
 import logging
 import warnings
 
+from hybrid_grpo.runtime.extensions import extensions
+
+extensions()  # before Megatron looks for them
+
 # Megatron says these on every rank. Each is deliberate here, or internal to Megatron.
 _WARNINGS = (
     "Transformer Engine",

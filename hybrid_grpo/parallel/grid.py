@@ -16,6 +16,7 @@ class Grid:
     world: World
     groups: ProcessGroupCollection  # `tp`, `cp`, `ep`, `dp` and `pp` each have a rank() and a size()
     sequence_parallel: bool
+    transformer_impl: str
 
     @classmethod
     def start(cls, world: World, settings: ParallelSettings, seed: int) -> "Grid":
@@ -30,7 +31,8 @@ class Grid:
             distributed_timeout_minutes=int(COLLECTIVE_TIMEOUT.total_seconds() // 60),
         )
         model_parallel_cuda_manual_seed(seed)
-        return cls(world, ProcessGroupCollection.use_mpu_process_groups(), bool(settings.sequence_parallel))
+        groups = ProcessGroupCollection.use_mpu_process_groups()
+        return cls(world, groups, bool(settings.sequence_parallel), settings.transformer_impl)
 
     @property
     def is_first_stage(self) -> bool:

@@ -15,7 +15,7 @@ from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.parallel.experts import expert_options, with_experts
 from hybrid_grpo.parallel.grid import Grid
 from hybrid_grpo.parallel.layers import block_spec
-from hybrid_grpo.parallel.stock import LAYER_NAMES, OUTER_NAMES
+from hybrid_grpo.parallel.stock import LAYER_NAMES, OUTER_NAMES, unfused
 from hybrid_grpo.resharding.model_layouts import padded_vocab, pipeline_stages, sharded_layout, trainer_seats
 from hybrid_grpo.resharding.weights import Weights
 from hybrid_grpo.runtime.memory import leave_room_for_nccl
@@ -82,7 +82,7 @@ class PackedGPT(GPTModel):
         if name in OUTER_NAMES:
             return OUTER_NAMES[name]
         index, _, rest = name.removeprefix("decoder.layers.").partition(".")
-        module, _, leaf = rest.rpartition(".")
+        module, _, leaf = unfused(rest).rpartition(".")
         # Indices restart on each stage; layer_number counts through the model, from 1.
         return f"model.layers.{self.decoder.layers[int(index)].layer_number - 1}.{LAYER_NAMES[module]}.{leaf}"
 
@@ -114,7 +114,7 @@ def _megatron_config(source: ModelSource, grid: Grid, dtype: torch.dtype, recomp
         qk_layernorm=source.architecture.has("q_norm.weight"),
         hidden_dropout=0.0,
         attention_dropout=0.0,
-        transformer_impl="local",
+        transformer_impl=grid.transformer_impl,
         bf16=dtype == torch.bfloat16,
         params_dtype=dtype,
         pipeline_dtype=dtype,

@@ -77,7 +77,9 @@ def plan_run(settings: Settings, architecture: Architecture, cluster: Cluster, p
 
 
 def best_effort(settings: Settings, architecture: Architecture, cluster: Cluster, prompt_tokens: int) -> Plan:
-    rewards = RewardModels.sized(settings.rewards.reward_model if cluster.on_gpu else ())
+    rewards = RewardModels.sized(
+        settings.rewards.reward_model if cluster.on_gpu else (), settings.rewards.trust_remote_code
+    )
     work = Workload(settings, architecture, cluster, prompt_tokens, rewards)
     if not cluster.on_gpu:
         found = search.plain(work)

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from hybrid_grpo.runtime.errors import UserError, first_line
+from hybrid_grpo.runtime.errors import UserError, first_line, remote_code_fix
 
 TOKENS_PER_PASS = 16384  # padding included, and at least one text
 
@@ -20,8 +20,8 @@ class RewardModels:
     token_activations: int = 0  # of the widest model's layer
 
     @classmethod
-    def sized(cls, names: Sequence[str]) -> "RewardModels":
-        sizes = [_size(name) for name in names]
+    def sized(cls, names: Sequence[str], trust_remote_code: bool = False) -> "RewardModels":
+        sizes = [_size(name, trust_remote_code) for name in names]
         return cls(sum(one.parameters for one in sizes), max((one.token_activations for one in sizes), default=0))
 
     def scoring(self, sequence_tokens: int) -> int:
@@ -29,18 +29,16 @@ class RewardModels:
         return max(TOKENS_PER_PASS, sequence_tokens) * self.token_activations
 
 
-def _size(name: str) -> RewardModels:
+def _size(name: str, trusted: bool) -> RewardModels:
     """Reads only config.json. A model on the meta device has shapes and no memory."""
     folder = Path(name).expanduser()
     try:
-        config = transformers.AutoConfig.from_pretrained(folder if folder.is_dir() else name)
+        config = transformers.AutoConfig.from_pretrained(folder if folder.is_dir() else name, trust_remote_code=trusted)
         with torch.device("meta"):
-            model = transformers.AutoModelForSequenceClassification.from_config(config)
+            model = transformers.AutoModelForSequenceClassification.from_config(config, trust_remote_code=trusted)
     except Exception as error:  # transformers passes on the errors of the hub client and of its validators
-        cause = first_line(error)
-        raise UserError(
-            f"--reward_model {name} can't be sized ({cause}). Give the folder that holds its config.json, or a hub id."
-        ) from error
+        fix = remote_code_fix(error) or "Give the folder that holds its config.json, or a hub id."
+        raise UserError(f"--reward_model {name} can't be sized ({first_line(error)}). {fix}") from error
     text = config.get_text_config()
     inner = getattr(text, "intermediate_size", None) or 4 * text.hidden_size
     return RewardModels(model.num_parameters(), 4 * text.hidden_size + 3 * inner)

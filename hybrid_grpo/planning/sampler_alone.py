@@ -13,12 +13,14 @@ from hybrid_grpo.planning.shards import shards_of
 from hybrid_grpo.runtime.errors import UserError
 
 
-def plan_sampler(load: SamplerLoad, architecture: Architecture, reward_models: Sequence[str] = ()) -> SamplerSettings:
+def plan_sampler(
+    load: SamplerLoad, architecture: Architecture, reward_models: Sequence[str] = (), trust_remote_code: bool = False
+) -> SamplerSettings:
     """The smallest TP with cache for half the batch, else the largest. `load.settings` come from `sampler_defaults`."""
     settings, cluster = load.settings, load.cluster
     if not settings.use_vllm:
         return settings
-    rewards = RewardModels.sized(reward_models if cluster.on_gpu else ())
+    rewards = RewardModels.sized(reward_models if cluster.on_gpu else (), trust_remote_code)
     judging = load.itemsize * (rewards.parameters + rewards.scoring(load.sequence_tokens))
     given = settings.vllm_tensor_parallel_size
     sizes = [given] if given else inside_a_node(sampler_sizes(load.dims), cluster) if cluster.on_gpu else [1]

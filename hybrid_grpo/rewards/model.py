@@ -17,7 +17,7 @@ from hybrid_grpo.rewards.batch import Attempt, BatchReward
 from hybrid_grpo.rewards.function import conversation, has_text_prompt
 from hybrid_grpo.rewards.results import outcome_of
 from hybrid_grpo.rewards.reward import Classifier, Outcome, RewardContext, pairs, place
-from hybrid_grpo.runtime.errors import UserError, first_line
+from hybrid_grpo.runtime.errors import UserError, first_line, remote_code_fix
 from hybrid_grpo.runtime.records import Completion, Group, Prompt
 
 
@@ -27,13 +27,17 @@ class ModelReward(BatchReward):
         super().__init__(name, settings)
         self._source, self._context = classifier.model, context
         self._model: Any = None
+        self._trusted = settings.trust_remote_code
         with self._loading():
             if isinstance(self._source, str):
                 self._source = self._checked_place(self._source)
-                self._config = self._checked_config(AutoConfig.from_pretrained(self._source))
+                config = AutoConfig.from_pretrained(self._source, trust_remote_code=self._trusted)
+                self._config = self._checked_config(config)
             else:
                 self._config = self._source.config
-            self._tokenizer = classifier.tokenizer or AutoTokenizer.from_pretrained(self._config.name_or_path)
+            self._tokenizer = classifier.tokenizer or AutoTokenizer.from_pretrained(
+                self._config.name_or_path, trust_remote_code=self._trusted
+            )
 
     def check(self, prompts: Sequence[Prompt]) -> list[str]:
         # Templates refuse an order of roles, such as a system turn, so one prompt of each order is enough.
@@ -126,7 +130,7 @@ class ModelReward(BatchReward):
         dtype = self._context.flags.get("torch_dtype") or ("float32" if self._context.device == "cpu" else "bfloat16")
         with self._loading():
             model, report = AutoModelForSequenceClassification.from_pretrained(
-                self._source, dtype=getattr(torch, dtype), output_loading_info=True
+                self._source, dtype=getattr(torch, dtype), output_loading_info=True, trust_remote_code=self._trusted
             )
         if missing := sorted(report["missing_keys"]):
             raise UserError(
@@ -141,7 +145,5 @@ class ModelReward(BatchReward):
         except UserError:
             raise
         except Exception as error:  # transformers passes on the errors of the hub client, tokenizers and safetensors
-            cause = first_line(error)
-            raise UserError(
-                f"--reward_model {self.name} failed to load ({cause}). Check its files, or its name and the network."
-            ) from error
+            fix = remote_code_fix(error) or "Check its files, or its name and the network."
+            raise UserError(f"--reward_model {self.name} failed to load ({first_line(error)}). {fix}") from error

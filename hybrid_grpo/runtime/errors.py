@@ -41,6 +41,12 @@ def first_line(error: Exception) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0]
 
 
+def remote_code_fix(error: Exception) -> str | None:
+    """What to do, if transformers refused to run the code that comes with a model."""
+    refused = "trust_remote_code" in str(error)
+    return "Read that code, and if you trust it, pass --trust_remote_code true." if refused else None
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence, with a leading space, that offers the nearest choice; empty if none is near."""
     nearest = get_close_matches(word, list(choices), n=1)
