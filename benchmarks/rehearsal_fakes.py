@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks.rehearsal_cases import Case
 from hybrid_grpo.parallel import offload
+from hybrid_grpo.parallel.attention_kernels import VariableLengthFlash
 from hybrid_grpo_kernels import scratch
 from hybrid_grpo_kernels.tilings import PORTABLE
 
@@ -91,7 +92,7 @@ def fake_gpu(case: Case) -> Iterator[LiveBytes]:
     received = [case.row_tokens // case.tp, 1, case.source().architecture.dims.hidden]
     stand_ins = [
         patch.object(F, "rms_norm", lambda inputs, shape, weight, eps: _FusedNorm.apply(inputs, weight)),
-        patch("hybrid_grpo.parallel.attention._Causal", nothing),  # a GPU applies the mask without building it
+        patch("hybrid_grpo.parallel.attention.choose_kernel", lambda query: VariableLengthFlash()),
         # The head's Triton kernels write only into buffers that their callers have made.
         patch("hybrid_grpo_kernels.interpreter.interpret", nothing),
         patch("hybrid_grpo_kernels.chunk_triton.choose_tiling", lambda device, dtype: PORTABLE),

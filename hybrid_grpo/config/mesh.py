@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from hybrid_grpo.config.engines import ParallelSettings
 
+ROWS_PER_STAGE = 4  # a pipeline needs several micro-batches per stage to keep busy
+
 
 @dataclass(frozen=True)
 class Mesh:

@@ -1,42 +1,73 @@
-"""Attention over a packed row, in memory linear in its length."""
+"""Attention over a rank's part of a packed row, in a few launches and in memory linear in its length."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
+from megatron.core.tensor_parallel import (
+    gather_from_sequence_parallel_region,
+    reduce_scatter_to_sequence_parallel_region,
+)
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.bias import CausalBias, CausalVariant
 
-from hybrid_grpo.parallel.packing import Segment
+from hybrid_grpo.parallel.attention_kernels import HEAD_MULTIPLE, Result, choose_kernel
+from hybrid_grpo.parallel.blocks import Pattern
 
-# Without the math backend, an input that these can't take is an error and not a quadratic allocation.
-FUSED_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
+type Group = dist.ProcessGroup | None
 
 
-class _Causal(CausalBias):
-    """Causal masking with the queries at the end of the keys. On a GPU the kernels apply it without a mask tensor."""
+def packed_attention(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, group: Group = None) -> Tensor:
+    """[part, heads, d], [part, kv_heads, d], [part, kv_heads, d] -> [part, heads, d]
 
-    def __new__(cls, *sizes: Any) -> "_Causal":
-        # Tensor's constructor would take CausalBias's arguments for a shape, and allocate queries x keys on the host.
-        # It also fails under a dispatch mode, such as a FLOP counter.
-        return Tensor._make_subclass(cls, torch.empty(0))
+    The ranks of `group` hold the row's parts, and call this together.
+    """
+    width, group = query.shape[2], group if group is not None and group.size() > 1 else None
+    if not (spare := -width % HEAD_MULTIPLE):
+        return _Attention.apply(query, key, value, pattern, group, width**-0.5)
+    padded = (F.pad(x, (0, spare)) for x in (query, key, value))
+    return _Attention.apply(*padded, pattern, group, width**-0.5)[..., :width].contiguous()
 
 
-def packed_attention(query: Tensor, key: Tensor, value: Tensor, segments: Sequence[Segment]) -> Tensor:
-    """[row, heads, d], [row, kv_heads, d], [row, kv_heads, d] -> [row, heads, d]"""
-    if query.dtype == torch.float32:  # a GPU's only fused float32 kernel has no grouped queries
-        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
-    lengths = [segment.length for segment in segments]
-    queries, keys, values = (x.split(lengths) for x in (query, key, value))
-    outputs = []
-    with sdpa_kernel(FUSED_BACKENDS):
-        for segment, q, k, v in zip(segments, queries, keys, values, strict=True):
-            if segment.parent is not None:
-                k, v = torch.cat([keys[segment.parent], k]), torch.cat([values[segment.parent], v])
-            mask = _Causal(CausalVariant.LOWER_RIGHT, len(q), len(k))
-            q, k, v = (x[None].transpose(1, 2) for x in (q, k, v))  # [1, heads, tokens, d]
-            output = F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=q.shape[1] != k.shape[1])
-            outputs.append(output.transpose(1, 2).squeeze(0))
-    return torch.cat(outputs)
+class _Attention(torch.autograd.Function):
+    """Joins the launches' outputs by their log-sum-exps. Only the rank's own keys and values are kept for backward."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, group: Group, scale: float) -> Tensor:
+        kernel, row = choose_kernel(q), _gathered(k, v, group)
+        output, lse = kernel.forward(q, k, v, pattern.diagonal, scale)
+        for launch in pattern.below:
+            queries = launch.queries
+            keys, values = (x.index_select(0, launch.keys) for x in row)
+            more = kernel.forward(q.index_select(0, queries), keys, values, launch.blocks, scale)
+            joined = torch.logaddexp(lse.index_select(1, queries), more.lse)
+            share = (more.lse - joined).exp().T[..., None].to(q.dtype)
+            output.index_copy_(0, queries, output.index_select(0, queries).lerp_(more.output, share))
+            lse.index_copy_(1, queries, joined)
+        ctx.save_for_backward(q, k, v, output, lse)
+        ctx.pattern, ctx.group, ctx.scale = pattern, group, scale
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (q, k, v, output, lse), upstream = ctx.saved_tensors, upstream.contiguous()
+        kernel, row = choose_kernel(q), _gathered(k, v, ctx.group)
+        q_grad, k_grad, v_grad = kernel.backward(
+            upstream, q, k, v, Result(output, lse), ctx.pattern.diagonal, ctx.scale
+        )
+        row_grad = k.new_zeros(len(row[0]), 2, *k.shape[1:])
+        for launch in ctx.pattern.below:
+            its_upstream, its_q, its_output = (x.index_select(0, launch.queries) for x in (upstream, q, output))
+            keys, values = (x.index_select(0, launch.keys) for x in row)
+            whole = Result(its_output, lse.index_select(1, launch.queries))
+            more, *more_of_row = kernel.backward(its_upstream, its_q, keys, values, whole, launch.blocks, ctx.scale)
+            q_grad.index_add_(0, launch.queries, more)
+            row_grad.index_add_(0, launch.keys, torch.stack(more_of_row, dim=1))
+        own = row_grad if ctx.group is None else reduce_scatter_to_sequence_parallel_region(row_grad, group=ctx.group)
+        return q_grad, k_grad.add_(own[:, 0]), v_grad.add_(own[:, 1]), None, None, None
+
+
+def _gathered(k: Tensor, v: Tensor, group: Group) -> tuple[Tensor, ...]:
+    if group is None:
+        return k, v
+    return gather_from_sequence_parallel_region(torch.stack([k, v], dim=1), group=group).unbind(1)

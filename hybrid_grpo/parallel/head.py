@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region, gather_from_sequence_parallel_region
 from torch import Tensor
 
@@ -18,9 +19,13 @@ from hybrid_grpo_kernels.backends import resolve_backend
 from hybrid_grpo_kernels.objectives import ClippedLoss, Objective, from_function
 from hybrid_grpo_kernels.sweep import Head, SweepResult, VocabShard, coupled_sweep, sweep, token_stats
 
+type Sweep = Callable[[Tensor, Head, Tensor, Objective, Tensor | None], SweepResult]
+
 
 @dataclass(frozen=True)
 class HeadOutput:
+    """Of the whole row, on each of the ranks that share it."""
+
     loss: Tensor  # a scalar, to be back-propagated as it is
     logprobs: Tensor  # [targets]
     entropy: Tensor  # [targets]
@@ -35,30 +40,60 @@ class FusedHead:
         self._backend = resolve_backend(settings.loss_backend, grid.world.device)
 
     def logprobs(self, hidden: Tensor, weight: Tensor, row: PackedRow) -> Tensor:
-        return token_stats(self._predicting(hidden, row), self._head(weight, self._temperature), row.targets).logprobs
+        stats = token_stats(self._predicting(hidden, row), self._head(weight, self._temperature), row.targets)
+        return self._whole(stats.logprobs, row)
 
     def loss(self, hidden: Tensor, weight: Tensor, row: PackedRow, terms: TokenTerms) -> HeadOutput:
-        run = coupled_sweep if couples_tokens(terms, self._settings) else sweep
-        inputs = (self._predicting(hidden, row), weight, self._head(weight, self._temperature), row.targets)
-        return HeadOutput(*_LossIntoMainGrad.apply(*inputs, self._objective(terms), run))
+        """`terms` are the whole row's."""
+        if couples_tokens(terms, self._settings):
+            return self._loss(hidden, weight, row, self._temperature, self._coupled(terms, row), coupled_sweep)
+        return self._loss(hidden, weight, row, self._temperature, self._objective(terms[row.target_indices]), sweep)
 
     def supervised_loss(self, hidden: Tensor, weight: Tensor, row: PackedRow, token_weight: float) -> HeadOutput:
         """Demonstrations were not sampled, so no temperature applies."""
         objective = from_function(lambda logprobs, _: token_weight * supervised_losses(logprobs, self._settings))
-        inputs = (self._predicting(hidden, row), weight, self._head(weight, 1.0), row.targets)
-        return HeadOutput(*_LossIntoMainGrad.apply(*inputs, objective, sweep))
+        return self._loss(hidden, weight, row, 1.0, objective, sweep)
+
+    def _loss(
+        self, hidden: Tensor, weight: Tensor, row: PackedRow, temperature: float, objective: Objective, run: Sweep
+    ) -> HeadOutput:
+        def sweep_part(predicting: Tensor, weight_grad: Tensor | None) -> SweepResult:
+            own = run(predicting, self._head(weight, temperature), row.targets, objective, weight_grad)
+            logprobs, entropy, losses = self._whole(torch.stack(own[:3], dim=1), row).unbind(1)
+            return SweepResult(logprobs, entropy, losses, own.hidden_grad)
+
+        return HeadOutput(*_LossIntoMainGrad.apply(self._predicting(hidden, row), weight, sweep_part))
+
+    def _whole(self, own: Tensor, row: PackedRow) -> Tensor:
+        """[own targets, ...] -> [targets, ...]. Each target is one rank's, so the sum is exact."""
+        cp = self._grid.groups.cp
+        if cp.size() == 1 or not row.target_count:
+            return own
+        whole = own.new_zeros(row.target_count, *own.shape[1:]).index_copy_(0, row.target_indices, own)
+        dist.all_reduce(whole, group=cp)
+        return whole
 
     def _head(self, weight: Tensor, temperature: float) -> Head:
         return Head(weight.detach(), self._shard, temperature, self._backend)
 
     def _predicting(self, hidden: Tensor, row: PackedRow) -> Tensor:
-        """[row, 1, hidden] -> [targets, hidden]. Backward, this sums the vocabulary shards' gradients."""
+        """[part, 1, hidden] -> [own targets, hidden]. Backward, this sums the vocabulary shards' gradients."""
         tp = self._grid.groups.tp
         if self._grid.sequence_parallel:
             whole = gather_from_sequence_parallel_region(hidden, tensor_parallel_output_grad=True, group=tp)
         else:
             whole = copy_to_tensor_model_parallel_region(hidden, group=tp)
         return whole.squeeze(1)[row.predictors]
+
+    def _coupled(self, terms: TokenTerms, row: PackedRow) -> Objective:
+        """A completion's tokens are on several ranks. Each differentiates the whole row's loss, and keeps its share."""
+        of_the_row = self._objective(terms)
+
+        def objective(logprobs: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
+            losses, gradient = of_the_row(self._whole(logprobs, row), slice(None))
+            return losses[row.target_indices], gradient[row.target_indices]
+
+        return objective
 
     def _objective(self, terms: TokenTerms) -> Objective:
         settings = self._settings
@@ -85,15 +120,9 @@ class _LossIntoMainGrad(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Any,
-        head: Head,
-        targets: Tensor,
-        objective: Objective,
-        run: Callable[..., SweepResult],
+        ctx: Any, hidden: Tensor, weight: Any, run: Callable[[Tensor, Tensor | None], SweepResult]
     ) -> tuple[Tensor, Tensor, Tensor]:
-        result = run(hidden, head, targets, objective, weight.main_grad if weight.requires_grad else None)
+        result = run(hidden, weight.main_grad if weight.requires_grad else None)
         ctx.save_for_backward(result.hidden_grad)
         ctx.weight = weight
         ctx.mark_non_differentiable(result.logprobs, result.entropy)
@@ -107,4 +136,4 @@ class _LossIntoMainGrad(torch.autograd.Function):
             # that has no storage; a tied weight's `zero_out_wgrad` makes the hook still add the embedding's part.
             weight.grad_added_to_main_grad = True
             placeholder = torch._efficientzerotensor(weight.shape, dtype=weight.dtype, device=weight.device)
-        return ctx.saved_tensors[0], placeholder, None, None, None, None
+        return ctx.saved_tensors[0], placeholder, None

@@ -1,32 +1,46 @@
-"""Completions, packed into one row of tokens with no padding between them."""
+"""Completions, packed into one row of tokens with no padding between them, and a rank's part of that row."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import compress, groupby
 
 import torch
 from torch import Tensor
 
+from hybrid_grpo.parallel.blocks import Pattern, pattern
+from hybrid_grpo.parallel.segments import Segment, deal
 from hybrid_grpo.runtime.records import Demonstration, Sample
 
 type Example = Sample | Demonstration
-
-
-@dataclass(frozen=True)
-class Segment:
-    """Consecutive tokens of a row. Each sees its parent segment whole, and its own segment up to itself."""
-
-    length: int
-    parent: int | None = None  # index of a segment that has no parent itself
+type Span = tuple[Example | None, range]  # positions in an example's prompt and completion, or in the padding
+type _Place = tuple[int, int]  # a segment, and an offset within it
 
 
 @dataclass(frozen=True)
 class PackedRow:
-    segments: tuple[Segment, ...]
-    tokens: Tensor  # [row]
-    positions: Tensor  # [row], within each token's own sequence
-    predictors: Tensor  # [unmasked completion tokens], the index of the hidden state that predicts each
-    targets: Tensor  # [unmasked completion tokens]
+    """One context-parallel rank's part of a row, which on a single rank is all of it."""
+
+    length: int  # of the whole row
+    target_count: int  # the whole row's unmasked completion tokens
+    spans: tuple[Span, ...]  # where the part's tokens come from, in order
+    pattern: Pattern
+    tokens: Tensor  # [part]
+    positions: Tensor  # [part], within each token's own sequence
+    predictors: Tensor  # [own targets], the index in the part of the hidden state that predicts each
+    targets: Tensor  # [own targets]
+    target_indices: Tensor  # [own targets], among the whole row's
+
+    def laid_out(self, values: Callable[[Example], Tensor], padding: Tensor) -> Tensor:
+        """[part, ...], on `padding`'s device, which is one token's value.
+
+        `values` has an entry for each token of an example's prompt and then of its `inputs`; more are ignored. A shared
+        prompt takes its first example's.
+        """
+        runs = [
+            padding.expand(len(span), *padding.shape) if example is None else values(example)[span.start : span.stop]
+            for example, span in self.spans
+        ]
+        return torch.cat([run.to(padding) for run in runs])
 
 
 def inputs(example: Example) -> tuple[int, ...]:
@@ -34,30 +48,48 @@ def inputs(example: Example) -> tuple[int, ...]:
     return example.ids[: len(example.ids) - 1 - example.loss_mask[::-1].index(True)]
 
 
-def pack(examples: Sequence[Example], multiple: int, device: torch.device) -> PackedRow:
+def pack(examples: Sequence[Example], multiple: int, device: torch.device, rank: int = 0, ranks: int = 1) -> PackedRow:
     """Each prompt once, then its completions, which must each have an unmasked token.
 
-    The row is never empty, and its length divides by `multiple`.
+    The parts are equally long, and never empty. Their length divides by `multiple`.
     """
-    segments: list[Segment] = []
-    tokens: list[int] = []
-    positions: list[int] = []
-    predictors: list[int] = []
-
-    def append(ids: Sequence[int], parent: int | None = None) -> range:
-        first_position = 0 if parent is None else segments[parent].length
-        if ids:
-            segments.append(Segment(len(ids), parent))
-            tokens.extend(ids)
-            positions.extend(range(first_position, first_position + len(ids)))
-        return range(len(tokens) - len(ids), len(tokens))
-
-    for prompt_ids, members in groupby(examples, key=lambda example: example.prompt_ids):
-        parent = len(segments)
-        prompt_end = append(prompt_ids)[-1]
-        for example in members:
-            predictors += compress([prompt_end, *append(inputs(example), parent)], example.loss_mask)
-    append([0] * (-len(tokens) % multiple if tokens else multiple))
+    segments, sources, predictors = _segments(examples, multiple * ranks)
+    dealt, length = deal(segments, ranks), sum(segment.length for segment in segments)
+    spans = tuple(
+        (sources[index][0], sources[index][1][offsets.start : offsets.stop]) for index, offsets, _ in dealt.parts[rank]
+    )
+    tokens = [token for span in spans for token in _ids(*span)]
+    places = [dealt.places[index][offset] - rank * len(tokens) for index, offset in predictors]
+    is_own = [0 <= place < len(tokens) for place in places]
     targets = [token for example in examples for token in compress(example.ids, example.loss_mask)]
-    columns = (tokens, positions, predictors, targets)
-    return PackedRow(tuple(segments), *(torch.tensor(values, dtype=torch.int64, device=device) for values in columns))
+    positions = [position for _, span in spans for position in span]
+    columns = tokens, positions, *(list(compress(values, is_own)) for values in (places, targets, range(len(targets))))
+    tensors = (torch.tensor(values, dtype=torch.int64, device=device) for values in columns)
+    return PackedRow(length, len(targets), spans, pattern(segments, dealt, rank, device), *tensors)
+
+
+def _segments(examples: Sequence[Example], multiple: int) -> tuple[list[Segment], list[Span], list[_Place]]:
+    """The whole row's, with what each holds, and the tokens whose hidden states predict the targets."""
+    segments: list[Segment] = []
+    sources: list[Span] = []
+    predictors: list[_Place] = []
+
+    def append(example: Example | None, length: int, parent: int | None = None) -> list[_Place]:
+        first_position = 0 if parent is None else segments[parent].length
+        if length:
+            segments.append(Segment(length, parent))
+            sources.append((example, range(first_position, first_position + length)))
+        return [(len(segments) - 1, offset) for offset in range(length)]
+
+    for prompt_ids, group in groupby(examples, key=lambda example: example.prompt_ids):
+        members, parent = list(group), len(segments)
+        prompt_end = append(members[0], len(prompt_ids))[-1]
+        for example in members:
+            predictors += compress([prompt_end, *append(example, len(inputs(example)), parent)], example.loss_mask)
+    length = sum(segment.length for segment in segments)
+    append(None, -length % multiple if length else multiple)
+    return segments, sources, predictors
+
+
+def _ids(example: Example | None, span: range) -> Sequence[int]:
+    return (0,) * len(span) if example is None else (example.prompt_ids + example.ids)[span.start : span.stop]

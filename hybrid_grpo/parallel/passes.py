@@ -31,7 +31,7 @@ def run_pass[T](
             kept.append(result)
             return loss
 
-        params = RowParams(row.segments, derive_seed(step, index) if backward else None)
+        params = RowParams(row, derive_seed(step, index) if backward else None)
         output = model(row.tokens[None], row.positions[None], None, packed_seq_params=params, output_processor=head)
         # The token count is part of Megatron's protocol; nothing is divided by it.
         return output, lambda loss: (loss, torch.tensor(0, dtype=torch.int), kept[0])

@@ -5,7 +5,6 @@ them against that code.
 """
 
 from dataclasses import dataclass
-from math import ceil
 
 import torch
 
@@ -69,14 +68,10 @@ class Passes:
         return norms + self._attention() + mlp + masks
 
     def _attention(self) -> int:
-        work, way, query, key = self._work, self._way, self._query, self._key
+        work, query, key = self._work, self._query, self._key
         projected = query + 2 * key + (query + key if work.normalises_heads else 0)
         rotated = query + key + 4 * self._tokens * work.dims.head_dim * work.itemsize  # with two pairs of cos and sin
-        # Each completion joins its keys and values to a copy of its prompt's. In float32 they are as wide as queries.
-        prompts = min(self._tokens, work.replica_groups(way) * work.prompt_tokens)
-        joined = 1 + work.settings.batch.num_generations * prompts / self._tokens
-        outputs = 2 * query  # by segment, and as one row
-        return projected + rotated + ceil(2 * joined * (query if work.itemsize == 4 else key)) + outputs
+        return projected + rotated + query  # and the output
 
     def _backward(self) -> int:
         """Gradients in flight within one layer."""

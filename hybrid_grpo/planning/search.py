@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 from math import inf, log2
 
-from hybrid_grpo.config.mesh import Mesh
+from hybrid_grpo.config.mesh import ROWS_PER_STAGE, Mesh
 from hybrid_grpo.planning.layouts import layouts
 from hybrid_grpo.planning.memory import Estimate, estimate
 from hybrid_grpo.planning.overheads import usable_bytes
@@ -25,7 +25,6 @@ OFFLOAD_MODEL = {True: 10, False: 20}  # by whether the weights are shared, and 
 OFFLOAD_OPTIMIZER = 100
 
 MICRO_BATCH_TOKENS = (16384, 8192, 4096, 2048)
-ROWS_PER_STAGE = 4  # a pipeline needs several micro-batches per stage to keep busy
 
 
 def best(work: Workload) -> Estimate | None:

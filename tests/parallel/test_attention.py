@@ -1,42 +1,133 @@
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from hybrid_grpo.parallel import attention, cpu_shim
 from hybrid_grpo.parallel.attention import packed_attention
-from hybrid_grpo.parallel.packing import Segment
+from hybrid_grpo.parallel.attention_kernels import MemoryEfficient, VariableLengthFlash
+from hybrid_grpo.parallel.blocks import pattern
+from hybrid_grpo.parallel.segments import Segment, deal
+from tests.support.ranks import run_ranks
 
-SEGMENTS = [Segment(70), Segment(1, 0), Segment(150, 0), Segment(33, 0), Segment(1), Segment(9, 4), Segment(3)]
+SEGMENTS = [Segment(70), Segment(1, 0), Segment(147, 0), Segment(33, 0), Segment(1), Segment(9, 4), Segment(3)]
+LENGTH = sum(segment.length for segment in SEGMENTS)
 GPU = pytest.mark.gpu
+DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=GPU)])
+DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
+TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 2e-2}
+
+
+def visible(segments):
+    owner = torch.tensor([i for i, segment in enumerate(segments) for _ in range(segment.length)])
+    parent = torch.tensor([-1 if segment.parent is None else segment.parent for segment in segments])[owner]
+    return ((owner[:, None] == owner) | (parent[:, None] == owner)).tril()
 
 
 def dense_attention(query, key, value, segments):
-    owner = torch.tensor([i for i, segment in enumerate(segments) for _ in range(segment.length)])
-    parent = torch.tensor([-1 if segment.parent is None else segment.parent for segment in segments])[owner]
-    visible = ((owner[:, None] == owner) | (parent[:, None] == owner)).tril().to(query.device)
     heads_first = (x.transpose(0, 1) for x in (query, key, value))
-    return F.scaled_dot_product_attention(*heads_first, visible, enable_gqa=True).transpose(0, 1)
+    mask = visible(segments).to(query.device)
+    return F.scaled_dot_product_attention(*heads_first, mask, enable_gqa=True).transpose(0, 1)
 
 
-def output_and_gradients(attention, mixed, upstream):
+def pattern_of(segments, device, rank=0, ranks=1):
+    return pattern(segments, deal(segments, ranks), rank, torch.device(device))
+
+
+def gathered_order(ranks):
+    """For each place in the gathered row, the token of the row that is there."""
+    return torch.tensor([place for places in deal(SEGMENTS, ranks).places for place in places]).argsort()
+
+
+def random_inputs(length, width, device, dtype):
+    torch.manual_seed(0)
+    return torch.randn(length, 12, width, device=device).to(dtype), torch.randn(length, 8, width, device=device)
+
+
+def output_and_gradients(attend, mixed, upstream, *options):
     mixed = mixed.clone().requires_grad_()
-    output = attention(*mixed.split([8, 2, 2], dim=1), SEGMENTS)  # strided, as in the model
+    output = attend(*mixed.split([8, 2, 2], dim=1), *options)  # strided, as in the model
     output.backward(upstream.to(output.dtype))
     return [output.detach().float(), *mixed.grad.float().split([8, 2, 2], dim=1)]
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=GPU)])
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 2e-2)], ids=["fp32", "bf16"])
-def test_output_and_gradients_equal_masked_float32_attention(device, dtype, tolerance):
-    torch.manual_seed(0)
-    length = sum(segment.length for segment in SEGMENTS)
-    mixed, upstream = torch.randn(length, 12, 64, device=device).to(dtype), torch.randn(length, 8, 64, device=device)
-    expected = output_and_gradients(dense_attention, mixed.float(), upstream)
-    for found, wanted in zip(output_and_gradients(packed_attention, mixed, upstream), expected, strict=True):
-        assert (found - wanted).norm() / wanted.norm() < tolerance
+def worst_error(found, expected):
+    return max(float((one - wanted).norm() / wanted.norm()) for one, wanted in zip(found, expected, strict=True))
+
+
+@DEVICES
+@DTYPES
+@pytest.mark.parametrize(
+    ("segments", "width"),
+    [(SEGMENTS, 64), (SEGMENTS, 100), (SEGMENTS, 128), ([Segment(5), Segment(1, 0), Segment(1), Segment(1, 2)], 16)],
+    ids=["64", "100", "128", "one-query-a-block"],
+)
+def test_output_and_gradients_equal_masked_float32_attention(device, dtype, segments, width):
+    mixed, upstream = random_inputs(sum(segment.length for segment in segments), width, device, dtype)
+    found = output_and_gradients(packed_attention, mixed, upstream, pattern_of(segments, device))
+    assert (
+        worst_error(found, output_and_gradients(dense_attention, mixed.float(), upstream, segments)) < TOLERANCES[dtype]
+    )
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 8, 88])
+def test_the_blocks_that_a_gpu_is_given_cover_the_mask_exactly_once(ranks):
+    counts, part = torch.zeros(LENGTH, LENGTH), LENGTH // ranks
+    for rank in range(ranks):
+        found, own = pattern_of(SEGMENTS, "cpu", rank, ranks), torch.arange(part)
+        launches = [(own, own + rank * part, found.diagonal), *(vars(launch).values() for launch in found.below)]
+        assert len(launches) <= (2 if ranks == 1 else 4)
+        for queries, keys, blocks in launches:
+            assert len(queries.unique()) == len(queries) == blocks.query_edges[-1]
+            assert len(keys.unique()) == len(keys) == blocks.key_edges[-1]
+            runs = queries.split(blocks.query_edges.diff().tolist()), keys.split(blocks.key_edges.diff().tolist())
+            for rows, columns in zip(*runs, strict=True):
+                block = torch.ones(len(rows), len(columns))
+                assert block.numel() and (len(rows) == len(columns) or not blocks.is_causal)
+                counts[rows[:, None] + rank * part, columns] += block.tril() if blocks.is_causal else block
+    order = gathered_order(ranks)
+    assert torch.equal(counts, visible(SEGMENTS)[order][:, order].float())
+
+
+def error_of_a_part(world):
+    cpu_shim.install()
+    own = gathered_order(world.size).chunk(world.size)[world.rank]
+    mixed, upstream = random_inputs(LENGTH, 16, "cpu", torch.float32)
+    expected = [whole[own] for whole in output_and_gradients(dense_attention, mixed, upstream, SEGMENTS)]
+    options, saved = (pattern_of(SEGMENTS, "cpu", world.rank, world.size), dist.group.WORLD), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.shape) or x, lambda x: x):
+        found = output_and_gradients(packed_attention, mixed[own], upstream[own], *options)
+    return worst_error(found, expected), max(max(shape) for shape in saved)
+
+
+def test_ranks_that_share_a_row_get_their_parts_of_its_result_and_keep_only_their_own_tokens():
+    assert run_ranks(3, error_of_a_part) == [(pytest.approx(0, abs=1e-5), LENGTH // 3)] * 3
+
+
+class Launches(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.count += "attention" in operator.name()
+        return operator(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "dtype", "launches"),
+    [(VariableLengthFlash, torch.bfloat16, 2), (MemoryEfficient, torch.float32, len(SEGMENTS) + 2)],
+)
+def test_a_gpus_operators_accept_the_calls_on_tensors_without_data(monkeypatch, kernel, dtype, launches):
+    monkeypatch.setattr(attention, "choose_kernel", lambda query: kernel())
+    mixed, upstream = random_inputs(LENGTH, 64, "meta", dtype)
+    with Launches() as seen:
+        found = output_and_gradients(packed_attention, mixed, upstream, pattern_of(SEGMENTS, "meta"))
+    assert [x.shape for x in found] == [(LENGTH, heads, 64) for heads in (8, 8, 2, 2)]
+    assert seen.count == 2 * launches  # forward and backward
 
 
 @GPU
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
+@DTYPES
 def test_no_score_matrix_or_mask_is_built_on_a_gpu(dtype):
     half = 32768
     query, key, value = (
@@ -44,5 +135,5 @@ def test_no_score_matrix_or_mask_is_built_on_a_gpu(dtype):
     )
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    packed_attention(query, key, value, [Segment(half), Segment(half, 0)]).square().sum().backward()
+    packed_attention(query, key, value, pattern_of([Segment(half), Segment(half, 0)], "cuda")).square().sum().backward()
     assert torch.cuda.max_memory_allocated() - before < half * half  # one byte for each pair in one segment

@@ -30,7 +30,7 @@ def test_a_long_group_is_split_and_one_completion_always_fits():
 
 
 def test_replicas_get_equal_tokens_and_not_equal_counts():
-    examples = groups(2, [50, 50], [10] * 5, [10] * 5)
+    examples = groups(2, [50, 50], [10] * 5, [11] * 5)
     assert [divide(examples, replica, 2, None) for replica in (0, 1)] == [[[0, 1]], [list(range(2, 12))]]
 
 
@@ -52,4 +52,45 @@ def test_every_example_is_in_one_row_within_the_limit_and_no_consecutive_shares_
         max(tokens(examples, range(*ends)) for ends in pairwise([0, *cuts, len(examples)]))
         for cuts in combinations(everything, replicas - 1)
     )
-    assert max(tokens(examples, sorted(i for row in share for i in row)) for share in shares) == best
+    assert max(tokens(examples, sorted(i for row in share for i in row)) for share in shares) <= best
+
+
+def skewed(seed, prompts, completions):
+    """64 groups of 8. Lengths are log-normal about these medians, and a group's completions are alike."""
+    rng = random.Random(seed)
+
+    def near(median, spread):
+        return 1 + int(median * rng.lognormvariate(0, spread))
+
+    lengths = [(near(prompts, 0.8), near(completions, 0.8)) for _ in range(64)]
+    return [
+        sample(g, [g] * prompt, [1] * near(usual, 0.3)) for g, (prompt, usual) in enumerate(lengths) for _ in range(8)
+    ]
+
+
+@pytest.mark.parametrize("replicas", [2, 3, 8])
+@pytest.mark.parametrize(("prompts", "completions"), [(256, 16), (32, 128), (500, 2)])
+def test_a_skewed_batch_is_spread_evenly_and_few_prompts_are_computed_twice(replicas, prompts, completions):
+    examples = skewed(replicas, prompts, completions)
+    least = tokens(examples, range(len(examples)))
+    loads = [sum(tokens(examples, row) for row in divide(examples, r, replicas, 4096)) for r in range(replicas)]
+    assert least <= sum(loads) <= 1.05 * least and max(loads) <= 1.1 * sum(loads) / replicas
+
+
+def test_a_pipeline_gets_enough_rows_and_they_are_even():
+    examples = skewed(0, 100, 40)
+    sizes = [tokens(examples, row) for row in divide(examples, 0, 1, 10**6, stages=4)]
+    largest_group = max(tokens(examples, range(first, first + 8)) for first in range(0, len(examples), 8))
+    assert len(sizes) == 16 and max(sizes) <= max(largest_group, 1.1 * min(sizes))
+    assert [len(divide(groups(3, *[[4, 4]] * count), 0, 1, 99, stages=2)) for count in (1, 2, 9)] == [1, 2, 2]
+
+
+def test_a_long_group_is_split_evenly():
+    assert divide(groups(10, [11] * 6), 0, 1, 60) == [[0, 1, 2], [3, 4, 5]]
+
+
+def test_replicas_in_step_get_equally_many_rows():
+    examples = groups(2, [59], [19], [19], [19])  # 60, 20, 20 and 20 tokens
+    assert [divide(examples, replica, 2, 20) for replica in (0, 1)] == [[[0]], [[1], [2], [3]]]
+    assert divide(examples, 0, 2, 20, in_step=True) == [[0], [], []]
+    assert divide(examples[:1], 1, 2, 20, in_step=True) == [[]] and divide([], 1, 2, 20, in_step=True) == []
