@@ -51,7 +51,7 @@ class TokenTerms:
             batch[0].old_is_samplers,
         )
 
-    def __getitem__(self, rows: slice) -> "TokenTerms":
+    def __getitem__(self, rows: slice | Tensor) -> "TokenTerms":
         """`lengths` stays, so only a loss that doesn't couple tokens can take a part."""
         old, ref = (None if values is None else values[rows] for values in (self.old_logprobs, self.ref_logprobs))
         parts = self.advantages[rows], self.weights[rows], self.rollout_logprobs[rows]

@@ -87,7 +87,7 @@ class _LinearAdapters(nn.Module):
         self._splits_inputs = splits_inputs(linear)
         # TP ranks that hold the same input must drop the same values, or their copies of A would drift apart.
         part = grid.groups.tp.rank() if self._splits_inputs or grid.sequence_parallel else 0
-        self._seed, self._row_seed = derive_seed(seed, adapted[0], grid.groups.dp.rank(), part), None
+        self._seed, self._row_seed = derive_seed(seed, adapted[0], grid.groups.dp_cp.rank(), part), None
         linear.adapters = self
         linear.register_forward_hook(self._add)
 

@@ -1,6 +1,5 @@
 """Megatron's layer, local or Transformer Engine's, with the parts that it lacks or lays out differently from vLLM."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -17,7 +16,7 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor, nn
 
 from hybrid_grpo.parallel.attention import packed_attention
-from hybrid_grpo.parallel.packing import Segment
+from hybrid_grpo.parallel.packing import PackedRow
 
 LAYER_SPECS = {
     "local": partial(get_gpt_layer_local_spec, normalization="RMSNorm"),
@@ -40,18 +39,19 @@ class RMSNorm(nn.RMSNorm):
 class RowParams(PackedSeqParams):
     """What a layer needs to know of a row: the one argument that recomputation passes on untouched."""
 
-    def __init__(self, segments: Sequence[Segment], dropout_seed: int | None) -> None:
+    def __init__(self, row: PackedRow, dropout_seed: int | None) -> None:
         super().__init__()
-        self.segments, self.dropout_seed = segments, dropout_seed
+        self.row, self.dropout_seed = row, dropout_seed
 
 
 class PackedCoreAttention(nn.Module):
-    def __init__(self, **megatron_options: Any) -> None:
+    def __init__(self, pg_collection: Any, **megatron_options: Any) -> None:
         super().__init__()
+        self._group = pg_collection.cp
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: None, *, packed_seq_params: RowParams, **_: Any) -> Tensor:
         """[row, 1, heads, d] -> [row, 1, heads * d]"""
-        output = packed_attention(q.squeeze(1), k.squeeze(1), v.squeeze(1), packed_seq_params.segments)
+        output = packed_attention(q.squeeze(1), k.squeeze(1), v.squeeze(1), packed_seq_params.row.pattern, self._group)
         return output.view(len(q), 1, -1)
 
 

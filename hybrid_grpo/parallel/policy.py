@@ -14,12 +14,12 @@ from hybrid_grpo.algorithm.objectives import completion_weights, token_metrics
 from hybrid_grpo.algorithm.ratios import TokenTerms
 from hybrid_grpo.algorithm.schedule import chord_mu
 from hybrid_grpo.config.algorithm import LossSettings
-from hybrid_grpo.parallel.division import divide
 from hybrid_grpo.parallel.grid import Grid
 from hybrid_grpo.parallel.head import FusedHead
+from hybrid_grpo.parallel.micro_batches import MicroBatch, own_micro_batches
 from hybrid_grpo.parallel.model import PackedGPT
 from hybrid_grpo.parallel.optimizer import Optimizer
-from hybrid_grpo.parallel.packing import Example, PackedRow, pack
+from hybrid_grpo.parallel.packing import Example
 from hybrid_grpo.parallel.passes import run_pass
 from hybrid_grpo.runtime.records import Demonstration, Metrics, Sample
 
@@ -30,12 +30,6 @@ type Logprobs = list[tuple[float, ...]]  # for each sample, one per token that h
 class Update:
     metrics: Metrics
     samples: Sequence[Sample]  # with the log-probabilities that later steps on them need
-
-
-@dataclass(frozen=True)
-class MicroBatch:
-    indices: Sequence[int]  # of its examples among the step's
-    row: PackedRow
 
 
 @dataclass(frozen=True)
@@ -116,7 +110,7 @@ class Policy:
         device = self.grid.world.device
         terms = [TokenTerms.of(samples, weights, micro.indices, self._with_kl, device) for micro in micro_batches]
         rows = [micro.row for micro in micro_batches]
-        rows += [micro.row for micro in self._micro_batches(demonstrations) if micro.indices]
+        rows += [micro.row for micro in self._micro_batches(demonstrations, least=0)]
         tokens, compared, supervised_tokens = (max(_unmasked(each), 1) for each in (samples, computed, demonstrations))
 
         def finish(index: int, hidden: Tensor, weight: Tensor) -> tuple[Tensor, Outcome]:
@@ -127,7 +121,7 @@ class Policy:
             else:
                 output = self.head.supervised_loss(hidden, weight, rows[index], mu / supervised_tokens)
                 shares = {"chord/sft_loss": -output.logprobs.sum() / supervised_tokens}
-            shares |= {"loss": output.loss.detach(), "train/tokens": torch.tensor(len(rows[index].tokens))}
+            shares |= {"loss": output.loss.detach(), "train/tokens": torch.tensor(rows[index].length)}
             return output.loss, Outcome(shares, output.logprobs)
 
         self.optimizer.zero_grad()
@@ -143,14 +137,8 @@ class Policy:
 
         return self._by_sample(samples, micro_batches, run_pass(model, rows, finish, backward=False))
 
-    def _micro_batches(self, examples: Sequence[Example]) -> list[MicroBatch]:
-        """This replica's share. With none it still gets one empty row, to take part in the collectives."""
-        dp, multiple = self.grid.groups.dp, self.grid.groups.tp.size() if self.grid.sequence_parallel else 1
-        limit = self.micro_batch_tokens and max(self.micro_batch_tokens // multiple, 1) * multiple  # room to pad
-        return [
-            MicroBatch(indices, pack([examples[i] for i in indices], multiple, self.grid.world.device))
-            for indices in divide(examples, dp.rank(), dp.size(), limit) or [[]]
-        ]
+    def _micro_batches(self, examples: Sequence[Example], least: int = 1) -> list[MicroBatch]:
+        return own_micro_batches(examples, self.grid, self.micro_batch_tokens, least)
 
     def _by_sample(
         self, samples: Sequence[Sample], micro_batches: Sequence[MicroBatch], logprobs: Sequence[Tensor]
@@ -171,8 +159,8 @@ class Policy:
         return dict(totals)
 
     def _from_replicas[T](self, results: list[T]) -> list[T]:
-        """The TP ranks of a stage all hold the same results, so one speaks for them."""
-        return list(chain(*self.grid.world.gather(results if self.grid.groups.tp.rank() == 0 else [])))
+        """The TP and CP ranks of a stage all hold the same results, so one speaks for them."""
+        return list(chain(*self.grid.world.gather(results if self.grid.groups.tp_cp.rank() == 0 else [])))
 
 
 def _with_old(samples: Sequence[Sample], logprobs: Logprobs) -> list[Sample]:
