@@ -20,19 +20,17 @@ from hybrid_grpo.resharding.origins import Origins
 from hybrid_grpo.resharding.plan import plan
 from hybrid_grpo.resharding.weights import Weights
 from hybrid_grpo.rollout.engines import adopt_engine_stream, start_sampler
-from hybrid_grpo.rollout.sampler import Sampler
+from hybrid_grpo.rollout.sampler import LocalSampler, Sampler
 from hybrid_grpo.runtime.errors import AgreedError, Stopped
 from hybrid_grpo.runtime.memory import Phase, explaining_memory
 from hybrid_grpo.runtime.world import World
 
 
 class Colocation:
-    overlaps = False  # whether the sampler can work while the policy trains
+    overlaps = False
 
     def __init__(self, world: World, settings: Settings, origins: Origins) -> None:
         adopt_engine_stream(settings.sampler, world.device)
-        if len(set(world.gather((settings.parallel, settings.memory, settings.sampler)))) > 1:
-            raise AgreedError("The nodes made different plans. Give all the same flags, and the same --gpu_memory_gb.")
         self._world, self._settings, shared = world, settings, _shares_weights(settings, origins.model.source)
         # The trainer goes first: it owns the weights, and DDP moves them as it starts.
         self.trainee = Trainee(world, settings, origins, lends_weights=shared)
@@ -109,7 +107,7 @@ class Colocation:
         return Transfer(copies, self._world, source.dtype, self._settings.sampler.bucket_bytes)
 
     @explaining_memory(Phase.SAMPLER)
-    def _start_sampler(self, source: ModelSource, shared: Weights | None) -> Sampler:
+    def _start_sampler(self, source: ModelSource, shared: Weights | None) -> LocalSampler:
         settings, dtype, lora = self._settings.sampler, self.policy.model.weights.dtype, self.trainee.lora
         sleep_level = self._settings.memory.sleep_level or 0
         return start_sampler(source, dtype, self._world, settings, lora=lora, shared=shared, sleep_level=sleep_level)

@@ -1,42 +1,34 @@
-"""`hybrid-grpo rollout`: checks the command of a sampling server. The server itself is not built yet."""
+"""`hybrid-grpo rollout`: a sampling server, for a trainer with --vllm_mode server."""
 
 import json
 import sys
 from collections.abc import Sequence
 
-from pydantic import Field
-
-from hybrid_grpo.config.compatibility import CompatibilitySettings
-from hybrid_grpo.config.engines import SamplerSettings
 from hybrid_grpo.config.flags import Command
-from hybrid_grpo.config.group import SettingsGroup
-from hybrid_grpo.runtime.errors import UserError
+from hybrid_grpo.config.server import RolloutSettings, api_key
+from hybrid_grpo.rollout.server.listening import bind, checked_address
 
-NO_SERVER = "This version has no sampling server"
-
-
-class RolloutFlags(SettingsGroup):
-    """Server"""
-
-    model: str = Field(min_length=1, description="a Hugging Face model id, or a folder")
-    dry_run: bool = Field(False, description="check the model and its split, print the settings as JSON, and stop")
-    sampler: SamplerSettings
-    compatibility: CompatibilitySettings
-
-
-COMMAND = Command("rollout", RolloutFlags, "--model M --dry_run true [flags]")
+COMMAND = Command("rollout", RolloutSettings, "--model M [--vllm_tensor_parallel_size N] [flags]")
 
 
 def run(words: Sequence[str]) -> None:
-    flags = COMMAND.parse(words)
-    if not flags.dry_run:
-        raise UserError(f"{NO_SERVER}. Give all the GPUs to `hybrid-grpo train`, which runs vLLM in every rank.")
+    asked = COMMAND.parse(words)
+    key = api_key(asked.api_key)
+    checked_address(asked.host, asked.port, key)
 
     from hybrid_grpo.models.source import ModelSource
-    from hybrid_grpo.planning.layouts import check_sampler_layout
+    from hybrid_grpo.planning.server import plan_server
 
-    gpus = flags.sampler.vllm_tensor_parallel_size or 1
-    check_sampler_layout(ModelSource.open(flags.model).architecture.dims, gpus, gpus)
-    for notice in [f"{NO_SERVER}: a real run refuses to start.", *flags.compatibility.notices]:
+    source = ModelSource.open(asked.model)
+    plan = plan_server(asked, source)
+    for notice in plan.notices:
         print(f"notice   {notice}", file=sys.stderr)
-    print(json.dumps(flags.flat(), indent=2))
+    if asked.dry_run:
+        print(json.dumps(plan.settings.flat(), indent=2))
+        return
+    with bind(asked.host, asked.port, key) as bound:
+        from hybrid_grpo.resharding.origins import StoredModel
+        from hybrid_grpo.rollout.server.serve import serve
+
+        StoredModel.open(source)  # fetches the weights, and checks them against config.json
+        serve(plan.settings, source, bound, key)

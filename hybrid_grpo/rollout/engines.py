@@ -6,12 +6,15 @@ from hybrid_grpo.config.engines import SamplerSettings
 from hybrid_grpo.models.adapters import Lora
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.resharding.weights import Weights
-from hybrid_grpo.rollout.sampler import Sampler
+from hybrid_grpo.rollout.sampler import LocalSampler
+from hybrid_grpo.rollout.server.sampler import ServerSampler
 from hybrid_grpo.runtime.world import World
 
 
 def sampler_class(settings: SamplerSettings) -> type:
     """Does the engine's slow imports."""
+    if settings.uses_server:
+        return ServerSampler
     if not settings.use_vllm:
         from hybrid_grpo.rollout.transformers_sampler import TransformersSampler
 
@@ -38,12 +41,11 @@ def start_sampler(
     lora: Lora | None,
     shared: Weights | None = None,
     sleep_level: int = 0,
-) -> Sampler:
+) -> LocalSampler:
     """All ranks call this together, with planned settings."""
     engine = sampler_class(settings)
     if not settings.use_vllm:
         return engine(source, dtype, world, shared=shared, lora=lora)
     assert settings.vllm_max_model_len
-    cache_bytes = int(settings.vllm_kv_cache_gb * 2**30) if settings.vllm_kv_cache_gb else None
-    sizes = settings.vllm_max_model_len, cache_bytes
+    sizes = settings.vllm_max_model_len, settings.kv_cache_bytes
     return engine(source, dtype, world, settings, *sizes, shared=shared, lora=lora, sleep_level=sleep_level)

@@ -14,13 +14,14 @@ from hybrid_grpo.models.architecture import Architecture
 from hybrid_grpo.resharding.model_layouts import Seat, sharded_layout
 from hybrid_grpo.resharding.weights import Weights
 
+POLICY_ADAPTER = LoRARequest("policy", 1, "/held/in/memory")  # if vLLM ever dropped it, it would look there and fail
+
 
 class AdapterSlot:
     """`factors` are views of the buffers that vLLM's kernels and CUDA graphs read."""
 
     def __init__(self, runner: Any, architecture: Architecture, lora: Lora, seats: Sequence[Seat], rank: int) -> None:
-        # If vLLM ever dropped the adapter, it would look for this path and fail.
-        self.request = LoRARequest("policy", 1, "/held/in/memory")
+        self.request = POLICY_ADAPTER
         # Relies on the runner's `lora_manager`, which makes zero adapters for the warm-up. Pinning copies this one
         # into the only slot, and vLLM then has no cause to write there again.
         runner.lora_manager.add_dummy_lora(self.request, rank=1)

@@ -70,30 +70,16 @@ def start_engine(
             "vLLM's sleep needs torch's own GPU allocator. Remove backend:cudaMallocAsync from PYTORCH_ALLOC_CONF and "
             "PYTORCH_CUDA_ALLOC_CONF, or pass --sleep_level 0."
         )
-    if dtype == torch.float32 and world.device.type == "cuda":
-        # vLLM's float32 attention is a Triton kernel, whose products default to TF32.
-        os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")
     arguments = EngineArgs(
-        model=str(source.folder),
-        dtype=dtype,
-        hf_overrides={"architectures": [_register_model(source)], "head_dtype": "float32"},
+        **common_arguments(source, dtype, lora, on_gpu=world.device.type == "cuda"),
         # Under both, a tied model ends up tied, even if its files hold an lm_head.
         load_format=SHARED_FORMAT if shared else "dummy",
         enable_sleep_mode=sleeps,  # without it even the KV cache is outside the pools that vLLM can release
         skip_tokenizer_init=True,
-        generation_config="vllm",
-        logprobs_mode="raw_logprobs",
         distributed_executor_backend="external_launcher",
         tensor_parallel_size=tp_size,  # the rest of the world becomes independent replicas
         max_model_len=max_model_len,
-        max_num_seqs=VLLM_MAX_SEQUENCES,
         max_num_batched_tokens=VLLM_MAX_BATCHED_TOKENS,
-        enable_chunked_prefill=True,
-        enable_prefix_caching=True,
-        enable_extensible_kv_cache=False,  # it caps the whole process's GPU memory, the trainer's too
-        disable_log_stats=True,
-        **_lora_arguments(lora, dtype, world),
-        **expert_arguments(source.architecture.dims, world),
         **_all_reduce_arguments(world),
         **_device_arguments(world, settings, kv_cache_bytes),
     )
@@ -101,6 +87,27 @@ def start_engine(
     # vLLM's all-reduce shares its CUDA graphs' buffers between ranks by IPC handles, which expandable segments lack.
     with process_state_kept(world.device), non_expandable_allocations(), lending(shared.tensors if shared else {}):
         return LLMEngine.from_engine_args(arguments, UsageContext.LLM_CLASS)
+
+
+def common_arguments(source: ModelSource, dtype: torch.dtype, lora: Lora | None, on_gpu: bool) -> dict[str, Any]:
+    """Those that an engine in a rank and a server both take, so that they sample alike."""
+    if dtype == torch.float32 and on_gpu:
+        # vLLM's float32 attention is a Triton kernel, whose products default to TF32.
+        os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")
+    return {
+        "model": str(source.folder),
+        "dtype": dtype,
+        "hf_overrides": {"architectures": [_register_model(source)], "head_dtype": "float32"},
+        "generation_config": "vllm",
+        "logprobs_mode": "raw_logprobs",
+        "max_num_seqs": VLLM_MAX_SEQUENCES,
+        "enable_chunked_prefill": True,
+        "enable_prefix_caching": True,
+        "enable_extensible_kv_cache": False,  # it caps the whole process's GPU memory, the trainer's too
+        "disable_log_stats": True,
+        **_lora_arguments(lora, dtype, on_gpu),
+        **expert_arguments(source.architecture.dims, on_gpu),
+    }
 
 
 def _register_model(source: ModelSource) -> str:
@@ -113,10 +120,10 @@ def _register_model(source: ModelSource) -> str:
     return name
 
 
-def _lora_arguments(lora: Lora | None, dtype: torch.dtype, world: World) -> dict[str, Any]:
+def _lora_arguments(lora: Lora | None, dtype: torch.dtype, on_gpu: bool) -> dict[str, Any]:
     if lora is None:
         return {}
-    check_vllm_lora(lora.rank, float32=dtype == torch.float32, on_gpu=world.device.type == "cuda")
+    check_vllm_lora(lora.rank, float32=dtype == torch.float32, on_gpu=on_gpu)
     return {
         "enable_lora": True,
         "max_loras": 1,

@@ -25,6 +25,7 @@ EXPECTED_WARNINGS = {
     "vllm.engine.arg_utils": ("The global random seed is set",),
     "vllm.config.vllm": ("Enforce eager set", "Inductor compilation was disabled"),
     "vllm.renderers.base": ("Using None for EOS token id",),
+    "vllm.v1.engine.input_processor": ("vLLM has deprecated support for supporting different tokenizers",),
     "vllm.utils.jit_monitor": ("%s %s during inference",),  # it takes the trainer's Triton kernels for its own
     "vllm.utils.torch_utils": ("OMP_NUM_THREADS=",),
     "torch.utils.cpp_extension": ("No CUDA runtime is found",),

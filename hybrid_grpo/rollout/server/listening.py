@@ -1,0 +1,41 @@
+"""The server's socket. Imports nothing heavy, so a mistake in the address shows at once."""
+
+import socket
+from ipaddress import ip_address
+from typing import Any
+
+from hybrid_grpo.config.server import KEY_VARIABLE
+from hybrid_grpo.runtime.errors import UserError
+
+
+def is_loopback(address: str) -> bool:
+    return ip_address(address).is_loopback
+
+
+def checked_address(host: str, port: int, key: str | None) -> tuple[socket.AddressFamily, Any]:
+    """A name is looked up once, so that what is bound is what was checked."""
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"--host {host} is no address ({error}). Give one of this machine's.") from error
+    family, *_, address = min(found, key=lambda one: one[0] != socket.AF_INET)
+    if key is None and not is_loopback(str(address[0])):
+        raise UserError(
+            f"--host {host} would let other machines replace the weights. Set {KEY_VARIABLE} to a secret, here and for "
+            "the trainer (`openssl rand -hex 32` makes one), or leave --host out."
+        )
+    return family, address
+
+
+def bind(host: str, port: int, key: str | None) -> socket.socket:
+    """It refuses connections until the server is up."""
+    family, address = checked_address(host, port, key)
+    bound = socket.socket(family)
+    try:
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # the last server's connections may linger
+        bound.bind(address)
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)  # or a second server could bind it meanwhile
+    except OSError as error:
+        bound.close()
+        raise UserError(f"Can't listen on {host}:{port} ({error.strerror}). Give another --host or --port.") from error
+    return bound

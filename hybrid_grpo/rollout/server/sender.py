@@ -1,0 +1,97 @@
+"""Pushes weights to the server: a bucket at a time is gathered on the main rank, and broadcast from there."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+
+from hybrid_grpo.resharding.executor import Transfer
+from hybrid_grpo.resharding.plan import plan
+from hybrid_grpo.resharding.weights import Weights
+from hybrid_grpo.rollout.server.buckets import SENDER, bucket_layout, elements, into_buckets, views
+from hybrid_grpo.rollout.server.channel import Channel, GlooChannel
+from hybrid_grpo.rollout.server.connection import Connection, ServerLost
+from hybrid_grpo.rollout.server.protocol import Bucket, Finish, Join, Piece, Ticket, Welcome
+from hybrid_grpo.rollout.server.relayed_store import RelayedStore
+from hybrid_grpo.runtime import progress
+from hybrid_grpo.runtime.errors import first_line
+from hybrid_grpo.runtime.world import World
+
+
+class Gathering:
+    """How one bucket gets to the main rank."""
+
+    def __init__(self, weights: Weights, pieces: Sequence[Piece], world: World, bucket_bytes: int) -> None:
+        self.pieces, self._weights, self._world = tuple(pieces), weights, world
+        self._layout = bucket_layout(pieces, weights.layout.shapes)
+        copies = plan(weights.layout.only(self._layout.shapes), self._layout)
+        self._transfer = Transfer(copies, world, weights.dtype, bucket_bytes)
+        self.bytes = self._transfer.total_bytes
+
+    def run(self) -> torch.Tensor:
+        """All ranks call this together. The others get an empty tensor."""
+        is_main = self._world.is_main
+        flat = torch.empty(elements(self._layout) * is_main, dtype=self._weights.dtype, device=self._world.device)
+        self._transfer.run(self._weights.tensors, dict(views(self._layout, flat)) if is_main else {})
+        return flat
+
+
+def gatherings(weights: Weights, world: World, bucket_bytes: int) -> list[Gathering]:
+    half = bucket_bytes // 2  # the main rank holds the wire's bucket and the executor's
+    buckets = into_buckets(weights.layout.shapes, half // weights.dtype.itemsize)
+    return [Gathering(weights, pieces, world, half) for pieces in buckets]
+
+
+class Sender:
+    """All ranks make the same calls, and all raise AgreedError if the server is lost."""
+
+    def __init__(self, connection: Connection, welcome: Welcome, world: World) -> None:
+        self._connection, self._session, self._world = connection, welcome.session, world
+        self._channel: Channel | None = None
+        with self._on_the_wire():
+            if world.is_main:
+                self._channel = self._join(welcome)
+
+    def push(self, buckets: Sequence[Gathering], policy_version: int) -> None:
+        """The server samples nothing from the first call until it has checked that it lacks no row."""
+        with self._on_the_wire():
+            if self._channel:
+                self._connection.post("start_weight_update", Ticket(session=self._session))
+        for bucket in buckets:
+            flat = bucket.run()
+            with self._on_the_wire():
+                if self._channel:
+                    self._connection.post("update_weights", Bucket(session=self._session, pieces=bucket.pieces))
+                    self._channel.broadcast(flat)
+            del flat
+            progress.advance()
+        with self._on_the_wire():
+            if self._channel:
+                finish = Finish(session=self._session, policy_version=policy_version)
+                self._connection.post("finish_weight_update", finish)
+
+    def close(self) -> None:
+        if self._channel:
+            self._channel.close()
+            self._channel = None
+
+    def _join(self, welcome: Welcome) -> Channel:
+        device, size = self._world.device, 1 + welcome.workers
+        if device.type == "cpu":
+            self._connection.post("init_weight_transfer_engine", Join(session=self._session, nccl_id=None))
+            return GlooChannel(RelayedStore(self._connection, self._session), SENDER, size, welcome.your_address)
+        from hybrid_grpo.rollout.server.nccl_channel import NcclChannel, new_nccl_id
+
+        nccl_id = new_nccl_id()
+        self._connection.post("init_weight_transfer_engine", Join(session=self._session, nccl_id=nccl_id))
+        return NcclChannel(nccl_id, SENDER, size, device)
+
+    @contextmanager
+    def _on_the_wire(self) -> Iterator[None]:
+        with self._world.agreeing():
+            try:
+                yield
+            except RuntimeError as error:
+                self.close()
+                cause = f"the weight channel failed: {first_line(error)[:200]}"
+                raise ServerLost(self._connection.address, cause) from error

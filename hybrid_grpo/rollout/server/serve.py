@@ -1,0 +1,148 @@
+"""Runs vLLM's API server, with the trainer's routes added."""
+
+import asyncio
+import os
+import signal
+import socket
+import sys
+from argparse import Namespace
+from contextlib import AsyncExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+import uvicorn
+
+from hybrid_grpo.config.engines import VLLM_MAX_BATCHED_TOKENS
+from hybrid_grpo.config.server import KEY_VARIABLE, RolloutSettings
+from hybrid_grpo.models.adapters import Lora
+from hybrid_grpo.models.source import ModelSource
+from hybrid_grpo.rollout.server.connection import Address
+from hybrid_grpo.rollout.server.guard import Guard
+from hybrid_grpo.rollout.server.listening import is_loopback
+from hybrid_grpo.rollout.server.offer import Offer
+from hybrid_grpo.rollout.server.protocol import comparable_config
+from hybrid_grpo.rollout.vllm_engine import CPU_BLOCK_TOKENS, common_arguments  # prepares for the imports below
+from hybrid_grpo.runtime.environment import LOOPBACK
+from hybrid_grpo.runtime.errors import RankFailure, first_line
+from hybrid_grpo.runtime.world import gpu_count
+
+# isort: split
+from vllm.config import WeightTransferConfig
+from vllm.entrypoints.common.cli_args import create_parser_for_docs
+from vllm.entrypoints.launchers.api_server.app_state import init_app_state
+from vllm.entrypoints.launchers.api_server.entry import build_async_engine_client
+from vllm.entrypoints.launchers.app import build_app
+from vllm.entrypoints.launchers.launcher import NoSignalServer, watchdog_loop
+from vllm.utils import system_utils
+
+from hybrid_grpo.rollout.server.generations import Generations
+from hybrid_grpo.rollout.server.receiver import BACKEND, WorkerCalls
+from hybrid_grpo.rollout.server.routes import TrainerRoutes
+from hybrid_grpo.rollout.server.updates import Updates
+
+FITTED = -1  # as max_model_len: the model's own, or the most that the KV cache holds
+CPU_BATCHED_TOKENS = 512  # keeps a step well inside --engine_timeout
+KEEP_ALIVE_SECONDS = 75  # longer than any client's, which would otherwise write to a connection as it closes
+
+
+def serve(settings: RolloutSettings, source: ModelSource, bound: socket.socket, key: str | None) -> None:
+    """Until SIGTERM or Ctrl-C. `settings` come from `plan_server`."""
+    _prepare_environment(settings, is_local=is_loopback(bound.getsockname()[0]))
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # until the server is up: it ends the workers too
+    with TemporaryDirectory(prefix="hybrid-grpo-") as scratch:
+        asyncio.run(_serve(settings, source, bound, key, Path(scratch)))
+
+
+async def _serve(
+    settings: RolloutSettings, source: ModelSource, bound: socket.socket, key: str | None, scratch: Path
+) -> None:
+    arguments, address = _arguments(settings, source), Address(*bound.getsockname()[:2])
+    async with AsyncExitStack() as stack:
+        try:
+            engine = await stack.enter_async_context(build_async_engine_client(arguments))
+        except (RuntimeError, ValueError) as error:
+            raise RankFailure(f"vLLM did not start: {first_line(error)}") from error
+        await engine.collective_rpc("prepare_for_trainers", args=(settings.vllm_max_lora_rank, os.getpid()))
+        tasks = await engine.get_supported_tasks()
+        app = build_app(arguments, tasks, engine.model_config)
+        await init_app_state(engine, app.state, arguments, tasks)
+        offer = _offer(settings, source, engine.model_config.max_model_len)
+        TrainerRoutes(offer, Updates(engine, scratch), Generations(engine, settings.engine_timeout)).attach(app)
+        app.middleware_stack = None  # vLLM has built it already, without our exception handlers
+        print(f"Serving at {address}, for sequences of up to {offer.max_model_len:,} tokens.", file=sys.stderr)
+        await _listen(app, engine, bound, key)
+
+
+async def _listen(app: Any, engine: Any, bound: socket.socket, key: str | None) -> None:
+    config = uvicorn.Config(
+        Guard(app, key),
+        log_level="warning",
+        proxy_headers=False,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=1,
+    )
+    server = app.state.server = NoSignalServer(config)
+    asked_to_stop = asyncio.Event()
+
+    def stop() -> None:
+        asked_to_stop.set()
+        server.should_exit = True
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop)
+    watchdog = asyncio.create_task(watchdog_loop(server, engine))
+    await server.serve([bound])
+    watchdog.cancel()
+    if not asked_to_stop.is_set():
+        raise RankFailure("vLLM's engine has died. Its output above says why.")
+
+
+def _prepare_environment(settings: RolloutSettings, is_local: bool) -> None:
+    os.environ.pop(KEY_VARIABLE, None)  # vLLM would demand this key besides the guard's
+    for name, value in LOOPBACK.items():  # the workers share a machine. Only NCCL may need to reach a trainer
+        if is_local or name != "NCCL_SOCKET_IFNAME":
+            os.environ.setdefault(name, value)
+    if gpu_count():
+        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+    else:
+        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")  # it binds only on architectures that it knows
+        # It takes any question about CUDA for its use, and would spawn workers that each do all the imports again.
+        system_utils.cuda_is_in_bad_fork = lambda: False
+        threads = max(len(os.sched_getaffinity(0)) // (settings.sampler.vllm_tensor_parallel_size or 1), 1)
+        torch.set_num_threads(int(os.environ.setdefault("OMP_NUM_THREADS", str(threads))))
+
+
+def _arguments(settings: RolloutSettings, source: ModelSource) -> Namespace:
+    sampler, rank, on_gpu = settings.sampler, settings.vllm_max_lora_rank, gpu_count() > 0
+    lora = Lora.on(source.architecture, rank, 1.0) if rank else None
+    values: dict[str, Any] = common_arguments(source, getattr(torch, str(settings.torch_dtype)), lora, on_gpu) | {
+        "served_model_name": [settings.model],
+        "tensor_parallel_size": sampler.vllm_tensor_parallel_size,
+        "max_model_len": sampler.vllm_max_model_len or FITTED,
+        "max_num_batched_tokens": VLLM_MAX_BATCHED_TOKENS if on_gpu else CPU_BATCHED_TOKENS,
+        "kv_cache_memory_bytes": sampler.kv_cache_bytes,
+        "enforce_eager": sampler.vllm_enforce_eager or not on_gpu,
+        "weight_transfer_config": WeightTransferConfig(backend=BACKEND),
+        "worker_extension_cls": f"{WorkerCalls.__module__}.{WorkerCalls.__name__}",
+        "use_tqdm_on_load": on_gpu,
+        "allowed_origins": [],
+    }
+    if sampler.vllm_gpu_memory_utilization:
+        values["gpu_memory_utilization"] = sampler.vllm_gpu_memory_utilization
+    if not on_gpu:
+        values["block_size"] = CPU_BLOCK_TOKENS
+    return Namespace(**vars(create_parser_for_docs().parse_args([])) | values)
+
+
+def _offer(settings: RolloutSettings, source: ModelSource, max_model_len: int) -> Offer:
+    return Offer(
+        model=settings.model,
+        config=comparable_config(source),
+        dtype=str(settings.torch_dtype),
+        device="cuda" if gpu_count() else "cpu",
+        max_model_len=max_model_len,
+        lora_rank=settings.vllm_max_lora_rank,
+        workers=settings.sampler.vllm_tensor_parallel_size or 1,
+    )

@@ -1,0 +1,49 @@
+"""Runs that sample through a real server, replayed with plain transformers."""
+
+from math import prod
+
+import pytest
+
+from hybrid_grpo.models.adapters import Lora
+from hybrid_grpo.models.source import ModelSource
+from tests.support.command import layout, read_lines, train
+from tests.support.replay import assert_replays
+from tests.support.tiny import write_tiny_model
+
+WIDE = {"tuner_type": "lora", "lora_rank": 16}
+NARROW = {"tuner_type": "lora", "lora_rank": 3, "lora_alpha": 5, "target_modules": ["k_proj", "down_proj"]}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """Not the weights that the servers start from."""
+    return write_tiny_model(tmp_path_factory.mktemp("model"), seed=1)
+
+
+def size(architecture):
+    return 4 * sum(prod(tensor.shape) for tensor in architecture.tensors)
+
+
+# Each run finds what the one before it left on its server.
+@pytest.mark.parametrize(
+    ("server_tp", "flags"),
+    [
+        (1, layout(2, tp=2, **WIDE)),
+        (1, layout(2, tp=2, sync_bucket_mb=0.1)),
+        (2, layout(1, **WIDE)),
+        (2, layout(2, pp=2, sync_bucket_mb=0.1, **NARROW)),
+        (2, layout(1)),
+    ],
+    ids=["lora-tp2-to-tp1", "full-tp2-to-tp1", "lora-tp1-to-tp2", "narrow-lora-pp2-to-tp2", "full-tp1-to-tp2"],
+)
+def test_a_run_replays_and_sends_a_frozen_base_once(servers, model, tmp_path, server_tp, flags):
+    run = train(model, tmp_path, **flags | servers(server_tp).flags)
+    assert_replays(run)
+    assert all(row["policy_version"] == row["step"] - 1 for row in read_lines(run / "completions.jsonl"))
+    architecture = ModelSource.open(str(model)).architecture
+    expected = [size(architecture)] * 3
+    if "lora_rank" in flags:
+        targets = tuple(flags.get("target_modules", ["all-linear"]))
+        adapters = size(Lora.on(architecture, flags["lora_rank"], 1, targets).table)
+        expected = [size(architecture) + adapters, adapters, adapters]
+    assert [line["sync/bytes"] for line in read_lines(run / "logging.jsonl")] == expected
