@@ -7,7 +7,7 @@ from hybrid_grpo.batches.rollouts import Rollouts, start_scorer
 from hybrid_grpo.batches.stream import Batches
 from hybrid_grpo.checkpoint.continuity import check_nodes_agree
 from hybrid_grpo.checkpoint.saver import Saver
-from hybrid_grpo.colocation import Colocation
+from hybrid_grpo.engines import start_engines
 from hybrid_grpo.evaluation.evaluator import Evaluator
 from hybrid_grpo.job import Job
 from hybrid_grpo.reporting.reporter import Reporter
@@ -25,12 +25,12 @@ def train(world: World, job: Job) -> None:
     with (
         scorer,
         closing(Reporter(world, job.folder, settings, done, job.claim_folder)) as reporter,
-        Colocation(world, settings, job.origins) as colocation,
+        start_engines(world, settings, job.origins) as engines,
     ):
-        policy, rollouts = colocation.policy, Rollouts(world, job, colocation, scorer, reporter)
+        policy, rollouts = engines.policy, Rollouts(world, job, engines, scorer, reporter)
         batches = Batches(settings, job.prompts, job.demonstrations, rollouts.begin, policy, reporter.timed)
         evaluator = Evaluator(world, job, rollouts.sampling, scorer, reporter)
-        saver = Saver(world, settings, job.source, job.record, colocation.trainee, batches, reporter)
+        saver = Saver(world, settings, job.source, job.record, engines.trainee, batches, reporter)
         rate_at = learning_rates(settings.optimizer, job.steps)
         for notice in notices:
             reporter.say(notice)

@@ -1,5 +1,7 @@
 import json
 import os
+from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -30,6 +32,18 @@ def pytest_runtest_setup(item):
 
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("runs with `-m gpu`, on a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def servers(tmp_path_factory):
+    """Gives the sampling server of a TP size, which starts at its first use. All serve `write_tiny_model`'s default."""
+    from tests.support.server import serving
+    from tests.support.tiny import write_tiny_model
+
+    model = write_tiny_model(tmp_path_factory.mktemp("served"))
+    with ExitStack() as running:
+        start = cache(lambda tp: running.enter_context(serving(model, tmp_path_factory.mktemp("server"), tp)))
+        yield lambda tp=1: start(tp)
 
 
 def pytest_addoption(parser):

@@ -7,14 +7,14 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain
 
-from hybrid_grpo.batches.background import in_background
-from hybrid_grpo.colocation import Colocation
+from hybrid_grpo.engines import Engines
 from hybrid_grpo.job import Job
 from hybrid_grpo.reporting.reporter import Reporter
 from hybrid_grpo.rewards.scorer import HeadStart, Scorer
 from hybrid_grpo.rewards.tally import RewardWatch, Tally
 from hybrid_grpo.rollout.groups import sample_groups
 from hybrid_grpo.rollout.sampler import Sampler
+from hybrid_grpo.runtime.background import in_background
 from hybrid_grpo.runtime.records import Group, Metrics, Prompt, ScoredGroup
 from hybrid_grpo.runtime.world import World
 
@@ -28,7 +28,7 @@ def start_scorer(world: World, job: Job) -> tuple[Scorer, list[str]]:
         context = replace(job.rewards, flags=settings.flat(), columns=job.columns, device=str(world.device))
         scorer = Scorer(settings.rewards, context)
         notices = scorer.check(job.every_prompt) if world.is_main else []
-        if world.rank % (settings.sampler.vllm_tensor_parallel_size or 1) == 0:  # only a sampler's leader scores
+        if world.rank % settings.sampler.replica_ranks == 0:  # only a sampler's leader scores
             scorer.start()
     return scorer, notices
 
@@ -36,8 +36,8 @@ def start_scorer(world: World, job: Job) -> tuple[Scorer, list[str]]:
 class Rollouts:
     """All ranks make the same calls. A reward or a sampler that stops the run on one rank raises AgreedError on all."""
 
-    def __init__(self, world: World, job: Job, colocation: Colocation, scorer: Scorer, reporter: Reporter) -> None:
-        self._world, self._job, self._colocation = world, job, colocation
+    def __init__(self, world: World, job: Job, engines: Engines, scorer: Scorer, reporter: Reporter) -> None:
+        self._world, self._job, self._engines = world, job, engines
         self._scorer, self._reporter = scorer, reporter
         self._watch = RewardWatch()
         self._tallies: list[Tally] = []
@@ -51,9 +51,9 @@ class Rollouts:
         """
         self._wait()
         with self._reporter.timed("sync"):
-            self._synced_bytes += self._colocation.sync()
-        with self._reporter.timed("sample"), self._colocation.sampling() as sampler:
-            if ahead and self._colocation.overlaps:
+            self._synced_bytes += self._engines.sync()
+        with self._reporter.timed("sample"), self._engines.sampling() as sampler:
+            if ahead and self._engines.overlaps:
                 self._ahead = in_background(partial(self._sample, sampler, prompts))
                 return partial(self._collect, self._ahead)
             with self._world.agreeing():
@@ -62,7 +62,7 @@ class Rollouts:
     def sampling(self) -> AbstractContextManager[Sampler]:
         """The sampler for other work, with the current weights."""
         self._wait()
-        return self._colocation.sampling()
+        return self._engines.sampling()
 
     def report(self) -> Metrics:
         """Says what has gone wrong in the rewards since the last call, and returns the metrics of that time."""

@@ -14,7 +14,7 @@ COMMANDS = {
     "eval": "sample and score a dataset with a model or checkpoint, without training",
     "score": "run rewards on a JSONL file of completions, with no model",
     "convert": "write a checkpoint in Megatron's format or back, merge a LoRA adapter, or keep only the weights",
-    "rollout": "check the command of a sampling server, which this version can't run",
+    "rollout": "a sampling server on GPUs of its own, for --vllm_mode server",
 }
 ALIASES = {"rlhf": "train"}
 USAGE = "\n".join(

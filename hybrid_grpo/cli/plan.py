@@ -95,7 +95,7 @@ def _figures(plan: "Plan") -> dict[str, Any]:
     return {
         "fits": plan.fits,
         "flags": plan.flags,
-        "shared_weights": found.arrangement.shared,
+        "shared_weights": found.arrangement.shared and not found.arrangement.remote,
         "peak_gib": {phase: gib(parts.total) for phase, parts in found.phases.items()},
         "parts_gib": {
             phase: {name: gib(size) for name, size in vars(parts).items()} for phase, parts in found.phases.items()

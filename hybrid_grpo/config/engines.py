@@ -16,8 +16,12 @@ class SamplerSettings(SettingsGroup):
     """Sampler"""
 
     use_vllm: bool | None = Field(None, description="left out: vLLM on a GPU where it is installed, else transformers")
-    vllm_mode: Literal["colocate", "server"] = Field("colocate", description="colocate runs vLLM in every rank")
-    vllm_device: str | None = Field(None, description="no effect: vLLM shares every rank's GPU")
+    vllm_mode: Literal["colocate", "server"] = Field(
+        "colocate", description="colocate runs vLLM in every rank; server uses `hybrid-grpo rollout`"
+    )
+    vllm_device: str | None = Field(
+        None, description="auto, cuda:N or cpu: start a server there; with no GPU left over, colocate"
+    )
     vllm_tensor_parallel_size: int | None = Field(None, ge=1, description="ranks per sampler; left out: planned")
     vllm_gpu_memory_utilization: float | None = Field(
         None, gt=0, le=1, description="the largest share of a GPU for vLLM's own allocations; left out: planned"
@@ -28,6 +32,19 @@ class SamplerSettings(SettingsGroup):
     )
     vllm_enforce_eager: bool = Field(False, description="skip vLLM's compilation and CUDA graphs")
     sync_bucket_mb: float = Field(256.0, ge=0.001, description="MiB per rank for weights on their way between layouts")
+
+    @property
+    def uses_server(self) -> bool:
+        return self.vllm_mode == "server" and self.use_vllm is not False
+
+    @property
+    def replica_ranks(self) -> int:
+        """The trainer's ranks that sample together. With a server, each is on its own."""
+        return 1 if self.uses_server else self.vllm_tensor_parallel_size or 1
+
+    @property
+    def kv_cache_bytes(self) -> int | None:
+        return int(self.vllm_kv_cache_gb * 2**30) if self.vllm_kv_cache_gb else None
 
     @property
     def bucket_bytes(self) -> int:

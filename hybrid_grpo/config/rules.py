@@ -40,5 +40,4 @@ def idle_lora_flags(model: ModelSettings) -> list[str]:
 
 def unbuilt_flags(settings: Settings) -> list[str]:
     """Those of ms-swift's flags in use whose feature does not exist here yet."""
-    flags = [f"--{name}" for name, value in settings.episodes if value]
-    return ["--vllm_mode server", *flags] if settings.sampler.vllm_mode == "server" else flags
+    return [f"--{name}" for name, value in settings.episodes if value]

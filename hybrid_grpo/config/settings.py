@@ -16,6 +16,7 @@ from hybrid_grpo.config.group import SettingsGroup
 from hybrid_grpo.config.model import ModelSettings
 from hybrid_grpo.config.output import OutputSettings
 from hybrid_grpo.config.rewards import RewardSettings
+from hybrid_grpo.config.server import ServerSettings
 
 
 class Settings(SettingsGroup):
@@ -25,6 +26,7 @@ class Settings(SettingsGroup):
     batch: BatchSettings
     sampling: SamplingSettings
     sampler: SamplerSettings
+    server: ServerSettings
     loss: LossSettings
     optimizer: OptimizerSettings
     parallel: ParallelSettings

@@ -17,7 +17,7 @@ from hybrid_grpo.reporting.stdout import prints_to_stderr
 from hybrid_grpo.rewards.reward import RewardContext
 from hybrid_grpo.rewards.scorer import Scorer
 from hybrid_grpo.rollout.engines import adopt_engine_stream, start_sampler
-from hybrid_grpo.rollout.sampler import Sampler
+from hybrid_grpo.rollout.sampler import LocalSampler
 from hybrid_grpo.runtime.records import Metrics
 from hybrid_grpo.runtime.world import World
 
@@ -43,7 +43,7 @@ def evaluate(world: World, job: EvalJob) -> None:
         sampler.close()
 
 
-def _loaded_sampler(world: World, job: EvalJob) -> Sampler:
+def _loaded_sampler(world: World, job: EvalJob) -> LocalSampler:
     settings, dtype = job.settings.sampler, getattr(torch, str(job.settings.torch_dtype))
     lora, factors = job.adapter or (None, None)
     adopt_engine_stream(settings, world.device)

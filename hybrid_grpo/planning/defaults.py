@@ -8,8 +8,10 @@ from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.models.architecture import Dimensions
 from hybrid_grpo.planning.cluster import Cluster
 from hybrid_grpo.planning.layouts import check_sampler_layout, check_trainer_layout, may_split
+from hybrid_grpo.planning.placement import place_sampler
 from hybrid_grpo.planning.vllm_lora import check_vllm_lora
 from hybrid_grpo.runtime.errors import UserError
+from hybrid_grpo.runtime.world import gpu_count
 
 LEARNING_RATES = {"full": 1e-5, "lora": 1e-4}
 
@@ -24,8 +26,12 @@ def with_defaults(asked: Settings, dims: Dimensions, cluster: Cluster) -> Choice
     """What the planner is to choose stays None."""
     tp, rate = asked.parallel.tensor_model_parallel_size or 1, asked.optimizer.learning_rate
     check_trainer_layout(dims, cluster.ranks, asked.parallel)
-    sampler = sampler_defaults(asked.sampler, asked.sampling.temperature, dims, cluster)
-    if sampler.settings.use_vllm and not cluster.on_gpu:
+    placed, placement_notices = asked.sampler, list[str]()
+    if _uses_vllm(placed, cluster):
+        placed, placement_notices = place_sampler(placed, cluster, gpu_count())
+    sampler = sampler_defaults(placed, asked.sampling.temperature, dims, cluster)
+    colocates = sampler.settings.use_vllm and not placed.uses_server
+    if colocates and not cluster.on_gpu:
         check_sampler_layout(dims, cluster.ranks, sampler.settings.vllm_tensor_parallel_size or tp)
     dtype = default_dtype(asked.model.torch_dtype, cluster)
     if sampler.settings.use_vllm and asked.model.tuner_type == "lora":
@@ -33,11 +39,11 @@ def with_defaults(asked: Settings, dims: Dimensions, cluster: Cluster) -> Choice
     settings = asked.changed(
         **sampler.settings.model_dump(),
         torch_dtype=dtype,
-        sleep_level=asked.memory.sleep_level if sampler.settings.use_vllm else 0,
+        sleep_level=asked.memory.sleep_level if colocates else 0,
         offload_optimizer=_offload_optimizer(asked),
         learning_rate=LEARNING_RATES[asked.model.tuner_type] if rate is None else rate,
     )
-    return Choices(settings, (*sampler.notices, *_notices(asked, settings)))
+    return Choices(settings, (*placement_notices, *sampler.notices, *_notices(asked, settings)))
 
 
 def default_dtype(given: str | None, cluster: Cluster) -> str:
@@ -47,9 +53,7 @@ def default_dtype(given: str | None, cluster: Cluster) -> str:
 def sampler_defaults(
     asked: SamplerSettings, temperature: float, dims: Dimensions, cluster: Cluster
 ) -> Choices[SamplerSettings]:
-    has_vllm = find_spec("vllm") is not None
-    use_vllm = cluster.on_gpu and has_vllm if asked.use_vllm is None else asked.use_vllm
-    if not use_vllm:
+    if not _uses_vllm(asked, cluster):
         unset = {"vllm_gpu_memory_utilization": None, "vllm_kv_cache_gb": None, "vllm_tensor_parallel_size": 1}
         given = [name for name in asked.model_dump(exclude_defaults=True) if name.startswith("vllm_")]
         notices = [
@@ -58,7 +62,7 @@ def sampler_defaults(
             if getattr(asked, name) != unset.get(name)
         ]
         return Choices(asked.model_copy(update=unset | {"use_vllm": False}), tuple(notices))
-    if not has_vllm:
+    if find_spec("vllm") is None:
         raise UserError("--use_vllm true, but vLLM is not installed. Install it, or pass --use_vllm false.")
     if temperature > VLLM_MAX_TEMPERATURE:
         raise UserError(
@@ -66,11 +70,12 @@ def sampler_defaults(
         )
     if asked.vllm_gpu_memory_utilization and asked.vllm_kv_cache_gb:
         raise UserError("--vllm_gpu_memory_utilization and --vllm_kv_cache_gb both size the KV cache. Give only one.")
-    check_sampler_layout(dims, cluster.ranks, asked.vllm_tensor_parallel_size or 1)
+    tp = asked.vllm_tensor_parallel_size or 1
+    check_sampler_layout(dims, tp if asked.uses_server else cluster.ranks, tp)
     share, notices = asked.vllm_gpu_memory_utilization if cluster.on_gpu else None, []
     if share != asked.vllm_gpu_memory_utilization:
         notices.append("--vllm_gpu_memory_utilization has no effect on a CPU: the KV cache is sized for the batch.")
-    if asked.vllm_device is not None:
+    if asked.vllm_device is not None and not asked.uses_server:
         notices.append("--vllm_device has no effect: vLLM shares every rank's GPU, so NPROC_PER_NODE can be all GPUs.")
     return Choices(asked.model_copy(update={"use_vllm": True, "vllm_gpu_memory_utilization": share}), tuple(notices))
 
@@ -89,6 +94,12 @@ def prompt_limit(model_limit: int, sampler: SamplerSettings, completion_tokens: 
             f"{source} is {limit}. Lower --max_completion_length."
         )
     return min(room, max_length or room)
+
+
+def _uses_vllm(asked: SamplerSettings, cluster: Cluster) -> bool:
+    if asked.use_vllm is not None:
+        return asked.use_vllm
+    return asked.uses_server or asked.vllm_device == "cpu" or (cluster.on_gpu and find_spec("vllm") is not None)
 
 
 def _offload_optimizer(asked: Settings) -> bool | None:
@@ -112,4 +123,9 @@ def _notices(asked: Settings, settings: Settings) -> list[str]:
         notices.append("--ds3_gather_for_generation has no effect: --vllm_tensor_parallel_size splits the sampler.")
     if asked.memory.sleep_level and not settings.sampler.use_vllm:
         notices.append("--sleep_level has no effect without --use_vllm true.")
+    if asked.memory.sleep_level and settings.sampler.uses_server:
+        notices.append("--sleep_level has no effect with a server, which has GPUs of its own.")
+    if not settings.sampler.uses_server:
+        given = asked.server.model_dump(exclude_defaults=True)
+        notices += [f"--{name} has no effect without --vllm_mode server." for name in given]
     return notices

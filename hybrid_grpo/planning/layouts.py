@@ -44,7 +44,8 @@ def may_split(settings: Settings) -> bool:
 
 def layouts(settings: Settings, dims: Dimensions, cluster: Cluster) -> list[tuple[Mesh, int]]:
     """Each mesh and sampler's TP that keep the given sizes. TP and CP leave a node only if they are told to."""
-    parallel, sampler_tp = settings.parallel, settings.sampler.vllm_tensor_parallel_size
+    parallel = settings.parallel
+    sampler_tp = 1 if settings.sampler.uses_server else settings.sampler.vllm_tensor_parallel_size
 
     def choices(given: int | None, sizes: Iterable[int], allowed: bool) -> Iterable[int]:
         return [given] if given else sizes if allowed else [1]

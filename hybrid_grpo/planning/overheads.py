@@ -12,6 +12,8 @@ MARGIN = 0.05  # of a GPU is left empty, for the plan's own error
 
 
 def overhead_bytes(cluster: Cluster, sampler: SamplerSettings, layers: int) -> int:
+    if sampler.uses_server:  # the weight channel is a communicator too
+        return CUDA_BYTES + NCCL_BYTES
     graphs = layers * GRAPH_BYTES_PER_LAYER if sampler.use_vllm and not sampler.vllm_enforce_eager else 0
     return CUDA_BYTES + (NCCL_BYTES if cluster.ranks > 1 else 0) + graphs
 

@@ -30,7 +30,7 @@ class Plan:
         sampler, flags = self.work.settings.sampler, dict[str, Any](self.estimate.arrangement.flags)
         if sampler.vllm_gpu_memory_utilization:
             flags["vllm_gpu_memory_utilization"] = sampler.vllm_gpu_memory_utilization
-        elif sampler.use_vllm:
+        elif sampler.use_vllm and not sampler.uses_server:
             flags["vllm_kv_cache_gb"] = sampler.vllm_kv_cache_gb or self.estimate.kv_cache / GIB
         return flags
 
@@ -55,7 +55,8 @@ class Plan:
             notices.append(f"The weights are shared, so --sleep_level {way.sleep_level} releases only the KV cache.")
         if way.shared and asked.memory.offload_model:
             reference = ", and keeps the reference on the host" if self.work.has_reference else ""
-            notices.append(f"The weights are shared, so --offload_model releases only the gradients{reference}.")
+            cause = "A server samples" if way.remote else "The weights are shared"
+            notices.append(f"{cause}, so --offload_model releases only the gradients{reference}.")
         if self.work.cluster.on_gpu and any(self.work.cluster.ranks_per_node % tp for tp in (way.tp, way.sampler_tp)):
             notices.append("A tensor-parallel group spans nodes, so every layer waits for the network.")
         if self.share_lowered_from:
@@ -99,7 +100,7 @@ def _with_a_lower_share(work: Workload, chosen: Estimate | None) -> Plan | None:
         return replace(work, settings=work.settings.changed(vllm_gpu_memory_utilization=share))
 
     asked = work.settings.sampler.vllm_gpu_memory_utilization
-    if not asked or not (free := search.best(with_share(None))):
+    if not asked or work.settings.sampler.uses_server or not (free := search.best(with_share(None))):
         return None
     own = free.phases["sampling"].sampler_weights + work.sampler.workspace(free.arrangement.sampler_tp)
     share = 100 * (own + free.kv_cache) // work.cluster.gpu_bytes / 100

@@ -92,5 +92,18 @@ class SamplerLoad:
         return layer + LOGIT_COPIES * 4 * sequences * dims.vocab
 
 
+class NoLoad(SamplerLoad):
+    """A server samples, and holds nothing on the trainer's GPUs."""
+
+    def least_cache(self, tp: int) -> int:
+        return 0
+
+    def cache(self, tp: int, room: int, own_bytes: int) -> int:
+        return 0
+
+    def workspace(self, tp: int) -> int:
+        return 0
+
+
 def _whole_blocks(tokens: int) -> int:
     return ceil(tokens / BLOCK_TOKENS) * BLOCK_TOKENS

@@ -60,6 +60,7 @@ def plain(work: Workload) -> Estimate:
         sleep_level=memory.sleep_level or 0,
         offload_model=bool(memory.offload_model),
         offload_optimizer=bool(memory.offload_optimizer),
+        remote=sampler.uses_server,
     )
     return estimate(work, way)
 
@@ -78,7 +79,7 @@ def holds_a_sequence(work: Workload, found: Estimate) -> bool:
 
 def points(work: Workload, found: Estimate) -> float:
     way, sampler = found.arrangement, work.sampler
-    if not sampler.settings.use_vllm:
+    if way.remote or not sampler.settings.use_vllm:
         return _points(work, way)
     halvings = log2(max(sampler.wanted_cache(way.sampler_tp) / found.kv_cache, 1))
     cramped = way.sleep_level == 0 and found.kv_cache < sampler.most_cache(way.sampler_tp)
@@ -109,6 +110,7 @@ def _by_layout(work: Workload) -> Iterator[list[Arrangement]]:
                 sleep_level=sleep_level,
                 offload_model=offload_model,
                 offload_optimizer=offload_optimizer,
+                remote=work.settings.sampler.uses_server,
             )
             for recompute, tokens, sleep_level, offload_model, offload_optimizer in choices
         ]

@@ -52,7 +52,7 @@ def full(work: Workload, found: Estimate, flags: Mapping[str, Any]) -> str:
         ("batch", f"{work.groups * work.settings.batch.num_generations} completions a step, of up to {lengths}"),
         ("GPUs", f"{cluster.ranks} x {cluster.gpu_bytes / GIB:g} GiB, {cluster.ranks_per_node} per node"),
         ("trainer", way.in_words(cluster.ranks)),
-        ("sampler", f"{cluster.ranks // way.sampler_tp} x {sampler}"),
+        ("sampler", "a server" if way.remote else f"{cluster.ranks // way.sampler_tp} x {sampler}"),
         ("weights", _weights(work, found)),
     ]
     below = [
@@ -80,12 +80,16 @@ def _table(work: Workload, found: Estimate) -> str:
 
 
 def _weights(work: Workload, found: Estimate) -> str:
+    if found.arrangement.remote:
+        return "pushed to the server, which holds its own copy"
     if found.arrangement.shared:
         return "one copy, shared by the trainer and the sampler"
     return "the trainer and the sampler have a copy each"
 
 
 def _cache(work: Workload, found: Estimate) -> str:
+    if found.arrangement.remote:
+        return "on the server"
     tp = found.arrangement.sampler_tp
     needed = work.sampler.batch_cache(tp) // work.sampler.token_bytes(tp)
     return f"{kv_cache_tokens(work, found):,} tokens per sampler; its share of a batch needs up to {needed:,}"

@@ -11,7 +11,7 @@ from hybrid_grpo.models.adapters import ALL_LINEAR, Lora
 from hybrid_grpo.models.architecture import Architecture, Dimensions
 from hybrid_grpo.planning.cluster import Cluster
 from hybrid_grpo.planning.reward_models import RewardModels
-from hybrid_grpo.planning.sampler_memory import SamplerLoad
+from hybrid_grpo.planning.sampler_memory import NoLoad, SamplerLoad
 from hybrid_grpo.planning.shards import Shards, shards_of
 from hybrid_grpo.planning.vllm_lora import slot_rank
 from hybrid_grpo.resharding.model_layouts import same_slices
@@ -30,10 +30,12 @@ class Arrangement(Mesh):
     sleep_level: int
     offload_model: bool
     offload_optimizer: bool
+    remote: bool = False  # a server samples
 
     @property
     def shared(self) -> bool:
-        return same_slices(self.tp, self.pp, self.sampler_tp)
+        """Whether a GPU holds the weights once, and so never offloads them."""
+        return self.remote or same_slices(self.tp, self.pp, self.sampler_tp)
 
     @property
     def flags(self) -> dict[str, int | bool]:
@@ -42,7 +44,7 @@ class Arrangement(Mesh):
             "pipeline_model_parallel_size": self.pp,
             "context_parallel_size": self.cp,
             "expert_model_parallel_size": self.ep,
-            "vllm_tensor_parallel_size": self.sampler_tp,
+            **({} if self.remote else {"vllm_tensor_parallel_size": self.sampler_tp}),
             "sequence_parallel": self.sequence_parallel,
             "gradient_checkpointing": self.recompute,
             "micro_batch_tokens": self.micro_batch_tokens,
@@ -97,6 +99,8 @@ class Workload:
     def served(self) -> Shards | None:
         """The sampler's copy of the adapters. vLLM makes room for whole fused layers, so this counts every layer."""
         model = self.settings.model
+        if self.settings.sampler.uses_server:
+            return None
         if self.lora and self.settings.sampler.use_vllm:
             model = model.model_copy(update={"lora_rank": slot_rank(model.lora_rank), "target_modules": (ALL_LINEAR,)})
         lora = Lora.of(model, self.architecture)
@@ -107,7 +111,8 @@ class Workload:
         settings, cluster = self.settings, self.cluster
         completion, group_size = settings.sampling.max_completion_length, settings.batch.num_generations
         sizes = self.prompt_tokens, completion, prompts_per_generation(settings.batch, cluster.ranks), group_size
-        return SamplerLoad(settings.sampler, self.dims, cluster, self.itemsize, *sizes)
+        load = NoLoad if settings.sampler.uses_server else SamplerLoad
+        return load(settings.sampler, self.dims, cluster, self.itemsize, *sizes)
 
     @cached_property
     def groups(self) -> int:

@@ -27,7 +27,7 @@ def describe_ranks(settings: Settings, architecture: Architecture, ranks: int, o
         ("model", f"{model.model}, {parameters:,} parameters, {model.torch_dtype}, {tuning}"),
         ("ranks", f"{ranks}, on {'GPUs' if on_gpu else 'the CPU'}"),
         ("trainer", f"Megatron-Core at {Mesh.given(parallel).in_words(ranks, split)}"),
-        describe_sampler(settings.sampler, ranks),
+        _server(settings) if settings.sampler.uses_server else describe_sampler(settings.sampler, ranks),
     ]
 
 
@@ -52,6 +52,13 @@ def describe_evaluation(settings: EvaluationSettings, rows: int) -> str:
     passes = f"a pass is {settings.eval_pass_reward or 'the reward'} >= {settings.eval_pass_threshold:g}"
     held = "held-out " if settings.split_dataset_ratio else ""
     return f"{rows:,} {held}rows x {settings.num_generations_eval} {draws}; {passes}"
+
+
+def _server(settings: Settings) -> Line:
+    sampler, server = settings.sampler, settings.server
+    if sampler.vllm_device:
+        return "sampler", f"its own server on {sampler.vllm_device}, at TP {sampler.vllm_tensor_parallel_size or 1}"
+    return "sampler", f"the server at {server.vllm_server_host}:{server.vllm_server_port}"
 
 
 def _evaluation(settings: Settings, rows: int) -> str:

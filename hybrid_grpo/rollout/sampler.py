@@ -38,14 +38,19 @@ class Sampler(Protocol):
     """The ranks of a replica each run a scheduler, so they must make the same calls in the same order."""
 
     replica: Replica
-    weights: Weights
-    adapters: Weights | None  # LoRA's unscaled factors. All of them are written before each `weights_changed`
     policy_version: int
 
     def submit(self, requests: Sequence[Request]) -> None: ...
 
     def step(self) -> list[Response]:
         """Run the engine once, and return the requests that finished."""
+
+
+class LocalSampler(Sampler, Protocol):
+    """One that runs in the trainer's ranks."""
+
+    weights: Weights
+    adapters: Weights | None  # LoRA's unscaled factors. All of them are written before each `weights_changed`
 
     def sleep(self) -> None:
         """Release memory for the trainer, with nothing in flight. A sampler starts awake."""

@@ -79,7 +79,7 @@ class VllmSampler:
         adapter = self._slot.request if self._slot else None
         for request in requests:
             prompt = tokens_input(list(request.prompt_ids))
-            self._engine.add_request(str(request.id), prompt, _parameters(request), lora_request=adapter)
+            self._engine.add_request(str(request.id), prompt, sampling_parameters(request), lora_request=adapter)
 
     def step(self) -> list[Response]:
         self._wakefulness.require_awake()
@@ -87,7 +87,7 @@ class VllmSampler:
         if not self._engine.has_unfinished_requests():
             self._settle()
         # Sorted, since vLLM adds a random suffix to each id, and the ranks of a replica must see one order.
-        return sorted((require_finite(_response(output)) for output in outputs), key=lambda done: done.request_id)
+        return sorted((require_finite(response_of(output)) for output in outputs), key=lambda done: done.request_id)
 
     def sleep(self) -> None:
         require_idle(self._engine.get_num_unfinished_requests(), "sleep")
@@ -132,7 +132,7 @@ class VllmSampler:
             self._engine.step()
 
 
-def _parameters(request: Request) -> SamplingParams:
+def sampling_parameters(request: Request) -> SamplingParams:
     options = request.options
     return SamplingParams(
         n=1,
@@ -154,7 +154,7 @@ def _parameters(request: Request) -> SamplingParams:
     )
 
 
-def _response(output: RequestOutput) -> Response:
+def response_of(output: RequestOutput) -> Response:
     (completion,) = output.outputs
     if completion.finish_reason not in ("stop", "length"):
         raise RuntimeError(f"vLLM ended request {output.request_id} with {completion.finish_reason!r}.")

@@ -111,17 +111,12 @@ def test_a_flag_does_its_job_or_gets_a_notice(dry_run, flags, expected, noticed)
     assert sorted(notices) == sorted(f"--{name}" for name in noticed.split())
 
 
-@pytest.mark.parametrize(
-    "flags",
-    ["--use_vllm true --vllm_mode server --async_generate true", "--multi_turn_scheduler s --agent_template hermes"],
-)
-def test_what_is_not_built_passes_a_dry_run_with_a_notice_and_a_real_run_refuses_it(dry_run, flags):
+def test_what_is_not_built_passes_a_dry_run_with_a_notice_and_a_real_run_refuses_it(dry_run):
+    flags = "--multi_turn_scheduler s --agent_template hermes"
     assert dry_run(flags)[1].count("a real run refuses it") == 2
     outcome = hybrid_grpo(shlex.split(f"{BASE} {flags}"))
     assert outcome.status == 2
-    assert (
-        f"can't train with {'--vllm_mode server' if 'server' in flags else '--multi_turn_scheduler'}" in outcome.output
-    )
+    assert "can't train with --multi_turn_scheduler" in outcome.output
 
 
 @pytest.mark.parametrize(
@@ -151,9 +146,8 @@ def test_lora_flags_get_a_notice_under_full_fine_tuning(dry_run):
     assert "--lora_rank has no effect" in dry_run("--tuner_type full --lora_rank 4")[1]
 
 
-def test_a_servers_command_is_checked_by_a_dry_run_and_otherwise_refused(folder):
+def test_a_servers_command_is_checked_by_a_dry_run(folder):
     words = ["rollout", "--model", folder.parent / "model", "--infer_backend", "vllm", "--vllm_tensor_parallel_size"]
     assert json.loads(streams([*words, 4, "--dry_run"])[0])["vllm_tensor_parallel_size"] == 4
-    for more, phrase in [([3, "--dry_run"], "--vllm_tensor_parallel_size 3"), ([4], "has no sampling server")]:
-        outcome = hybrid_grpo([*words, *more])
-        assert (outcome.status, phrase in outcome.output) == (2, True), outcome.output
+    outcome = hybrid_grpo([*words, 3, "--dry_run"])
+    assert (outcome.status, "--vllm_tensor_parallel_size 3" in outcome.output) == (2, True), outcome.output

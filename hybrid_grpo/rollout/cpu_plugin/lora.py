@@ -11,6 +11,8 @@ class PlainLora(PunicaWrapperCPU):
         self, y: Tensor, x: Tensor, a: Sequence[Tensor], b: Sequence[Tensor], scale: float, widths: Sequence[int]
     ) -> None:
         """Adds to `y` [tokens, outputs]. Relies on `token_lora_indices`: each token's slot, or -1 for none."""
+        if self.no_lora:
+            return
         for slot in range(len(a[0])):
             unused = (self.token_lora_indices != slot)[:, None]
             for part, down, up in zip(y.split(list(widths), dim=-1), a, b, strict=True):
