@@ -4,26 +4,42 @@ import inspect
 import json
 import re
 from collections.abc import Mapping, Sequence
+from copy import copy
 from datetime import datetime
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 from jinja2 import TemplateError
 
+from hybrid_grpo.data import hermes
 from hybrid_grpo.data.conversation import Message
 from hybrid_grpo.runtime.errors import UserError
 
+_KWARGS = "--chat_template_kwargs"
 _DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, variables: Mapping[str, Any], now: datetime) -> None:
+    def __init__(
+        self, tokenizer: Any, variables: Mapping[str, Any], now: datetime, agent_template: str | None = None
+    ) -> None:
         """`now` is the date that every prompt shows."""
         own = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters} - {"tools", "documents"}
         if taken := sorted(own & variables.keys()):
             raise UserError(f"--chat_template_kwargs can't set {taken[0]}, which is no template variable. Remove it.")
         self._tokenizer, self._variables, self._now = tokenizer, variables, now
         self.eos_id: int | None = tokenizer.eos_token_id
+        self.is_hermes = agent_template == "hermes"
+        self._tools: Sequence[Any] = hermes.schemas(variables.get("tools") if self.is_hermes else None, _KWARGS)
+
+    def with_tools(self, tools: Any, where: str) -> Self:
+        """The template for a row that has these `tools`. Only an agent template shows them."""
+        if not (found := self.is_hermes and hermes.schemas(tools, where)):
+            return self
+        _ = self._template  # made once, and not by each copy
+        own = copy(self)
+        own._tools = found
+        return own
 
     @property
     def notices(self) -> list[str]:
@@ -31,17 +47,22 @@ class ChatTemplate:
         return [
             f"--chat_template_kwargs: {name} has no effect, since the model's chat template doesn't use it."
             for name in self._variables
-            if not re.search(rf"\b{re.escape(name)}\b", text)
+            if not re.search(rf"\b{re.escape(name)}\b", text) and not (name == "tools" and self.is_hermes)
         ]
 
     def render(self, messages: Sequence[Message], where: str, *, add_generation_prompt: bool = True) -> str:
+        turns, variables = hermes.as_plain_turns(messages) if self.is_hermes else list(messages), self._variables
+        if self._tools and "<tools>" in self._template:  # the wording that the model was trained with
+            variables = {**variables, "tools": self._tools}
+        elif self._tools:
+            turns, variables = hermes.with_manual(turns, self._tools), {**variables, "tools": None}
         try:
             text = self._tokenizer.apply_chat_template(
-                list(messages),
+                turns,
                 chat_template=self._template,
                 tokenize=False,
                 add_generation_prompt=add_generation_prompt,
-                **self._variables,
+                **variables,
             )
         except (TemplateError, TypeError, ValueError) as error:  # the last two from a variable of the wrong type
             raise UserError(

@@ -23,14 +23,16 @@ def sample_rows(world: World, sampler: Sampler, validation: Validation) -> list[
     groups = []
     with tqdm(total=len(prompts), desc="eval", unit="row", disable=not world.is_main, leave=False) as bar:
         for part in batched(prompts, ceil(validation.at_once / generations) * sampler.replica.count):
-            groups += sample_groups(
-                sampler,
-                part,
-                num_generations=generations,
-                options=validation.sampling,
-                seed=derive_seed(validation.seed, "evaluation"),
-                tokenizer=validation.tokenizer,
-            )
+            with world.agreeing():
+                groups += sample_groups(
+                    sampler,
+                    part,
+                    num_generations=generations,
+                    options=validation.sampling,
+                    seed=derive_seed(validation.seed, "evaluation"),
+                    tokenizer=validation.tokenizer,
+                    episodes=validation.episodes,
+                )
             bar.update(len(part))
     return groups
 

@@ -29,6 +29,8 @@ def evaluate(world: World, job: EvalJob) -> None:
         with world.agreeing():
             scorer = Scorer(job.settings.rewards, context)
             _say(scorer.check(validation.prompts) if world.is_main else [])
+            if validation.episodes and world.rank % (job.settings.sampler.vllm_tensor_parallel_size or 1) == 0:
+                validation.episodes.start()
         sampler = _loaded_sampler(world, job)
         with scorer:
             with world.agreeing():

@@ -6,7 +6,7 @@ from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
 from typing import Any
 
-from hybrid_grpo.runtime.errors import did_you_mean
+from hybrid_grpo.rewards import swift_turns as turns
 
 orms: dict[str, Any] = {}
 multi_turns: dict[str, Any] = {}
@@ -17,27 +17,18 @@ class ORM:
         self.args = args
 
 
-class MultiTurnScheduler:
-    """Lets a scheduler's plugin be imported. Nothing builds one: a real run refuses --multi_turn_scheduler."""
-
-
-def unregistered_scheduler(name: str | None) -> list[str]:
-    """Returns notices. Call it once the plugins are loaded."""
-    if name is None or name in multi_turns:
-        return []
-    return [f"No plugin has put the scheduler {name} in multi_turns.{did_you_mean(name, multi_turns)}"]
-
-
 def _get_logger(*args: Any, **kwargs: Any) -> logging.Logger:
     return logging.getLogger("swift")
 
 
 _REWARDS = {"ORM": ORM, "AsyncORM": ORM, "orms": orms}
-_SCHEDULERS = {"MultiTurnScheduler": MultiTurnScheduler, "multi_turns": multi_turns}
-# Schedulers import these for their annotations.
+_SCHEDULERS = {"MultiTurnScheduler": turns.MultiTurnScheduler, "multi_turns": multi_turns}
 _PROTOCOL = {
-    name: type(name, (), {})
-    for name in ("RolloutInferRequest", "RolloutOutput", "RequestConfig", "ChatCompletionResponseChoice")
+    "RolloutInferRequest": turns.RolloutInferRequest,
+    "RolloutOutput": turns.RolloutOutput,
+    "RequestConfig": turns.RequestConfig,
+    "ChatCompletionResponse": turns.ChatCompletionResponse,
+    "ChatCompletionResponseChoice": turns.ChatCompletionResponseChoice,
 }
 _MODULES: dict[str, dict[str, Any]] = {
     "swift": {},

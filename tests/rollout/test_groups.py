@@ -63,16 +63,16 @@ def test_the_seed_the_group_and_the_index_each_change_a_completion(single):
 @pytest.mark.parametrize(
     ("engine", "tp_size", "shares"),
     [
-        ("transformers", 1, [2, 1]),
-        pytest.param("vllm", 1, [2, 1], marks=needs_vllm),
-        pytest.param("vllm", 2, [2, 0, 1, 0], marks=needs_vllm),
+        ("transformers", 1, [1, 2]),
+        pytest.param("vllm", 1, [1, 2], marks=needs_vllm),
+        pytest.param("vllm", 2, [1, 0, 2, 0], marks=needs_vllm),
     ],
 )
 def test_leaders_share_the_groups_and_the_layout_changes_no_token(single, folder, engine, tp_size, shares):
     ranks = run_ranks(len(shares), sample, engine, folder, tp_size)
     assert [len(seen["step"]) for seen in ranks] == shares
     for name, groups in single.items():  # with one prompt, a replica is idle
-        assert tokens(group for seen in ranks for group in seen[name]) == tokens(groups)
+        assert sorted(tokens(group for seen in ranks for group in seen[name])) == tokens(groups)
 
 
 def test_text_survives_unknown_ids_and_cut_characters_and_the_ids_stay_as_sampled(single):

@@ -1,0 +1,1 @@
+"""Episodes of several turns, led by a plugin's scheduler."""
