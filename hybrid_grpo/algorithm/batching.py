@@ -1,6 +1,5 @@
 """Batch arithmetic. None of it depends on the layout."""
 
-from collections.abc import Sequence
 from math import ceil
 
 from hybrid_grpo.config.algorithm import BatchSettings
@@ -36,8 +35,3 @@ def total_steps(settings: BatchSettings, processes: int, prompts: int) -> int:
     """Epochs are rounded up to whole generations."""
     generations = ceil(prompts * settings.num_train_epochs / prompts_per_generation(settings, processes))
     return settings.max_steps or generations * batches_per_generation(settings, processes) * settings.num_iterations
-
-
-def share[T](items: Sequence[T], index: int, count: int) -> Sequence[T]:
-    """One of `count` consecutive parts whose lengths differ by at most one."""
-    return items[ceil(len(items) * index / count) : ceil(len(items) * (index + 1) / count)]

@@ -12,13 +12,14 @@ from hybrid_grpo.job import Job
 from hybrid_grpo.reporting.reporter import Reporter
 from hybrid_grpo.rewards.scorer import HeadStart, Scorer
 from hybrid_grpo.rewards.tally import RewardWatch, Tally
+from hybrid_grpo.rollout.effort import Effort, effort_metrics
 from hybrid_grpo.rollout.groups import sample_groups
 from hybrid_grpo.rollout.sampler import Sampler
 from hybrid_grpo.runtime.background import in_background
 from hybrid_grpo.runtime.records import Group, Metrics, Prompt, ScoredGroup
 from hybrid_grpo.runtime.world import World
 
-type Share = tuple[list[Group], HeadStart]  # one rank's groups, and the scores that are under way
+type Share = tuple[list[Group], HeadStart, Effort]  # one rank's groups, the scores that are under way, the cost
 
 
 def start_scorer(world: World, job: Job) -> tuple[Scorer, list[str]]:
@@ -30,6 +31,8 @@ def start_scorer(world: World, job: Job) -> tuple[Scorer, list[str]]:
         notices = scorer.check(job.every_prompt) if world.is_main else []
         if world.rank % settings.sampler.replica_ranks == 0:  # only a sampler's leader scores
             scorer.start()
+            if job.episodes:
+                job.episodes.start()
     return scorer, notices
 
 
@@ -41,6 +44,7 @@ class Rollouts:
         self._scorer, self._reporter = scorer, reporter
         self._watch = RewardWatch()
         self._tallies: list[Tally] = []
+        self._efforts: list[Sequence[Effort]] = []
         self._synced_bytes = 0
         self._ahead: Future[Share] | None = None
 
@@ -66,11 +70,11 @@ class Rollouts:
 
     def report(self) -> Metrics:
         """Says what has gone wrong in the rewards since the last call, and returns the metrics of that time."""
-        tally, synced_bytes = Tally.merged(self._tallies), self._synced_bytes
-        self._tallies, self._synced_bytes = [], 0
+        tally, efforts, synced_bytes = Tally.merged(self._tallies), self._efforts, self._synced_bytes
+        self._tallies, self._efforts, self._synced_bytes = [], [], 0
         for notice in self._watch.notices(tally):
             self._reporter.say(notice)
-        return tally.metrics() | {"sync/bytes": synced_bytes}
+        return tally.metrics() | effort_metrics(efforts) | {"sync/bytes": synced_bytes}
 
     def _wait(self) -> None:
         """Until no rank has a request in flight, so that the weights may change. An error waits for `_collect`."""
@@ -87,7 +91,7 @@ class Rollouts:
         return self._score(mine)
 
     def _sample(self, sampler: Sampler, prompts: Sequence[tuple[int, Prompt]]) -> Share:
-        job, head_start = self._job, self._scorer.head_start()
+        job, head_start, effort = self._job, self._scorer.head_start(), Effort()
         groups = sample_groups(
             sampler,
             prompts,
@@ -95,15 +99,21 @@ class Rollouts:
             options=job.sampling,
             seed=job.settings.batch.seed,
             tokenizer=job.tokenizer,
+            episodes=job.episodes,
             on_group=head_start.add,
+            effort=effort,
         )
-        return groups, head_start
+        return groups, head_start, effort
 
     def _score(self, share: Share) -> list[ScoredGroup]:
         """On the main thread, where a plugin's function may use signals and the GPU."""
+        groups, head_start, effort = share
         with self._reporter.timed("reward"):
             with self._world.agreeing():
-                scored = self._scorer.score(*share)
-            shares, tallies = zip(*self._world.gather((scored, self._scorer.take_tally())), strict=True)
+                scored = self._scorer.score(groups, head_start)
+            shares, tallies, efforts = zip(
+                *self._world.gather((scored, self._scorer.take_tally(), effort)), strict=True
+            )
         self._tallies += tallies
+        self._efforts.append(efforts)
         return sorted(chain(*shares), key=lambda each: each.group.id)

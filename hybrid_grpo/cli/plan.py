@@ -57,8 +57,10 @@ def _plan(asked: Settings) -> tuple["Plan", list[str]]:
     choices = with_defaults(asked, source.architecture.dims, cluster)
     settings, notices = choices.settings, list(choices.notices)
     given = min(filter(None, [asked.data.max_length, asked.data.max_prompt_length]), default=None)
-    positions, completion = source.config.max_position_embeddings, settings.sampling.max_completion_length
-    prompt_tokens = prompt_limit(positions, settings.sampler, completion, given or ASSUMED_PROMPT_TOKENS)
+    positions = source.config.max_position_embeddings
+    settings = settings.changed(**settings.episodes.chosen(settings.sampling, settings.sampler, positions))
+    completion, flag = settings.completion_tokens, settings.episodes.length_flag
+    prompt_tokens = prompt_limit(positions, settings.sampler, completion, given or ASSUMED_PROMPT_TOKENS, flag)
     if prompt_tokens != given:
         notices.append(
             f"Planned for prompts of up to {prompt_tokens:,} tokens. --max_length sets that, as far as the completion "

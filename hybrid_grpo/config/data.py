@@ -23,6 +23,9 @@ class DataSettings(SettingsGroup):
     chat_template_kwargs: dict[str, Any] = Field(
         {}, description='variables for the chat template, such as {"enable_thinking": false}'
     )
+    agent_template: Literal["hermes"] | None = Field(
+        None, description="show the model a row's tools, and read its tool calls, in this format"
+    )
     max_length: int | None = Field(
         None, ge=1, description="most tokens in a prompt; left out: the model's limit less the completion"
     )

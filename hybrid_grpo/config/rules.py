@@ -36,8 +36,3 @@ def idle_lora_flags(model: ModelSettings) -> list[str]:
     given = model.model_dump(exclude_defaults=True) if model.tuner_type == "full" else {}
     idle = [name for name in given if name.startswith(("lora_", "target_modules"))]
     return [f"--{name} has no effect with --tuner_type full." for name in idle]
-
-
-def unbuilt_flags(settings: Settings) -> list[str]:
-    """Those of ms-swift's flags in use whose feature does not exist here yet."""
-    return [f"--{name}" for name, value in settings.episodes if value]

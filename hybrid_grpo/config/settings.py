@@ -39,6 +39,11 @@ class Settings(SettingsGroup):
     compatibility: CompatibilitySettings
     episodes: EpisodeSettings
 
+    @property
+    def completion_tokens(self) -> int:
+        """The most that follow a prompt: a completion, or a whole episode."""
+        return self.episodes.length(self.sampling.max_completion_length)
+
     def changed(self, **values: Any) -> "Settings":
         """A copy with some flags set anew. Each group's `model_fields_set` still tells which were left out."""
         given = self.model_dump(exclude_unset=True).values()

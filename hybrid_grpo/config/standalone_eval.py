@@ -8,6 +8,7 @@ from hybrid_grpo.config.algorithm import BatchSettings, SamplingSettings
 from hybrid_grpo.config.compatibility import CompatibilitySettings
 from hybrid_grpo.config.data import DataSettings
 from hybrid_grpo.config.engines import SamplerSettings
+from hybrid_grpo.config.episodes import EpisodeSettings
 from hybrid_grpo.config.evaluation import EvaluationSettings, greedy_or_usable
 from hybrid_grpo.config.group import SettingsGroup
 from hybrid_grpo.config.rewards import RewardSettings
@@ -41,3 +42,4 @@ class EvalSettings(SettingsGroup):
     sampling: EvalSampling
     sampler: SamplerSettings
     compatibility: CompatibilitySettings
+    episodes: EpisodeSettings

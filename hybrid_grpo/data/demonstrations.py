@@ -69,6 +69,7 @@ def _chat_parts(row: Row, system: str | None, template: ChatTemplate) -> Iterato
 
     Rendering the whole conversation would differ from that, since templates rewrite earlier answers.
     """
+    template = template.with_tools(row.columns.get("tools"), row.where)
     turns = [*conversation(row, system), response(row)]
     first_user = next(index for index, turn in enumerate(turns) if turn["role"] == "user")
     masked: list[Message] = []  # the turns so far, with the mark for the latest answer

@@ -27,7 +27,8 @@ class PromptSet:
 class PromptMaker:
     def __init__(self, settings: DataSettings, tokenizer: Any, limit: int, now: datetime | None = None) -> None:
         """No prompt will have over `limit` tokens. `now` is the date that a template shows; left out: today's."""
-        self.template = ChatTemplate(tokenizer, settings.chat_template_kwargs, now or datetime.now())
+        now = now or datetime.now()
+        self.template = ChatTemplate(tokenizer, settings.chat_template_kwargs, now, settings.agent_template)
         self._settings, self._tokenizer, self._limit = settings, tokenizer, limit
         self._system = system_prompt(settings.system)
         self._cut_at = settings.max_prompt_length
@@ -62,7 +63,7 @@ class PromptMaker:
         column = self._settings.prompt_column
         if self._settings.use_chat_template or not has_plain_prompt(row, column):
             chat = conversation(row, self._system, column)
-            return chat, self.template.render(chat, row.where)
+            return chat, self.template.with_tools(row.columns.get("tools"), row.where).render(chat, row.where)
         if self._system is not None:
             raise UserError(
                 f"{row.where}: --use_chat_template false leaves no place for --system. Put its text in the prompts."

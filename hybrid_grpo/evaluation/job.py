@@ -25,6 +25,7 @@ from hybrid_grpo.reporting.summary import describe_evaluation, describe_sampler,
 from hybrid_grpo.resharding.adapter_files import AdapterFolder
 from hybrid_grpo.resharding.files import WeightFiles
 from hybrid_grpo.resharding.origins import StoredModel
+from hybrid_grpo.rollout.episodes.rules import Episodes
 from hybrid_grpo.runtime.errors import UserError
 
 TRANSFORMERS_AT_ONCE = 64
@@ -108,8 +109,12 @@ def _with_defaults(asked: EvalSettings, source: ModelSource, cluster: Cluster) -
     sampler = sampler_defaults(engine, chosen["eval_temperature"], source.architecture.dims, cluster)
     notices += [*sampler.notices, *evaluation.check_sampler(bool(sampler.settings.use_vllm))]
     dtype = default_dtype(asked.torch_dtype, cluster)
+    length = asked.episodes.chosen(asked.sampling, asked.sampler, source.config.max_position_embeddings)
+    episodes = asked.episodes.model_copy(update=length)
+    written = episodes.written_length(asked.sampling.max_completion_length)
+    rewards = asked.rewards.model_copy(update=asked.rewards.chosen(written))
     changes = {"data": data, "evaluation": evaluation, "sampler": sampler.settings, "torch_dtype": dtype}
-    return asked.model_copy(update=changes), notices
+    return asked.model_copy(update=changes | {"episodes": episodes, "rewards": rewards}), notices + episodes.notices
 
 
 def _validation(
@@ -118,11 +123,14 @@ def _validation(
     evaluation, positions = settings.evaluation, source.config.max_position_embeddings
     options = sampling_options(settings.sampling, source.stop_ids(tokenizer))
     options = replace(options, temperature=evaluation.eval_temperature or 0)
-    limit = prompt_limit(positions, settings.sampler, options.max_tokens, settings.data.max_length)
-    data = load_splits(PromptMaker(settings.data, tokenizer, limit), settings.data, evaluation)
+    completion, flag = settings.episodes.length(options.max_tokens), settings.episodes.length_flag
+    limit = prompt_limit(positions, settings.sampler, completion, settings.data.max_length, flag)
+    maker = PromptMaker(settings.data, tokenizer, limit)
+    data = load_splits(maker, settings.data, evaluation)
+    episodes = Episodes.of(settings.episodes, options.max_tokens, maker.template, tokenizer, source)
     check_token_ids(data.validation, source)
     at_once = evaluation.at_once(bool(settings.sampler.use_vllm), TRANSFORMERS_AT_ONCE)
-    validation = Validation(data.validation, evaluation, options, settings.sampling.seed, at_once, tokenizer)
+    validation = Validation(data.validation, evaluation, options, settings.sampling.seed, at_once, tokenizer, episodes)
     return validation, list(data.notices)
 
 
@@ -134,7 +142,7 @@ def _planned(settings: EvalSettings, source: ModelSource, cluster: Cluster, vali
         cluster,
         ITEMSIZES[str(settings.torch_dtype)],
         prompt_tokens=max(len(prompt.ids) for prompt in validation.prompts),
-        completion_tokens=validation.sampling.max_tokens,
+        completion_tokens=settings.episodes.length(validation.sampling.max_tokens),
         groups=min(len(validation.prompts), ceil(validation.at_once / generations) * cluster.ranks),
         group_size=generations,
     )

@@ -9,6 +9,7 @@ from hybrid_grpo.job.records import columns_of
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.rewards.reward import RewardContext
 from hybrid_grpo.rewards.scorer import Scorer
+from hybrid_grpo.rollout.episodes.rules import scheduler_class
 from hybrid_grpo.runtime.errors import UserError
 from hybrid_grpo.runtime.node import started_by_launcher
 from hybrid_grpo.runtime.records import Prompt
@@ -46,4 +47,6 @@ def check_rewards(
         return []
     with Scorer(settings, replace(given or RewardContext(), flags=flags, columns=columns_of(prompts))) as scorer:
         notices = scorer.check(prompts)
+    if name := flags.get("multi_turn_scheduler"):
+        scheduler_class(name)
     return notices if dry_run else []

@@ -16,6 +16,7 @@ from hybrid_grpo.job.checks import check_token_ids
 from hybrid_grpo.job.records import InMemory, Validation
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.planning.defaults import prompt_limit
+from hybrid_grpo.rollout.episodes.rules import Episodes
 from hybrid_grpo.rollout.sampler import SamplingOptions
 from hybrid_grpo.runtime.records import Prompt
 
@@ -27,6 +28,7 @@ class Inputs:
     limit: int  # on a prompt's tokens
     splits: Splits
     demonstrations: Demonstrations
+    episodes: Episodes | None
 
     @classmethod
     def load(cls, settings: Settings, source: ModelSource, given: InMemory, started: datetime) -> "Inputs":
@@ -35,13 +37,15 @@ class Inputs:
             tokenizer = source.load_tokenizer(settings.rewards.trust_remote_code)
         sampling = sampling_options(settings.sampling, source.stop_ids(tokenizer))
         positions = source.config.max_position_embeddings
-        limit = prompt_limit(positions, settings.sampler, sampling.max_tokens, settings.data.max_length)
+        completion, flag = settings.completion_tokens, settings.episodes.length_flag
+        limit = prompt_limit(positions, settings.sampler, completion, settings.data.max_length, flag)
         maker = PromptMaker(settings.data, tokenizer, limit, started)
         splits = load_splits(maker, settings.data, settings.evaluation, given.train, given.validation)
         check_token_ids(splits.train + splits.validation, source)
-        names, room = settings.batch.chord_sft_dataset, limit + sampling.max_tokens
+        names, room = settings.batch.chord_sft_dataset, limit + completion
         demonstrations = load_demonstrations(names, settings.data, maker.template, sampling.stop_ids, room)
-        return cls(tokenizer, sampling, limit, splits, demonstrations)
+        episodes = Episodes.of(settings.episodes, sampling.max_tokens, maker.template, tokenizer, source)
+        return cls(tokenizer, sampling, limit, splits, demonstrations, episodes)
 
     @property
     def every_prompt(self) -> tuple[Prompt, ...]:
@@ -51,7 +55,7 @@ class Inputs:
     def longest_prompt(self) -> int:
         """To plan for: a demonstration must fit where a prompt and its completion do."""
         longest = max(len(prompt.ids) for prompt in self.every_prompt)
-        return max(longest, self.demonstrations.longest - self.sampling.max_tokens)
+        return max(longest, self.demonstrations.longest - (self.episodes or self.sampling).max_tokens)
 
     @property
     def notices(self) -> tuple[str, ...]:
@@ -69,7 +73,8 @@ class Inputs:
         in_training = ceil((settings.batch.global_batch_size or 1) / ranks)  # planned to fit
         at_once = evaluation.at_once(bool(settings.sampler.use_vllm), in_training)
         sampling = replace(self.sampling, temperature=evaluation.eval_temperature or 0)
-        return Validation(self.splits.validation, evaluation, sampling, settings.batch.seed, at_once, self.tokenizer)
+        rows, seed = self.splits.validation, settings.batch.seed
+        return Validation(rows, evaluation, sampling, seed, at_once, self.tokenizer, self.episodes)
 
 
 def sampling_options(settings: SamplingSettings, stop_ids: tuple[int, ...]) -> SamplingOptions:

@@ -15,6 +15,7 @@ from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.reporting.run_folder import RunFolder
 from hybrid_grpo.resharding.origins import Origins
 from hybrid_grpo.rewards.reward import RewardContext
+from hybrid_grpo.rollout.episodes.rules import Episodes
 from hybrid_grpo.rollout.sampler import SamplingOptions
 from hybrid_grpo.runtime.records import Demonstration, Prompt
 
@@ -39,6 +40,7 @@ class Validation:
     seed: int
     at_once: int  # completions that a sampler is given at a time
     tokenizer: PreTrainedTokenizerBase
+    episodes: Episodes | None
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ class CheckedJob:
     demonstrations: tuple[Demonstration, ...]  # CHORD's
     validation: Validation | None
     sampling: SamplingOptions
+    episodes: Episodes | None
     steps: int
     folder: RunFolder
     reference: ModelSource | None  # --ref_model

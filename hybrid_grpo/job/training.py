@@ -9,7 +9,7 @@ from hybrid_grpo.algorithm.choices import choose_algorithm
 from hybrid_grpo.checkpoint.continuity import changes_since, describe_start, kept_flags
 from hybrid_grpo.checkpoint.record import RunRecord
 from hybrid_grpo.checkpoint.resume import find_start
-from hybrid_grpo.config.rules import choose_evaluation, idle_lora_flags, unbuilt_flags
+from hybrid_grpo.config.rules import choose_evaluation, idle_lora_flags
 from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.job.checks import check_gpus, check_rewards
 from hybrid_grpo.job.inputs import Inputs
@@ -24,14 +24,11 @@ from hybrid_grpo.reporting.summary import describe_ranks, describe_run, summary
 from hybrid_grpo.reporting.trackers import check_installed
 from hybrid_grpo.resharding.adapter_files import AdapterFolder
 from hybrid_grpo.resharding.origins import Origins, StoredModel, reference_source
-from hybrid_grpo.rewards.swift import unregistered_scheduler
 from hybrid_grpo.runtime.errors import UserError
 from hybrid_grpo.runtime.extensions import check_extensions
 
 
 def prepare(asked: Settings, world_size: int, local_ranks: int, given: InMemory | None = None) -> Job:
-    if unbuilt := unbuilt_flags(asked):
-        raise UserError(f"This version can't train with {' or '.join(unbuilt)}. Leave that out.")
     check_gpus(local_ranks)
     given = given or InMemory()
     job = check(asked, world_size, local_ranks, given, dry_run=False)
@@ -64,7 +61,6 @@ def check(asked: Settings, world_size: int, local_ranks: int, given: InMemory, *
     inputs = Inputs.load(settings, source, given, datetime.fromisoformat(started))
     notices += inputs.notices
     notices += check_rewards(settings.rewards, settings.flat(), inputs.every_prompt, given.rewards, dry_run=dry_run)
-    notices += unregistered_scheduler(settings.episodes.multi_turn_scheduler)
     train, held = inputs.splits.train, inputs.splits.validation
     steps = total_steps(settings.batch, cluster.ranks, len(train))
     plan = plan_run(settings, source.architecture, cluster, inputs.longest_prompt)
@@ -87,6 +83,7 @@ def check(asked: Settings, world_size: int, local_ranks: int, given: InMemory, *
         demonstrations=inputs.demonstrations.rows,
         validation=inputs.validation(settings, cluster.ranks),
         sampling=inputs.sampling,
+        episodes=inputs.episodes,
         steps=steps,
         folder=folder,
         reference=reference,
@@ -118,18 +115,18 @@ def _with_defaults(
     asked: Settings, source: ModelSource, cluster: Cluster, given: InMemory
 ) -> tuple[Settings, list[str]]:
     """All that can be chosen without the data, and the notices so far."""
-    rewards = asked.rewards
+    rewards, positions = asked.rewards, source.config.max_position_embeddings
+    asked = asked.changed(**asked.episodes.chosen(asked.sampling, asked.sampler, positions))
     algorithm, algorithm_notices = choose_algorithm(asked, cluster.ranks)
     settings = asked.changed(
         **algorithm,
-        **rewards.chosen(asked.sampling.max_completion_length),
+        **rewards.chosen(asked.episodes.written_length(asked.sampling.max_completion_length)),
         reward_weights=rewards.reward_weights or [1.0] * len(rewards.names),
         use_vllm=asked.compatibility.use_vllm(asked.sampler.use_vllm),
     )
     choices = with_defaults(settings, source.architecture.dims, cluster)
     settings, evaluation_notices = choose_evaluation(choices.settings, has_rows=given.validation is not None)
-    notices = [f"This version can't train with {flag}: a real run refuses it." for flag in unbuilt_flags(asked)]
-    notices += idle_lora_flags(settings.model)
+    notices = idle_lora_flags(settings.model) + settings.episodes.notices
     if settings.model.ref_model and not settings.loss.beta:
         notices.append("--ref_model has no effect with --beta 0.")
     return settings, [*notices, *algorithm_notices, *choices.notices, *evaluation_notices, *asked.compatibility.notices]

@@ -31,7 +31,7 @@ class Passes:
         batch_tokens = work.replica_tokens(way)
         self._tokens = tokens = min(max(way.micro_batch_tokens, work.sequence_tokens), batch_tokens)
         completions = work.replica_groups(way) * work.settings.batch.num_generations
-        self._targets = min(tokens, completions * work.settings.sampling.max_completion_length)
+        self._targets = min(tokens, completions * work.settings.completion_tokens)
         self._whole = tokens * dims.hidden * size
         self._hidden = self._whole // way.tp if way.sequence_parallel else self._whole
         self._query = tokens * dims.heads // way.tp * dims.head_dim * size

@@ -80,12 +80,12 @@ def _given_flags(work: Workload, nearest: Estimate) -> Iterator[str]:
 
 def _shorter(work: Workload) -> Iterator[str]:
     """Halves the longer of the prompt and the completion, as often as it takes."""
-    asked = (work.prompt_tokens, work.settings.sampling.max_completion_length)
+    asked, flag = (work.prompt_tokens, work.settings.completion_tokens), work.settings.episodes.length_flag
     prompt, completion = asked
     while max(prompt, completion) >= 2 * LEAST_TOKENS:
         prompt, completion = (prompt // 2, completion) if prompt > completion else (prompt, completion // 2)
-        if _fits(replace(work, prompt_tokens=prompt), max_completion_length=completion):
-            lengths = zip(("max_length", "max_completion_length"), (prompt, completion), asked, strict=True)
+        if _fits(replace(work, prompt_tokens=prompt), **{flag: completion}):
+            lengths = zip(("max_length", flag), (prompt, completion), asked, strict=True)
             yield " ".join(f"--{name} {length}" for name, length, before in lengths if length != before)
             return
 

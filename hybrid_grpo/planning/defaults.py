@@ -80,7 +80,13 @@ def sampler_defaults(
     return Choices(asked.model_copy(update={"use_vllm": True, "vllm_gpu_memory_utilization": share}), tuple(notices))
 
 
-def prompt_limit(model_limit: int, sampler: SamplerSettings, completion_tokens: int, max_length: int | None) -> int:
+def prompt_limit(
+    model_limit: int,
+    sampler: SamplerSettings,
+    completion_tokens: int,
+    max_length: int | None,
+    flag: str = "max_completion_length",
+) -> int:
     """The longest prompt that leaves room for a whole completion."""
     limit, source = model_limit, "the model's max_position_embeddings"
     if sampler.use_vllm and (asked := sampler.vllm_max_model_len):
@@ -90,8 +96,7 @@ def prompt_limit(model_limit: int, sampler: SamplerSettings, completion_tokens: 
     room = limit - completion_tokens
     if room < 1:
         raise UserError(
-            f"--max_completion_length {completion_tokens} leaves no room for a prompt: "
-            f"{source} is {limit}. Lower --max_completion_length."
+            f"--{flag} {completion_tokens} leaves no room for a prompt: {source} is {limit}. Lower --{flag}."
         )
     return min(room, max_length or room)
 

@@ -46,7 +46,7 @@ def full(work: Workload, found: Estimate, flags: Mapping[str, Any]) -> str:
     cluster, way = work.cluster, found.arrangement
     sampler = f"vLLM at TP {way.sampler_tp}" if work.settings.sampler.use_vllm else "transformers"
     tuner = f"LoRA of rank {work.lora.rank}" if work.lora else "full fine-tuning"
-    lengths = f"{work.prompt_tokens:,} + {work.settings.sampling.max_completion_length:,} tokens"
+    lengths = f"{work.prompt_tokens:,} + {work.settings.completion_tokens:,} tokens"
     above = [
         ("model", f"{work.settings.model.model}, {work.base.whole:,} parameters, {tuner}"),
         ("batch", f"{work.groups * work.settings.batch.num_generations} completions a step, of up to {lengths}"),

@@ -72,7 +72,7 @@ class Workload:
 
     @property
     def sequence_tokens(self) -> int:
-        return self.prompt_tokens + self.settings.sampling.max_completion_length
+        return self.prompt_tokens + self.settings.completion_tokens
 
     @property
     def has_reference(self) -> bool:
@@ -109,7 +109,7 @@ class Workload:
     @cached_property
     def sampler(self) -> SamplerLoad:
         settings, cluster = self.settings, self.cluster
-        completion, group_size = settings.sampling.max_completion_length, settings.batch.num_generations
+        completion, group_size = settings.completion_tokens, settings.batch.num_generations
         sizes = self.prompt_tokens, completion, prompts_per_generation(settings.batch, cluster.ranks), group_size
         load = NoLoad if settings.sampler.uses_server else SamplerLoad
         return load(settings.sampler, self.dims, cluster, self.itemsize, *sizes)
@@ -127,5 +127,5 @@ class Workload:
 
     def replica_tokens(self, mesh: Mesh) -> int:
         """The most that one data-parallel replica trains on in a step, with each group's prompt packed once."""
-        completions = self.settings.batch.num_generations * self.settings.sampling.max_completion_length
+        completions = self.settings.batch.num_generations * self.settings.completion_tokens
         return self.replica_groups(mesh) * (self.prompt_tokens + completions)

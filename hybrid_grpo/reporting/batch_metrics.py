@@ -12,12 +12,15 @@ def group_metrics(groups: Sequence[ScoredGroup]) -> Metrics:
     scores = [score for group in groups for score in group.scores]
     completions = [completion for group in groups for completion in group.group.completions]
     spreads = [reward_spread(score.total for score in group.scores) for group in groups]
-    lengths = [len(completion.ids) for completion in completions]
+    lengths = [completion.length for completion in completions]
     metrics = _mean("reward", (score.total for score in scores))
     metrics |= {"reward_std": fmean(spreads), "frac_reward_zero_std": fmean(spread == 0 for spread in spreads)}
     for name in scores[0].rewards:
         if values := present(score.rewards[name] for score in scores):
             metrics |= {f"rewards/{name}/mean": fmean(values), f"rewards/{name}/std": reward_spread(values)}
+    if infos := [completion.trajectory.infos for completion in completions if completion.trajectory]:
+        metrics["episodes/mean_turns"] = fmean(each["num_turns"] for each in infos)
+        metrics["episodes/timeout_ratio"] = fmean(bool(each.get("timed_out")) for each in infos)
     return metrics | {
         "completions/mean_length": fmean(lengths),
         "completions/min_length": min(lengths),

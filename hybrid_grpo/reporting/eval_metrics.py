@@ -25,14 +25,16 @@ class RowResult:
             {
                 "reward": score.total,
                 **{f"rewards/{name}/mean": value for name, value in score.rewards.items()},
-                "completions/mean_length": len(completion.ids),
+                "completions/mean_length": completion.length,
                 "completions/clipped_ratio": completion.finish_reason == "length",
+                **({"episodes/mean_turns": completion.trajectory.infos["num_turns"]} if completion.trajectory else {}),
             }
             for completion, score in zip(completions, scores, strict=True)
         ]
         lines = [
             {
                 "text": one.text,
+                **(one.trajectory.logged if one.trajectory else {}),
                 "finish_reason": one.finish_reason,
                 "rewards": dict(score.rewards),
                 "reward": score.total,

@@ -141,6 +141,7 @@ def _completion_line(step: int, sample: Sample) -> dict[str, Any]:
         "group": sample.group,
         "prompt": prompt.text,
         "completion": completion.text,
+        **(completion.trajectory.logged if completion.trajectory else {}),
         "prompt_ids": prompt.ids,
         "completion_ids": completion.ids,
         **({} if all(sample.loss_mask) else {"loss_mask": [int(kept) for kept in sample.loss_mask]}),

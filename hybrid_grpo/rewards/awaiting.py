@@ -1,4 +1,4 @@
-"""Runs async rewards on one event loop per process: a plugin's client is bound to the loop that first used it."""
+"""Runs plugins' async code on one event loop per process: a plugin's client is bound to the loop that first used it."""
 
 import os
 import threading
@@ -17,7 +17,11 @@ def begin(awaitable: Awaitable[Any]) -> Callable[[], Any]:
         except SystemExit as error:  # it would end the loop, and leave every caller waiting
             raise RuntimeError("the function called exit()") from error
 
-    return asyncio.run_coroutine_threadsafe(guarded(), _loop(os.getpid())).result
+    return asyncio.run_coroutine_threadsafe(guarded(), event_loop()).result
+
+
+def event_loop() -> Any:
+    return _loop(os.getpid())
 
 
 @cache

@@ -33,7 +33,7 @@ def cosine(prompt: Prompt, completion: Completion, settings: RewardSettings) -> 
         return None
     short = settings.cosine_min_len_value_correct if right else settings.cosine_min_len_value_wrong
     long = settings.cosine_max_len_value_correct if right else settings.cosine_max_len_value_wrong
-    progress = min(len(completion.ids) / settings.cosine_max_len, 1)
+    progress = min(completion.length / settings.cosine_max_len, 1)
     return long + (short - long) * (1 + math.cos(math.pi * progress)) / 2
 
 
@@ -46,7 +46,7 @@ def repetition(prompt: Prompt, completion: Completion, settings: RewardSettings)
 
 def soft_overlong(prompt: Prompt, completion: Completion, settings: RewardSettings) -> float:
     assert settings.soft_max_length and settings.soft_cache_length
-    spare = settings.soft_max_length - settings.soft_cache_length - len(completion.ids)
+    spare = settings.soft_max_length - settings.soft_cache_length - completion.length
     return max(min(spare / settings.soft_cache_length, 0.0), -1.0)
 
 

@@ -29,7 +29,15 @@ def _reply(completion: Completion) -> list[dict[str, str]]:
 
 
 def conversation(prompt: Prompt, completion: Completion) -> list[Any]:
+    if completion.trajectory:
+        return deepcopy([*completion.trajectory.messages])
     return [*deepcopy(prompt.messages), *_reply(completion)]
+
+
+def _response_ids(_: Prompt, completion: Completion) -> list[Any]:
+    """Of an episode, a list for each message of the model's."""
+    ids = list(completion.ids)
+    return [ids[start:end] for start, end in completion.trajectory.spans] if completion.trajectory else ids
 
 
 # One entry of each list that a function can ask for. These hide columns of the same name.
@@ -38,11 +46,11 @@ _ENTRIES: dict[str, Callable[[Prompt, Completion], Any]] = {
     "prompts": lambda prompt, _: prompt.columns["prompt"] if has_text_prompt(prompt) else deepcopy([*prompt.messages]),
     "messages": conversation,
     "completion_ids": lambda _, completion: list(completion.ids),
-    "response_token_ids": lambda _, completion: list(completion.ids),
+    "response_token_ids": _response_ids,
     "finish_reason": lambda _, completion: completion.finish_reason,
     "is_truncated": lambda _, completion: completion.finish_reason == "length",
     "dataset": lambda prompt, _: prompt.columns.get("dataset", prompt.dataset),
-    "rollout_infos": lambda *_: {},
+    "rollout_infos": lambda _, completion: deepcopy(completion.trajectory.infos) if completion.trajectory else {},
 }
 _TRL_ENTRIES = _ENTRIES | {
     "completions": lambda prompt, completion: completion.text if has_text_prompt(prompt) else _reply(completion)

@@ -4,10 +4,11 @@ On a CPU, importing this module does all of vLLM's slow imports, so that ranks f
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
-from hybrid_grpo.config.engines import SamplerSettings
+from hybrid_grpo.config.engines import VLLM_MAX_SEQUENCES, SamplerSettings
 from hybrid_grpo.models.adapters import Lora
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.resharding.model_layouts import sampler_seats, sharded_layout
@@ -67,7 +68,8 @@ class VllmSampler:
         architecture = source.architecture
         seats = sampler_seats(architecture.dims, world.size, tp_size)
         self._slot = AdapterSlot(runner, architecture, lora, seats, world.rank) if lora else None
-        self.replica = Replica.form(world, tp_size)
+        self.replica = Replica.form(world, tp_size, VLLM_MAX_SEQUENCES)
+        self._scheduled: dict[str, Any] = {}  # the scheduler's own record of each request in flight
         self.weights = Weights(sharded_layout(architecture, seats), world.rank, parameters_of(runner.get_model()))
         self.adapters = self._slot.factors if self._slot else None
         self.policy_version = 0
@@ -79,15 +81,20 @@ class VllmSampler:
         adapter = self._slot.request if self._slot else None
         for request in requests:
             prompt = tokens_input(list(request.prompt_ids))
-            self._engine.add_request(str(request.id), prompt, sampling_parameters(request), lora_request=adapter)
+            own_id = self._engine.add_request(
+                str(request.id), prompt, sampling_parameters(request), lora_request=adapter
+            )
+            # Relies on the in-process core's `scheduler`. Outputs tell of preemptions only with statistics on.
+            self._scheduled[str(request.id)] = self._engine.engine_core.engine_core.scheduler.requests[own_id]
 
     def step(self) -> list[Response]:
         self._wakefulness.require_awake()
         outputs = self._engine.step()
         if not self._engine.has_unfinished_requests():
             self._settle()
+        responses = (response_of(output, self._scheduled.pop(output.request_id).num_preemptions) for output in outputs)
         # Sorted, since vLLM adds a random suffix to each id, and the ranks of a replica must see one order.
-        return sorted((require_finite(response_of(output)) for output in outputs), key=lambda done: done.request_id)
+        return sorted(map(require_finite, responses), key=lambda done: done.request_id)
 
     def sleep(self) -> None:
         require_idle(self._engine.get_num_unfinished_requests(), "sleep")
@@ -154,10 +161,10 @@ def sampling_parameters(request: Request) -> SamplingParams:
     )
 
 
-def response_of(output: RequestOutput) -> Response:
+def response_of(output: RequestOutput, preemptions: int = 0) -> Response:
     (completion,) = output.outputs
     if completion.finish_reason not in ("stop", "length"):
         raise RuntimeError(f"vLLM ended request {output.request_id} with {completion.finish_reason!r}.")
     ids = tuple(completion.token_ids)
     logprobs = tuple(entry[token].logprob for token, entry in zip(ids, completion.logprobs, strict=True))
-    return Response(int(output.request_id), ids, logprobs, completion.finish_reason)
+    return Response(int(output.request_id), ids, logprobs, completion.finish_reason, preemptions)

@@ -20,6 +20,19 @@ class Prompt:
 
 
 @dataclass(frozen=True)
+class Trajectory:
+    """What an episode of several turns has besides its tokens."""
+
+    messages: tuple[Mapping[str, Any], ...]  # the whole conversation
+    spans: tuple[tuple[int, int], ...]  # where each message of the model's starts and ends in the completion
+    infos: Mapping[str, Any]  # the scheduler's rollout_infos as JSON values, with num_turns and perhaps timed_out
+
+    @property
+    def logged(self) -> dict[str, Any]:
+        return {"messages": self.messages, "rollout_infos": self.infos}
+
+
+@dataclass(frozen=True)
 class Completion:
     ids: tuple[int, ...]  # as sampled, with the stop token
     logprobs: tuple[float, ...]  # the sampler's: at the sampling temperature, over the whole vocabulary
@@ -27,6 +40,12 @@ class Completion:
     text: str  # for rewards and logs; never tokenized again
     policy_version: int  # optimizer steps that the sampler's weights had had
     loss_mask: tuple[bool, ...] | None = None  # False for a token that the model didn't write; None if it wrote all
+    trajectory: Trajectory | None = None  # then `text` is the model's last message
+
+    @property
+    def length(self) -> int:
+        """The tokens that the model wrote."""
+        return len(self.ids) if self.loss_mask is None else sum(self.loss_mask)
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,7 @@ def results(run):
     """The log without its clocks."""
     lines = read_lines(run / "logging.jsonl")
     return [
-        {k: v for k, v in line.items() if not k.startswith(("time/", "memory/", "sync/", "eval_time"))}
+        {k: v for k, v in line.items() if not k.startswith(("time/", "memory/", "sync/", "rollout/idle", "eval_time"))}
         for line in lines
     ]
 

@@ -111,14 +111,6 @@ def test_a_flag_does_its_job_or_gets_a_notice(dry_run, flags, expected, noticed)
     assert sorted(notices) == sorted(f"--{name}" for name in noticed.split())
 
 
-def test_what_is_not_built_passes_a_dry_run_with_a_notice_and_a_real_run_refuses_it(dry_run):
-    flags = "--multi_turn_scheduler s --agent_template hermes"
-    assert dry_run(flags)[1].count("a real run refuses it") == 2
-    outcome = hybrid_grpo(shlex.split(f"{BASE} {flags}"))
-    assert outcome.status == 2
-    assert "can't train with --multi_turn_scheduler" in outcome.output
-
-
 @pytest.mark.parametrize(
     ("flags", "phrase"),
     [
@@ -127,6 +119,7 @@ def test_what_is_not_built_passes_a_dry_run_with_a_notice_and_a_real_run_refuses
         ("--eval_steps 5 --split_dataset_ratio 0", "leaves no rows to evaluate on"),
         ("--eval_on_start --use_vllm --eval_temperature 3", "--eval_temperature: vLLM takes at most"),
         ("--reward_funcs brevity", "brevity"),
+        ("--external_plugins scheduler.py --multi_turn_scheduler askagain", "Did you mean ask_again?"),
     ],
 )
 def test_a_dry_run_finds_a_mistake(folder, monkeypatch, flags, phrase):
@@ -136,10 +129,9 @@ def test_a_dry_run_finds_a_mistake(folder, monkeypatch, flags, phrase):
     assert phrase in outcome.output
 
 
-@pytest.mark.parametrize(("name", "misspelt"), [("ask_again", False), ("askagain", True)])
-def test_a_schedulers_plugin_is_imported_and_its_name_is_looked_up(dry_run, name, misspelt):
-    settings, err = dry_run(f"--external_plugins scheduler.py --multi_turn_scheduler {name}")
-    assert (settings["multi_turn_scheduler"], "Did you mean ask_again?" in err) == (name, misspelt)
+def test_an_episodes_length_is_chosen_and_planned_for(dry_run):
+    settings, _ = dry_run("--external_plugins scheduler.py --multi_turn_scheduler ask_again --max_turns 2 --use_vllm")
+    assert settings["max_episode_length"] == 3 * 64 < settings["vllm_max_model_len"]
 
 
 def test_lora_flags_get_a_notice_under_full_fine_tuning(dry_run):

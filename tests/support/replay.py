@@ -150,7 +150,9 @@ def _check_generation(rows, policy, reference, args):
     """`policy` has the weights that sampled the rows. Gives each row its "old" and "drift"."""
     for row in rows:
         row["old"] = measure(policy, row, args)
-        row["drift"] = (row["old"] - measure(reference, row, args)).sum().item() if args["kl_in_reward"] else 0.0
+        written = _mask(row, args) if "messages" in row else slice(None)  # an episode's tool text has no KL
+        drift = (row["old"] - measure(reference, row, args))[written] if args["kl_in_reward"] else torch.zeros(())
+        row["drift"] = drift.sum().item()
         mask = _mask(row, args)
         torch.testing.assert_close(torch.tensor(row["rollout_logprobs"])[mask], row["old"][mask], atol=1e-3, rtol=0)
     size = args["num_generations"]
