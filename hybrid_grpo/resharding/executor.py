@@ -80,12 +80,14 @@ def rounds(copies: Iterable[Copy], capacity: int) -> list[list[Copy]]:
     load: Counter[tuple[int, int]] = Counter()  # by batch and rank
     reached: Counter[int] = Counter()  # each receiver's latest batch
     for copy in _cut(copies, capacity):
-        ends, size, turn = (copy.source.rank, copy.target.rank), copy.numel, reached[copy.target.rank]
-        while any(load[turn, rank] + size > capacity for rank in ends):
+        sender, receiver, size = copy.source.rank, copy.target.rank, copy.numel
+        turn = reached[receiver]
+        while max(load[turn, sender], load[turn, receiver]) + size > capacity:
             turn += 1
-        reached[copy.target.rank] = turn
+        reached[receiver] = turn
         batches[turn].append(copy)
-        load.update({(turn, rank): size for rank in ends})
+        load[turn, sender] += size
+        load[turn, receiver] += size
     return list(batches.values())
 
 

@@ -71,7 +71,7 @@ class WeightFiles:
 
     def load_into(self, weights: Weights, world: World, bucket_bytes: int) -> None:
         """Reads this rank's slices and no others."""
-        copies = plan(self.layout, weights.layout)
+        copies = plan(self.layout, weights.layout.on_rank(world.rank))
         Transfer(copies, world, torch.float32, bucket_bytes).run(self.tensors, weights.tensors)
 
 

@@ -55,8 +55,6 @@ def _cut(shard: Shard, pieces: Mapping[str, Box]) -> list[Shard]:
     parts = []
     for piece, box in pieces.items():
         if common := box.overlap(shard.locate(shard.box)):
-            corners = zip(common.start, shard.local_start, shard.box.start, strict=True)
-            start = tuple(corner - local + origin for corner, local, origin in corners)
             within = tuple(corner - origin for corner, origin in zip(common.start, box.start, strict=True))
-            parts.append(Shard(shard.rank, Box(start, common.size), piece, within))
+            parts.append(Shard(shard.rank, common.moved(shard.local_start, shard.box.start), piece, within))
     return parts

@@ -41,6 +41,10 @@ class Box:
             (*self.size[:dim], size, *self.size[dim + 1 :]),
         )
 
+    def moved(self, origin: Shape, to: Shape) -> "Box":
+        """By the shift that takes `origin` to `to`."""
+        return Box(tuple(start - old + new for start, old, new in zip(self.start, origin, to, strict=True)), self.size)
+
     def overlap(self, other: "Box") -> "Box | None":
         start, size = [], []
         for a, a_size, b, b_size in zip(self.start, self.size, other.start, other.size, strict=True):
@@ -60,8 +64,7 @@ class Shard:
 
     def locate(self, part: Box) -> Box:
         """Where a part of this shard is in the local tensor."""
-        corners = zip(self.local_start, part.start, self.box.start, strict=True)
-        return Box(tuple(local + start - origin for local, start, origin in corners), part.size)
+        return part.moved(self.box.start, self.local_start)
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,10 @@ class Layout:
     def only(self, names: Collection[str]) -> "Layout":
         shapes = {name: self.shapes[name] for name in names}
         return Layout(shapes, {name: self.shards[name] for name in names}, self.local_shapes)
+
+    def on_rank(self, rank: int) -> "Layout":
+        shards = {name: tuple(shard for shard in held if shard.rank == rank) for name, held in self.shards.items()}
+        return Layout(self.shapes, shards, self.local_shapes)
 
     def shard_of(self, name: str, rank: int) -> Shard:
         return next(shard for shard in self.shards[name] if shard.rank == rank)

@@ -1,15 +1,14 @@
 """The slice copies that turn one layout into another. A plan needs shapes alone, and is the same on every rank."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass
+from functools import cache
 from itertools import combinations
+from typing import NamedTuple
 
 from hybrid_grpo.resharding.layout import EVERY_RANK, Box, Layout, LayoutError, Shard, describe_difference
 
 
-@dataclass(frozen=True, slots=True)
-class Region:
+class Region(NamedTuple):
     """A box of one rank's local tensor."""
 
     rank: int
@@ -20,8 +19,7 @@ class Region:
         return Region(self.rank, self.name, self.box.along(dim, offset, size))
 
 
-@dataclass(frozen=True, slots=True)
-class Copy:
+class Copy(NamedTuple):
     source: Region
     target: Region
 
@@ -43,32 +41,38 @@ def plan(source: Layout, target: Layout) -> list[Copy]:
         raise LayoutError(f"the source's tensors are not the target's: {difference}")
     copies = []
     sent: Counter[int] = Counter()
+    # Thousands of experts are cut in the same few ways, and lie at the same places in every layer.
+    disjoint, overlaps, locate = cache(_disjoint), cache(_overlaps), cache(Box.moved)
     for name in target.shapes:
-        replicas = _replicas(name, source.shards.get(name, ()))
+        replicas: dict[Box, dict[int, Shard]] = defaultdict(dict)
+        for shard in source.shards.get(name, ()):
+            replicas[shard.box].setdefault(shard.rank, shard)
+        boxes, holders_of = tuple(replicas), list(replicas.values())
+        if not disjoint(boxes):
+            raise LayoutError(f"the source's shards of {name} overlap without being equal")
         for wanted in target.shards[name]:
-            parts = [(part, holders) for box, holders in replicas.items() if (part := box.overlap(wanted.box))]
-            if sum(part.numel for part, _ in parts) != wanted.box.numel:
+            if (parts := overlaps(boxes, wanted.box)) is None:
                 raise LayoutError(f"the source lacks part of {name} that rank {wanted.rank} needs")
-            for part, holders in parts:
-                holder = next((shard for shard in holders if shard.rank in (wanted.rank, EVERY_RANK)), None)
-                sender = wanted.rank
-                if holder is None:
-                    holder = min(holders, key=lambda shard: sent[shard.rank])
-                    sender = holder.rank
+            for index, part in parts:
+                holders, sender = holders_of[index], wanted.rank
+                if (holder := holders.get(sender) or holders.get(EVERY_RANK)) is None:
+                    sender = min(holders, key=sent.__getitem__)
+                    holder = holders[sender]
                     sent[sender] += part.numel
                 copies.append(
                     Copy(
-                        Region(sender, holder.local_name, holder.locate(part)),
-                        Region(wanted.rank, wanted.local_name, wanted.locate(part)),
+                        Region(sender, holder.local_name, locate(part, holder.box.start, holder.local_start)),
+                        Region(wanted.rank, wanted.local_name, locate(part, wanted.box.start, wanted.local_start)),
                     )
                 )
     return copies
 
 
-def _replicas(name: str, shards: Iterable[Shard]) -> dict[Box, list[Shard]]:
-    replicas = defaultdict(list)
-    for shard in shards:
-        replicas[shard.box].append(shard)
-    if any(one.overlap(other) for one, other in combinations(replicas, 2)):
-        raise LayoutError(f"the source's shards of {name} overlap without being equal")
-    return replicas
+def _disjoint(boxes: tuple[Box, ...]) -> bool:
+    return not any(one.overlap(other) for one, other in combinations(boxes, 2))
+
+
+def _overlaps(boxes: tuple[Box, ...], wanted: Box) -> list[tuple[int, Box]] | None:
+    """The parts of `wanted`, each with the index of the box that has it. None if the boxes leave a gap."""
+    parts = [(index, part) for index, box in enumerate(boxes) if (part := box.overlap(wanted))]
+    return parts if sum(part.numel for _, part in parts) == wanted.numel else None

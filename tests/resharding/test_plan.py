@@ -9,9 +9,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hybrid_grpo.models.architecture import Architecture, Dimensions
+from hybrid_grpo.models.architecture import Architecture, Dimensions, Experts
 from hybrid_grpo.models.decoder import decoder_tensors
-from hybrid_grpo.planning.layouts import tensor_parallel_sizes
+from hybrid_grpo.planning.layouts import expert_parallel_sizes, tensor_parallel_sizes
 from hybrid_grpo.resharding.executor import rounds
 from hybrid_grpo.resharding.layout import EVERY_RANK, Box, Layout, LayoutError, Shard
 from hybrid_grpo.resharding.model_layouts import (
@@ -55,6 +55,7 @@ def placed_models(draw):
     dims = Dimensions(
         draw(st.integers(1, 5)), 3, 24, heads, kv_heads, 2, draw(st.integers(1, 140)), draw(st.booleans())
     )
+    dims = replace(dims, experts=draw(st.sampled_from([None, Experts(4, 2, 24)])))
     architecture = architecture_of(dims, qkv_bias=draw(st.booleans()), qk_norm=draw(st.booleans()))
     checkpoint, ranks = numbered_checkpoint(architecture), draw(st.sampled_from([1, 2, 4, 6, 8]))
     shapes = checkpoint_shapes(architecture)
@@ -65,7 +66,8 @@ def placed_models(draw):
             return whole_layout(shapes, dict.fromkeys(holders, shapes)), [checkpoint] * ranks
         tp = draw(st.sampled_from([size for size in tensor_parallel_sizes(dims) if ranks % size == 0]))
         pp = draw(st.sampled_from([size for size in range(1, dims.layers + 1) if ranks // tp % size == 0]))
-        seats = trainer_seats(dims, ranks, tp, pp) if kind == "trainer" else sampler_seats(dims, ranks, tp)
+        ep = draw(st.sampled_from(expert_parallel_sizes(dims, ranks // pp)))
+        seats = trainer_seats(dims, ranks, tp, pp, ep) if kind == "trainer" else sampler_seats(dims, ranks, tp)
         return sharded_layout(architecture, seats), [shard_by_hand(checkpoint, dims, seat) for seat in seats]
 
     kinds = ["trainer", "sampler", "whole"]
