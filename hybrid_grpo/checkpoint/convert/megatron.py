@@ -2,17 +2,19 @@
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import torch
 
 from hybrid_grpo.checkpoint.convert.stream import RANK, Source
 from hybrid_grpo.checkpoint.convert.torch_dist import INDEX, ChunkedTensor, Writer, read_index
-from hybrid_grpo.models.architecture import Architecture
-from hybrid_grpo.parallel.stock import stock_layout, stock_name
-from hybrid_grpo.resharding.layout import EVERY_RANK, Box, Shape, describe_difference
+from hybrid_grpo.models.architecture import Architecture, Dimensions
+from hybrid_grpo.parallel.stock import FUSED_NORMS, stock_layout, stock_name
+from hybrid_grpo.resharding.layout import EVERY_RANK, Box, describe_difference
 from hybrid_grpo.runtime.errors import UserError
 
 TRACKER = "latest_checkpointed_iteration.txt"
@@ -21,13 +23,8 @@ BACKEND = {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
 COMMON_STATE = {"checkpoint_version": 3.0, "iteration": 0}  # with no version, Megatron-LM would reorder the QKV rows
 VOCAB_MULTIPLE = 128  # Megatron-LM's default. A model with other padding loads it too
 CHUNK_BYTES = 2**26  # a rank that loads a part of a chunk reads all of it
-# Transformer Engine fuses these norms into the next linear layer, and every layer spec saves them under its names.
-SAVED_NORMS = {
-    "input_layernorm.": "self_attention.linear_qkv.layer_norm_",
-    "pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_",
-}
-LAYERS = "decoder.layers."
-IN_A_LAYER = re.compile(rf"{re.escape(LAYERS)}(\d+)\.(.+)")
+STACKS = "decoder.layers.", "mlp.experts.experts."  # in a parameter's name, a number follows each
+NUMBER = re.compile(r"\.(\d+)(?=\.)")
 NOT_A_WEIGHT = re.compile(r"\b(optimizer|rng_state|rerun_state_machine_state|_extra_state)\b")
 
 
@@ -49,7 +46,7 @@ def find_checkpoint(folder: Path) -> Path | None:
 def read_megatron(folder: Path, architecture: Architecture) -> tuple[Source, int]:
     """The weights, and how many rows their padded vocabulary has. Checks them against the model's table."""
     saved = {key: tensor for key, tensor in read_index(folder).items() if not NOT_A_WEIGHT.search(key)}
-    found = _with_halves_joined(dict(_by_parameter(saved)))
+    found = _with_halves_joined(_by_parameter(saved))
     embedding = found.get(stock_name(architecture.tensors[0]))
     vocab_rows = max(embedding.shape[0] if embedding else 0, architecture.dims.vocab)
     layout = stock_layout(architecture, vocab_rows, EVERY_RANK)
@@ -70,7 +67,7 @@ def write_megatron(folder: Path, source: Source, architecture: Architecture) -> 
     writer = Writer(folder / RELEASE)
     layout = stock_layout(architecture, -(-dims.vocab // VOCAB_MULTIPLE) * VOCAB_MULTIPLE, RANK)
     for name, tensor in source.stream(layout):
-        _write_parameter(writer, name, tensor, dims.layers)
+        _write_parameter(writer, name, tensor, dims)
     # Megatron names an object for its offset and the shape of its grid, and saves it in a list.
     writer.add_object("common_state/shard_0_1", [COMMON_STATE])
     writer.finish()
@@ -78,35 +75,47 @@ def write_megatron(folder: Path, source: Source, architecture: Architecture) -> 
     (folder / TRACKER).write_text(RELEASE, encoding="utf-8")
 
 
-def _write_parameter(writer: Writer, key: str, tensor: torch.Tensor, layers: int) -> None:
-    """A parameter of a layer is saved as one slice of a tensor that stacks all layers."""
-    outer_start: Shape = ()
-    outer_shape: Shape = ()
-    if match := IN_A_LAYER.fullmatch(key):
-        key, outer_start, outer_shape = LAYERS + match[2], (int(match[1]),), (layers,)
-        if tensor.dim() == 2:  # a linear layer asks for its FP8 state even where it has none
-            writer.add_object(f"{key.removesuffix('weight')}_extra_state/shard_{match[1]}_{layers}", [None])
-    for module, saved in SAVED_NORMS.items():
-        key = key.replace(module, saved)
+def _write_parameter(writer: Writer, name: str, tensor: torch.Tensor, dims: Dimensions) -> None:
+    """A parameter of a layer is saved as one slice of a tensor that stacks all layers, and all their experts."""
+    key, place = NUMBER.sub("", name), tuple(map(int, NUMBER.findall(name)))
+    grid = (dims.layers, dims.experts.count if dims.experts else 0)[: len(place)]
+    if ".linear_" in key and tensor.dim() == 2:  # a linear layer asks for its FP8 state even where it has none
+        shard = "_".join(".".join(map(str, numbers)) for numbers in (place, grid))
+        writer.add_object(f"{key.removesuffix('weight')}_extra_state/shard_{shard}", [None])
+    keys = [key]
+    for module, saved in FUSED_NORMS.items():
+        if module in key:
+            # The local spec saves these under Transformer Engine's names. That has no linear layer before experts.
+            keys = [key.replace(module, saved), *[key] * (dims.experts is not None and saved.startswith("mlp."))]
     rows = max(CHUNK_BYTES // tensor[0].nbytes, 1)
-    for row in range(0, len(tensor), rows):
-        chunk = tensor[row : row + rows]
-        start = (*outer_start, row, *[0] * (tensor.dim() - 1))
-        writer.add_chunk(key, (*outer_shape, *tensor.shape), start, chunk[None] if outer_shape else chunk)
+    for key, row in product(keys, range(0, len(tensor), rows)):
+        start = (*place, row, *[0] * (tensor.dim() - 1))
+        writer.add_chunk(key, (*grid, *tensor.shape), start, tensor[row : row + rows][(None,) * len(place)])
 
 
-def _by_parameter(saved: Mapping[str, ChunkedTensor]) -> Iterator[tuple[str, ChunkedTensor]]:
-    """Under the names of the model's parameters, whether the layers were saved stacked or one by one."""
+def _by_parameter(saved: Mapping[str, ChunkedTensor]) -> dict[str, ChunkedTensor]:
+    """Under the names of the model's parameters, whether layers and experts were saved stacked or one by one."""
+    found = {}
     for key, tensor in saved.items():
-        for module, saved_name in SAVED_NORMS.items():
+        for module, saved_name in FUSED_NORMS.items():
             key = key.replace(saved_name, module)
-        if not key.startswith(LAYERS) or IN_A_LAYER.fullmatch(key):
-            yield key, tensor
-            continue
-        for layer in range(tensor.shape[0]):
-            chunks = [chunk for chunk in tensor.chunks if chunk.box.start[0] == layer]
-            flat = tuple(replace(chunk, box=Box(chunk.box.start[1:], chunk.box.size[1:])) for chunk in chunks)
-            yield f"{LAYERS}{layer}.{key.removeprefix(LAYERS)}", ChunkedTensor(tensor.shape[1:], tensor.dtype, flat)
+        found[key] = tensor
+    for prefix in STACKS:
+        found = dict(pair for key, tensor in found.items() for pair in _unstacked(key, tensor, prefix))
+    return found
+
+
+def _unstacked(key: str, tensor: ChunkedTensor, prefix: str) -> Iterator[tuple[str, ChunkedTensor]]:
+    """Where no number follows `prefix` in the key, it is the tensor's first index."""
+    start, _, rest = key.partition(prefix)
+    if not rest or rest[0].isdecimal():
+        yield key, tensor
+        return
+    chunks = defaultdict(list)
+    for chunk in tensor.chunks:
+        chunks[chunk.box.start[0]].append(replace(chunk, box=Box(chunk.box.start[1:], chunk.box.size[1:])))
+    for number in range(tensor.shape[0]):
+        yield f"{start}{prefix}{number}.{rest}", ChunkedTensor(tensor.shape[1:], tensor.dtype, tuple(chunks[number]))
 
 
 def _with_halves_joined(found: dict[str, ChunkedTensor]) -> dict[str, ChunkedTensor]:

@@ -30,10 +30,10 @@ def checkpoint(tmp_path):
     return convert(write_tiny_model(tmp_path / "hf"), tmp_path / "megatron", "--to", "megatron")
 
 
-def logits_from_stock(world, model, iteration):
+def logits_from_stock(world, model, iteration, ep_size=1):
     from tests.support.stock import load_stock, stock_logits, stock_model
 
-    stock = stock_model(world, model, world.size)
+    stock = stock_model(world, model, world.size // ep_size, ep_size=ep_size)
     load_stock(stock, iteration)
     return stock_logits(stock, TOKENS)[..., :VOCAB]
 
@@ -41,7 +41,7 @@ def logits_from_stock(world, model, iteration):
 def save_from_stock(world, model, iteration, tp_size, pp_size, metadata):
     from tests.support.stock import save_stock, stock_model
 
-    stock = stock_model(world, model, tp_size, pp_size)
+    stock = stock_model(world, model, tp_size, pp_size, ep_size=world.size // (tp_size * pp_size))
     torch.manual_seed(world.rank)
     for name, parameter in stock.named_parameters():
         parameter.data.normal_(float("norm" in name), 0.1)
@@ -96,6 +96,29 @@ def test_what_stock_megatron_saved_gives_its_logits_in_transformers(tmp_path, fa
     with pytest.raises(UserError, match="Give --model"):
         convert(tmp_path / "run", tmp_path / "back")
     back = convert(tmp_path / "run", tmp_path / "back", "--model", model)
+    [expected] = run_ranks(1, logits_from_stock, model, iteration)
+    torch.testing.assert_close(logits_of(load(back)), expected, atol=1e-4, rtol=0)
+
+
+def test_a_mixture_of_experts_loads_into_a_stock_model_at_ep2_and_comes_back(tmp_path, small_pieces):
+    model = write_tiny_model(tmp_path / "hf", "qwen3_moe")
+    there = convert(model, tmp_path / "megatron", "--to", "megatron")
+    for logits in run_ranks(2, logits_from_stock, model, there / "release", 2):
+        torch.testing.assert_close(logits, logits_of(load(model)), atol=1e-4, rtol=0)
+    assert_same_bits(tensors_of(convert(there, tmp_path / "back")), tensors_of(model))
+    saved = torch_dist.read_index(there / "release")
+    norms = [
+        saved[f"decoder.layers.{key}weight"].read() for key in ("pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_")
+    ]
+    assert torch.equal(*norms)  # Transformer Engine's spec asks for the first, and the local one for the second
+
+
+@pytest.mark.parametrize("metadata", [{}, {"singleton_local_shards": True}], ids=["stacked", "one-by-one"])
+def test_experts_that_stock_megatron_saved_at_ep2_give_its_logits_in_transformers(tmp_path, metadata):
+    model = write_tiny_model(tmp_path / "hf", "qwen3_moe")
+    (iteration := tmp_path / "iter_0000001").mkdir()
+    run_ranks(2, save_from_stock, model, iteration, 1, 1, metadata)
+    back = convert(iteration, tmp_path / "back", "--model", model)
     [expected] = run_ranks(1, logits_from_stock, model, iteration)
     torch.testing.assert_close(logits_of(load(back)), expected, atol=1e-4, rtol=0)
 
