@@ -14,11 +14,12 @@ from transformers import PreTrainedModel
 from hybrid_grpo.checkpoint.manifest import TRAINING_STATE
 from hybrid_grpo.checkpoint.shelf import checkpoints_in
 from hybrid_grpo.config.settings import Settings
-from hybrid_grpo.models.config import read_config
+from hybrid_grpo.models.config import describe, read_config
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.reporting.run_folder import RunFolder
 from hybrid_grpo.resharding.adapter_files import ADAPTER_CONFIG
 from hybrid_grpo.resharding.files import tensors_in
+from hybrid_grpo.resharding.model_layouts import transformers_layout
 from hybrid_grpo.resharding.origins import MASTER, StoredModel
 from hybrid_grpo.runtime.disk import draft_of, publish
 from hybrid_grpo.runtime.errors import UserError
@@ -93,7 +94,7 @@ def with_trained_weights(model: PreTrainedModel, checkpoint: Path) -> Any:
         from peft import PeftModel
 
         return PeftModel.from_pretrained(model, checkpoint, torch_device="cpu")
-    masters, own = checkpoint / TRAINING_STATE / MASTER, model.state_dict()
+    masters, own = checkpoint / TRAINING_STATE / MASTER, _by_checkpoint_name(model)
     for stored in tensors_in(masters if masters.is_dir() else checkpoint):  # bfloat16 rounds small updates away
         own[stored.name].copy_(stored[(slice(None),)])
     return model
@@ -107,13 +108,23 @@ def _is_stored_as(name: str, model: PreTrainedModel, dtype: torch.dtype) -> bool
             return False
         tokenizer, listed = source.load_tokenizer(), model.generation_config.eos_token_id
         stop_ids = {*(listed if isinstance(listed, list) else [listed]), tokenizer.eos_token_id} - {None}
-        stored, own = StoredModel.open(source).files.tensors, model.state_dict()
+        stored, own = StoredModel.open(source).files.tensors, _by_checkpoint_name(model)
     except UserError:
         return False
     return stop_ids == set(source.stop_ids(tokenizer)) and all(
         key in own and torch.equal(tensor[(slice(None),)].to(dtype), own[key].to(dtype))
         for key, tensor in stored.items()
     )
+
+
+def _by_checkpoint_name(model: PreTrainedModel) -> dict[str, torch.Tensor]:
+    """Views of the model's memory. transformers stacks the experts, and a checkpoint holds each by itself."""
+    layout, own = transformers_layout(describe(model.config), 1), model.state_dict()
+    return own | {
+        name: own[shard.local_name].flatten(0, 1)[shard.locate(shard.box).index]
+        for name, (shard,) in layout.shards.items()
+        if shard.local_name != name
+    }
 
 
 def _described(config: Any) -> dict[str, Any]:

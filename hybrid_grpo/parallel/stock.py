@@ -45,6 +45,9 @@ def stock_name(tensor: TensorSpec) -> str:
     if tensor.fused_name in _MEGATRON_NAMES:
         return _MEGATRON_NAMES[tensor.fused_name]
     module, _, leaf = tensor.fused_name.removeprefix(f"model.layers.{tensor.layer}.").rpartition(".")
+    if tensor.expert is not None:  # each is a dense layer's MLP; this is its key in a checkpoint
+        linear = _MEGATRON_NAMES[f"mlp.{leaf}"].removeprefix("mlp.")
+        return f"decoder.layers.{tensor.layer}.mlp.experts.experts.{tensor.expert}.{linear}.weight"
     return f"decoder.layers.{tensor.layer}.{_MEGATRON_NAMES[module]}.{leaf}"
 
 

@@ -27,6 +27,12 @@ def shard_by_hand(checkpoint, dims, seat):
     for name, tensor in checkpoint.items():
         module = name.split(".")[-2]
         layer = int(name.split(".")[2]) if ".layers." in name else 0 if module == "embed_tokens" else dims.layers - 1
+        if ".experts." in name:
+            if layer in seat.layers and (seat.experts is None or int(name.split(".")[5]) in seat.experts):
+                stack = f"model.layers.{layer}.mlp.experts.{FUSED.get(module, module)}"
+                part = tensor if seat.experts else _part(module, tensor, dims, seat)
+                held[stack] = torch.cat([held[stack], part]) if stack in held else part
+            continue
         part = _part(module, tensor, dims, seat)
         if layer in seat.layers:
             local = name.replace(module, FUSED.get(module, module))
@@ -37,7 +43,7 @@ def shard_by_hand(checkpoint, dims, seat):
 
 
 def _part(module, tensor, dims, seat):
-    if "norm" in module:
+    if "norm" in module or module == "gate":
         return tensor
     if module in ("embed_tokens", "lm_head"):
         while len(tensor) % 64 or len(tensor) % seat.tp_size:

@@ -16,12 +16,15 @@ from hybrid_grpo.config.engines import ParallelSettings
 from hybrid_grpo.parallel.grid import Grid
 
 
-def stock_model(world, model_folder, tp_size, pp_size=1, dtype=torch.float32):
+def stock_model(world, model_folder, tp_size, pp_size=1, dtype=torch.float32, ep_size=1):
     """With Megatron's random weights, and the vocabulary padded as Megatron-LM pads it."""
     hf = transformers.AutoConfig.from_pretrained(model_folder)
-    grid = Grid.start(
-        world, ParallelSettings(tensor_model_parallel_size=tp_size, pipeline_model_parallel_size=pp_size), 0
-    )
+    sizes = {
+        "tensor_model_parallel_size": tp_size,
+        "pipeline_model_parallel_size": pp_size,
+        "expert_model_parallel_size": ep_size,
+    }
+    grid = Grid.start(world, ParallelSettings(**sizes), 0)
     # Megatron's cache of angles names a CUDA device.
     RotaryEmbedding._get_cached_emb = lambda self, length, offset, *_: self._get_emb_and_scale(length, offset)
     config = TransformerConfig(
@@ -37,19 +40,23 @@ def stock_model(world, model_folder, tp_size, pp_size=1, dtype=torch.float32):
         activation_func=F.silu,
         add_bias_linear=False,
         add_qkv_bias=hf.model_type == "qwen2",
-        qk_layernorm=hf.model_type == "qwen3",
+        qk_layernorm=hf.model_type.startswith("qwen3"),
         hidden_dropout=0.0,
         attention_dropout=0.0,
         params_dtype=dtype,
         pipeline_dtype=dtype,
         use_cpu_initialization=True,
-        tensor_model_parallel_size=tp_size,
-        pipeline_model_parallel_size=pp_size,
+        num_moe_experts=getattr(hf, "num_experts", None),
+        moe_ffn_hidden_size=getattr(hf, "moe_intermediate_size", None),
+        moe_router_topk=getattr(hf, "num_experts_per_tok", 2),
+        moe_token_dispatcher_type="alltoall",
+        expert_tensor_parallel_size=1,
+        **sizes,
     )
     multiple = 128 * tp_size
     return GPTModel(
         config,
-        get_gpt_layer_local_spec(qk_layernorm=config.qk_layernorm, normalization="RMSNorm"),
+        get_gpt_layer_local_spec(config.num_moe_experts, qk_layernorm=config.qk_layernorm, normalization="RMSNorm"),
         vocab_size=-(-hf.vocab_size // multiple) * multiple,
         max_sequence_length=hf.max_position_embeddings,
         pre_process=grid.is_first_stage,
@@ -67,7 +74,8 @@ def load_stock(model, checkpoint):
     metadata = dist_checkpointing.load_content_metadata(str(checkpoint)) or {}
     wanted = {"model": model.sharded_state_dict(metadata=metadata)}
     state, unused, absent = dist_checkpointing.load(wanted, str(checkpoint), strict="return_all")
-    assert not absent and all(key.startswith("optimizer") for key in unused), (absent, unused)
+    spare = ("optimizer", *["decoder.layers.pre_mlp_layernorm"] * bool(model.config.num_moe_experts))
+    assert not absent and all(key.startswith(spare) for key in unused), (absent, unused)
     model.load_state_dict(state["model"])
 
 
