@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
+import httpx
 import psutil
 
 from hybrid_grpo.cli.main import main
@@ -40,11 +41,10 @@ class Command:
     def output(self):
         return self.log.read_text()
 
-    def wait_for(self, pattern, seconds=START_SECONDS):
-        deadline = time.monotonic() + seconds
-        while not (found := re.search(pattern, self.output)):
-            assert self.process.is_alive() and time.monotonic() < deadline, self.output
-            time.sleep(0.1)
+    def wait_for(self, pattern):
+        until(lambda: re.search(pattern, self.output) or not self.process.is_alive())
+        found = re.search(pattern, self.output)
+        assert found, self.output
         return found
 
     def family(self):
@@ -74,15 +74,39 @@ class Server:
         """For `train`."""
         return {"use_vllm": True, "vllm_mode": "server", "vllm_server_port": self.port}
 
+    def ask(self, path, body=None, method="POST", **headers):
+        return httpx.request(
+            method, f"http://127.0.0.1:{self.port}{path}", json=body, headers=headers, trust_env=False, timeout=60
+        )
+
+    def completes(self, **headers):
+        """The status of a request to vLLM's own route."""
+        return self.ask("/v1/completions", {"prompt": [1, 2], "max_tokens": 1}, **headers).status_code
+
 
 @contextmanager
-def serving(model, folder, tp=1, flags=(), **variables):
-    words = ["rollout", "--model", model, "--port", 0, "--vllm_tensor_parallel_size", tp, *flags]
+def serving(model, folder, tp=1, port=0, flags=(), **variables):
+    words = ["rollout", "--model", model, "--port", port, "--vllm_tensor_parallel_size", tp, *flags]
     command = Command.start(words, folder / "server.log", **variables)
     try:
         yield Server(command, model, int(command.wait_for(r"Serving at 127\.0\.0\.1:(\d+)")[1]))
     finally:
         command.end()
+
+
+def runs(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def until(condition, seconds=START_SECONDS):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+    return found
 
 
 def _run(words, variables, log):

@@ -28,14 +28,26 @@ def checked_address(host: str, port: int, key: str | None) -> tuple[socket.Addre
 
 
 def bind(host: str, port: int, key: str | None) -> socket.socket:
-    """It refuses connections until the server is up."""
+    """It refuses connections until `listen`."""
     family, address = checked_address(host, port, key)
     bound = socket.socket(family)
     try:
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # the last server's connections may linger
         bound.bind(address)
-        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)  # or a second server could bind it meanwhile
     except OSError as error:
         bound.close()
-        raise UserError(f"Can't listen on {host}:{port} ({error.strerror}). Give another --host or --port.") from error
+        raise _unusable(host, port, error) from error
     return bound
+
+
+def listen(bound: socket.socket) -> None:
+    """Two servers that start together can both bind a port. The slower one learns of it here."""
+    host, port = bound.getsockname()[:2]
+    try:
+        bound.listen()
+    except OSError as error:
+        raise _unusable(host, port, error) from error
+
+
+def _unusable(host: str, port: int, error: OSError) -> UserError:
+    return UserError(f"Can't listen on {host}:{port} ({error.strerror}). Give another --host or --port.")

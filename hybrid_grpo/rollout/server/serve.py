@@ -20,7 +20,7 @@ from hybrid_grpo.models.adapters import Lora
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.rollout.server.connection import Address
 from hybrid_grpo.rollout.server.guard import Guard
-from hybrid_grpo.rollout.server.listening import is_loopback
+from hybrid_grpo.rollout.server.listening import is_loopback, listen
 from hybrid_grpo.rollout.server.offer import Offer
 from hybrid_grpo.rollout.server.protocol import comparable_config
 from hybrid_grpo.rollout.vllm_engine import CPU_BLOCK_TOKENS, common_arguments  # prepares for the imports below
@@ -71,6 +71,7 @@ async def _serve(
         offer = _offer(settings, source, engine.model_config.max_model_len)
         TrainerRoutes(offer, Updates(engine, scratch), Generations(engine, settings.engine_timeout)).attach(app)
         app.middleware_stack = None  # vLLM has built it already, without our exception handlers
+        listen(bound)
         print(f"Serving at {address}, for sequences of up to {offer.max_model_len:,} tokens.", file=sys.stderr)
         await _listen(app, engine, bound, key)
 

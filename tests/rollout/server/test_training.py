@@ -6,8 +6,9 @@ import pytest
 
 from hybrid_grpo.models.adapters import Lora
 from hybrid_grpo.models.source import ModelSource
-from tests.support.command import layout, read_lines, train
+from tests.support.command import layout, read_lines, train, train_words
 from tests.support.replay import assert_replays
+from tests.support.server import Command, runs, until
 from tests.support.tiny import write_tiny_model
 
 WIDE = {"tuner_type": "lora", "lora_rank": 16}
@@ -47,3 +48,20 @@ def test_a_run_replays_and_sends_a_frozen_base_once(servers, model, tmp_path, se
         adapters = size(Lora.on(architecture, flags["lora_rank"], 1, targets).table)
         expected = [size(architecture) + adapters, adapters, adapters]
     assert [line["sync/bytes"] for line in read_lines(run / "logging.jsonl")] == expected
+
+
+def test_a_trainer_starts_its_own_server_and_leaves_nothing_running(tmp_path):
+    """For a mixture of experts with a tied head, neither of which the shared servers have."""
+    model = write_tiny_model(tmp_path / "model", "qwen3_moe", tie_word_embeddings=True)
+    words = train_words(model, tmp_path, vllm_device="cpu", max_steps=2, expert_model_parallel_size=2)
+    trainer = Command.start(words, tmp_path / "trainer.log", NPROC_PER_NODE="2")
+    try:
+        trainer.wait_for("has taken the server")
+        family = trainer.family()
+        trainer.process.join()
+    finally:
+        trainer.end()
+    assert (trainer.process.exitcode, "Traceback" in trainer.output) == (0, False), trainer.output
+    assert len(family) >= 5  # the launcher, two ranks, the server and its engine
+    until(lambda: not any(map(runs, family)), 10)
+    assert_replays(tmp_path / "run")

@@ -1,0 +1,63 @@
+"""The trainer's side of a server with no trainer behind it: a transformers model's weights, from this process."""
+
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+
+from hybrid_grpo.models.source import ModelSource
+from hybrid_grpo.resharding.model_layouts import checkpoint_shapes, whole_layout
+from hybrid_grpo.resharding.weights import Weights
+from hybrid_grpo.rollout.sampler import Request, SamplingOptions
+from hybrid_grpo.rollout.server.connection import Address, Connection
+from hybrid_grpo.rollout.server.protocol import PROTOCOL, Hello, comparable_config
+from hybrid_grpo.rollout.server.sampler import ServerSampler
+from hybrid_grpo.rollout.server.sender import Sender, gatherings
+from hybrid_grpo.rollout.server.session import Heartbeat, shake_hands
+from hybrid_grpo.runtime.world import World
+from tests.support.replay import load
+
+
+def hello_for(model, **changes):
+    config = comparable_config(ModelSource.open(str(model)))
+    values = {"protocol": PROTOCOL, "dtype": "float32", "device": "cpu", "max_model_len": 64, "adapter": None}
+    return Hello(config=config, **values | changes)
+
+
+def buckets_of(model):
+    shapes = checkpoint_shapes(ModelSource.open(str(model)).architecture)
+    state = load(model).state_dict()
+    weights = Weights(whole_layout(shapes, {0: shapes}), 0, {name: state[name] for name in shapes})
+    return gatherings(weights, World.alone(), 2**19)
+
+
+def requests(count, max_tokens, temperature=0.7, top_k=0, stop_ids=()):
+    options = SamplingOptions(max_tokens, temperature, 1.0, top_k, stop_ids)
+    return [Request(number, (5, 6, number % 7), 2**62 + number, options) for number in range(count)]
+
+
+@dataclass
+class Client:
+    sender: Sender
+    sampler: ServerSampler
+
+    def sample(self, requests):
+        self.sampler.submit(requests)
+        responses = []
+        while len(responses) < len(requests):
+            responses += self.sampler.step()
+        return sorted(responses, key=lambda response: response.request_id)
+
+
+def connect(server, key=None):
+    return closing(Connection(Address("127.0.0.1", server.port, key)))
+
+
+@contextmanager
+def holding(server, key=None):
+    with connect(server, key) as connection:
+        welcome = shake_hands(connection, hello_for(server.model), 100, lambda: False)
+        heartbeat = Heartbeat(connection, welcome.session)
+        try:
+            with closing(Sender(connection, welcome, World.alone())) as sender:
+                yield Client(sender, ServerSampler(connection, welcome.session, World.alone()))
+        finally:
+            heartbeat.end()

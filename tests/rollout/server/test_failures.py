@@ -1,0 +1,135 @@
+"""A server or a trainer that is late, frozen or killed, and the key."""
+
+import signal
+import socket
+import time
+from contextlib import contextmanager
+
+import psutil
+import pytest
+
+from hybrid_grpo.rollout.server.protocol import PREFIX
+from hybrid_grpo.runtime.errors import UserError
+from tests.rollout.server.client import buckets_of, holding, requests
+from tests.support.command import hybrid_grpo, read_lines, train, train_words
+from tests.support.replay import assert_replays
+from tests.support.server import Command, runs, serving, until
+from tests.support.tiny import write_tiny_model
+
+KEY = "0ur-0wn-key"
+BEARER = {"Authorization": f"Bearer {KEY}"}
+SLOW_PUSH = {"sync_bucket_mb": 0.01}  # hundreds of buckets, so that an update lasts long enough to be cut short
+ENDLESS = {"max_steps": 500, "save_steps": 500, "resume_from_checkpoint": "auto"}
+ROUTES = [
+    *("/", "/docs", "/openapi.json", "/metrics", "/version", "/health_generate", "/health/", "/ping", "/invocations"),
+    *("/v1/models", "/v1/completions", "/inference/v1/generate", "/tokenize", "/collective_rpc", "/resume"),
+    *(f"{PREFIX}/{name}" for name in ("hello", "heartbeat", "goodbye", "submit", "collect", "store", "update_weights")),
+    *(f"{PREFIX}/{name}" for name in ("init_weight_transfer_engine", "start_weight_update", "finish_weight_update")),
+]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_tiny_model(tmp_path_factory.mktemp("model"), seed=3)
+
+
+@contextmanager
+def training(model, folder, ranks=1, **flags):
+    log = folder / f"trainer-{time.monotonic_ns()}.log"
+    trainer = Command.start(train_words(model, folder, **flags), log, NPROC_PER_NODE=str(ranks), VLLM_API_KEY=KEY)
+    try:
+        yield trainer
+    finally:
+        trainer.end()
+
+
+def steps_done(folder):
+    log = folder / "run" / "logging.jsonl"
+    return log.read_text().count("\n") if log.exists() else 0
+
+
+def assert_saves_and_ends(trainer, folder, record):
+    """Within a minute from now."""
+    since = time.monotonic()
+    trainer.process.join(60)
+    record("seconds to end", round(time.monotonic() - since, 1))
+    assert trainer.process.exitcode == 2, trainer.output
+    assert trainer.output.count("error: Lost the sampling server at 127.0.0.1") == 1, trainer.output
+    assert "Traceback" not in trainer.output
+    assert (folder / "run" / f"checkpoint-{steps_done(folder)}" / "training_state").is_dir()
+
+
+def test_a_server_that_never_comes_is_waited_for_until_the_time_limit(model, tmp_path):
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        flags = {"vllm_mode": "server", "vllm_server_port": silent.getsockname()[1], "vllm_server_timeout": 1}
+        outcome = hybrid_grpo(train_words(model, tmp_path, **flags))
+    assert outcome.status == 2
+    assert "Waiting up to 1 seconds" in outcome.output and "No sampling server answered" in outcome.output
+
+
+def test_a_trainer_that_is_killed_amid_an_update_leaves_a_server_that_the_next_can_use(servers, model, tmp_path):
+    server = servers(2)
+    with training(model, tmp_path, **server.flags, **SLOW_PUSH, **ENDLESS) as trainer:
+        until(lambda: steps_done(tmp_path) and server.completes() == 200)
+        until(lambda: server.completes() == 503)
+        time.sleep(0.3)
+        trainer.end()
+    assert server.completes() == 503
+    assert_replays(train(model, tmp_path / "next", max_steps=2, tuner_type="lora", **server.flags))
+    assert server.completes() == 200
+
+
+def test_one_run_outlives_a_late_a_frozen_and_a_killed_server_behind_a_key(model, tmp_path, record_property):
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        port = held.getsockname()[1]
+        flags = {"ranks": 2, "vllm_mode": "server", "vllm_server_port": port, **ENDLESS}
+        with training(model, tmp_path, **flags) as early:
+            early.wait_for("Waiting up to 900 seconds for the server")
+            held.close()
+            with serving(model, tmp_path, port=port, flags=["--api_key", KEY, "--engine_timeout", 10]) as server:
+                until(lambda: steps_done(tmp_path))
+                server.command.signal_all(signal.SIGSTOP)
+                assert_saves_and_ends(early, tmp_path, record_property)
+                server.command.signal_all(signal.SIGCONT)
+
+                check_the_key(server)
+                check_a_frozen_engine(server)
+
+                saved, family = steps_done(tmp_path), server.command.family()
+                with training(model, tmp_path, **flags, **SLOW_PUSH) as resumed:
+                    until(lambda: steps_done(tmp_path) > saved and server.completes(**BEARER) == 200)
+                    until(lambda: server.completes(**BEARER) == 503)
+                    time.sleep(0.3)
+                    server.command.process.kill()
+                    assert_saves_and_ends(resumed, tmp_path, record_property)
+                server.command.process.join()
+                until(lambda: not any(map(runs, family)), 30)
+
+    steps = [line["step"] for line in read_lines(tmp_path / "run" / "logging.jsonl")]
+    assert steps == list(range(1, len(steps) + 1))
+    assert not [path for path in tmp_path.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]
+
+
+def check_the_key(server):
+    assert server.ask("/health", method="GET").status_code == 200
+    for path in ROUTES:
+        assert {server.ask(path, method=method).status_code for method in ("GET", "POST", "OPTIONS")} == {401}, path
+    assert server.completes(Authorization=f"Bearer {KEY}x") == 401
+    for key, fault in ((None, "wants a key"), ("other", "has another key")):
+        with pytest.raises(UserError, match=f"{fault}. Set VLLM_API_KEY"), holding(server, key):
+            pass
+
+
+def check_a_frozen_engine(server):
+    """While its HTTP process still answers. Meanwhile, nothing of the server listens beyond loopback."""
+    with holding(server, KEY) as client:
+        client.sender.push(buckets_of(server.model), 0)
+        sockets = [found for member in server.command.family() for found in member.net_connections()]
+        assert {found.laddr.ip for found in sockets if found.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+        for member in server.command.family()[1:]:
+            member.suspend()
+        with pytest.raises(UserError, match="vLLM has hung for"):
+            client.sample(requests(2, 2))
+        server.command.signal_all(signal.SIGCONT)
