@@ -50,11 +50,11 @@ def in_turn(calls: list[tuple[Any, ...]], fake: bool) -> list[dict[str, Any]]:
 
 def judged(case: Case, result: dict[str, Any]) -> dict[str, Any]:
     if "error" in result:
-        print(f"{case.name:58} {result['error']}")
+        print(f"{case.name:66} {result['error']}")
         return {"case": case.name, "agrees": False} | result
     planned, measured = result["planned_gib"], result["measured_gib"]
     pairs = "  ".join(f"{phase} {measured[phase]:6.2f} / {planned[phase]:6.2f}" for phase in measured)
-    print(f"{case.name:58} {pairs}" + (f"  {result['step_seconds']:.2f} s" if result["step_seconds"] else ""))
+    print(f"{case.name:66} {pairs}" + (f"  {result['step_seconds']:.2f} s" if result["step_seconds"] else ""))
     return {"case": case.name, "agrees": agrees(planned["training"], measured["training"])} | result
 
 
@@ -68,9 +68,9 @@ def main(argv: list[str] | None = None) -> int:
     if not fake and not torch.cuda.is_available():
         parser.error("no CUDA device was found; pass --fake or --tiny")
     cases = [replace(CASES[0], layers=TINY_LAYERS)] if args.tiny else list(CASES)
-    if not fake:  # a fake pipeline receives nothing, and a GPU would compute on whatever its memory held
+    if not fake:  # a fake pipeline and fake experts receive nothing, and a GPU would compute on whatever its memory held
         room = torch.cuda.get_device_properties(0).total_memory * (1 - 2 * MARGIN) / GIB
-        cases = [case for case in cases if case.pp == 1 and max(case.planned_gib().values()) < room]
+        cases = [case for case in cases if case.pp == case.ep == 1 and max(case.planned_gib().values()) < room]
     *results, graph = in_turn(
         [*((rehearse, case, fake) for case in cases), (replay_over_shared_weights, not fake)], fake
     )

@@ -3,12 +3,14 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from transformers import AutoConfig
 
 from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.models.config import describe
 from hybrid_grpo.models.source import ModelSource
+from hybrid_grpo.planning import overheads
 from hybrid_grpo.planning.cluster import GIB, Cluster
 from hybrid_grpo.planning.defaults import with_defaults
 from hybrid_grpo.planning.memory import Stage
@@ -33,8 +35,10 @@ MODELS = {
     "Qwen2.5-7B": ("qwen2", 28, 3584, 18944, 28, 4, 128, 152064, False),
     "Qwen3-8B": ("qwen3", 36, 4096, 12288, 32, 8, 128, 151936, False),
     "Qwen3-0.6B": ("qwen3", 28, 1024, 3072, 16, 8, 128, 151936, True),
+    "Qwen3-30B-A3B": ("qwen3_moe", 48, 2048, 6144, 32, 4, 128, 151936, False),
     "small": ("qwen3", 2, 128, 256, 4, 2, 64, 512, False),
 }
+EXPERTS = {"Qwen3-30B-A3B": {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}}
 
 
 @dataclass(frozen=True)
@@ -50,10 +54,12 @@ class Case:
     recompute: bool
     flags: dict[str, Any] = field(default_factory=dict)
     layers: int | None = None  # per stage, in place of the model's
+    cp: int = 1
+    ep: int = 1
 
     @property
     def ranks(self) -> int:
-        return self.tp * self.pp * self.dp
+        return self.tp * self.cp * self.pp * self.dp
 
     @property
     def row_tokens(self) -> int:
@@ -61,7 +67,7 @@ class Case:
 
     @property
     def name(self) -> str:
-        layout = f"TP{self.tp} PP{self.pp} DP{self.dp}"
+        layout = f"TP{self.tp} PP{self.pp} DP{self.dp}" + f" CP{self.cp}" * (self.cp > 1) + f" EP{self.ep}" * (self.ep > 1)
         return f"{self.model} {self.tuner} {layout} {self.row_tokens} tokens" + " recompute" * self.recompute
 
     def source(self) -> ModelSource:
@@ -69,7 +75,7 @@ class Case:
         values = dict(zip(KEYS, sizes, strict=True)) | {"max_position_embeddings": 32768}
         if self.layers:
             values["num_hidden_layers"] = self.layers * self.pp
-        config = AutoConfig.for_model(family, **values)
+        config = AutoConfig.for_model(family, **values, **EXPERTS.get(self.model, {}))
         return ModelSource(self.model, Path(), config, describe(config))
 
     def plan(self) -> Plan:
@@ -81,6 +87,8 @@ class Case:
             "use_vllm": False,
             "tensor_model_parallel_size": self.tp,
             "pipeline_model_parallel_size": self.pp,
+            "context_parallel_size": self.cp,
+            "expert_model_parallel_size": self.ep,
             "gradient_checkpointing": self.recompute,
             "micro_batch_tokens": self.row_tokens,
             "max_completion_length": self.completion,
@@ -96,12 +104,13 @@ class Case:
     def planned_gib(self) -> dict[str, float]:
         """The first stage's tensors. No sampler is started, and an update includes the reference's pass."""
         plan = self.plan()
-        phases = Stage(plan.work, plan.estimate.arrangement, 0).phases()
+        with patch.object(overheads, "BUSIEST_EXPERT_RANK", 1):  # a rehearsal's routing is even
+            phases = Stage(plan.work, plan.estimate.arrangement, 0).phases()
         gib = {name: (parts.total - parts.overheads - parts.sampler_weights) / GIB for name, parts in phases.items()}
         return {"start-up": gib["start-up"], "training": max(gib["training"], gib.get("reference", 0))}
 
     def batch(self) -> list[Sample]:
-        """A full row for each replica and stage. Short completions pack the most copies of a prompt's keys."""
+        """A full row for each replica and stage."""
         length = self.completion // GROUP_SIZE + 1  # the last token is no input
         completion = Completion(tuple(range(length)), (-1.0,) * length, "stop", "", 0)
         return [
@@ -121,4 +130,9 @@ CASES = (
     Case("Qwen2.5-7B", "lora", 1, 1, 8, 1024, 3072, 1, recompute=False),
     Case("Qwen3-8B", "full", 2, 1, 4, 1024, 3072, 1, recompute=False, flags={"sequence_parallel": False}),
     Case("Qwen3-0.6B", "full", 1, 1, 1, 2048, 6144, 2, recompute=False),
+    Case("Qwen2.5-72B", "lora", 4, 1, 1, 4096, 28672, 1, recompute=True, flags={"beta": 0}, cp=2),
+    Case("Qwen3-0.6B", "full", 1, 1, 1, 4096, 28672, 1, recompute=False, cp=4),
+    Case("Qwen3-30B-A3B", "full", 1, 1, 32, 2048, 6144, 1, recompute=True, flags={"beta": 0}, ep=8),
+    Case("Qwen3-30B-A3B", "full", 2, 1, 16, 2048, 6144, 1, recompute=False, flags={"beta": 0}, ep=16),
+    Case("Qwen3-30B-A3B", "lora", 1, 1, 8, 1024, 3072, 1, recompute=False, ep=8),
 )

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from megatron.core.optimizer.optimizer import ChainedOptimizer
@@ -18,6 +19,7 @@ from torch.utils._pytree import tree_leaves
 from benchmarks.rehearsal_cases import Case
 from hybrid_grpo.parallel import offload
 from hybrid_grpo.parallel.attention_kernels import VariableLengthFlash
+from hybrid_grpo.parallel.experts import Router
 from hybrid_grpo_kernels import scratch
 from hybrid_grpo_kernels.tilings import PORTABLE
 
@@ -89,10 +91,18 @@ def fake_gpu(case: Case) -> Iterator[LiveBytes]:
     def nothing(*args: Any, **kwargs: Any) -> None:
         return None
 
-    received = [case.row_tokens // case.tp, 1, case.source().architecture.dims.hidden]
+    def evenly_routed(counts: Any, as_numpy: bool = False, **options: Any) -> Any:
+        """The sizes that Megatron's dispatcher splits tokens by."""
+        if not isinstance(counts, Tensor) or (counts.dim() == 1 and not as_numpy):
+            return counts
+        return np.full(counts.shape, tokens * getattr(dims.experts, "per_token", 0) // counts.numel())
+
+    dims, tokens = case.source().architecture.dims, case.row_tokens // (case.tp * case.cp)
+    received = [tokens, 1, dims.hidden]
     stand_ins = [
         patch.object(F, "rms_norm", lambda inputs, shape, weight, eps: _FusedNorm.apply(inputs, weight)),
         patch("hybrid_grpo.parallel.attention.choose_kernel", lambda query: VariableLengthFlash()),
+        patch.object(Router, "to", nothing),  # fake parameters can't be swapped, and are in place already
         # The head's Triton kernels write only into buffers that their callers have made.
         patch("hybrid_grpo_kernels.interpreter.interpret", nothing),
         patch("hybrid_grpo_kernels.chunk_triton.choose_tiling", lambda device, dtype: PORTABLE),
@@ -107,6 +117,7 @@ def fake_gpu(case: Case) -> Iterator[LiveBytes]:
         # What would be read from a tensor.
         patch.object(ChainedOptimizer, "get_grad_norm", lambda optimizer: 1.0),
         patch.object(P2PCommunicator, "_communicate_shapes", lambda *args: (received, received)),
+        patch("hybrid_grpo.parallel.cpu_shim._on_host", evenly_routed),
         patch.object(FakeTensor, "data_ptr", lambda tensor: 0),
         patch.object(FakeTensor, "tolist", lambda tensor: [0] * len(tensor)),
     ]

@@ -5,9 +5,11 @@ them against that code.
 """
 
 from dataclasses import dataclass
+from math import ceil
 
 import torch
 
+from hybrid_grpo.planning.mlps import dense_mlp, mixture
 from hybrid_grpo.planning.workload import Arrangement, Workload
 from hybrid_grpo.resharding.model_layouts import padded_vocab, pipeline_stages
 from hybrid_grpo_kernels.scratch import scratch_bytes
@@ -20,7 +22,7 @@ class Moment:
 
 
 class Passes:
-    """Sizes are in bytes, for one row."""
+    """Sizes are in bytes, for this rank's part of one row."""
 
     def __init__(self, work: Workload, way: Arrangement, stage: int) -> None:
         dims, size = work.dims, work.itemsize
@@ -28,15 +30,15 @@ class Passes:
         self._first, self._last = stage == 0, stage == way.pp - 1
         self._layers = len(pipeline_stages(dims.layers, way.pp)[stage])
         self._in_flight = way.pp - stage  # Megatron's 1F1B schedule
-        batch_tokens = work.replica_tokens(way)
-        self._tokens = tokens = min(max(way.micro_batch_tokens, work.sequence_tokens), batch_tokens)
+        row = min(max(way.micro_batch_tokens, work.sequence_tokens), work.replica_tokens(way))
+        self._tokens = tokens = ceil(row / way.cp)
         completions = work.replica_groups(way) * work.settings.batch.num_generations
-        self._targets = min(tokens, completions * work.settings.completion_tokens)
+        self._targets = min(tokens, ceil(completions * work.settings.completion_tokens / way.cp))
         self._whole = tokens * dims.hidden * size
         self._hidden = self._whole // way.tp if way.sequence_parallel else self._whole
         self._query = tokens * dims.heads // way.tp * dims.head_dim * size
         self._key = tokens * max(dims.kv_heads // way.tp, 1) * dims.head_dim * size
-        self._inner = tokens * dims.intermediate // way.tp * size
+        self._mlp = mixture(work, way, tokens, dims.experts) if dims.experts else dense_mlp(work, way, tokens)
         self._vocab_rows = padded_vocab(dims.vocab, way.tp) // way.tp
         # Megatron's trainable linears gather the sequence in one buffer, which it keeps for good.
         self._gathered = self._whole if way.sequence_parallel and not work.lora else 0
@@ -55,17 +57,16 @@ class Passes:
         return _fullest(moments)
 
     def forward_only(self) -> Moment:
-        layer = Moment(self._gathered + 4 * self._hidden + self._whole + 5 * self._inner)
+        attending = 6 * self._query + 4 * self._way.cp * self._key
+        layer = Moment(self._gathered + 4 * self._hidden + max(self._whole + self._mlp.forward, attending))
         return _fullest([layer, self._head(self._gathered, gradients=False)]) if self._last else layer
 
     def _saved(self) -> int:
         """By one layer, for its backward pass."""
         work = self._work
         norms = 4 * self._hidden  # two inputs and two outputs
-        mlp = 5 * self._inner  # gate and up, each again after its activation, and their product
-        has_dropout = work.lora is not None and work.lora.dropout > 0
-        masks = (2 * self._hidden + self._query + self._inner) // work.itemsize if has_dropout else 0
-        return norms + self._attention() + mlp + masks
+        masks = (self._hidden + self._query) // work.itemsize + self._mlp.masks
+        return norms + self._attention() + self._mlp.saved + (masks if work.lora and work.lora.dropout else 0)
 
     def _attention(self) -> int:
         work, query, key = self._work, self._query, self._key
@@ -74,12 +75,11 @@ class Passes:
         return projected + rotated + query  # and the output
 
     def _backward(self) -> int:
-        """Gradients in flight within one layer."""
-        work, passing = self._work, self._inner + 2 * self._hidden + self._whole
-        if work.lora:
-            return passing
-        widest_weight = 2 * work.dims.intermediate // self._way.tp * work.dims.hidden * work.itemsize
-        return max(passing + self._inner, widest_weight)
+        """What one layer needs beyond what it has saved. By the attention's turn, the MLP's is free again."""
+        # The whole row's keys and values: gathered, selected and their gradients. Inside, the kernel has the keys' and
+        # values' gradients for every query head, and the queries' in float32.
+        attending = 8 * self._query + self._way.cp * (10 * self._key + 2 * self._query)
+        return 2 * self._hidden + max(self._whole + self._mlp.backward, attending - self._mlp.saved)
 
     def _head(self, held: int, gradients: bool) -> Moment:
         """Beside the last norm's input and output: the completions' hidden states, and their gradient."""

@@ -12,6 +12,8 @@ from hybrid_grpo.planning.cluster import Cluster
 from hybrid_grpo.resharding.model_layouts import padded_vocab
 from hybrid_grpo.runtime.errors import UserError
 
+LEAST_CONTEXT_PART = 4096  # tokens of a sequence on a rank; the planner splits none further by itself
+
 
 def tensor_parallel_sizes(dims: Dimensions) -> list[int]:
     """Heads and MLP columns are split evenly; KV heads are split evenly or copied evenly."""
@@ -42,8 +44,8 @@ def may_split(settings: Settings) -> bool:
     return (settings.parallel.deepspeed or "zero3").startswith("zero3")
 
 
-def layouts(settings: Settings, dims: Dimensions, cluster: Cluster) -> list[tuple[Mesh, int]]:
-    """Each mesh and sampler's TP that keep the given sizes. TP and CP leave a node only if they are told to."""
+def layouts(settings: Settings, dims: Dimensions, cluster: Cluster, sequence_tokens: int) -> list[tuple[Mesh, int]]:
+    """Each mesh and sampler's TP that keep the given sizes. TP leaves a node only if it is told to."""
     parallel = settings.parallel
     sampler_tp = 1 if settings.sampler.uses_server else settings.sampler.vllm_tensor_parallel_size
 
@@ -52,17 +54,18 @@ def layouts(settings: Settings, dims: Dimensions, cluster: Cluster) -> list[tupl
 
     splits, whole_sequence = may_split(settings), dims.experts is not None and parallel.sequence_parallel is False
     tp_sizes = inside_a_node(tensor_parallel_sizes(dims), cluster)
+    sampler_tp_sizes = [sampler_tp] if sampler_tp else sampler_sizes(dims)
     sizes = product(
         choices(parallel.tensor_model_parallel_size, tp_sizes, splits and not whole_sequence),
         choices(parallel.pipeline_model_parallel_size, range(1, min(dims.layers, cluster.ranks) + 1), splits),
-        choices(parallel.context_parallel_size, [1], True),
-        choices(parallel.expert_model_parallel_size, [1], splits),
+        choices(parallel.context_parallel_size, range(1, max(sequence_tokens // LEAST_CONTEXT_PART, 1) + 1), True),
+        choices(parallel.expert_model_parallel_size, expert_parallel_sizes(dims, cluster.ranks), splits),
     )
     return [
         (mesh, size)
         for mesh in starmap(Mesh, sizes)
         if mesh.divides(cluster.ranks)
-        for size in ([sampler_tp] if sampler_tp else sampler_sizes(dims))
+        for size in sampler_tp_sizes
         if cluster.ranks % size == 0 and (sampler_tp or size == mesh.tp or cluster.ranks_per_node % size == 0)
     ]
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
+from math import ceil
 
 from hybrid_grpo.planning.activations import Passes
 from hybrid_grpo.planning.overheads import FRAGMENTS, HOST_BYTES_PER_RANK, overhead_bytes, usable_bytes
@@ -68,11 +69,12 @@ class Stage:
 
     def __init__(self, work: Workload, way: Arrangement, index: int) -> None:
         self._work, self._way, self._passes = work, way, Passes(work, way, index)
-        self._trained = work.trained.on_rank(way.tp, way.pp, index)
-        self._base = work.base.on_rank(way.tp, way.pp, index) * work.itemsize
-        self._owned = -(-self._trained // (work.replicas(way) * way.cp))  # by this rank's optimizer
-        self._sampler_base = 0 if way.shared else work.base.on_rank(way.sampler_tp) * work.itemsize
-        adapters = work.served.on_rank(way.sampler_tp) * work.itemsize if work.served else 0
+        self._trained = work.trained.on_trainer(way, index)
+        self._trained_experts = work.trained.experts(way, index)
+        self._base = work.base.on_trainer(way, index) * work.itemsize
+        self._owned = _owned(work, way, index)
+        self._sampler_base = 0 if way.shared else work.base.on_sampler(way.sampler_tp) * work.itemsize
+        adapters = work.served.on_sampler(way.sampler_tp) * work.itemsize if work.served else 0
         self.sampler_weights = self._sampler_base + adapters
         self._weights = self._base + (self._trained * work.itemsize if work.lora else 0)
         self._offloaded = self._base if way.offload_model and not way.shared else 0
@@ -114,20 +116,30 @@ class Stage:
         """Before the sampler starts, which holds no more than sampling does."""
         work = self._work
         bare = replace(resident, sampler_weights=0, reference=0, optimizer=0, gradients=FLOAT32 * self._trained)
-        # DDP fills its own buffer while the tensors that it replaces are alive.
-        wrapping = replace(bare, weights=self._weights + self._trained * work.itemsize)
+        # DDP fills its own buffer while the tensors that it replaces are alive. The experts' buffer comes second.
+        dense, experts = self._trained - self._trained_experts, self._trained_experts
+        wrapping = [
+            replace(bare, weights=self._weights + dense * work.itemsize, gradients=FLOAT32 * dense),
+            replace(bare, weights=self._weights + experts * work.itemsize),
+        ]
         masters = max(resident.optimizer - 2 * FLOAT32 * self._owned, 0)  # the moments come with the first step
         bucket = work.settings.sampler.bucket_bytes
         loading = replace(
             bare, gradients=resident.gradients, optimizer=masters, reference=self._reference, activations=bucket
         )
-        return max(wrapping, loading, key=lambda parts: parts.total)
+        return max(*wrapping, loading, key=lambda parts: parts.total)
 
     def _sampling(self, resident: Parts) -> Parts:
         """With the sync before it."""
         work, way = self._work, self._way
         scratch = max(work.settings.sampler.bucket_bytes, work.sampler.workspace(way.sampler_tp))
         return replace(resident, weights=self._weights - self._offloaded, activations=scratch)
+
+
+def _owned(work: Workload, way: Arrangement, stage: int) -> int:
+    """By a rank's optimizer. The ranks that hold the same parameters divide them."""
+    ranks, trained = work.cluster.ranks // way.pp, work.trained
+    return ceil(trained.dense(way, stage) * way.tp / ranks) + ceil(trained.experts(way, stage) * way.ep / ranks)
 
 
 def _with_fragments(parts: Parts) -> Parts:

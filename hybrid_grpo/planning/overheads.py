@@ -8,6 +8,7 @@ NCCL_BYTES = 3 * GIB // 2  # the buffers of both engines' communicators
 GRAPH_BYTES_PER_LAYER = GIB // 32  # vLLM's CUDA graphs, which stay while it sleeps
 HOST_BYTES_PER_RANK = 6 * GIB  # the interpreter, the libraries and the data
 FRAGMENTS = 0.15  # of the short-lived tensors' size: gaps in torch's allocator, as rows differ in length
+BUSIEST_EXPERT_RANK = 1.5  # times an even share of the tokens, under expert parallelism
 MARGIN = 0.05  # of a GPU is left empty, for the plan's own error
 
 

@@ -25,7 +25,7 @@ def plan_sampler(
     given = settings.vllm_tensor_parallel_size
     sizes = [given] if given else inside_a_node(sampler_sizes(load.dims), cluster) if cluster.on_gpu else [1]
     for tp in sizes:
-        own = shards_of(architecture).on_rank(tp) * load.itemsize + load.workspace(tp)
+        own = shards_of(architecture).on_sampler(tp) * load.itemsize + load.workspace(tp)
         room = usable_bytes(cluster) - overhead_bytes(cluster, settings, load.dims.layers) - judging - own
         cache = load.cache(tp, room, own)
         if room >= max(cache, load.batch_cache(tp) // 2):

@@ -88,7 +88,10 @@ class SamplerLoad:
         tokens, sequences = (
             (VLLM_MAX_BATCHED_TOKENS, VLLM_MAX_SEQUENCES) if vllm else (self.prompt_tokens, self.sequences(tp))
         )
-        layer = tokens * (4 * dims.hidden + 3 * dims.intermediate // tp) * self.itemsize
+        mlp = 3 * dims.intermediate // tp
+        if experts := dims.experts:  # two buffers with a row for each expert that a token goes to
+            mlp = 2 * experts.per_token * max(dims.hidden, 2 * experts.intermediate // tp)
+        layer = tokens * (4 * dims.hidden + mlp) * self.itemsize
         return layer + LOGIT_COPIES * 4 * sequences * dims.vocab
 
 

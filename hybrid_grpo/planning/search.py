@@ -1,6 +1,7 @@
 """The rule: of the arrangements that keep the given flags and fit on the GPUs, take the one with the fewest points."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from functools import partial
 from itertools import product
 from math import inf, log2
 
@@ -9,11 +10,13 @@ from hybrid_grpo.planning.layouts import layouts
 from hybrid_grpo.planning.memory import Estimate, estimate
 from hybrid_grpo.planning.overheads import usable_bytes
 from hybrid_grpo.planning.workload import Arrangement, Workload
-from hybrid_grpo.resharding.model_layouts import same_slices
 
 # A point stands for about a hundredth of a step's time. They are judgements, not measurements.
 PER_TP_DOUBLING = 8
 PER_PP_DOUBLING = 15
+PER_CP_DOUBLING = 10
+PER_EP_DOUBLING = 3
+EXPERTS_ACROSS_NODES = 20
 PER_SAMPLER_TP_DOUBLING = 1
 PER_MICRO_BATCH_HALVING = 2
 PER_KV_CACHE_HALVING = 15  # below its wanted size
@@ -24,26 +27,30 @@ TWO_COPIES = 40
 OFFLOAD_MODEL = {True: 10, False: 20}  # by whether the weights are shared, and so stay
 OFFLOAD_OPTIMIZER = 100
 
-MICRO_BATCH_TOKENS = (16384, 8192, 4096, 2048)
+MICRO_BATCH_TOKENS = (16384, 8192, 4096, 2048)  # on a rank
 
 
 def best(work: Workload) -> Estimate | None:
     """Host RAM has no say: it may differ between nodes, and every node must make the same choice."""
     chosen, fewest = None, inf
-    # If the leanest arrangement of a layout doesn't fit, none does.
-    ways = [way for found in _by_layout(work) if fits_gpus(work, estimate(work, found[-1])) for way in found]
-    for least, way in sorted(((_points(work, way), way) for way in ways), key=lambda pair: pair[0]):
-        if least >= fewest:
+    for layout in sorted(_layouts(work), key=lambda layout: _layout_points(work, *layout)):
+        if _layout_points(work, *layout) >= fewest:
             break
-        found = estimate(work, way)
-        if fits_gpus(work, found) and (total := points(work, found)) < fewest:
-            chosen, fewest = found, total
+        ways = _arrangements(work, *layout)
+        if not fits_gpus(work, estimate(work, ways[-1])):  # if the leanest doesn't fit, none does
+            continue
+        for way in sorted(ways, key=partial(_points, work)):
+            if _points(work, way) >= fewest:
+                break
+            found = estimate(work, way)
+            if fits_gpus(work, found) and (total := points(work, found)) < fewest:
+                chosen, fewest = found, total
     return chosen
 
 
 def leanest(work: Workload) -> Estimate:
     """The one that comes nearest to fitting."""
-    found = [estimate(work, ways[-1]) for ways in _by_layout(work)]
+    found = [estimate(work, _arrangements(work, *layout)[-1]) for layout in _layouts(work)]
     return min(found, key=lambda one: (not holds_a_sequence(work, one), one.peak, _points(work, one.arrangement)))
 
 
@@ -51,9 +58,11 @@ def plain(work: Workload) -> Estimate:
     """For the CPU, where nothing is split, put to sleep or offloaded unless a flag says so."""
     parallel, memory, sampler = work.settings.parallel, work.settings.memory, work.settings.sampler
     mesh, rows = Mesh.given(parallel), work.settings.batch.per_device_train_batch_size
+    sampler_tp = (sampler.vllm_tensor_parallel_size or mesh.tp) if sampler.use_vllm else 1
     way = Arrangement(
         **vars(mesh),
-        sampler_tp=(sampler.vllm_tensor_parallel_size or mesh.tp) if sampler.use_vllm else 1,
+        sampler_tp=sampler_tp,
+        shared=work.shares(mesh, sampler_tp),
         sequence_parallel=bool(parallel.sequence_parallel or work.dims.experts) and mesh.tp > 1,
         recompute=parallel.gradient_checkpointing is not False,
         micro_batch_tokens=parallel.micro_batch_tokens or rows * work.sequence_tokens,
@@ -86,47 +95,59 @@ def points(work: Workload, found: Estimate) -> float:
     return _points(work, way) + PER_KV_CACHE_HALVING * halvings + CRAMPED_AWAKE * cramped
 
 
-def _by_layout(work: Workload) -> Iterator[list[Arrangement]]:
-    """The last of each list needs the least of a GPU."""
-    parallel, memory = work.settings.parallel, work.settings.memory
-    for mesh, sampler_tp in layouts(work.settings, work.dims, work.cluster):
-        # Level 1 keeps frozen weights from being sent again. Trained ones are sent anyway, so level 2 drops them.
-        deep = 1 if work.lora or same_slices(mesh.tp, mesh.pp, sampler_tp) else 2
-        splits_sequence = mesh.tp > 1 and parallel.sequence_parallel is not False
-        choices = product(
-            _given_or(parallel.gradient_checkpointing, [False, True]),
-            _given_or(parallel.micro_batch_tokens, _micro_batch_sizes(work, mesh)),
-            _given_or(memory.sleep_level, [0, deep]),
-            _given_or(memory.offload_model, [False, True]),
-            _given_or(memory.offload_optimizer, [False, True]),
+def _layouts(work: Workload) -> list[tuple[Mesh, int]]:
+    return layouts(work.settings, work.dims, work.cluster, work.sequence_tokens)
+
+
+def _arrangements(work: Workload, mesh: Mesh, sampler_tp: int) -> list[Arrangement]:
+    """The last needs the least of a GPU."""
+    parallel, memory, shared = work.settings.parallel, work.settings.memory, work.shares(mesh, sampler_tp)
+    # Level 1 keeps frozen weights from being sent again. Trained ones are sent anyway, so level 2 drops them.
+    deep = 1 if work.lora or shared else 2
+    choices = product(
+        _given_or(parallel.gradient_checkpointing, [False, True]),
+        _given_or(parallel.micro_batch_tokens, _micro_batch_sizes(work, mesh)),
+        _given_or(memory.sleep_level, [0, deep]),
+        _given_or(memory.offload_model, [False, True]),
+        _given_or(memory.offload_optimizer, [False, True]),
+    )
+    return [
+        Arrangement(
+            **vars(mesh),
+            sampler_tp=sampler_tp,
+            shared=shared,
+            sequence_parallel=mesh.tp > 1 and parallel.sequence_parallel is not False,
+            recompute=recompute,
+            micro_batch_tokens=tokens,
+            sleep_level=sleep_level,
+            offload_model=offload_model,
+            offload_optimizer=offload_optimizer,
+            remote=work.settings.sampler.uses_server,
         )
-        yield [
-            Arrangement(
-                **vars(mesh),
-                sampler_tp=sampler_tp,
-                sequence_parallel=splits_sequence,
-                recompute=recompute,
-                micro_batch_tokens=tokens,
-                sleep_level=sleep_level,
-                offload_model=offload_model,
-                offload_optimizer=offload_optimizer,
-                remote=work.settings.sampler.uses_server,
-            )
-            for recompute, tokens, sleep_level, offload_model, offload_optimizer in choices
-        ]
+        for recompute, tokens, sleep_level, offload_model, offload_optimizer in choices
+    ]
+
+
+def _layout_points(work: Workload, mesh: Mesh, sampler_tp: int) -> float:
+    return (
+        PER_TP_DOUBLING * log2(mesh.tp)
+        + PER_PP_DOUBLING * log2(mesh.pp)
+        + PER_CP_DOUBLING * log2(mesh.cp)
+        + PER_EP_DOUBLING * log2(mesh.ep)
+        + EXPERTS_ACROSS_NODES * (work.cluster.ranks_per_node % mesh.ep > 0)
+        + PER_SAMPLER_TP_DOUBLING * log2(sampler_tp)
+        + TWO_COPIES * (not work.shares(mesh, sampler_tp))
+    )
 
 
 def _points(work: Workload, way: Arrangement) -> float:
     """All but the KV cache's."""
     halvings = log2(_micro_batch_sizes(work, way)[0] / way.micro_batch_tokens)
     return (
-        PER_TP_DOUBLING * log2(way.tp)
-        + PER_PP_DOUBLING * log2(way.pp)
-        + PER_SAMPLER_TP_DOUBLING * log2(way.sampler_tp)
+        _layout_points(work, way, way.sampler_tp)
         + PER_MICRO_BATCH_HALVING * max(halvings, 0)
         + RECOMPUTE * way.recompute
         + SLEEP * (way.sleep_level > 0)
-        + TWO_COPIES * (not way.shared)
         + OFFLOAD_MODEL[way.shared] * way.offload_model
         + OFFLOAD_OPTIMIZER * way.offload_optimizer
     )
@@ -135,7 +156,7 @@ def _points(work: Workload, way: Arrangement) -> float:
 def _micro_batch_sizes(work: Workload, mesh: Mesh) -> list[int]:
     """Largest first."""
     useful = work.replica_tokens(mesh) // (ROWS_PER_STAGE * mesh.pp if mesh.pp > 1 else 1)
-    return list(dict.fromkeys(max(min(size, useful), work.sequence_tokens) for size in MICRO_BATCH_TOKENS))
+    return list(dict.fromkeys(max(min(size * mesh.cp, useful), work.sequence_tokens) for size in MICRO_BATCH_TOKENS))
 
 
 def _given_or[T](given: T | None, options: Sequence[T]) -> Sequence[T]:

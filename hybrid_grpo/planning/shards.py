@@ -1,30 +1,43 @@
 """How many parameters a rank holds, counted in the layouts that the engines are built from."""
 
-from dataclasses import dataclass, field
 from functools import lru_cache
 from math import prod
 
+from hybrid_grpo.config.mesh import Mesh
 from hybrid_grpo.models.architecture import Architecture
 from hybrid_grpo.resharding.model_layouts import Seat, pipeline_stages, sharded_layout
 
 
-@dataclass(frozen=True)
 class Shards:
-    table: Architecture
-    _counted: dict[tuple[int, int, int], int] = field(default_factory=dict)
+    """Experts are counted apart: they are most of a table, every layer has the same, and they divide evenly."""
 
-    @property
-    def whole(self) -> int:
-        """In a checkpoint: no padding, and no copies."""
-        return sum(prod(tensor.shape) for tensor in self.table.tensors)
+    def __init__(self, table: Architecture) -> None:
+        self._dims = table.dims
+        self._dense = Architecture(table.dims, tuple(tensor for tensor in table.tensors if tensor.expert is None))
+        self._experts = sum(prod(tensor.shape) for tensor in table.tensors if tensor.expert is not None)
+        self._counted: dict[tuple[int, int, int], int] = {}
+        # In a checkpoint: no padding, and no copies.
+        self.whole = self._experts + sum(prod(tensor.shape) for tensor in self._dense.tensors)
 
-    def on_rank(self, tp: int, pp: int = 1, stage: int = 0) -> int:
+    def on_sampler(self, tp: int) -> int:
+        """vLLM splits each expert over its TP ranks."""
+        return self.dense(Mesh(tp), 0) + self._experts // tp
+
+    def on_trainer(self, mesh: Mesh, stage: int) -> int:
         """All the ranks of a stage hold equally many."""
-        if (tp, pp, stage) not in self._counted:
-            seat = Seat(0, tp, pipeline_stages(self.table.dims.layers, pp)[stage], pp > 1 and stage == pp - 1)
-            shapes = sharded_layout(self.table, [seat]).local_shapes[0]
-            self._counted[tp, pp, stage] = sum(map(prod, shapes.values()))
-        return self._counted[tp, pp, stage]
+        return self.dense(mesh, stage) + self.experts(mesh, stage)
+
+    def dense(self, mesh: Mesh, stage: int) -> int:
+        if (key := (mesh.tp, mesh.pp, stage)) not in self._counted:
+            seat = Seat(0, mesh.tp, self._layers(mesh, stage), mesh.pp > 1 and stage == mesh.pp - 1)
+            self._counted[key] = sum(map(prod, sharded_layout(self._dense, [seat]).local_shapes[0].values()))
+        return self._counted[key]
+
+    def experts(self, mesh: Mesh, stage: int) -> int:
+        return self._experts and self._experts // self._dims.layers * len(self._layers(mesh, stage)) // mesh.ep
+
+    def _layers(self, mesh: Mesh, stage: int) -> range:
+        return pipeline_stages(self._dims.layers, mesh.pp)[stage]
 
 
 @lru_cache(maxsize=8)

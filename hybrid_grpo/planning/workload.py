@@ -24,6 +24,7 @@ class Arrangement(Mesh):
     """The planner's choices, but for the KV cache's size."""
 
     sampler_tp: int
+    shared: bool  # whether a GPU holds the weights once, and so never offloads them
     sequence_parallel: bool
     recompute: bool
     micro_batch_tokens: int
@@ -31,11 +32,6 @@ class Arrangement(Mesh):
     offload_model: bool
     offload_optimizer: bool
     remote: bool = False  # a server samples
-
-    @property
-    def shared(self) -> bool:
-        """Whether a GPU holds the weights once, and so never offloads them."""
-        return self.remote or same_slices(self.tp, self.pp, self.sampler_tp)
 
     @property
     def flags(self) -> dict[str, int | bool]:
@@ -118,6 +114,10 @@ class Workload:
     def groups(self) -> int:
         """In a step's batch."""
         return prompts_per_step(self.settings.batch, self.cluster.ranks)
+
+    def shares(self, mesh: Mesh, sampler_tp: int) -> bool:
+        remote = self.settings.sampler.uses_server
+        return remote or same_slices(mesh.tp, mesh.pp, sampler_tp, self.dims.experts, mesh.ep)
 
     def replicas(self, mesh: Mesh) -> int:
         return self.cluster.ranks // mesh.replica_ranks
