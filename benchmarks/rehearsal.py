@@ -63,12 +63,15 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures there")
     parser.add_argument("--fake", action="store_true", help="fake tensors, on the CPU")
     parser.add_argument("--tiny", action="store_true", help=f"--fake, for one case with {TINY_LAYERS} layers")
+    parser.add_argument("--layers", type=int, metavar="N", help="layers a stage, in place of each model's own")
     args = parser.parse_args(argv)
     fake = args.fake or args.tiny
     if not fake and not torch.cuda.is_available():
         parser.error("no CUDA device was found; pass --fake or --tiny")
-    cases = [replace(CASES[0], layers=TINY_LAYERS)] if args.tiny else list(CASES)
-    if not fake:  # a fake pipeline and fake experts receive nothing, and a GPU would compute on whatever its memory held
+    cases = (
+        [replace(CASES[0], layers=TINY_LAYERS)] if args.tiny else [replace(case, layers=args.layers) for case in CASES]
+    )
+    if not fake:  # fake stages and experts receive nothing, and a GPU would compute on whatever its memory held
         room = torch.cuda.get_device_properties(0).total_memory * (1 - 2 * MARGIN) / GIB
         cases = [case for case in cases if case.pp == case.ep == 1 and max(case.planned_gib().values()) < room]
     *results, graph = in_turn(

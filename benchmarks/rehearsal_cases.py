@@ -67,7 +67,9 @@ class Case:
 
     @property
     def name(self) -> str:
-        layout = f"TP{self.tp} PP{self.pp} DP{self.dp}" + f" CP{self.cp}" * (self.cp > 1) + f" EP{self.ep}" * (self.ep > 1)
+        layout = (
+            f"TP{self.tp} PP{self.pp} DP{self.dp}" + f" CP{self.cp}" * (self.cp > 1) + f" EP{self.ep}" * (self.ep > 1)
+        )
         return f"{self.model} {self.tuner} {layout} {self.row_tokens} tokens" + " recompute" * self.recompute
 
     def source(self) -> ModelSource:

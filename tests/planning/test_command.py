@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from hybrid_grpo.cli.main import main
-from tests.planning.published import LLAMA_70B, QWEN_72B, QWEN_72B_PARAMETERS, write_config
+from tests.planning.published import LLAMA_70B, QWEN_30B_A3B, QWEN_72B, QWEN_72B_PARAMETERS, write_config
 from tests.support.tiny import tiny_tokenizer
 
 LAUNCH = Path(__file__).parents[2] / "launch"
@@ -57,7 +57,12 @@ def test_a_plan_needs_to_know_of_gpus(command, qwen, monkeypatch):
 
 @pytest.mark.parametrize(
     ("recipe", "gpus", "sizes", "adam_on_host"),
-    [("lora-4gpu", 4, [4, 1, 4], False), ("full-8gpu", 8, [8, 1, 8], True), ("full-32gpu-16k", 32, [8, 2, 8], False)],
+    [
+        ("lora-4gpu", 4, [4, 1, 4], False),
+        ("lora-8gpu-32k", 8, [4, 1, 4], False),
+        ("full-8gpu", 8, [8, 1, 8], True),
+        ("full-32gpu-16k", 32, [8, 2, 8], False),
+    ],
 )
 def test_the_recipes_fit_as_they_say_on_cards_that_report_79_gib(command, qwen, recipe, gpus, sizes, adam_on_host):
     config = LAUNCH / f"qwen2.5-72b-{recipe}.yaml"
@@ -66,6 +71,12 @@ def test_the_recipes_fit_as_they_say_on_cards_that_report_79_gib(command, qwen, 
     )
     flags = json.loads(out)["flags"]
     assert status == 0 and [flags[name] for name in SIZES] == sizes and flags["offload_optimizer"] == adam_on_host
+
+
+def test_the_recipe_for_experts_divides_them_among_a_nodes_gpus_and_keeps_adam_there(tmp_path, command):
+    model, config = write_config(tmp_path, QWEN_30B_A3B, "qwen3_moe"), LAUNCH / "qwen3-30b-a3b-full-8gpu.yaml"
+    status, out, _ = command("plan", "--config", config, "--model", model, "--gpus", 8, "--gpu_memory_gb", 79)
+    assert status == 0 and ", EP 8\n" in out and "--offload_optimizer false" in out and "a copy each" in out
 
 
 def test_a_dry_run_plans_a_deepspeed_command_for_its_data_and_refuses_what_cannot_fit(tmp_path, command, qwen):

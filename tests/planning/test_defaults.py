@@ -3,11 +3,10 @@ from dataclasses import replace
 import pytest
 
 from hybrid_grpo.config.engines import HardwareSettings, SamplerSettings
-from hybrid_grpo.models.architecture import Experts
 from hybrid_grpo.planning.cluster import Cluster, node_memory
 from hybrid_grpo.planning.defaults import prompt_limit, with_defaults
 from hybrid_grpo.runtime.errors import UserError
-from tests.planning.published import QWEN_7B, cpus, gpus, settings
+from tests.planning.published import QWEN_7B, QWEN_30B_A3B, cpus, gpus, settings
 
 
 def filled(cluster, dims=QWEN_7B.dims, **flags):
@@ -52,7 +51,7 @@ def test_an_impossible_choice_is_refused_with_those_that_work(flags, message):
 )
 def test_experts_that_cannot_be_divided_as_asked_are_refused(flags, message):
     with pytest.raises(UserError, match=message):
-        filled(cpus(12), replace(QWEN_7B.dims, experts=Experts(128, 8, 768)), **flags)
+        filled(cpus(12), QWEN_30B_A3B.dims, **flags)
 
 
 def test_vllm_needs_a_size_that_divides_its_padded_vocabulary():
