@@ -1,25 +1,43 @@
-"""A transformers KV cache whose rows can join and leave."""
+"""Keys and values for a transformers decoder, whose rows can join and leave, and the attention over them.
 
-from collections.abc import Sequence
+transformers' own cache is copied whole for every token, and then again for each query head that shares a key.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from transformers import DynamicCache
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers import AttentionInterface
+
+ATTENTION = "hybrid_grpo"  # the `attn_implementation` that the decoder must have
+GROWTH = 64  # columns that a full cache gains
+# Not cuDNN, which plans anew for every length.
+BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+# (layer, query, key, value) -> output, each [rows, its heads, tokens, head_dim]
+type Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 
 @dataclass
 class KvBatch:
-    """Rows are padded on the left, so that every row's next token lands in the same column."""
-
-    cache: DynamicCache  # each layer: keys and values of [rows, kv_heads, width, head_dim]
-    lengths: list[int]  # the tokens of each row; the width is the largest
+    layers: list[Tensor]  # each [key and value, rows, kv_heads, columns, head_dim], with zeros after a row's tokens
+    lengths: list[int]  # the tokens of each row
 
     @classmethod
-    def prefill(cls, decoder: torch.nn.Module, prompt: torch.Tensor) -> tuple["KvBatch", torch.Tensor]:
+    def prefill(cls, decoder: nn.Module, prompt: Tensor) -> tuple["KvBatch", Tensor]:
         """A batch of one prompt [tokens], and its last hidden state [1, hidden]."""
-        cache = DynamicCache()
-        return cls(cache, [len(prompt)]), _last_hidden(decoder, prompt[None], None, None, cache)
+        layers = []
+
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            layers.append(torch.stack([key, value]))
+            key, value = layers[layer].repeat_interleave(query.shape[1] // key.shape[1], dim=2)
+            return F.scaled_dot_product_attention(query, key, value, is_causal=True)
+
+        return cls(layers, [len(prompt)]), _last_hidden(decoder, prompt[None], None, attend)
 
     @classmethod
     def joined(cls, batches: Sequence["KvBatch"]) -> "KvBatch":
@@ -27,40 +45,52 @@ class KvBatch:
         if len(batches) == 1:
             return batches[0]
         lengths = [length for batch in batches for length in batch.lengths]
-        width = max(lengths)
-
-        def stacked(parts: list[torch.Tensor]) -> torch.Tensor:
-            return torch.cat([F.pad(part, (0, 0, width - part.shape[2], 0)) for part in parts])
-
-        cache = DynamicCache()
-        for index, layers in enumerate(zip(*(batch.cache.layers for batch in batches), strict=True)):
-            cache.update(stacked([layer.keys for layer in layers]), stacked([layer.values for layer in layers]), index)
-        return cls(cache, lengths)
+        by_layer = zip(*(batch.layers for batch in batches), strict=True)
+        return cls([torch.cat([_resized(part, max(lengths)) for part in parts], dim=1) for parts in by_layer], lengths)
 
     def keep(self, rows: list[int]) -> None:
-        """Drop the other rows, and the columns that only they used."""
+        """Drop the other rows, and the columns that only they needed."""
         self.lengths = [self.lengths[row] for row in rows]
-        width = max(self.lengths)
-        index = torch.tensor(rows, device=self.cache.layers[0].keys.device)
-        for layer in self.cache.layers:
-            layer.keys, layer.values = layer.keys[index, :, -width:], layer.values[index, :, -width:]
+        index, columns = torch.tensor(rows, device=self.layers[0].device), max(self.lengths) + GROWTH
+        for layer, cache in enumerate(self.layers):
+            self.layers[layer] = cache[:, :, :, :columns].index_select(1, index)
 
-    def extend(self, decoder: torch.nn.Module, tokens: torch.Tensor) -> torch.Tensor:
+    def extend(self, decoder: nn.Module, tokens: Tensor) -> Tensor:
         """Add one token [rows] to every row, and return its hidden state [rows, hidden]."""
-        width = max(self.lengths)
-        positions = tokens.new_tensor(self.lengths)[:, None]
-        mask = torch.arange(width + 1, device=tokens.device) >= width - positions
+        width, positions = max(self.lengths) + 1, tokens.new_tensor(self.lengths)
+        rows = torch.arange(len(tokens), device=tokens.device)
+        visible = torch.arange(width, device=tokens.device) <= positions.view(-1, 1, 1, 1)
+        mask = None if len(set(self.lengths)) == 1 else visible
+
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            if self.layers[layer].shape[3] < width:
+                self.layers[layer] = _resized(self.layers[layer], width - 1 + GROWTH)
+            cache = self.layers[layer]
+            cache[:, rows, :, positions] = torch.stack([key[:, :, 0], value[:, :, 0]], dim=1)
+            # The heads that share a key stand where a sequence's queries would, so they read it once.
+            grouped = query.reshape(*key.shape[:2], -1, key.shape[3])
+            output = F.scaled_dot_product_attention(grouped, cache[0, :, :, :width], cache[1, :, :, :width], mask)
+            return output.reshape(query.shape)
+
         self.lengths = [length + 1 for length in self.lengths]
-        return _last_hidden(decoder, tokens[:, None], mask, positions, self.cache)
+        return _last_hidden(decoder, tokens[:, None], positions[:, None], attend)
 
 
-def _last_hidden(
-    decoder: torch.nn.Module,
-    ids: torch.Tensor,
-    mask: torch.Tensor | None,
-    positions: torch.Tensor | None,
-    cache: DynamicCache,
-) -> torch.Tensor:
-    # By position, since transformers renamed the cache's keyword within the versions that we support.
-    hidden = decoder(ids, mask, positions, cache, use_cache=True).last_hidden_state
+def _resized(cache: Tensor, columns: int) -> Tensor:
+    return cache if cache.shape[3] == columns else F.pad(cache, (0, 0, 0, columns - cache.shape[3]))
+
+
+def _last_hidden(decoder: nn.Module, ids: Tensor, positions: Tensor | None, attend: Attend) -> Tensor:
+    with sdpa_kernel(BACKENDS):
+        hidden = decoder(ids, position_ids=positions, use_cache=False, attend=attend).last_hidden_state
     return hidden[:, -1].clone()  # a view would keep every position alive
+
+
+def _attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, attend: Attend, **_: Any
+) -> tuple[Tensor, None]:
+    """transformers makes no mask for an attention that it doesn't know, and hands on the decoder's keywords."""
+    return attend(module.layer_idx, query, key, value).transpose(1, 2), None
+
+
+AttentionInterface.register(ATTENTION, _attention)

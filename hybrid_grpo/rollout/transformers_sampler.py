@@ -16,7 +16,7 @@ from hybrid_grpo.resharding.model_layouts import transformers_layout
 from hybrid_grpo.resharding.weights import Weights
 from hybrid_grpo.rollout.checks import require_finite, require_idle, require_shared
 from hybrid_grpo.rollout.draws import draw, truncated
-from hybrid_grpo.rollout.kv_batch import KvBatch
+from hybrid_grpo.rollout.kv_batch import ATTENTION, KvBatch
 from hybrid_grpo.rollout.replica import Replica
 from hybrid_grpo.rollout.sampler import Request, Response
 from hybrid_grpo.rollout.wakefulness import Wakefulness
@@ -173,7 +173,7 @@ def _decoder_over(tensors: Mapping[str, torch.Tensor], config: PreTrainedConfig)
     """The model without its head, whose parameters are these very tensors."""
     embedding = tensors[EMBEDDING]
     with torch.device("meta"):  # allocates nothing and draws no random number
-        decoder = AutoModel.from_config(deepcopy(config), dtype=embedding.dtype, attn_implementation="sdpa")
+        decoder = AutoModel.from_config(deepcopy(config), dtype=embedding.dtype, attn_implementation=ATTENTION)
     own = {name: tensors[f"model.{name}"].view_as(parameter) for name, parameter in decoder.named_parameters()}
     decoder.load_state_dict(own, assign=True)
     # RoPE's float32 frequencies are computed, not stored, so on meta they were lost.
@@ -185,4 +185,4 @@ def _float32_logits(hidden: torch.Tensor, head: torch.Tensor) -> torch.Tensor:
     """The trainer's logits are float32; bfloat16 would round a logit of 20 by up to 0.06."""
     if head.is_cuda and head.dtype != torch.float32:
         return torch.mm(hidden, head.T, out_dtype=torch.float32)
-    return hidden.float() @ head.float().T
+    return (head.float() @ hidden.float().T).T.contiguous()  # for a few rows, a CPU is up to twice as fast this way

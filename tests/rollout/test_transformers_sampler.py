@@ -4,6 +4,7 @@ import sys
 import pytest
 import torch
 
+from hybrid_grpo.rollout import kv_batch
 from hybrid_grpo.rollout.groups import complete
 from hybrid_grpo.runtime.world import World
 from tests.rollout.harness import PROMPTS, build, largest_error, load, reference_model, requests
@@ -25,6 +26,20 @@ def test_each_prompt_is_prefilled_once_and_finished_rows_leave(folder):
     responses = complete(sampler, requests(copies=4))
     assert len({len(response.ids) for response in responses}) > 2
     assert sum(fed) == sum(map(len, PROMPTS)) + sum(len(response.ids) - 1 for response in responses)
+
+
+def test_a_cache_that_grows_while_rows_join_and_leave_gives_transformers_logprobs(folder, monkeypatch):
+    monkeypatch.setattr(kv_batch, "GROWTH", 2)
+    sampler, asked, responses = build(ALONE, "transformers", folder), requests(copies=2), []
+    load(ALONE, sampler, folder)
+    for request in asked:
+        sampler.submit([request])
+        responses += sampler.step()
+    while len(responses) < len(asked):
+        responses += sampler.step()
+    assert max(len(response.ids) for response in responses) > 3 * kv_batch.GROWTH
+    responses.sort(key=lambda response: response.request_id)
+    assert largest_error(reference_model(folder), asked, responses) < 1e-4
 
 
 def test_a_bfloat16_model_keeps_float32_rope_frequencies(folder):
