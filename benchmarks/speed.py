@@ -1,0 +1,130 @@
+"""Times GRPO steps of TRL and of this trainer on the same model, prompts, lengths and threads.
+
+Each run has a process of its own. The status is 1 if a figure misses its target, or if TRL is needed and missing.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import sys
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+
+from benchmarks.speed_cases import CASES, GENERATIONS, Case, training_flops, write_model
+from benchmarks.speed_sides import SIDES, Figures, run
+
+# Dense bfloat16, by the first of these that is in the GPU's name.
+PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
+SCALE = 10
+SCALING_LIMITS = {"time_growth": 1.2 * SCALE, "training_peak_growth": 1.1}
+RATIOS = {"step_ratio": "step_seconds", "train_ratio": "train_seconds", "memory_ratio": "peak_gib"}  # TRL's over ours
+COLUMNS = {
+    "step_seconds": "step s",
+    "sample_seconds": "sample s",
+    "reward_seconds": "reward s",
+    "train_seconds": "train s",
+    "tokens_per_second": "tokens/s",
+    "computed_tokens": "computed",
+    "peak_gib": "peak GiB",
+    "training_peak_gib": "in training",
+}
+
+
+def apart[T](function: Callable[..., T], *args: Any) -> T:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
+
+
+def measure(side: str, case: Case, model: Path, args: argparse.Namespace) -> Figures:
+    figures = apart(run, side, case, model, args.steps or (3 if case.on_gpu else 1), args.cpu_seconds)
+    tokens = case.groups * GENERATIONS * (case.prompt_tokens + case.completion_tokens)
+    return figures | {"tokens_per_second": tokens / figures["step_seconds"]}
+
+
+def compare(case: Case, model: Path, args: argparse.Namespace) -> dict[str, Any]:
+    runs = {side: measure(side, case, model, args) for side in args.sides}
+    figures = {name: runs["trl"][key] / runs["ours"][key] for name, key in RATIOS.items() if len(runs) == 2}
+    if case.on_gpu and args.peak_tflops and (ours := runs.get("ours")):
+        flops = training_flops(case, model, ours["computed_tokens"])
+        figures["mfu"] = flops / ours["train_seconds"] / (args.peak_tflops * 1e12)
+    missed = [name for name, least in case.targets.items() if figures.get(name, least) < least]
+    return {"case": str(case), "runs": runs, "figures": figures, "missed": missed}
+
+
+def scale(case: Case, model: Path, args: argparse.Namespace) -> dict[str, Any]:
+    small, large = (measure("ours", replace(case, groups=case.groups * times), model, args) for times in (1, SCALE))
+    growth = {name: large[name] / small[name] for name in small}
+    figures = {"time_growth": growth["step_seconds"], "training_peak_growth": growth["training_peak_gib"]}
+    missed = [name for name, most in SCALING_LIMITS.items() if figures[name] > most]
+    return {"case": str(case), "runs": {"ours": small, f"x{SCALE}": large}, "figures": figures, "missed": missed}
+
+
+def table(result: dict[str, Any]) -> str:
+    lines = [result["case"], " " * 5 + "".join(f"{title:>12}" for title in COLUMNS.values())]
+    for name, figures in result["runs"].items():
+        lines.append(f"{name:5}" + "".join(f"{figures[column]:12.2f}" for column in COLUMNS))
+    marks = dict.fromkeys(result["missed"], " (MISSED)")
+    lines.append("  ".join(f"{name} {value:.2f}{marks.get(name, '')}" for name, value in result["figures"].items()))
+    return "\n".join(lines)
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", nargs="+", choices=CASES, help="left out: the GPU's if there is one, else the CPU's")
+    parser.add_argument("--sides", nargs="+", choices=SIDES, help="left out: both")
+    parser.add_argument("--steps", type=int, help="timed steps, after one that is not; left out: 1, or 3 on a GPU")
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument(
+        "--cpu_seconds", action="store_true", help="count CPU time, for a busy machine"
+    )
+    parser.add_argument("--peak_tflops", type=float, help="for MFU; left out: known for an A100, H100 or H200")
+    parser.add_argument("--json", type=Path, metavar="FILE")
+    parser.add_argument("--tiny", action="store_true", help="try this script on a tiny model")
+    args = parser.parse_args()
+    args.gpu = torch.cuda.get_device_name() if torch.cuda.is_available() and not args.tiny else None
+    usual = ["512+512"] if args.gpu else ["256+16", "32+16", "32+128", "scaling"]
+    args.cases = args.cases or (["tiny"] if args.tiny else usual)
+    if any(CASES[name].on_gpu != bool(args.gpu) for name in args.cases):
+        parser.error("512+512 needs a GPU, and the other cases need CUDA_VISIBLE_DEVICES=-1")
+    if min(args.threads, 1 if args.steps is None else args.steps) < 1:
+        parser.error("--threads and --steps must be at least 1")
+    known = (tflops for name, tflops in PEAK_TFLOPS.items() if name in (args.gpu or ""))
+    args.peak_tflops = args.peak_tflops or next(known, None)
+    if args.gpu and not args.peak_tflops:
+        print(f"MFU is not measured: give --peak_tflops for the {args.gpu}.", file=sys.stderr)
+    return args
+
+
+def main() -> int:
+    args = parse()
+    os.environ.update(dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(args.threads)))
+    os.environ.update({"HF_HUB_DISABLE_TELEMETRY": "1"} | ({} if args.gpu else {"CUDA_VISIBLE_DEVICES": "-1"}))
+    args.sides = args.sides or list(SIDES)
+    needed = ["trl", "datasets", *(["liger_kernel"] if args.gpu else [])] if "trl" in args.sides else []
+    if missing := [name for name in needed if not find_spec(name)]:
+        print(f"TRL is not measured: {missing[0]} is missing. Install the `benchmarks` extra.", file=sys.stderr)
+        args.sides.remove("trl")
+    results = []
+    for name in args.cases:
+        with TemporaryDirectory() as scratch:
+            case, model = CASES[name], Path(scratch) / "model"
+            write_model(case, model)
+            torch.cuda.empty_cache()
+            results.append((scale if name == "scaling" else compare)(case, model, args))
+        if args.json:
+            report = {"device": args.gpu or "cpu", "threads": args.threads, "cpu_seconds": args.cpu_seconds}
+            args.json.write_text(json.dumps(report | {"results": results}, indent=2) + "\n")
+    print("\n\n".join(["", *map(table, results)]))
+    return int(any(result["missed"] for result in results) or bool(missing and not args.tiny))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
