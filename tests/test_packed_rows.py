@@ -44,8 +44,8 @@ def test_each_layout_replays_and_computes_each_prompt_once(model, tmp_path, usua
     flags = usual | LAYOUTS[name]
     run = train(model, tmp_path, **flags)
     assert_replays(run)
-    if flags["ranks"] == 2 and "context_parallel_size" not in flags:
-        return  # with so few groups, replicas split one
+    if flags.get("beta") == 0:
+        return  # the flat groups are not computed
     completions = read_lines(run / "completions.jsonl")
     for line in read_lines(run / "logging.jsonl"):
         rows = [row for row in completions if line["step"] in row.get("steps", [row["step"]])]
@@ -54,11 +54,13 @@ def test_each_layout_replays_and_computes_each_prompt_once(model, tmp_path, usua
         assert least <= line["train/tokens"] <= 1.05 * least
 
 
-def test_a_run_with_demonstrations_moves_from_cp2_dp2_to_one_rank(model, tmp_path, usual):
+def test_ranks_that_share_experts_keep_in_step_with_one_demonstration_and_resume_as_one(tmp_path, usual):
+    """One of the two replicas has no demonstration, and their prompts fill different numbers of rows."""
+    model = write_tiny_model(tmp_path / "model", "qwen3_moe", num_hidden_layers=1, num_experts=8)
     (demonstrations := tmp_path / "sft.jsonl").write_text(json.dumps({"prompt": "Say", "response": "this one"}) + "\n")
     flags = usual | {"chord_sft_dataset": demonstrations, "chord_sft_global_batch_size": 1, "chord_mu_valley": 0.5}
     flags |= {"chord_mu_warmup_steps": 0, "chord_mu_decay_steps": 2}
-    train(model, tmp_path, **flags, **layout(4, **CP2))
+    train(model, tmp_path, **flags, **layout(4, expert_model_parallel_size=4, **CP2))
     assert_replays(train(model, tmp_path, **flags | layout(1, max_steps=3, resume_from_checkpoint="auto")))
 
 
