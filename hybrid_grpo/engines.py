@@ -11,7 +11,6 @@ from hybrid_grpo.resharding.origins import Origins
 from hybrid_grpo.rollout.sampler import Sampler
 from hybrid_grpo.runtime.errors import AgreedError
 from hybrid_grpo.runtime.world import World
-from hybrid_grpo.separation import Separation
 
 
 class Engines(Protocol):
@@ -31,4 +30,8 @@ class Engines(Protocol):
 def start_engines(world: World, settings: Settings, origins: Origins) -> AbstractContextManager[Engines]:
     if len(set(world.gather((settings.parallel, settings.memory, settings.sampler)))) > 1:
         raise AgreedError("The nodes made different plans. Give all the same flags, and the same --gpu_memory_gb.")
-    return (Separation if settings.sampler.uses_server else Colocation)(world, settings, origins)
+    if not settings.sampler.uses_server:
+        return Colocation(world, settings, origins)
+    from hybrid_grpo.separation import Separation  # only this needs an HTTP client
+
+    return Separation(world, settings, origins)

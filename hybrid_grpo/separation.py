@@ -41,8 +41,8 @@ class Separation:
             self._ending = self._ending.pop_all()
         self._sampler = ServerSampler(self._connection, welcome.session, world)
         base, adapters, bucket_bytes = self.policy.model.weights, self.trainee.adapters, settings.sampler.bucket_bytes
-        self._frozen = gatherings(base, world, bucket_bytes) if adapters else []
-        self._trained = gatherings(adapters or base, world, bucket_bytes)
+        self._frozen = gatherings(base, base.dtype, world, bucket_bytes) if adapters else []
+        self._trained = gatherings(adapters or base, base.dtype, world, bucket_bytes)
         self._synced_version: int | None = None
         self._sent_bytes = 0
 
@@ -69,6 +69,9 @@ class Separation:
 
     @explaining_memory(Phase.SYNC)
     def _send_weights(self) -> None:
+        with self._world.agreeing():
+            if self._sampler.failure:  # on a thread, whose result nobody has asked for yet
+                raise self._sampler.failure
         self.trainee.make_room()
         if self._synced_version == self.policy.version:
             return

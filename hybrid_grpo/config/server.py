@@ -21,6 +21,9 @@ class ServerSettings(SettingsGroup):
     vllm_server_host: str = Field(LOOPBACK, min_length=1, description="where `hybrid-grpo rollout` runs")
     vllm_server_port: int = Field(USUAL_PORT, ge=1, le=65535, description="its --port")
     vllm_server_timeout: float = Field(900.0, gt=0, description="seconds to wait for it to come up")
+    vllm_server_step_timeout: float = Field(
+        40.0, gt=0, description="seconds that one step of its engine may take before it counts as hung"
+    )
 
 
 class RolloutSettings(SettingsGroup):
@@ -36,9 +39,6 @@ class RolloutSettings(SettingsGroup):
         None, exclude=True, description=f"guards every route but /health; left out: {KEY_VARIABLE}, which `ps` hides"
     )
     vllm_max_lora_rank: int = Field(128, ge=0, description="the highest --lora_rank that it has room for; 0 for none")
-    engine_timeout: float = Field(
-        40.0, gt=0, description="seconds that one step of vLLM may take before the trainer is told that it hangs"
-    )
     dry_run: bool = Field(False, description="check the model and its split, print the settings as JSON, and stop")
     sampler: SamplerSettings
     compatibility: CompatibilitySettings

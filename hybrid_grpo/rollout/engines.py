@@ -7,13 +7,14 @@ from hybrid_grpo.models.adapters import Lora
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.resharding.weights import Weights
 from hybrid_grpo.rollout.sampler import LocalSampler
-from hybrid_grpo.rollout.server.sampler import ServerSampler
 from hybrid_grpo.runtime.world import World
 
 
 def sampler_class(settings: SamplerSettings) -> type:
     """Does the engine's slow imports."""
     if settings.uses_server:
+        from hybrid_grpo.rollout.server.sampler import ServerSampler
+
         return ServerSampler
     if not settings.use_vllm:
         from hybrid_grpo.rollout.transformers_sampler import TransformersSampler

@@ -14,7 +14,6 @@ from dataclasses import dataclass
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
-import httpx
 import psutil
 
 from hybrid_grpo.cli.main import main
@@ -75,6 +74,8 @@ class Server:
         return {"use_vllm": True, "vllm_mode": "server", "vllm_server_port": self.port}
 
     def ask(self, path, body=None, method="POST", **headers):
+        import httpx  # the GPU check collects this file, and does without it
+
         return httpx.request(
             method, f"http://127.0.0.1:{self.port}{path}", json=body, headers=headers, trust_env=False, timeout=60
         )

@@ -29,6 +29,14 @@ class ServerLost(UserError):
         self.cause = cause
 
 
+class Stranger(UserError):
+    def __init__(self, address: Address, sign: str) -> None:
+        super().__init__(
+            f"What listens at {address} is no server for this trainer ({sign}). Start one with `hybrid-grpo rollout`, "
+            "of the same version, and check --vllm_server_port."
+        )
+
+
 class Connection:
     def __init__(self, address: Address) -> None:
         self.address = address
@@ -62,10 +70,7 @@ class Connection:
                 raise UserError(f"{server} {answer.text}")
             case status if answer.is_server_error:
                 raise ServerLost(self.address, answer.text[:300].strip() or f"status {status}")
-        raise UserError(
-            f"What listens at {self.address} is no server for this trainer (status {answer.status_code}). Start one "
-            "with `hybrid-grpo rollout`, of the same version, and check --vllm_server_port."
-        )
+        raise Stranger(self.address, f"status {answer.status_code}")
 
     def close(self) -> None:
         self._client.close()

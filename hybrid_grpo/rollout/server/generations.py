@@ -25,8 +25,8 @@ class Unavailable(Exception):
 
 
 class Generations:
-    def __init__(self, engine: Any, engine_timeout: float) -> None:
-        self._engine, self._engine_timeout = engine, engine_timeout
+    def __init__(self, engine: Any) -> None:
+        self._engine = engine
         self._numbers = count()
         self._running: set[asyncio.Task[None]] = set()
         self._done: defaultdict[int, asyncio.Queue[Response | Exception]] = defaultdict(asyncio.Queue)
@@ -39,8 +39,8 @@ class Generations:
             self._running.add(task)
             task.add_done_callback(self._running.discard)
 
-    async def collect(self, rank: int) -> list[Response]:
-        self._require_moving()
+    async def collect(self, rank: int, step_timeout: float) -> list[Response]:
+        self._require_moving(step_timeout)
         done, outcomes = self._done[rank], []
         with suppress(TimeoutError):
             outcomes.append(await asyncio.wait_for(done.get(), HOLD_SECONDS))
@@ -62,15 +62,15 @@ class Generations:
             parameters, name = sampling_parameters(request), str(next(self._numbers))
             outputs = self._engine.generate(prompt, parameters, name, lora_request=adapter)
             (output,) = [output async for output in outputs]
-            done.put_nowait(replace(response_of(output), request_id=request.id))
+            done.put_nowait(replace(response_of(output, output.metrics.num_preemptions), request_id=request.id))
         except Exception as error:
             done.put_nowait(error)
 
-    def _require_moving(self) -> None:
+    def _require_moving(self, step_timeout: float) -> None:
         """A completion may take any time, but the engine answers a question between any two of its steps."""
         waited = time.monotonic() - self._probed_at
         if self._probe is not None and not self._probe.done():
-            if waited > self._engine_timeout:
-                raise Unavailable(f"vLLM has hung for {waited:.0f} seconds; if it is only slow, raise --engine_timeout")
+            if waited > step_timeout:
+                raise Unavailable(f"vLLM has hung for longer than --vllm_server_step_timeout {step_timeout:g}")
         elif waited > PROBE_SECONDS:
             self._probe, self._probed_at = asyncio.create_task(self._engine.get_weight_version()), time.monotonic()

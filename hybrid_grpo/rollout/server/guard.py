@@ -11,7 +11,7 @@ from hybrid_grpo.rollout.server.protocol import PREFIX
 
 HEALTH = "/health"
 # Of vLLM's routes, those that change nothing. Others could resume it amid an update, load files or call its workers.
-OFFERED = (HEALTH, "/version", "/v1/models", "/v1/completions", "/v1/chat/completions", "/tokenize", "/detokenize")
+OFFERED = ("/version", "/metrics", "/v1/models", "/v1/completions", "/v1/chat/completions", "/tokenize", "/detokenize")
 
 
 class Guard:

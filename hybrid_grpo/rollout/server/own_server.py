@@ -71,6 +71,7 @@ def visible_devices(gpus: range, visible: str | None) -> str:
 
 
 def _run(settings: str, descriptor: str, trainer: str) -> None:
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # a scheduler's warning to the whole job is for the trainer
     threading.Thread(target=_end_with, args=(int(trainer),), daemon=True).start()
     asked = RolloutSettings.model_validate_json(settings)
     source = ModelSource.open(asked.model)

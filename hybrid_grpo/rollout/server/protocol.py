@@ -41,6 +41,7 @@ class Hello(Message):
     dtype: str
     device: str
     max_model_len: int
+    step_timeout: float
     adapter: Adapter | None
 
 

@@ -26,7 +26,7 @@ class TrainerRoutes:
     def __init__(self, offer: Offer, updates: Updates, generations: Generations) -> None:
         self._offer, self._updates, self._generations = offer, updates, generations
         self._lease, self._turn = Lease(), asyncio.Lock()
-        self._adapter: protocol.Adapter | None = None
+        self._needs: protocol.Hello  # of the trainer that has the lease
 
     def attach(self, app: FastAPI) -> None:
         router = APIRouter(prefix=protocol.PREFIX)
@@ -44,7 +44,7 @@ class TrainerRoutes:
             raise Unavailable("it still waits for the last trainer's weights")
         assert request.client is not None
         async with self._turn:
-            session, self._adapter = self._lease.grant(request.client.host), hello.adapter
+            session, self._needs = self._lease.grant(request.client.host), hello
             await self._forget_trainer()
         print(f"A trainer at {request.client.host} has taken the server.", file=sys.stderr)
         return protocol.Welcome(session=session, workers=self._offer.workers, your_address=request.client.host)
@@ -62,11 +62,12 @@ class TrainerRoutes:
         self._lease.renew(submission.session)
         if submission.policy_version != self._updates.policy_version:
             raise UserError(f"does not hold all the weights of policy version {submission.policy_version}.")
-        self._generations.submit(submission.rank, submission.requests, with_adapter=self._adapter is not None)
+        self._generations.submit(submission.rank, submission.requests, with_adapter=self._needs.adapter is not None)
 
     async def collect(self, collection: protocol.Collection) -> Response:
         self._lease.renew(collection.session)
-        finished = protocol.Finished(responses=tuple(await self._generations.collect(collection.rank)))
+        responses = await self._generations.collect(collection.rank, self._needs.step_timeout)
+        finished = protocol.Finished(responses=tuple(responses))
         return Response(finished.model_dump_json(), media_type="application/json")  # FastAPI's encoder refuses NaN
 
     async def store(self, entry: protocol.Entry) -> protocol.Entry:
@@ -76,7 +77,7 @@ class TrainerRoutes:
 
     async def init_weight_transfer_engine(self, join: protocol.Join, request: Request) -> None:
         async with self._alone(join):
-            await self._updates.join(self._adapter, join.nccl_id, address=request.scope["server"][0])
+            await self._updates.join(self._needs.adapter, join.nccl_id, address=request.scope["server"][0])
 
     async def start_weight_update(self, ticket: protocol.Ticket) -> None:
         async with self._alone(ticket):

@@ -21,25 +21,27 @@ from hybrid_grpo.runtime.world import World
 class Gathering:
     """How one bucket gets to the main rank."""
 
-    def __init__(self, weights: Weights, pieces: Sequence[Piece], world: World, bucket_bytes: int) -> None:
-        self.pieces, self._weights, self._world = tuple(pieces), weights, world
+    def __init__(
+        self, weights: Weights, pieces: Sequence[Piece], dtype: torch.dtype, world: World, bucket_bytes: int
+    ) -> None:
+        self.pieces, self._weights, self._dtype, self._world = tuple(pieces), weights, dtype, world
         self._layout = bucket_layout(pieces, weights.layout.shapes)
         copies = plan(weights.layout.only(self._layout.shapes), self._layout)
-        self._transfer = Transfer(copies, world, weights.dtype, bucket_bytes)
+        self._transfer = Transfer(copies, world, dtype, bucket_bytes)
         self.bytes = self._transfer.total_bytes
 
     def run(self) -> torch.Tensor:
         """All ranks call this together. The others get an empty tensor."""
         is_main = self._world.is_main
-        flat = torch.empty(elements(self._layout) * is_main, dtype=self._weights.dtype, device=self._world.device)
+        flat = torch.empty(elements(self._layout) * is_main, dtype=self._dtype, device=self._world.device)
         self._transfer.run(self._weights.tensors, dict(views(self._layout, flat)) if is_main else {})
         return flat
 
 
-def gatherings(weights: Weights, world: World, bucket_bytes: int) -> list[Gathering]:
+def gatherings(weights: Weights, dtype: torch.dtype, world: World, bucket_bytes: int) -> list[Gathering]:
     half = bucket_bytes // 2  # the main rank holds the wire's bucket and the executor's
-    buckets = into_buckets(weights.layout.shapes, half // weights.dtype.itemsize)
-    return [Gathering(weights, pieces, world, half) for pieces in buckets]
+    buckets = into_buckets(weights.layout.shapes, half // dtype.itemsize)
+    return [Gathering(weights, pieces, dtype, world, half) for pieces in buckets]
 
 
 class Sender:

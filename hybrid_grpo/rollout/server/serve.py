@@ -43,7 +43,7 @@ from hybrid_grpo.rollout.server.routes import TrainerRoutes
 from hybrid_grpo.rollout.server.updates import Updates
 
 FITTED = -1  # as max_model_len: the model's own, or the most that the KV cache holds
-CPU_BATCHED_TOKENS = 512  # keeps a step well inside --engine_timeout
+CPU_BATCHED_TOKENS = 512  # keeps a step well inside --vllm_server_step_timeout
 KEEP_ALIVE_SECONDS = 75  # longer than any client's, which would otherwise write to a connection as it closes
 
 
@@ -69,7 +69,7 @@ async def _serve(
         app = build_app(arguments, tasks, engine.model_config)
         await init_app_state(engine, app.state, arguments, tasks)
         offer = _offer(settings, source, engine.model_config.max_model_len)
-        TrainerRoutes(offer, Updates(engine, scratch), Generations(engine, settings.engine_timeout)).attach(app)
+        TrainerRoutes(offer, Updates(engine, scratch), Generations(engine)).attach(app)
         app.middleware_stack = None  # vLLM has built it already, without our exception handlers
         listen(bound)
         print(f"Serving at {address}, for sequences of up to {offer.max_model_len:,} tokens.", file=sys.stderr)
@@ -128,6 +128,7 @@ def _arguments(settings: RolloutSettings, source: ModelSource) -> Namespace:
         "weight_transfer_config": WeightTransferConfig(backend=BACKEND),
         "worker_extension_cls": f"{WorkerCalls.__module__}.{WorkerCalls.__name__}",
         "use_tqdm_on_load": on_gpu,
+        "disable_log_stats": False,  # they count each request's preemptions, and fill /metrics
         "allowed_origins": [],
     }
     if sampler.vllm_gpu_memory_utilization:

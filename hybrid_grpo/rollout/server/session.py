@@ -6,9 +6,11 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from pydantic import ValidationError
+
 from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.models.source import ModelSource
-from hybrid_grpo.rollout.server.connection import Connection, ServerLost
+from hybrid_grpo.rollout.server.connection import Connection, ServerLost, Stranger
 from hybrid_grpo.rollout.server.protocol import (
     HEARTBEAT_SECONDS,
     PATIENCE_SECONDS,
@@ -33,6 +35,7 @@ def hello_of(settings: Settings, source: ModelSource, device: str) -> Hello:
     return Hello(
         protocol=PROTOCOL,
         config=comparable_config(source),
+        step_timeout=settings.server.vllm_server_step_timeout,
         dtype=str(model.torch_dtype),
         device=device,
         max_model_len=settings.sampler.vllm_max_model_len,
@@ -46,6 +49,8 @@ def shake_hands(connection: Connection, hello: Hello, seconds: float, gives_up: 
     while not gives_up():
         try:
             return Welcome.model_validate_json(connection.post("hello", hello, PATIENCE_SECONDS))
+        except ValidationError as error:
+            raise Stranger(connection.address, "its answer makes no sense") from error
         except ServerLost as error:
             if time.monotonic() >= deadline:
                 raise UserError(

@@ -19,6 +19,7 @@ from tests.support.replay import load
 def hello_for(model, **changes):
     config = comparable_config(ModelSource.open(str(model)))
     values = {"protocol": PROTOCOL, "dtype": "float32", "device": "cpu", "max_model_len": 64, "adapter": None}
+    values["step_timeout"] = 40
     return Hello(config=config, **values | changes)
 
 
@@ -26,7 +27,7 @@ def buckets_of(model):
     shapes = checkpoint_shapes(ModelSource.open(str(model)).architecture)
     state = load(model).state_dict()
     weights = Weights(whole_layout(shapes, {0: shapes}), 0, {name: state[name] for name in shapes})
-    return gatherings(weights, World.alone(), 2**19)
+    return gatherings(weights, weights.dtype, World.alone(), 2**19)
 
 
 def requests(count, max_tokens, temperature=0.7, top_k=0, stop_ids=()):
@@ -52,9 +53,9 @@ def connect(server, key=None):
 
 
 @contextmanager
-def holding(server, key=None):
+def holding(server, key=None, **changes):
     with connect(server, key) as connection:
-        welcome = shake_hands(connection, hello_for(server.model), 100, lambda: False)
+        welcome = shake_hands(connection, hello_for(server.model, **changes), 100, lambda: False)
         heartbeat = Heartbeat(connection, welcome.session)
         try:
             with closing(Sender(connection, welcome, World.alone())) as sender:

@@ -18,8 +18,9 @@ from tests.support.tiny import write_tiny_model
 
 KEY = "0ur-0wn-key"
 BEARER = {"Authorization": f"Bearer {KEY}"}
-SLOW_PUSH = {"sync_bucket_mb": 0.01}  # hundreds of buckets, so that an update lasts long enough to be cut short
+SLOW_PUSH = {"sync_bucket_mb": 0.1}  # dozens of buckets, so that an update lasts long enough to be cut short
 ENDLESS = {"max_steps": 500, "save_steps": 500, "resume_from_checkpoint": "auto"}
+SMALL_CACHE = ("--vllm_kv_cache_gb", 0.0004)  # about 270 tokens, so vLLM also lowers the longest sequence
 ROUTES = [
     *("/", "/docs", "/openapi.json", "/metrics", "/version", "/health_generate", "/health/", "/ping", "/invocations"),
     *("/v1/models", "/v1/completions", "/inference/v1/generate", "/tokenize", "/collective_rpc", "/resume"),
@@ -45,7 +46,18 @@ def training(model, folder, ranks=1, **flags):
 
 def steps_done(folder):
     log = folder / "run" / "logging.jsonl"
-    return log.read_text().count("\n") if log.exists() else 0
+    return log.read_text().count('"loss"') if log.exists() else 0
+
+
+def freeze_amid_an_update(trainer, server):
+    while True:
+        until(lambda: server.completes(**BEARER) == 503)
+        time.sleep(0.2)
+        trainer.signal_all(signal.SIGSTOP)
+        time.sleep(0.5)
+        if server.completes(**BEARER) == 503:
+            return
+        trainer.signal_all(signal.SIGCONT)
 
 
 def assert_saves_and_ends(trainer, folder, record):
@@ -71,13 +83,24 @@ def test_a_server_that_never_comes_is_waited_for_until_the_time_limit(model, tmp
 def test_a_trainer_that_is_killed_amid_an_update_leaves_a_server_that_the_next_can_use(servers, model, tmp_path):
     server = servers(2)
     with training(model, tmp_path, **server.flags, **SLOW_PUSH, **ENDLESS) as trainer:
-        until(lambda: steps_done(tmp_path) and server.completes() == 200)
-        until(lambda: server.completes() == 503)
-        time.sleep(0.3)
-        trainer.end()
+        until(lambda: steps_done(tmp_path))
+        freeze_amid_an_update(trainer, server)
     assert server.completes() == 503
     assert_replays(train(model, tmp_path / "next", max_steps=2, tuner_type="lora", **server.flags))
     assert server.completes() == 200
+
+
+def test_a_server_that_dies_in_an_async_run_with_evaluations_costs_no_step(model, tmp_path, record_property):
+    flags = {"async_generate": True, "val_dataset": tmp_path / "prompts.jsonl", "eval_steps": 1, **ENDLESS}
+    flags |= {"num_generations_eval": 1, "max_completion_length": 30}
+    with (
+        serving(model, tmp_path, VLLM_API_KEY=KEY) as server,
+        training(model, tmp_path, 2, **server.flags, **flags) as trainer,
+    ):
+        until(lambda: steps_done(tmp_path) >= 2)
+        until(lambda: server.completes(**BEARER) == 200)
+        server.command.end()
+        assert_saves_and_ends(trainer, tmp_path, record_property)
 
 
 def test_one_run_outlives_a_late_a_frozen_and_a_killed_server_behind_a_key(model, tmp_path, record_property):
@@ -88,21 +111,22 @@ def test_one_run_outlives_a_late_a_frozen_and_a_killed_server_behind_a_key(model
         with training(model, tmp_path, **flags) as early:
             early.wait_for("Waiting up to 900 seconds for the server")
             held.close()
-            with serving(model, tmp_path, port=port, flags=["--api_key", KEY, "--engine_timeout", 10]) as server:
+            with serving(model, tmp_path, port=port, flags=["--api_key", KEY, *SMALL_CACHE]) as server:
                 until(lambda: steps_done(tmp_path))
                 server.command.signal_all(signal.SIGSTOP)
                 assert_saves_and_ends(early, tmp_path, record_property)
                 server.command.signal_all(signal.SIGCONT)
 
                 check_the_key(server)
+                check_a_small_cache(server)
                 check_a_frozen_engine(server)
 
                 saved, family = steps_done(tmp_path), server.command.family()
                 with training(model, tmp_path, **flags, **SLOW_PUSH) as resumed:
-                    until(lambda: steps_done(tmp_path) > saved and server.completes(**BEARER) == 200)
-                    until(lambda: server.completes(**BEARER) == 503)
-                    time.sleep(0.3)
+                    until(lambda: steps_done(tmp_path) > saved)
+                    freeze_amid_an_update(resumed, server)
                     server.command.process.kill()
+                    resumed.signal_all(signal.SIGCONT)
                     assert_saves_and_ends(resumed, tmp_path, record_property)
                 server.command.process.join()
                 until(lambda: not any(map(runs, family)), 30)
@@ -122,9 +146,17 @@ def check_the_key(server):
             pass
 
 
+def check_a_small_cache(server):
+    with pytest.raises(UserError, match=r"sequences of up to 2\d\d tokens"), holding(server, KEY, max_model_len=512):
+        pass
+    with holding(server, KEY) as client:
+        client.sender.push(buckets_of(server.model), 0)
+        assert sum(response.preemptions for response in client.sample(requests(12, 20))) > 0
+
+
 def check_a_frozen_engine(server):
     """While its HTTP process still answers. Meanwhile, nothing of the server listens beyond loopback."""
-    with holding(server, KEY) as client:
+    with holding(server, KEY, step_timeout=3) as client:
         client.sender.push(buckets_of(server.model), 0)
         sockets = [found for member in server.command.family() for found in member.net_connections()]
         assert {found.laddr.ip for found in sockets if found.status == psutil.CONN_LISTEN} == {"127.0.0.1"}

@@ -1,11 +1,13 @@
 """Runs that sample through a real server, replayed with plain transformers."""
 
+import json
 from math import prod
 
 import pytest
 
 from hybrid_grpo.models.adapters import Lora
 from hybrid_grpo.models.source import ModelSource
+from hybrid_grpo.runtime.world import gpu_count
 from tests.support.command import layout, read_lines, train, train_words
 from tests.support.replay import assert_replays
 from tests.support.server import Command, runs, until
@@ -65,3 +67,15 @@ def test_a_trainer_starts_its_own_server_and_leaves_nothing_running(tmp_path):
     assert len(family) >= 5  # the launcher, two ranks, the server and its engine
     until(lambda: not any(map(runs, family)), 10)
     assert_replays(tmp_path / "run")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("flags", [{"torch_dtype": "float32"}, {"torch_dtype": "bfloat16", "tuner_type": "lora"}])
+def test_weights_reach_a_server_on_a_spare_gpu_over_nccl(model, tmp_path, flags):
+    if gpu_count() < 2:
+        pytest.skip("NCCL needs a GPU for the trainer and one for the server")
+    run = train(model, tmp_path, vllm_device="auto", vllm_enforce_eager=True, vllm_kv_cache_gb=0.25, **flags)
+    assert json.loads((run / "args.json").read_text())["vllm_device"] == "cuda:1"
+    assert max(line["rollout/logprob_gap"] for line in read_lines(run / "logging.jsonl")) < 0.05
+    if flags["torch_dtype"] == "float32":
+        assert_replays(run)
