@@ -12,7 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import hybrid_grpo_kernels
-from hybrid_grpo_kernels import chunk_triton, clipped_triton, token_logprobs
+from hybrid_grpo_kernels import chunk_triton, clipped_triton, rotary, swiglu, token_logprobs
 from hybrid_grpo_kernels.objectives import ClippedLoss
 from hybrid_grpo_kernels.sweep import Head, sweep, token_stats
 from hybrid_grpo_kernels.tilings import choose_tiling
@@ -51,12 +51,15 @@ def compile_sweep(monkeypatch, tmp_path):
             patch.setattr(torch.cuda, "get_device_capability", lambda device: divmod(capability, 10))
             patch.setattr(chunk_triton, "choose_tiling", lambda _, dtype: choose_tiling(torch.device("cuda"), dtype))
             patch.setattr("hybrid_grpo_kernels.sweep.matmul", lambda left, right: 0)  # would read gigabytes
-            for module in (chunk_triton, clipped_triton):
+            for module in (chunk_triton, clipped_triton, rotary, swiglu):
                 patch.setattr(module, "launch", warm_up)
             hidden, weight = (torch.empty(count, shape[0], dtype=dtype) for count in (tokens, shape[1]))
             arguments = hidden, Head(weight, backend="triton"), torch.zeros(tokens, dtype=torch.int64)
             loss = ClippedLoss(*torch.zeros(4, tokens), 0.2, 0.2, beta)
             sweep(*arguments, loss, None) if gradients else token_stats(*arguments)
+            heads = torch.empty(tokens, 16, 128, dtype=dtype, requires_grad=True)
+            output = swiglu.swiglu(rotary.rotate(heads[:, :12], torch.empty(tokens, 128), "triton"), "triton")
+            output.backward(torch.empty_like(output))
         return kernels
 
     return run
