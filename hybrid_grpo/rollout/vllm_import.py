@@ -24,6 +24,7 @@ LATE_CPU_MODULES = (
 EXPECTED_WARNINGS = {
     "vllm.engine.arg_utils": ("The global random seed is set",),
     "vllm.config.vllm": ("Enforce eager set", "Inductor compilation was disabled"),
+    "vllm.model_executor.models.utils": ("Attempted to load weight %s with dtype",),  # a server's --torch_dtype
     "vllm.renderers.base": ("Using None for EOS token id",),
     "vllm.v1.engine.input_processor": ("vLLM has deprecated support for supporting different tokenizers",),
     "vllm.utils.jit_monitor": ("%s %s during inference",),  # it takes the trainer's Triton kernels for its own

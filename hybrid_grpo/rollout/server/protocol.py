@@ -24,7 +24,7 @@ type Piece = tuple[str, int, int]  # a checkpoint tensor's name, a first row, an
 
 
 class Message(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="constants", defer_build=True)
+    model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="constants")
 
 
 class Adapter(Message):

@@ -44,6 +44,7 @@ from hybrid_grpo.rollout.server.updates import Updates
 
 FITTED = -1  # as max_model_len: the model's own, or the most that the KV cache holds
 CPU_BATCHED_TOKENS = 512  # keeps a step well inside --vllm_server_step_timeout
+SHUTDOWN_SECONDS = 10  # for the workers to free their shared memory, before they are killed
 KEEP_ALIVE_SECONDS = 75  # longer than any client's, which would otherwise write to a connection as it closes
 
 
@@ -129,6 +130,7 @@ def _arguments(settings: RolloutSettings, source: ModelSource) -> Namespace:
         "worker_extension_cls": f"{WorkerCalls.__module__}.{WorkerCalls.__name__}",
         "use_tqdm_on_load": on_gpu,
         "disable_log_stats": False,  # they count each request's preemptions, and fill /metrics
+        "shutdown_timeout": SHUTDOWN_SECONDS,
         "allowed_origins": [],
     }
     if sampler.vllm_gpu_memory_utilization:
