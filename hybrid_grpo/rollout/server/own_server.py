@@ -26,7 +26,7 @@ RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTE
 class OwnServer:
     def __init__(self, settings: Settings, source: ModelSource) -> None:
         model, key = settings.model, token_hex(32)
-        rollout = {
+        rollout: dict[str, object] = {
             "model": str(source.folder),
             "torch_dtype": model.torch_dtype,
             "vllm_max_lora_rank": model.lora_rank if model.tuner_type == "lora" else 0,

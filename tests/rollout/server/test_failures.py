@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from hybrid_grpo.rollout.server.protocol import PREFIX
-from hybrid_grpo.runtime.errors import UserError
+from hybrid_grpo.runtime.errors import AgreedError, UserError
 from tests.rollout.server.client import buckets_of, holding, requests
 from tests.support.command import hybrid_grpo, read_lines, train, train_words
 from tests.support.replay import assert_replays
@@ -88,6 +88,29 @@ def test_a_trainer_that_is_killed_amid_an_update_leaves_a_server_that_the_next_c
     assert server.completes() == 503
     assert_replays(train(model, tmp_path / "next", max_steps=2, tuner_type="lora", **server.flags))
     assert server.completes() == 200
+
+
+def test_a_broadcast_to_frozen_workers_fails_within_a_minute_and_the_server_recovers(servers, model, record_property):
+    server, buckets = servers(2), buckets_of(model)
+
+    def freezing():
+        yield from buckets[:2]
+        for worker in server.command.family()[1:]:
+            worker.suspend()
+        yield from buckets[2:]
+
+    with holding(server) as client:
+        since = time.monotonic()
+        try:
+            with pytest.raises(AgreedError, match="Lost the sampling server"):
+                client.sender.push(freezing(), 0)
+        finally:
+            server.command.signal_all(signal.SIGCONT)
+        record_property("seconds to fail", seconds := time.monotonic() - since)
+        assert seconds < 60
+    with holding(server) as client:
+        client.sender.push(buckets, 0)
+        assert len(client.sample(requests(2, 2))) == 2
 
 
 def test_a_server_that_dies_in_an_async_run_with_evaluations_costs_no_step(model, tmp_path, record_property):

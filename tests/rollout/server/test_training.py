@@ -71,9 +71,10 @@ def test_a_trainer_starts_its_own_server_and_leaves_nothing_running(tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("flags", [{"torch_dtype": "float32"}, {"torch_dtype": "bfloat16", "tuner_type": "lora"}])
-def test_weights_reach_a_server_on_a_spare_gpu_over_nccl(model, tmp_path, flags):
+def test_weights_reach_a_server_on_a_spare_gpu_over_nccl(tmp_path, flags):
     if gpu_count() < 2:
         pytest.skip("NCCL needs a GPU for the trainer and one for the server")
+    model = write_tiny_model(tmp_path / "model", "qwen3")  # heads of a size that GPU attention takes
     run = train(model, tmp_path, vllm_device="auto", vllm_enforce_eager=True, vllm_kv_cache_gb=0.25, **flags)
     assert json.loads((run / "args.json").read_text())["vllm_device"] == "cuda:1"
     assert max(line["rollout/logprob_gap"] for line in read_lines(run / "logging.jsonl")) < 0.05
