@@ -69,7 +69,7 @@ class StackedSelfAttention(SelfAttention):
 
 
 def block_spec(config: TransformerConfig, layers: int) -> TransformerBlockSubmodules:
-    spec = LAYER_SPECS[config.transformer_impl](num_experts=config.num_moe_experts, moe_grouped_gemm=False)
+    spec = LAYER_SPECS[config.transformer_impl]()
     layer, attention = spec.submodules, spec.submodules.self_attention
     for norm in ("input_layernorm", "pre_mlp_layernorm"):
         if getattr(layer, norm) is not IdentityOp:  # else the next linear has it

@@ -1,31 +1,31 @@
 """What differs between the linears of Megatron's local layers and those of Transformer Engine."""
 
+from types import SimpleNamespace
+
 import torch
 import torch.nn.functional as F
 from megatron.core.extensions.transformer_engine import (
-    TEColumnParallelLinear,
     TELayerNormColumnParallelLinear,
     TERowParallelLinear,
 )
-from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, layers
 from torch import Tensor, nn
 
-from hybrid_grpo.runtime.extensions import APEX, TRANSFORMER_ENGINE, extension
+from hybrid_grpo.runtime.extensions import APEX, extension
+from hybrid_grpo_kernels.matmul import add_matmul
 
-# For each package, the linears whose weight gradients it can add straight into DDP's buffer, and their switch for that.
-ACCUMULATORS = {
-    APEX: ((ColumnParallelLinear, RowParallelLinear), "gradient_accumulation_fusion"),
-    TRANSFORMER_ENGINE: (
-        (TEColumnParallelLinear, TELayerNormColumnParallelLinear, TERowParallelLinear),
-        "fuse_wgrad_accumulation",
-    ),
+# Each kind of linear, and its switch for adding the weight's gradient straight into DDP's buffer. They are looked up by
+# type(): without Transformer Engine, Megatron's wrappers of its layers are no classes.
+FUSION_SWITCHES = {
+    ColumnParallelLinear: "gradient_accumulation_fusion",
+    RowParallelLinear: "gradient_accumulation_fusion",
+    TELayerNormColumnParallelLinear: "fuse_wgrad_accumulation",
+    TERowParallelLinear: "fuse_wgrad_accumulation",
 }
-# Compared by type(): without Transformer Engine, Megatron's wrappers of its layers are no classes.
-_LINEARS = [kind for kinds, _ in ACCUMULATORS.values() for kind in kinds]
 
 
 def is_linear(module: nn.Module) -> bool:
-    return type(module) in _LINEARS
+    return type(module) in FUSION_SWITCHES
 
 
 def splits_inputs(linear: nn.Module) -> bool:
@@ -39,12 +39,16 @@ def weight_input(linear: nn.Module, inputs: Tensor) -> Tensor:
 
 
 def fuse_gradient_accumulation(model: nn.Module) -> None:
-    """Saves a temporary and a pass over it, for each weight and micro-batch. Call it on a model that DDP has wrapped.
+    """A linear's weight gradient is then neither rounded to bfloat16 nor stored before it is added.
 
-    Megatron's own switch demands apex for the output layer, even with Transformer Engine, and that layer never runs
-    here. float32 stays unfused, because apex's product may round it.
+    Megatron's own switch refuses to work without apex, to which its local linears leave that one product, by this name
+    in their module. apex's may round float32.
     """
-    for package, (kinds, switch) in ACCUMULATORS.items():
-        for linear in model.modules() if extension(package).is_active else ():
-            if type(linear) in kinds and linear.weight.requires_grad and linear.weight.dtype == torch.bfloat16:
-                setattr(linear, switch, True)
+    if not (extension(APEX).is_active and next(model.parameters()).dtype == torch.bfloat16):
+        layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(wgrad_gemm_accum_fp32=_accumulate)
+    for linear in filter(is_linear, model.modules()):
+        setattr(linear, FUSION_SWITCHES[type(linear)], True)
+
+
+def _accumulate(inputs: Tensor, output_grad: Tensor, total: Tensor) -> None:
+    add_matmul(total, output_grad.T, inputs)

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from hybrid_grpo.parallel import layers, linears
+from hybrid_grpo.parallel.experts import with_experts
 from hybrid_grpo.parallel.stock import FUSED_NORMS, LAYER_NAMES, unfused
 from hybrid_grpo.runtime.extensions import PACKAGES
 from tests.support.command import hybrid_grpo, train_words
@@ -34,7 +35,8 @@ def test_the_table_of_fused_norms_is_megatrons_own():
 def test_the_engines_spec_keeps_our_attention_and_only_the_norms_that_it_cannot_fuse(experts):
     sizes = {"num_layers": 2, "hidden_size": 32, "num_attention_heads": 2}
     config = layers.TransformerConfig(**sizes, qk_layernorm=True, num_moe_experts=experts, add_bias_linear=False, **TE)
-    layer = layers.block_spec(config, 1).layer_specs[0].submodules
+    block = layers.block_spec(config, 1)
+    layer = (with_experts(block) if experts else block).layer_specs[0].submodules
     attention = layer.self_attention.submodules
     assert layer.self_attention.module is layers.StackedSelfAttention
     assert attention.core_attention is layers.PackedCoreAttention and attention.q_layernorm is layers.RMSNorm
@@ -52,15 +54,24 @@ def test_the_modules_that_are_probed_and_the_switch_for_apex_are_those_that_mega
         for module in package.modules:
             assert re.search(rf"^ +(from|import) {module}\b", source, re.MULTILINE), module
     assert f"from apex.{PACKAGES['apex'].own_folder} import" in source
-    kinds, switch = linears.ACCUMULATORS["apex"]
-    assert all(f"{switch}=self.{switch}" in inspect.getsource(kind) for kind in kinds)
+    for kind in (linears.ColumnParallelLinear, linears.RowParallelLinear):
+        assert f"=self.{linears.FUSION_SWITCHES[kind]}" in inspect.getsource(kind)
 
 
 @pytest.mark.parametrize(
-    ("file", "name", "attributes"),
-    [("linear", "Linear", ["weight"]), ("layernorm_linear", "LayerNormLinear", ["weight", "layer_norm_weight", "eps"])],
+    ("file", "name", "wrapper", "attributes"),
+    [
+        ("linear", "Linear", linears.TERowParallelLinear, ["weight"]),
+        (
+            "layernorm_linear",
+            "LayerNormLinear",
+            linears.TELayerNormColumnParallelLinear,
+            ["weight", "layer_norm_weight", "eps"],
+        ),
+    ],
+    ids=["linear", "with a norm"],
 )
-def test_the_engines_source_has_what_is_read_and_set_here(file, name, attributes):
+def test_the_engines_source_has_what_is_read_and_set_here(file, name, wrapper, attributes):
     """It is read and not imported, so an unpacked wheel on PYTHONPATH will do."""
     if (spec := PathFinder.find_spec("transformer_engine")) is None:
         pytest.skip("needs Transformer Engine's source")
@@ -71,7 +82,7 @@ def test_the_engines_source_has_what_is_read_and_set_here(file, name, attributes
     for attribute in attributes:
         assert f"self.{attribute} = " in methods["__init__"] or f"'{attribute}'" in methods["__init__"], attribute
     # Read at each pass, so that it can be set on a layer that is built.
-    assert f"self.{linears.ACCUMULATORS['transformer_engine'][1]}" in methods["forward"]
+    assert f"self.{linears.FUSION_SWITCHES[wrapper]}" in methods["forward"]
 
 
 @pytest.mark.parametrize("flags", [{}, {"dry_run": True}])

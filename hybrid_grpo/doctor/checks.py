@@ -1,0 +1,55 @@
+"""The checks, in their order, and what to do when each fails."""
+
+from collections.abc import Callable, Iterable
+from pkgutil import resolve_name
+
+from hybrid_grpo.doctor.records import Check, Finding, Visit
+
+CHECKS = {
+    "versions": Check("machine:check_versions", "Install hybrid-grpo into a fresh environment."),
+    "extensions": Check("machine:check_extensions", "Uninstall Transformer Engine and apex, or build them again."),
+    "GPUs": Check(
+        "machine:check_gpus",
+        "See that `nvidia-smi` works and shows a CUDA version at least as high as torch's, and check "
+        "CUDA_VISIBLE_DEVICES. Docker needs --gpus all.",
+    ),
+    "memory": Check("machine:check_memory", "Enlarge /dev/shm: give Docker --shm-size 16g or --ipc host."),
+    "ranks": Check(
+        "machine:check_ranks",
+        "Start one rank per GPU. Across nodes, set GLOO_SOCKET_IFNAME to an interface that all can reach.",
+    ),
+    "disk": Check(
+        "machine:check_disk",
+        "Give an --output_dir that exists, has room, and lies on a file system that all nodes share.",
+        needs=("ranks",),
+    ),
+    "kernels": Check(
+        "kernels:check_kernels",
+        "Triton needs a C compiler and Python's headers (build-essential, python3-dev), and a writable "
+        "TRITON_CACHE_DIR. --loss_backend torch trains without it. If only some ranks differ, suspect their GPUs.",
+        needs=("ranks",),
+    ),
+    "collectives": Check(
+        "collectives:check_collectives",
+        "Run again with NCCL_DEBUG=INFO, and read the logs. Across nodes, set NCCL_SOCKET_IFNAME, or try "
+        "NCCL_IB_DISABLE=1. On one node, try NCCL_P2P_DISABLE=1.",
+        needs=("ranks",),
+    ),
+    "training": Check(
+        "trial:check_training",
+        "Mend the failures above first. If there are none, report this with the logs, and don't train here.",
+        needs=("disk",),
+        ends_process=True,
+    ),
+    "TE layers": Check(
+        "engine:check_transformer_engine",
+        "Train with --transformer_impl local, and report this with the logs.",
+        needs=("training",),
+        ends_process=True,
+    ),
+}
+
+
+def function_of(name: str) -> Callable[[Visit], Iterable[Finding]]:
+    """Imported when its turn comes, so that a package which can't be imported fails only the checks that need it."""
+    return resolve_name(f"{__package__}.{CHECKS[name].function}")

@@ -1,0 +1,103 @@
+"""Runs each collective that training uses over all ranks, checks what arrives, and times it."""
+
+import time
+from collections.abc import Callable, Iterator
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from hybrid_grpo.doctor.records import Finding, Visit
+from hybrid_grpo.runtime.world import World
+
+MESSAGE_BYTES = {"cuda": 2**27, "cpu": 2**22}
+REPEATS = 3
+
+type Message = Callable[[int], Tensor]  # what a rank sends: a row for each rank
+type Call = tuple[Callable[[], object], Tensor, Tensor]  # the collective, where its result lands, and the right result
+
+
+def check_collectives(visit: Visit) -> Iterator[Finding]:
+    world = visit.world
+    if world.size == 1:
+        yield Finding("one rank has nobody to talk to", "skipped")
+        return
+    columns = MESSAGE_BYTES[world.device.type] // 4 // world.size
+    # Small whole numbers, whose sums are exact in any order.
+    pattern = (torch.arange(world.size * columns, device=world.device) % 251).float().view(world.size, columns)
+    for name, (prepare, passes) in COLLECTIVES.items():
+        call, result, expected = prepare(lambda rank: pattern + rank, world)
+        call()  # also opens the connections
+        is_right = torch.equal(result, expected)
+        seconds = max(world.gather(_seconds(call, world)))
+        if not is_right:
+            yield Finding(f"{name} delivered wrong values", "FAILED")
+        else:
+            speed = pattern.nbytes * passes(world.size) / seconds / 1e9
+            yield Finding(f"{name}: {speed:.3g} GB/s with {pattern.nbytes / 2**20:.0f} MiB")
+
+
+def _seconds(call: Callable[[], object], world: World) -> float:
+    wait = torch.cuda.synchronize if world.device.type == "cuda" else lambda: None
+    wait()
+    world.barrier()
+    start = time.perf_counter()
+    for _ in range(REPEATS):
+        call()
+    wait()
+    return (time.perf_counter() - start) / REPEATS
+
+
+def _total(message: Message, world: World) -> Tensor:
+    return message(0) * world.size + sum(range(world.size))
+
+
+def _row_of_each(message: Message, world: World, row: Callable[[int], int]) -> Tensor:
+    base = message(0)
+    return torch.stack([base[row(rank)] + rank for rank in range(world.size)])
+
+
+def _all_reduce(message: Message, world: World) -> Call:
+    values = message(world.rank)
+    return lambda: dist.all_reduce(values), values, _total(message, world)
+
+
+def _reduce_scatter(message: Message, world: World) -> Call:
+    values, expected = message(world.rank).view(-1), _total(message, world)[world.rank]
+    result = torch.zeros_like(expected)
+    return lambda: dist.reduce_scatter_tensor(result, values), result, expected
+
+
+def _all_gather(message: Message, world: World) -> Call:
+    values, expected = message(world.rank)[world.rank], _row_of_each(message, world, lambda rank: rank)
+    result = torch.zeros_like(expected)
+    return lambda: dist.all_gather_into_tensor(result.view(-1), values), result, expected
+
+
+def _all_to_all(message: Message, world: World) -> Call:
+    values, expected = message(world.rank), _row_of_each(message, world, lambda rank: world.rank)
+    result = torch.zeros_like(expected)
+    return lambda: dist.all_to_all_single(result, values), result, expected
+
+
+def _broadcast(message: Message, world: World) -> Call:
+    values = message(world.rank)
+    return lambda: dist.broadcast(values, 0), values, message(0)
+
+
+def _ring(message: Message, world: World) -> Call:
+    before, after = (world.rank - 1) % world.size, (world.rank + 1) % world.size
+    values, result = message(world.rank), torch.zeros_like(message(0))
+    steps = [dist.P2POp(dist.isend, values, after), dist.P2POp(dist.irecv, result, before)]
+    return lambda: [work.wait() for work in dist.batch_isend_irecv(steps)], result, message(before)
+
+
+# With how many times its message crosses a rank's link, for so many ranks: nccl-tests' bus bandwidth.
+COLLECTIVES: dict[str, tuple[Callable[[Message, World], Call], Callable[[int], float]]] = {
+    "all-reduce": (_all_reduce, lambda ranks: 2 * (ranks - 1) / ranks),
+    "reduce-scatter": (_reduce_scatter, lambda ranks: (ranks - 1) / ranks),
+    "all-gather": (_all_gather, lambda ranks: (ranks - 1) / ranks),
+    "all-to-all": (_all_to_all, lambda ranks: (ranks - 1) / ranks),
+    "broadcast": (_broadcast, lambda ranks: 1),
+    "send and receive": (_ring, lambda ranks: 1),
+}

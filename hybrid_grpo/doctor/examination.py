@@ -1,0 +1,91 @@
+"""Runs every check on every rank, and prints what they find."""
+
+import shutil
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+from secrets import token_hex
+
+import torch.distributed as dist
+
+from hybrid_grpo.config.doctor import DoctorSettings
+from hybrid_grpo.doctor.checks import CHECKS
+from hybrid_grpo.doctor.crew import Crew
+from hybrid_grpo.doctor.meeting import Meeting
+from hybrid_grpo.doctor.records import Finding
+from hybrid_grpo.runtime.errors import RankFailure, first_line
+from hybrid_grpo.runtime.ranks import one_thread_until_fork
+
+type Findings = Mapping[int, Sequence[Finding]]  # by rank
+
+
+def examine(settings: DoctorSettings) -> bool:
+    """Whether all is well. After a failure, the ranks' logs and the tiny run are kept."""
+    one_thread_until_fork()
+    logs, failed = Path(tempfile.mkdtemp(prefix="hybrid-grpo-doctor-")), list[str]()
+    try:
+        meeting = Meeting.open(logs, settings.check_timeout)
+        folder = Path(settings.output_dir).expanduser().absolute() / meeting.gather(f"doctor-{token_hex(4)}")[0]
+        try:
+            for name, findings in _run_checks(meeting, settings, folder, logs):
+                failed += [name] * _has_failure(findings)
+                if meeting.index == 0:
+                    print("\n".join(_lines(name, findings)), flush=True)
+            if meeting.index == 0:
+                print(_conclusion(failed, folder, logs), flush=True)
+            meeting.leave()
+        finally:
+            if not failed and meeting.index == 0:
+                shutil.rmtree(folder, ignore_errors=True)
+    except dist.DistError as error:
+        raise RankFailure(f"Lost the doctor on another node ({first_line(error)}). Its output says why.") from error
+    finally:
+        if not failed:
+            shutil.rmtree(logs, ignore_errors=True)
+    return not failed
+
+
+def _run_checks(meeting: Meeting, settings: DoctorSettings, folder: Path, logs: Path) -> Iterator[tuple[str, Findings]]:
+    remaining, passed = dict(CHECKS), set[str]()
+    while remaining:
+        with closing(Crew(meeting, next(iter(remaining)), settings, folder, logs)) as crew:
+            for name in list(remaining):
+                check = remaining.pop(name)
+                if missing := [each for each in check.needs if each not in passed]:
+                    yield name, {0: [Finding(f"it needs {missing[0]} to pass", "skipped")]}
+                    continue
+                reports = meeting.gather(crew.run(name))
+                findings = {rank: found for report in reports for rank, found in report.findings.items()}
+                if not _has_failure(findings):
+                    passed.add(name)
+                yield name, findings
+                if check.ends_process or not all(report.is_whole for report in reports):
+                    break
+
+
+def _has_failure(findings: Findings) -> bool:
+    return any(finding.verdict == "FAILED" for found in findings.values() for finding in found)
+
+
+def _lines(name: str, findings: Findings) -> Iterator[str]:
+    """What several ranks found alike is said once, and so is each fix."""
+    ranks: dict[Finding, list[int]] = defaultdict(list)
+    for rank, found in findings.items():
+        for finding in found:
+            ranks[finding].append(rank)
+    speakers = sum(map(bool, findings.values()))
+    for finding, some in ranks.items():
+        is_general = len(some) == len(findings) or (some == [0] and finding.verdict != "FAILED" and speakers == 1)
+        where = "" if is_general else f" [rank{'s' * (len(some) > 1)} {', '.join(map(str, some))}]"
+        yield f"{finding.verdict:8}{name:13}{finding.text}{where}"
+    for fix in dict.fromkeys(each.fix or CHECKS[name].fix for each in ranks if each.verdict == "FAILED"):
+        yield f"{'':8}{'what to do':13}{fix}"
+
+
+def _conclusion(failed: Sequence[str], folder: Path, logs: Path) -> str:
+    if not failed:
+        return "\nNo check failed."
+    kept = f", and the tiny run's files in {folder}" if folder.exists() else ""
+    return f"\nFailed: {', '.join(failed)}. The logs are in {logs} and its like on other nodes{kept}."

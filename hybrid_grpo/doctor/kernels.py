@@ -1,0 +1,79 @@
+"""Runs the Triton loss kernels and the packed attention once, against float64 autograd on the CPU."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from hybrid_grpo.doctor.records import Finding, Visit
+from hybrid_grpo.parallel.attention import packed_attention
+from hybrid_grpo.parallel.packing import Segment
+from hybrid_grpo_kernels.objectives import ClippedLoss
+from hybrid_grpo_kernels.sweep import Head, sweep, token_stats
+
+LIMITS = {torch.float32: 1e-4, torch.bfloat16: 2e-2}  # of a result's distance from the reference, over its norm
+TOKENS, HIDDEN, VOCAB = 40, 64, 300  # none fills whole tiles
+TEMPERATURE, CLIP, BETA = 0.7, 0.2, 0.1
+PROMPT, COMPLETIONS, HEADS, KV_HEADS, HEAD_DIM = 21, (9, 14), 4, 2, 64
+
+
+def check_kernels(visit: Visit) -> Iterator[Finding]:
+    device = visit.world.device
+    for dtype, limit in LIMITS.items() if device.type == "cuda" else [(torch.float32, LIMITS[torch.float32])]:
+        for subject, compare in (("loss", _loss), ("attention", _attention)):
+            torch.manual_seed(0)
+            errors = {name: _distance(*pair) for name, pair in compare(device, dtype).items()}
+            title = f"{subject} in {str(dtype).removeprefix('torch.')}"
+            yield Finding.of_errors(title, errors, dict.fromkeys(errors, limit))
+
+
+def _loss(device: torch.device, dtype: torch.dtype) -> dict[str, tuple[Tensor, Tensor]]:
+    hidden, weight = torch.randn(TOKENS, HIDDEN).to(dtype), (torch.randn(VOCAB, HIDDEN) / 8).to(dtype)
+    targets, advantages, weights = torch.randint(VOCAB, (TOKENS,)), torch.randn(TOKENS), torch.rand(TOKENS)
+    exact = [each.double().requires_grad_() for each in (hidden, weight)]
+    everything = torch.log_softmax(exact[0] @ exact[1].T / TEMPERATURE, dim=-1)
+    logprobs = everything[range(TOKENS), targets]
+    # Ratios on both sides of the clip, and none so near it that rounding could change its side.
+    old = logprobs.detach().float() + torch.tensor([-0.5, -0.05, 0.05, 0.5]).repeat(TOKENS // 4)
+    reference = old + torch.randn(TOKENS) / 4
+    ratio, drift = (logprobs - old).exp(), reference - logprobs
+    gain = torch.minimum(ratio * advantages, ratio.clamp(1 - CLIP, 1 + CLIP) * advantages)
+    losses = weights * (BETA * (drift.exp() - drift - 1) - gain)
+
+    advantages, weights, old, reference = (each.to(device) for each in (advantages, weights, old, reference))
+    inputs = hidden.to(device), Head(weight.to(device), temperature=TEMPERATURE, backend="triton"), targets.to(device)
+    weight_grad = torch.zeros(VOCAB, HIDDEN, device=device)
+    result = sweep(*inputs, ClippedLoss(advantages, weights, old, reference, CLIP, CLIP, BETA), weight_grad)
+    return {
+        "log-probabilities": (token_stats(*inputs).logprobs, logprobs),
+        "entropy": (result.entropy, -(everything.exp() * everything).sum(-1)),
+        "losses": (result.losses, losses),
+        "gradients": (_joined([result.hidden_grad, weight_grad]), _joined(torch.autograd.grad(losses.sum(), exact))),
+    }
+
+
+def _attention(device: torch.device, dtype: torch.dtype) -> dict[str, tuple[Tensor, Tensor]]:
+    segments = (Segment(PROMPT), *(Segment(length, parent=0) for length in COMPLETIONS))
+    owner = torch.repeat_interleave(torch.tensor([segment.length for segment in segments]))
+    visible = ((owner[:, None] == owner) | (owner == 0)).tril()
+    *drawn, upstream = (torch.randn(len(owner), n, HEAD_DIM).to(dtype) for n in (HEADS, KV_HEADS, KV_HEADS, HEADS))
+    exact = [each.double().requires_grad_() for each in drawn]
+    query, key, value = (each.repeat_interleave(HEADS // each.shape[1], dim=1).transpose(0, 1) for each in exact)
+    scores = (query @ key.mT / HEAD_DIM**0.5).masked_fill(~visible, -torch.inf)
+    expected = (scores.softmax(-1) @ value).transpose(0, 1)
+
+    q, k, v = (each.to(device, copy=True).requires_grad_() for each in drawn)
+    output = packed_attention(q, k, v, segments)
+    gradients = torch.autograd.grad(output, (q, k, v), upstream.to(device))
+    return {
+        "output": (output, expected),
+        "gradients": (_joined(gradients), _joined(torch.autograd.grad(expected, exact, upstream.double()))),
+    }
+
+
+def _joined(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat([tensor.flatten().cpu().double() for tensor in tensors])
+
+
+def _distance(actual: Tensor, expected: Tensor) -> float:
+    return ((actual.cpu().double() - expected).norm() / expected.norm()).item()
