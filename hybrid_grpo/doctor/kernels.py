@@ -7,7 +7,8 @@ from torch import Tensor
 
 from hybrid_grpo.doctor.records import Finding, Visit
 from hybrid_grpo.parallel.attention import packed_attention
-from hybrid_grpo.parallel.packing import Segment
+from hybrid_grpo.parallel.blocks import pattern
+from hybrid_grpo.parallel.segments import Segment, deal
 from hybrid_grpo_kernels.objectives import ClippedLoss
 from hybrid_grpo_kernels.sweep import Head, sweep, token_stats
 
@@ -63,7 +64,7 @@ def _attention(device: torch.device, dtype: torch.dtype) -> dict[str, tuple[Tens
     expected = (scores.softmax(-1) @ value).transpose(0, 1)
 
     q, k, v = (each.to(device, copy=True).requires_grad_() for each in drawn)
-    output = packed_attention(q, k, v, segments)
+    output = packed_attention(q, k, v, pattern(segments, deal(segments, 1), 0, device))
     gradients = torch.autograd.grad(output, (q, k, v), upstream.to(device))
     return {
         "output": (output, expected),
