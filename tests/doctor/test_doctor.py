@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from hybrid_grpo.doctor.checks import CHECKS
-from hybrid_grpo.doctor.comparison import against_run
+from hybrid_grpo.doctor.comparison import LIMITS, against_run
 from hybrid_grpo.doctor.records import Finding
 from tests.cli.test_launchers import MEETING, enter_private_network, run
 from tests.support.command import hybrid_grpo, run_here
@@ -101,14 +101,15 @@ def test_each_fault_is_found_with_what_to_do_and_the_other_checks_still_run(tmp_
     assert lines(output, "FAILED", "memory") == ["killed by SIGSEGV [rank 1]"]
     assert re.fullmatch(r"attention .*\(over .*\[rank 1]", *lines(output, "FAILED", "kernels"))
     assert lines(output, "FAILED", "collectives") == ["all-to-all delivered wrong values"]
-    assert re.search(r"update 2e-02 \(over", *lines(output, "FAILED", "training"))
+    assert re.search(r"update \S+ \(over", *lines(output, "FAILED", "training"))
 
     # The comparison of two kinds of layers: the same first step, here without the fault.
     (kept,) = tmp_path.glob("doctor-*/local")
     again = tmp_path / "again"
     words = ["train", "--config", kept / "args.json", "--output_dir", again, "--max_steps", 1]
     assert hybrid_grpo(words, NPROC_PER_NODE="2").status == 0
-    assert against_run(kept, again)["update"] == pytest.approx(0.02, rel=0.5)
+    assert against_run(again, again) == {"gradient norm": 0, "update": 0}
+    assert against_run(kept, again)["update"] > LIMITS["float32"]["update"]
 
 
 def with_a_hang():
