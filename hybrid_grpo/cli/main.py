@@ -15,6 +15,7 @@ COMMANDS = {
     "score": "run rewards on a JSONL file of completions, with no model",
     "convert": "write a checkpoint in Megatron's format or back, merge a LoRA adapter, or keep only the weights",
     "rollout": "a sampling server on GPUs of its own, for --vllm_mode server",
+    "doctor": "check this machine or cluster: packages, GPUs, kernels, links and a tiny run",
 }
 ALIASES = {"rlhf": "train"}
 USAGE = "\n".join(

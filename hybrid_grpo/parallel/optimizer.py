@@ -16,7 +16,6 @@ from hybrid_grpo.parallel.adam_state import AdamState
 from hybrid_grpo.parallel.gradients import Replicated
 from hybrid_grpo.parallel.grid import Grid
 from hybrid_grpo.parallel.kv_replicas import KvReplicas
-from hybrid_grpo.parallel.linears import fuse_gradient_accumulation
 from hybrid_grpo.parallel.model import PackedGPT
 from hybrid_grpo.parallel.offload import Releasable
 from hybrid_grpo.resharding.weights import Weights
@@ -50,7 +49,6 @@ class Optimizer:
         on_host: bool,
     ) -> None:
         self.ddp = Replicated(model, grid)
-        fuse_gradient_accumulation(model)
         config = OptimizerConfig(
             lr=settings.learning_rate,
             adam_beta1=settings.adam_beta1,
