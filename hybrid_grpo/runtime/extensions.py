@@ -96,7 +96,7 @@ def _examine(name: str, package: _Package) -> Extension:
         for module in package.modules:
             import_module(module)
     except Exception as error:  # their loaders raise OSError, RuntimeError and AssertionError too
-        fix = f"Build it again for this torch, or uninstall it: {install}."
+        fix = f"Uninstall it, or build it again for this torch: {install}."
         return Extension(title, f"does not load ({first_line(error)})", fix, is_broken=True)
     version = next((each.version for each in metadata.distributions(name=name)), "of an unknown version")
     return Extension(title, f"{version} is active", is_active=True)
