@@ -28,7 +28,7 @@ def plan_server(asked: RolloutSettings, source: ModelSource) -> Choices[RolloutS
         )
     if asked.vllm_max_lora_rank > SLOT_RANKS[-1]:
         raise UserError(f"--vllm_max_lora_rank is above {SLOT_RANKS[-1]}, the most that vLLM serves. Lower it.")
-    cluster = Cluster.of(HardwareSettings(), tp, tp, dry_run=False)
+    cluster = Cluster.of(HardwareSettings.model_validate({}), tp, tp, dry_run=False)
     here = {"use_vllm": True, "vllm_mode": "colocate", "vllm_device": None, "vllm_tensor_parallel_size": tp}
     chosen = sampler_defaults(asked.sampler.model_copy(update=here), 1.0, dims, cluster)
     sampler, notices, dtype = chosen.settings, list(chosen.notices), default_dtype(asked.torch_dtype, cluster)
