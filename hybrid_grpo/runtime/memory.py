@@ -24,7 +24,11 @@ class Phase(Enum):
     SAMPLER = "starting the sampler", f"{_CACHE}, or pass --offload_model true or --vllm_enforce_eager true"
     SYNC = "sending weights to the sampler", "Pass --offload_model true, or lower --sync_bucket_mb"
     SAMPLE = "sampling", f"{_CACHE}, or pass --offload_model true"
-    PASS = "training", "Lower --micro_batch_tokens, or pass --gradient_checkpointing true or --sleep_level 1"
+    PASS = (
+        "training",
+        "Lower --micro_batch_tokens, or pass --gradient_checkpointing true or --sleep_level 1. If one sequence is too "
+        "long, raise --context_parallel_size",
+    )
     UPDATE = "updating the weights", f"Pass --offload_optimizer true or --sleep_level 1, or {_SPLIT}"
 
 
