@@ -89,7 +89,7 @@ class _Leader:
 
     def orders(self, responses: Sequence[Response], idle: bool) -> Orders:
         """`responses` are those of the last engine step."""
-        self.effort.preemptions += sum(response.preemptions for response in responses)
+        self.effort.count(responses)
         try:
             if not self.error:
                 self.player.answer(responses)

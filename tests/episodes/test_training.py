@@ -1,6 +1,7 @@
 """Whole runs of several turns, replayed with plain transformers."""
 
 import json
+import shutil
 from itertools import groupby
 from pathlib import Path
 
@@ -71,6 +72,16 @@ def test_episodes_replay_with_transformers_and_eval_repeats_the_runs_evaluation(
 def test_episodes_replay_with_vllm_on_two_ranks_and_hermes(model, tmp_path):
     run = train(model, tmp_path, **EPISODES, **layout(2, tp=2, vllm_tp=2), agent_template="hermes")
     assert_episodes(run, "user\n<tool_response>\n10\n</tool_response>")
+
+
+@needs_vllm
+def test_episodes_replay_through_the_server_while_the_last_batch_trains(servers, tmp_path):
+    server = servers(tp=1)
+    shutil.copytree(server.model, tmp_path / "model")
+    (tmp_path / "model/chat_template.jinja").write_text(REWRITING)
+    run = train(tmp_path / "model", tmp_path, **EPISODES, **server.flags, async_generate=True)
+    assert_episodes(run, "tool\n10")
+    assert "rollout/preemptions" not in read_lines(run / "logging.jsonl")[0]  # a server doesn't tell
 
 
 def test_hung_tools_end_their_episodes_and_an_exception_saves_the_run(model, tmp_path):

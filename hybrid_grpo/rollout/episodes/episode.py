@@ -2,19 +2,15 @@
 
 import asyncio
 import inspect
-import sys
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from itertools import chain, count
 from typing import Any
 
-from tqdm import tqdm
-
 from hybrid_grpo.data import hermes
 from hybrid_grpo.rewards import swift_turns as swift
 from hybrid_grpo.rollout.episodes.replies import Misuse, as_json, checked_mask, dict_of, messages_of, replacement_in
-from hybrid_grpo.rollout.episodes.rules import Episodes
 from hybrid_grpo.rollout.episodes.tokens import Tokens
 from hybrid_grpo.rollout.episodes.transcript import Transcript
 from hybrid_grpo.rollout.player import Draw
@@ -40,12 +36,6 @@ async def call(method: Callable[..., Any], *args: Any) -> Any:
     """A plain method runs in a thread, so that others go on meanwhile."""
     result = method(*args) if inspect.iscoroutinefunction(method) else await asyncio.to_thread(method, *args)
     return await result if inspect.isawaitable(result) else result
-
-
-def say_once(rules: Episodes, kind: str, text: str) -> None:
-    if kind not in rules.said:
-        rules.said.add(kind)
-        tqdm.write(f"The scheduler {rules.settings.multi_turn_scheduler} {text}", file=sys.stderr)
 
 
 @dataclass
@@ -136,8 +126,7 @@ class Episode:
     def _ready(self, request: Any) -> Transcript:
         messages, replacement, self._replacement = messages_of(request), self._replacement, None
         if replacement is None and self.transcript.rewrites(messages):
-            say_once(
-                self.rules,
+            self.rules.say_once(
                 "rewrites",
                 f"edited a message of the model's and added others, on {self.transcript.where}. Rewards get the edit, "
                 "but the model keeps what it sampled. To change that too, return response_token_ids from step.",

@@ -13,7 +13,7 @@ from typing import Any
 from hybrid_grpo.rewards.awaiting import event_loop
 from hybrid_grpo.rewards.reward import place
 from hybrid_grpo.rewards.swift_turns import RolloutInferRequest
-from hybrid_grpo.rollout.episodes.episode import Engine, Episode, call, say_once
+from hybrid_grpo.rollout.episodes.episode import Engine, Episode, call
 from hybrid_grpo.rollout.episodes.failures import explained
 from hybrid_grpo.rollout.episodes.replies import Misuse
 from hybrid_grpo.rollout.episodes.rules import Episodes
@@ -150,7 +150,7 @@ class ManyTurns:
             self._fail(number, Misuse(f"{late} to start an episode. Mend it, or raise that limit."))
             return
         effect = "Such an episode ends there, is scored as it stands, and counts in episodes/timeout_ratio."
-        say_once(self.rules, "late", f"{late} on {place(seat.row)}. {effect}")
+        self.rules.say_once("late", f"{late} on {place(seat.row)}. {effect}")
         self._end(number, seat.episode.completion(timed_out=True))
 
     def _fail(self, number: int, error: BaseException) -> None:

@@ -1,10 +1,12 @@
 """What all the episodes of a run have in common."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase
 
 from hybrid_grpo.config.episodes import EpisodeSettings
@@ -41,6 +43,7 @@ class Episodes:
     tokenizer: PreTrainedTokenizerBase
     vocab: int  # the model's
     said: set[str] = field(default_factory=set)  # the kinds of notice that this process has shown
+    shown_roles: set[str] = field(default_factory=set)  # those that the template is known not to skip
 
     @classmethod
     def of(
@@ -74,6 +77,12 @@ class Episodes:
             if vars(scheduler).get(key) is None:
                 vars(scheduler)[key] = value
         return scheduler
+
+    def say_once(self, kind: str, text: str) -> None:
+        """From whichever rank finds it out."""
+        if kind not in self.said:
+            self.said.add(kind)
+            tqdm.write(f"The scheduler {self.settings.multi_turn_scheduler} {text}", file=sys.stderr)
 
     def text(self, ids: Sequence[int]) -> str:
         """Without special tokens, unless they mark a tool call."""

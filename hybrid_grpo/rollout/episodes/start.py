@@ -27,6 +27,8 @@ def begin_transcripts(
     transcripts, prompts, unedited = [], [], as_json([row.messages, tools])
     for request in requests:
         messages, template = messages_of(request), rules.template.with_tools(request.tools, where)
+        if request.tools and not template.is_hermes:
+            rules.say_once("tools", f"has tools on {where}. The model sees them only with --agent_template hermes.")
         transcripts.append(Transcript(rules, template, where, messages, Tokens()))
         if as_json([messages, request.tools]) == unedited:
             prompts.append(row)

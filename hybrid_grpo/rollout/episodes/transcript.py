@@ -16,6 +16,7 @@ from hybrid_grpo.rollout.sampler import Response
 from hybrid_grpo.runtime.records import FinishReason
 
 _MARK = "\ue000the answer\ue000"  # stands in for the model's message, to find what the template writes after it
+_PROBE = "HybridGrpoProbe"  # plain letters, since some templates write a tool's result as JSON
 
 
 def opening(template: ChatTemplate, messages: Sequence[Message], where: str) -> str:
@@ -105,19 +106,21 @@ class Transcript:
         if not found:
             raise Misuse("needs a chat template that shows the model's earlier messages, and this model's doesn't.")
         for message in added:
-            if message["content"].strip() not in text and self._is_skipped(marked, message):
-                raise Misuse(
-                    f"added a message with the role {message['role']}, which the model's chat template skips. Use the "
-                    "role user, or the role tool with --agent_template hermes."
-                )
-        last = str(self.rules.tokenizer.decode(turn.ids[-1:]))
-        if last.strip() and not self.rules.text(turn.ids[-1:]) and text.lstrip().startswith(last):
-            text = text.lstrip().removeprefix(last)
-        return self._given(text)
+            self._require_shown(marked, message)
+        # Tokenized with the template's end token, as in a whole text: a tokenizer may treat a text's start otherwise.
+        ending = self._given(text.lstrip())
+        has_ended = self.finish_reason == "stop" or not self.rules.text(turn.ids[-1:])
+        return ending[1:] if has_ended and ending.ids[:1] == turn.ids[-1:] else self._given(text)
 
-    def _is_skipped(self, before: Sequence[Message], message: Message) -> bool:
-        texts = (opening(self.template, [*before, each], self.where) for each in (message, message | {"content": ""}))
-        return len(set(texts)) == 1
+    def _require_shown(self, before: Sequence[Message], message: Message) -> None:
+        if (role := message["role"]) in self.rules.shown_roles:
+            return
+        if _PROBE not in opening(self.template, [*before, message | {"content": _PROBE}], self.where):
+            raise Misuse(
+                f"added a message with the role {role}, which the model's chat template skips. Use the role user, or "
+                "the role tool with --agent_template hermes."
+            )
+        self.rules.shown_roles.add(role)
 
     def _given(self, text: str) -> Tokens:
         return Tokens.given(self.template.encode([text])[0])
