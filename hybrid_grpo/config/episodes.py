@@ -62,6 +62,12 @@ class EpisodeSettings(SettingsGroup):
         length = self.length(max_completion_length)
         return min(length, self.max_turns * max_completion_length) if self.max_turns else length
 
+    def described(self, max_completion_length: int) -> list[tuple[str, str]]:
+        """For the start-up summary."""
+        turns = f"{self.max_turns} turns and " if self.max_turns else ""
+        limits = f"at most {turns}{self.length(max_completion_length):,} tokens; tools get {self.tool_timeout:g} s"
+        return [("episodes", f"{self.multi_turn_scheduler}, {limits}")] if self.multi_turn_scheduler else []
+
     @property
     def notices(self) -> list[str]:
         idle = [] if self.multi_turn_scheduler else self.model_dump(exclude_defaults=True)
