@@ -60,6 +60,7 @@ def prepare(asked: EvalSettings, world_size: int, local_ranks: int) -> EvalJob:
         ("model", f"{source.name}, {settings.torch_dtype}"),
         *([("adapter", str(adapter_folder.path))] if adapter_folder else []),
         describe_sampler(settings.sampler, world_size),
+        *settings.episodes.described(settings.sampling.max_completion_length),
         ("eval", describe_evaluation(settings.evaluation, len(validation.prompts))),
     ]
     return EvalJob(settings, source, files, adapter, validation, folder, summary(lines, notices + data_notices))

@@ -40,6 +40,7 @@ def describe_run(asked: BatchSettings, settings: Settings, ranks: int, prompts: 
     optimizer = settings.optimizer
     return [
         *describe_algorithm(asked, settings, ranks),
+        *settings.episodes.described(settings.sampling.max_completion_length),
         ("steps", f"{settings.batch.max_steps:,} over {prompts:,} prompts"),
         ("rate", f"{optimizer.learning_rate:g}, {optimizer.lr_scheduler_type}"),
         *([("eval", _evaluation(settings, held))] if held else []),

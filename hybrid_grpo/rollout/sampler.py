@@ -32,7 +32,7 @@ class Response:
     ids: tuple[int, ...]  # with the stop token
     logprobs: tuple[float, ...]  # at the request's temperature, over the whole vocabulary whatever top_p and top_k are
     finish_reason: FinishReason
-    preemptions: int = 0  # times that it lost its KV cache for want of room, and was computed again
+    preemptions: int | None = 0  # times that it lost its KV cache for want of room; None if the sampler can't tell
 
 
 class Sampler(Protocol):

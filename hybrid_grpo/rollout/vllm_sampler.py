@@ -161,7 +161,7 @@ def sampling_parameters(request: Request) -> SamplingParams:
     )
 
 
-def response_of(output: RequestOutput, preemptions: int = 0) -> Response:
+def response_of(output: RequestOutput, preemptions: int | None = None) -> Response:
     (completion,) = output.outputs
     if completion.finish_reason not in ("stop", "length"):
         raise RuntimeError(f"vLLM ended request {output.request_id} with {completion.finish_reason!r}.")
