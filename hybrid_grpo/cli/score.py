@@ -1,6 +1,8 @@
 """`hybrid-grpo score`: try rewards on a file of completions, with no policy."""
 
 import json
+import os
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,12 +10,13 @@ from typing import Any
 from pydantic import Field
 
 from hybrid_grpo.config.algorithm import SamplingSettings
+from hybrid_grpo.config.data import RowSettings
 from hybrid_grpo.config.flags import Command
 from hybrid_grpo.config.group import SettingsGroup
 from hybrid_grpo.config.rewards import RewardSettings
 from hybrid_grpo.data.conversation import conversation
-from hybrid_grpo.data.json_file import read_json
 from hybrid_grpo.data.row import Row
+from hybrid_grpo.data.sources import RowReader
 from hybrid_grpo.reporting.stdout import prints_to_stderr
 from hybrid_grpo.rewards.built_ins import BUILT_INS
 from hybrid_grpo.rewards.reward import RewardContext
@@ -27,9 +30,10 @@ type Encode = Callable[[str], Sequence[int]]
 class ScoreFlags(SettingsGroup):
     """Completions"""
 
-    file: str = Field(min_length=1, description="JSON Lines, with a completion and any other columns in each row")
+    file: str = Field(min_length=1, description="JSONL, JSON, CSV or Parquet, with a completion in each row")
     model: str | None = Field(None, min_length=1, description="its tokenizer counts tokens where a row has no ids")
     max_completion_length: int = SamplingSettings.model_fields["max_completion_length"]  # type: ignore[assignment]
+    rows: RowSettings
     rewards: RewardSettings
 
 
@@ -38,7 +42,7 @@ COMMAND = Command("score", ScoreFlags, "FILE --reward_funcs F [flags]", position
 
 def run(words: Sequence[str]) -> None:
     flags = COMMAND.parse(words)
-    rows = _read(flags.file)
+    rows = _read(flags.file, flags.rows)
     encode = _tokenizer(flags.model) if flags.model else _words
     groups = [Group(index, _prompt(flags, index, row), (_completion(row, encode),)) for index, row in enumerate(rows)]
     with prints_to_stderr():
@@ -50,7 +54,7 @@ def run(words: Sequence[str]) -> None:
 def _score(flags: ScoreFlags, groups: Sequence[Group]) -> list[ScoredGroup]:
     prompts = [group.prompt for group in groups]
     columns = {name for prompt in prompts for name in prompt.columns}
-    context = RewardContext(flags.model_dump(exclude={"rewards"}), columns, _device(flags.rewards))
+    context = RewardContext(flags.model_dump(exclude={"rows", "rewards"}), columns, _device(flags.rewards))
     with Scorer(flags.rewards, context) as scorer:
         for notice in scorer.check(prompts):
             print(notice)
@@ -74,12 +78,14 @@ def _lacks_ids(prompt: Prompt) -> bool:
     return prompt.columns.get("completion_ids") is None
 
 
-def _read(file: str) -> list[Row]:
-    path = Path(file).expanduser()
-    if not path.exists():
+def _read(file: str, settings: RowSettings) -> list[Row]:
+    path, reader = Path(os.path.expanduser(file)), RowReader(settings, ["completion"])  # noqa: PTH111 (Path's raises)
+    if not os.path.exists(path):  # noqa: PTH110
         raise UserError(f"{file}: no such file (looked for {path.absolute()}). Give a JSONL file of completions.")
-    if not (rows := read_json(path)):
+    if not (rows := list(reader.read_file(path))):
         raise UserError(f'{file} has no rows. Write one on each line, such as {{"completion": "4", "answer": 4}}.')
+    for notice in reader.finish():
+        print(notice, file=sys.stderr)
     return rows
 
 

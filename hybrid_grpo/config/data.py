@@ -1,17 +1,26 @@
 """Where prompts come from."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from hybrid_grpo.config.group import SettingsGroup
 
 
-class DataSettings(SettingsGroup):
+class RowSettings(SettingsGroup):
+    """Rows"""
+
+    columns: dict[str, Annotated[str, Field(min_length=1)]] = Field(
+        {}, description='new names for columns or nested values, such as {"reward_model.ground_truth": "solution"}'
+    )
+    max_row_mb: float = Field(256, gt=0, le=2000, description="a larger row is an error")
+
+
+class DataSettings(RowSettings):
     """Data"""
 
     dataset: tuple[str, ...] = Field(
-        (), description="JSONL files or Hugging Face datasets, as name[:subset][@split][#rows]"
+        (), description="JSONL, JSON, CSV or Parquet files, folders or hub datasets, as name[:subset][@split][#rows]"
     )
     data_seed: int = Field(42, ge=0, description="decides the rows that #N draws, and those that are held out")
     dataset_num_proc: int = Field(1, ge=1, description="processes that download and unpack a Hugging Face dataset")

@@ -194,9 +194,9 @@ def _shaped(flag: Flag, value: Any, label: str) -> Any:
     if get_origin(flag.kind) is dict and isinstance(value, str):
         try:
             return json.loads(value)
-        except json.JSONDecodeError as error:
-            example = """'{"name": false}'"""
-            raise UserError(f"{label} can't be {value!r}: write a JSON object in quotes, like {example}.") from error
+        except (ValueError, RecursionError) as error:
+            fix = """write a JSON object in quotes, like '{"name": "value"}'"""
+            raise UserError(f"{label} can't be {value!r:.200}: {fix}.") from error
     return value
 
 

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import batched, islice
 
-from hybrid_grpo.config.data import DataSettings
 from hybrid_grpo.data.conversation import Message, conversation, has_plain_prompt, response
-from hybrid_grpo.data.digests import digests
+from hybrid_grpo.data.digests import Digests
+from hybrid_grpo.data.prompts import ROWS_PER_BATCH
 from hybrid_grpo.data.row import Row
-from hybrid_grpo.data.sources import read_source
+from hybrid_grpo.data.sources import DatasetReader
 from hybrid_grpo.data.spec import DatasetSpec
+from hybrid_grpo.data.stored import Item, Store, Stored
 from hybrid_grpo.data.system import system_prompt
 from hybrid_grpo.data.template import ChatTemplate, check_characters
 from hybrid_grpo.runtime.errors import UserError
@@ -23,40 +25,45 @@ type Part = tuple[str, bool]  # text, and whether the assistant says it
 
 @dataclass(frozen=True)
 class Demonstrations:
-    rows: tuple[Demonstration, ...]
+    rows: Stored[Demonstration]
     notices: tuple[str, ...]
     digests: Mapping[str, str]  # by dataset
 
     @property
     def longest(self) -> int:
-        return max(map(_length, self.rows), default=0)
+        return int(self.rows.lengths.max(initial=0))
 
 
 def load_demonstrations(
-    names: Sequence[str], settings: DataSettings, template: ChatTemplate, stop_ids: Sequence[int], limit: int
+    names: Sequence[str], reader: DatasetReader, template: ChatTemplate, stop_ids: Sequence[int], limit: int
 ) -> Demonstrations:
     """Those of over `limit` tokens are dropped: a cut one would teach the model never to stop."""
+    settings, store, digests, notices = reader.settings, Store(), Digests(), []
     system = system_prompt(settings.system)
-    rows: list[Demonstration] = []
-    notices, read = [], []
+
+    def parts(row: Row) -> list[Part]:
+        plain = not settings.use_chat_template and has_plain_prompt(row)
+        return list(_plain_parts(row, template) if plain else _chat_parts(row, system, template))
+
+    def tokenized(spec: DatasetSpec) -> Iterator[Item[Demonstration]]:
+        for batch in batched(reader.read(spec).rows, ROWS_PER_BATCH):
+            cut = [parts(row) for _, row in batch]
+            # Each part on its own, so that no token spans the end of a prompt, as none can in sampling.
+            encoded = iter(template.encode([text for each in cut for text, _ in each]))
+            for (index, row), each in zip(batch, cut, strict=True):
+                digests.add(str(spec), index, row.columns)
+                made = _joined(each, list(islice(encoded, len(each))), template, stop_ids)
+                yield made, index, made.prompt_ids + made.ids, ()
+
+    rows = store.write(list[Item[Demonstration]]())
     for spec in (DatasetSpec.parse(FLAG, name) for name in names):
-        whole = []
-        for index, row in read_source(spec, settings).rows:
-            read.append((str(spec), index, row.columns))
-            plain = not settings.use_chat_template and has_plain_prompt(row)
-            parts = _plain_parts(row, template) if plain else _chat_parts(row, system, template)
-            whole.append(_tokenized(list(parts), template, stop_ids))
-        kept = [row for row in whole if _length(row) <= limit]
-        if not kept:
+        whole = store.write(tokenized(spec))
+        if not (kept := whole.select(whole.lengths <= limit)):
             raise UserError(f"{spec}: every row has over {limit} tokens. Raise --max_length, or give shorter ones.")
         if dropped := len(whole) - len(kept):
             notices.append(f"Dropped {dropped:,} of the {len(whole):,} rows of {spec}, which have over {limit} tokens.")
         rows += kept
-    return Demonstrations(tuple(rows), tuple(notices), digests(read))
-
-
-def _length(row: Demonstration) -> int:
-    return len(row.prompt_ids) + len(row.ids)
+    return Demonstrations(rows, tuple(notices), digests.by_dataset)
 
 
 def _plain_parts(row: Row, template: ChatTemplate) -> Iterator[Part]:
@@ -99,9 +106,8 @@ def _answer(content: str, prompt: str, answered: str, ending: str) -> str:
     return content + ending
 
 
-def _tokenized(parts: list[Part], template: ChatTemplate, stop_ids: Sequence[int]) -> Demonstration:
-    """Each part on its own, so that no token spans the end of a prompt, as none can in sampling."""
-    prompt, *rest = template.encode([text for text, _ in parts])
+def _joined(parts: list[Part], ids: list[list[int]], template: ChatTemplate, stop_ids: Sequence[int]) -> Demonstration:
+    prompt, *rest = ids
     if not set(rest[-1][-1:]) & set(stop_ids) and template.eos_id is not None:
         rest[-1].append(template.eos_id)
     mask = tuple(said for (_, said), ids in zip(parts[1:], rest, strict=True) for _ in ids)

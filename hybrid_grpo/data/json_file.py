@@ -1,54 +1,81 @@
-"""Rows from JSON Lines, or from one JSON array."""
+"""Rows from JSON Lines, from one JSON array, or from indented objects that follow each other."""
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from hybrid_grpo.data.row import Row
-from hybrid_grpo.data.text import read_text
+from hybrid_grpo.data.progress import progress
+from hybrid_grpo.data.row import Reading, Row, size_of, too_deep
 from hybrid_grpo.runtime.errors import UserError
 
 _FIX = "Write one JSON object on each line, or one JSON array of objects."
-_BETWEEN_ITEMS = re.compile(r"[\s,]*")
+_SPACE = re.compile(r"[ \t\n]*")
+_DECODER = json.JSONDecoder()
 
 
-def read_json(path: Path) -> list[Row]:
-    text = read_text(path)
-    values = _array_items(path, text) if text.lstrip().startswith("[") else _lines(path, text)
-    rows = []
-    for line, value in values:
-        where = f"{path}, line {line}"
+def read_json(path: Path, reading: Reading) -> Iterator[Row]:
+    lines, head = reading.lines(path), [""]
+    while not head[-1].strip() and (line := next(lines, "")):
+        head.append(line)
+    first = head[-1].strip()
+    if first.startswith("[") or first == "{":
+        values = _items(path, "".join(chain(head, lines)), reading)
+    else:
+        values = _lines(path, chain(head[1:], lines), reading)
+    for where, value in values:
         if not isinstance(value, dict):
-            raise UserError(f"{where}: a row must be a JSON object, not {json.dumps(value):.40}. {_FIX}")
-        rows.append(Row(value, where))
-    return rows
+            found = "a list" if isinstance(value, list) else f"{json.dumps(value):.40}"
+            raise UserError(f"{where}: a row must be a JSON object, not {found}. {_FIX}")
+        yield Row(value, where)
 
 
-def _lines(path: Path, text: str) -> Iterator[tuple[int, Any]]:
-    # Not splitlines(), which also cuts at U+2028 inside a string.
-    for number, line in enumerate(text.split("\n"), start=1):
+def _lines(path: Path, lines: Iterable[str], reading: Reading) -> Iterator[tuple[str, Any]]:
+    for number, line in enumerate(lines, start=1):
+        where, line = f"{path}, line {number}", line.removesuffix("\n")
+        reading.check_size(size_of(line), where)
         line = line.removeprefix("\ufeff")  # files joined with cat keep their marks
         if line.strip():
-            yield number, _decode(path, line, first_line=number)
+            try:
+                yield where, json.loads(line)
+            except (ValueError, RecursionError) as error:
+                raise _refusal(where, error) from error
 
 
-def _array_items(path: Path, text: str) -> Iterator[tuple[int, Any]]:
-    """Decodes twice: once to check the syntax, and once to learn where each item starts."""
-    decoder = json.JSONDecoder()
-    line, counted, end = 1, 0, text.index("[") + 1
-    for item in _decode(path, text, first_line=1):
-        gap = _BETWEEN_ITEMS.match(text, end)
-        start = gap.end() if gap else end
-        line += text.count("\n", counted, start)
-        counted, end = start, decoder.raw_decode(text, start)[1]
-        yield line, item
-
-
-def _decode(path: Path, text: str, first_line: int) -> Any:
+def _items(path: Path, text: str, reading: Reading) -> Iterator[tuple[str, Any]]:
+    """One at a time, so that each has its line, and only the file's text is ever whole in memory."""
+    at, line, counted = _skip(text, 0), 1, 0
+    in_array = text.startswith("[", at)
+    at = _skip(text, at + in_array)
+    more = not (in_array and text.startswith("]", at))
     try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        where = f"{path}, line {first_line + error.lineno - 1}"
-        raise UserError(f"{where}: invalid JSON ({error.msg}: column {error.colno}). {_FIX}") from error
+        with progress(path.name, total=len(text), unit="B") as bar:
+            while more:
+                bar.update(at - counted)
+                line, counted = line + text.count("\n", counted, at), at
+                value, end = _DECODER.raw_decode(text, at)
+                reading.check_size(end - at, f"{path}, line {line}")
+                yield f"{path}, line {line}", value
+                at = _skip(text, end)
+                if (more := text.startswith(",", at) if in_array else at < len(text)) and in_array:
+                    at = _skip(text, at + 1)
+        if in_array and not text.startswith("]", at):
+            raise json.JSONDecodeError("Expecting ',' or ']'", text, at)
+        if in_array and (at := _skip(text, at + 1)) < len(text):
+            raise json.JSONDecodeError("Extra data", text, at)
+    except (ValueError, RecursionError) as error:
+        raise _refusal(f"{path}, line {getattr(error, 'lineno', line)}", error) from error
+
+
+def _skip(text: str, at: int) -> int:
+    return space.end() if (space := _SPACE.match(text, at)) else at
+
+
+def _refusal(where: str, error: Exception) -> UserError:
+    if isinstance(error, RecursionError):
+        return too_deep(where)
+    if isinstance(error, json.JSONDecodeError):
+        return UserError(f"{where}: invalid JSON ({error.msg}: column {error.colno}). {_FIX}")
+    return UserError(f"{where}: a number has too many digits to be read. Put quotes round it.")

@@ -1,5 +1,6 @@
 """From rows to prompts that fit."""
 
+from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -10,17 +11,18 @@ from hybrid_grpo.config.data import DataSettings
 from hybrid_grpo.data.conversation import conversation, has_plain_prompt
 from hybrid_grpo.data.row import Row
 from hybrid_grpo.data.sources import Source
+from hybrid_grpo.data.stored import Item, Store, Stored
 from hybrid_grpo.data.system import system_prompt
 from hybrid_grpo.data.template import ChatTemplate
 from hybrid_grpo.runtime.errors import UserError
 from hybrid_grpo.runtime.records import Prompt
 
-_ROWS_PER_BATCH = 1024
+ROWS_PER_BATCH = 256
 
 
 @dataclass(frozen=True)
 class PromptSet:
-    prompts: tuple[Prompt, ...]
+    prompts: Stored[Prompt]
     notices: tuple[str, ...] = ()
 
 
@@ -35,26 +37,37 @@ class PromptMaker:
         if settings.truncation_strategy == "left":
             self._cut_at = min(limit, self._cut_at or limit)
 
-    def make(self, source: Source) -> PromptSet:
-        whole = list(self._render(source))
-        prompts = [self._cut(prompt) for prompt in whole]
-        kept = tuple(prompt for prompt in prompts if len(prompt.ids) <= self._limit)
-        if not kept:
-            shortest = min(prompts, key=lambda prompt: len(prompt.ids))
+    def make(self, source: Source, store: Store) -> PromptSet:
+        lengths = array("L")  # before any cut
+        shortest: Prompt | None = None
+
+        def fitting() -> Iterator[Item[Prompt]]:
+            nonlocal shortest
+            for whole in self._render(source):
+                lengths.append(len(whole.ids))
+                if not whole.ids:
+                    raise UserError(f"{whole.where}: the prompt has no tokens. Check the model's tokenizer.")
+                if len((prompt := self._cut(whole)).ids) <= self._limit:
+                    yield prompt, prompt.row, prompt.ids, prompt.columns
+                elif shortest is None or len(prompt.ids) < len(shortest.ids):
+                    shortest = prompt
+
+        kept = store.write(fitting())
+        if shortest and not kept:
             raise UserError(
                 f"Every prompt of {source.name} is over the limit of {self._limit} tokens; the shortest "
                 f"({shortest.where}) has {len(shortest.ids)}. Raise --max_length or --vllm_max_model_len, lower "
                 "--max_completion_length, or pass --truncation_strategy left."
             )
-        notices, share = [], f"of the {len(whole):,} prompts of {source.name}"
-        if dropped := len(prompts) - len(kept):
+        notices, share = [], f"of the {len(lengths):,} prompts of {source.name}"
+        if dropped := len(lengths) - len(kept):
             notices.append(f"Dropped {dropped:,} {share}, which have over {self._limit} tokens.")
-        elif cut := sum(prompt is not before for prompt, before in zip(prompts, whole, strict=True)):
+        elif cut := int((kept.lengths < lengths).sum()):
             notices.append(f"Cut the start off {cut:,} {share}, to leave {self._cut_at} tokens.")
         return PromptSet(kept, tuple(notices))
 
     def _render(self, source: Source) -> Iterator[Prompt]:
-        for batch in batched(source.rows, _ROWS_PER_BATCH):
+        for batch in batched(source.rows, ROWS_PER_BATCH):
             chats, texts = zip(*(self._text(row) for _, row in batch), strict=True)
             for (index, row), chat, text, ids in zip(batch, chats, texts, self.template.encode(texts), strict=True):
                 yield Prompt(source.name, index, chat, row.columns, text, tuple(ids), row.where)

@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from hybrid_grpo.data.text import read_text
 from hybrid_grpo.runtime.errors import UserError
+from hybrid_grpo.runtime.text import read_text
 
 
 def system_prompt(value: str | None) -> str | None:

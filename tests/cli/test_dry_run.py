@@ -65,9 +65,16 @@ def test_stdout_is_one_object_whatever_a_plugin_prints_and_it_serves_as_a_config
     assert (err.count("loading"), err.count("a child talks")) == (1, 1)
     expected = {"global_batch_size": 8, "max_steps": 198 * 3, "split_dataset_ratio": 0.01, "num_generations_eval": 8}
     assert {name: settings[name] for name in expected} == expected
+    assert settings["data"]["rows"] == 198
     (tmp_path / "args.json").write_text(json.dumps(settings))
     again, _ = streams(["train", "--config", tmp_path / "args.json", "--dry_run"], NPROC_PER_NODE="4")
     assert json.loads(again) == settings
+
+
+def test_the_rows_that_are_kept_are_counted_and_one_is_shown(dry_run):
+    settings, err = dry_run("--max_length 26")
+    assert settings["data"] == {"rows": 100, "prompt_tokens": 10 * 25 + 90 * 26}  # 19 are the template's
+    assert "(sums.jsonl, line 1; 25 tokens) ---\n<|im_start|>user\n0 + 1?<|im_end|>\n<|im_start|>assistant\n" in err
 
 
 def test_under_a_launcher_only_the_first_rank_answers_and_waits_for_no_other(dry_run):

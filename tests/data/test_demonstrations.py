@@ -6,6 +6,7 @@ import pytest
 
 from hybrid_grpo.config.data import DataSettings
 from hybrid_grpo.data.demonstrations import load_demonstrations
+from hybrid_grpo.data.sources import DatasetReader
 from hybrid_grpo.data.template import ChatTemplate
 from hybrid_grpo.runtime.errors import UserError
 from tests.support.tiny import TEMPLATE, tiny_tokenizer
@@ -29,7 +30,7 @@ def load(tmp_path):
         tokenizer.chat_template = template
         loaded = load_demonstrations(
             [str(path)],
-            DataSettings(**flags),
+            DatasetReader(DataSettings(**flags)),
             ChatTemplate(tokenizer, {}, datetime.now()),
             [tokenizer.eos_token_id],
             limit,

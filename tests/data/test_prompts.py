@@ -8,6 +8,7 @@ from tokenizers.processors import TemplateProcessing
 from hybrid_grpo.config.data import DataSettings
 from hybrid_grpo.config.evaluation import EvaluationSettings
 from hybrid_grpo.data.prompts import PromptMaker
+from hybrid_grpo.data.sources import DatasetReader
 from hybrid_grpo.data.splits import load_splits
 from hybrid_grpo.runtime.errors import UserError
 from tests.support.tiny import tiny_tokenizer
@@ -32,7 +33,7 @@ def load(tmp_path, monkeypatch, tokenizer):
     def load(*rows, limit=1000, dataset=("a.jsonl",), **flags):
         (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
         data = DataSettings(dataset=dataset, **flags)
-        return load_splits(PromptMaker(data, tokenizer, limit), data, EvaluationSettings())
+        return load_splits(PromptMaker(data, tokenizer, limit), DatasetReader(data), EvaluationSettings())
 
     return load
 
@@ -46,6 +47,9 @@ def load(tmp_path, monkeypatch, tokenizer):
         {"instruction": "hi", "input": ""},
         {"prompt": "hi", "question": "other"},
         {"prompt": [HI]},
+        {"Conversations": [{"from": "human", "value": "hi"}, {"from": "gpt", "value": "hello"}]},
+        {"question": "hi", "conversations": [{"from": "human", "value": "other"}]},
+        {"messages": json.dumps([turn("User", "hi")])},
         {"messages": [HI, turn("assistant", "the worked answer")], "problem": "other"},
         {"messages": [turn("user", [{"type": "text", "text": "hi"}]) | {"tool_calls": None}]},
     ],
@@ -74,7 +78,7 @@ def test_earlier_assistant_turns_stay(load):
         ({"question": "a", "problem": "b"}, "question and problem could each be the prompt"),
         ({"question": {"en": "a"}}, "question must be text"),
         ({"messages": "hi"}, "must be a list of turns"),
-        ({"messages": [turn("human", "hi")]}, "with a role among"),
+        ({"messages": [turn("customer", "hi")]}, "with a role among"),
         ({"messages": [turn("user", [{"type": "image"}])]}, "Write each turn as"),
         ({"messages": [turn("assistant", "hi")]}, "no user turn"),
         ({"question": "\ud83d"}, "half of a character"),

@@ -4,7 +4,7 @@ import huggingface_hub
 import pytest
 
 from hybrid_grpo.config.data import DataSettings
-from hybrid_grpo.data.sources import read_source
+from hybrid_grpo.data.sources import DatasetReader
 from hybrid_grpo.data.spec import DatasetSpec
 from hybrid_grpo.data.splits import VALIDATION_SPLITS
 from hybrid_grpo.runtime.errors import UserError
@@ -13,7 +13,7 @@ TWO_ROWS = '{"q": "caf\u00e9\u2028x", "a": 4}\n{"q": "b", "a": "1/2"}\n'
 
 
 def read_rows(text, **flags):
-    return [row for _, row in read_source(DatasetSpec.parse("--dataset", text), DataSettings(**flags)).rows]
+    return [row for _, row in DatasetReader(DataSettings(**flags)).read(DatasetSpec.parse("--dataset", text)).rows]
 
 
 @pytest.fixture(autouse=True)
@@ -50,7 +50,7 @@ def test_a_file_gives_the_same_rows_however_it_was_saved(tmp_path, content, line
         (b'{"q": 1}\n\n{"q": \n', "a.jsonl, line 3: invalid JSON"),
         (b'[\n{"q": 1},\n{q: 2}]', "a.jsonl, line 3: invalid JSON"),
         (b'{"q": 1}\n{"q": "caf\xe9"}', "a.jsonl, line 2: this is not UTF-8"),
-        ('{"q": 1}'.encode("utf-16-le"), "line 1: .* not UTF-8"),
+        (b'{"q": 1}\n\0\0', "line 2: found a zero byte"),
         (b'{"q": 1}\n"text"', "line 2: a row must be a JSON object"),
         (b"\n", "has no rows"),
     ],
@@ -67,7 +67,7 @@ def test_a_broken_file_is_refused_with_its_line(tmp_path, content, message):
         ("trian.jsonl", r"no such file or folder .* Did you mean train.jsonl\?"),
         ("data/train.jsonl", "no such file or folder"),
         ("./data", "no such file or folder"),
-        ("table.csv", "Convert it to a .jsonl file"),
+        ("table.xlsx", "Convert it to a .jsonl file"),
         ("train.jsonl#5", "has no rows"),
         ("train.jsonl#five", "a number of rows over 0 must follow the #"),
         ("train.jsonl#0", "a number of rows over 0"),
@@ -80,7 +80,7 @@ def test_a_broken_file_is_refused_with_its_line(tmp_path, content, message):
 )
 def test_a_source_that_cannot_be_read_says_why(tmp_path, spec, message):
     (tmp_path / "train.jsonl").touch()
-    (tmp_path / "table.csv").touch()
+    (tmp_path / "table.xlsx").touch()
     with pytest.raises(UserError, match=message):
         read_rows(spec)
 
@@ -114,10 +114,10 @@ def test_a_dataset_gives_the_named_subsets_and_split(tmp_path):
     (folder / "README.md").write_text(card + "---\n")
 
     [row] = read_rows("sums:hard")
-    assert (row.columns, row.where) == ({"q": "hard train"}, "sums:hard, row 1")
+    assert (row.columns, row.where) == ({"q": "hard train"}, f"{folder}/hard-train.jsonl, line 1")
     assert [row.columns["q"] for row in read_rows("hf::sums:easy/hard@test#2")] == ["easy test", "hard test"]
-    for_validation = read_source(DatasetSpec.parse("--val_dataset", "sums:easy"), DataSettings(), VALIDATION_SPLITS)
-    assert (for_validation.split, for_validation.rows[0][1].columns) == ("test", {"q": "easy test"})
+    held = DatasetReader(DataSettings()).read(DatasetSpec.parse("--val_dataset", "sums:easy"), VALIDATION_SPLITS)
+    assert (held.split, next(held.rows)[1].columns) == ("test", {"q": "easy test"})
     with pytest.raises(UserError, match=r"has no dev split. Add @ and one of: test, train"):
         read_rows("sums:easy@dev")
     with pytest.raises(UserError, match=r"sums:medium.*easy.*hard"):

@@ -6,6 +6,7 @@ from hybrid_grpo.config.data import DataSettings
 from hybrid_grpo.config.evaluation import EvaluationSettings
 from hybrid_grpo.data.digests import digests
 from hybrid_grpo.data.prompts import PromptMaker
+from hybrid_grpo.data.sources import DatasetReader
 from hybrid_grpo.data.splits import load_splits
 from hybrid_grpo.runtime.errors import UserError
 from tests.support.tiny import tiny_tokenizer
@@ -22,7 +23,9 @@ def files(tmp_path, monkeypatch):
 
 def load(*dataset, rows=(), data_seed=42, **flags):
     data = DataSettings(dataset=dataset, data_seed=data_seed)
-    return load_splits(PromptMaker(data, tiny_tokenizer(), 100), data, EvaluationSettings(**flags), *rows)
+    return load_splits(
+        PromptMaker(data, tiny_tokenizer(), 100), DatasetReader(data), EvaluationSettings(**flags), *rows
+    )
 
 
 def texts(prompts):

@@ -1,0 +1,111 @@
+"""Rows from CSV and TSV. A cell stays the text that it is."""
+
+import csv
+import re
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+from pathlib import Path
+
+from hybrid_grpo.data.conversation import turns_in
+from hybrid_grpo.data.row import Reading, Row, size_of
+from hybrid_grpo.runtime.errors import UserError
+
+HEADER_WITHIN = 50  # lines
+_SEPARATORS = {",": "comma", ";": "semicolon", "\t": "tab", "|": "bar"}
+_TURNS = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_TOTAL = re.compile(r"\s*(grand |sub)?totals?:?\s*", re.IGNORECASE)
+
+
+def read_csv(path: Path, reading: Reading) -> Iterator[Row]:
+    csv.field_size_limit(sys.maxsize)  # --max_row_mb is the limit
+    lines = reading.lines(path)
+    head: list[str] = []
+    for line in islice(lines, HEADER_WITHIN):
+        reading.check_size(size_of(line), f"{path}, line {len(head) + 1}")
+        head.append(line)
+    start, separator = _find_header(path, head, reading)
+    records = _records(path, chain(head[start:], lines), start + 1, separator, reading)
+    top, header = next(records, ("", []))
+    names, cells = _names(top, header), header
+    for where, cells in records:
+        if len(cells) != len(names):
+            raise UserError(
+                f"{where}: the row has {len(cells)} cells, and the header has {len(names)}. Give it one for each "
+                f"column, with double quotes round any that holds a {_SEPARATORS[separator]} or a line break."
+            )
+        if cells == header or cells[0].startswith("\ufeff"):
+            raise UserError(f"{where} repeats the header. Remove it, or name each of the joined files by itself.")
+        named = zip(names, header, cells, strict=True)
+        columns = {name: cell for name, written, cell in named if cell or written.strip()}
+        chats = {name for name, cell in columns.items() if name.lower() in reading.names and _TURNS.match(cell)}
+        yield Row(columns | {name: turns_in(columns[name], name, where) for name in chats}, where)
+    if cells is not header and _TOTAL.fullmatch(cells[0]):
+        reading.notices.append(f"{where} starts with {cells[0]!r}, and is read as a row. Remove it if it is a sum.")
+
+
+def _find_header(path: Path, head: Sequence[str], reading: Reading) -> tuple[int, str]:
+    """The first line that names a column which is looked for, and the separator that makes it do so."""
+    usual = "\t" if ".tsv" in path.name.lower() else ","
+    filled = [index for index, line in enumerate(head) if line.strip()]
+
+    def fit(line: str, separator: str) -> tuple[bool, int, bool]:
+        cells = _filled_cells(line, separator)
+        return any(cell.lower() in reading.names for cell in cells), len(cells), separator == usual
+
+    fits = {index: max((fit(head[index], each), each) for each in _SEPARATORS) for index in filled}
+    start = next((index for index, ((named, _, _), _) in fits.items() if named), None)
+    if start is None:  # the rows will be refused, with the columns that the fullest line names
+        start = max(fits, key=lambda index: min(fits[index][0][1], 2), default=0)
+    if start not in fits:
+        return 0, usual
+    (_, width, _), separator = fits[start]
+    if above := [index for index in filled if index < start and _filled_cells(head[index], separator)]:
+        if above[-1] == start - 1 and len(_filled_cells(head[start - 1], separator)) >= width > 1:
+            raise UserError(
+                f"{path}, line {start + 1} looks like the header, but so does the line above it. "
+                "Remove what stands above the header, or name the prompt's column with --prompt_column."
+            )
+        reading.notices.append(f"{path}: line {start + 1} is the header, so the text above it is not read.")
+    return start, separator
+
+
+def _filled_cells(line: str, separator: str) -> list[str]:
+    cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+    return [cell.strip() for cell in cells if cell.strip()]
+
+
+def _records(
+    path: Path, lines: Iterable[str], first: int, separator: str, reading: Reading
+) -> Iterator[tuple[str, list[str]]]:
+    """Those with any text, each after the line that it starts on."""
+    lines, where, size = iter(lines), f"{path}, line {first}", 0
+    header = next(lines, "")
+
+    def measured() -> Iterator[str]:
+        nonlocal size
+        for line in chain([header], lines):
+            cause = " A quote in it may be left open." if size else ""
+            reading.check_size(size := size + size_of(line), where, cause)
+            yield line
+
+    # A space belongs to its cell, unless the header shows that this file has one after each separator.
+    reader = csv.reader(measured(), delimiter=separator, skipinitialspace=f"{separator} " in header, strict=True)
+    try:
+        for cells in reader:
+            if any(map(str.strip, cells)):
+                yield where, cells
+            where, size = f"{path}, line {first + reader.line_num}", 0
+    except csv.Error as error:
+        raise UserError(
+            f"{where}: a cell starts with a double quote, and doesn't end with one. "
+            'Put quotes round the whole cell, and double each quote inside it: """Hi"" is short".'
+        ) from error
+
+
+def _names(where: str, header: Sequence[str]) -> list[str]:
+    names = [cell.strip() or f"column {number}" for number, cell in enumerate(header, start=1)]
+    if twice := [name for name, count in Counter(names).items() if count > 1]:
+        raise UserError(f"{where}: the header has the column {twice[0]} twice. Rename one.")
+    return names
