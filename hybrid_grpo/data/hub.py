@@ -23,7 +23,7 @@ def read_hub(spec: DatasetSpec, splits: Sequence[str], processes: int) -> tuple[
             subsets = [saved if isinstance(saved, dict) else {"train": saved}]
         else:
             workers = processes if processes > 1 else None
-            subsets = [datasets.load_dataset(spec.name, name, num_proc=workers) for name in spec.subsets or [None]]
+            subsets = [datasets.load_dataset(_place(spec), name, num_proc=workers) for name in spec.subsets or [None]]
     split = _split(spec, splits, subsets)
     try:
         return datasets.concatenate_datasets([subset[split] for subset in subsets]), split
@@ -38,7 +38,7 @@ def folder_files(spec: DatasetSpec, splits: Sequence[str], notices: list[str]) -
     if _is_saved(spec):
         return None
     with _explained(spec):
-        builders = [datasets.load_dataset_builder(spec.name, name) for name in spec.subsets or [None]]
+        builders = [datasets.load_dataset_builder(_place(spec), name) for name in spec.subsets or [None]]
     subsets = [builder.config.data_files or {} for builder in builders]
     if all(len(builder.builder_configs) == 1 for builder in builders):
         notices += _unread(spec, {Path(name).resolve() for names in subsets[0].values() for name in names})
@@ -61,6 +61,11 @@ def _unread(spec: DatasetSpec, read: Collection[Path]) -> list[str]:
         return []
     more = f" and {len(unread) - 1} more" if unread[1:] else ""
     return [f"{spec}: {unread[0]}{more} is in none of the folder's splits, and is not read. Name it by itself."]
+
+
+def _place(spec: DatasetSpec) -> str:
+    """`datasets` would take a folder that is called json or parquet for that format, and read the working folder."""
+    return str(Path(spec.name).absolute()) if Path(spec.name).is_dir() else spec.name
 
 
 def _is_saved(spec: DatasetSpec) -> bool:

@@ -118,7 +118,10 @@ def _is_path(typed: str, path: Path) -> bool:
 
 
 def _nearest(path: Path) -> str:
-    return did_you_mean(path.name, (neighbour.name for neighbour in path.parent.glob("*")))
+    try:
+        return did_you_mean(path.name, (neighbour.name for neighbour in path.parent.iterdir()))
+    except (OSError, ValueError):
+        return ""
 
 
 def _check_file(spec: DatasetSpec, path: Path) -> None:

@@ -82,6 +82,14 @@ def test_a_config_file_means_what_the_same_flags_mean(tmp_path, content):
     assert COMMAND.parse(["--config", str(tmp_path / "run.yaml")]) == COMMAND.parse(words.split())
 
 
+def test_a_mapping_in_a_config_keeps_what_only_looks_like_a_number_or_a_date(tmp_path):
+    variables = "{agent: 007, at: 1:30, day: 2025-01-31, think: no, turns: 3, share: 0.5, none: null}"
+    (tmp_path / "run.yaml").write_text(f"chat_template_kwargs: {variables}\ncolumns:\n  no: id\n  1: prompt")
+    data = parse(f"--config {tmp_path}/run.yaml").data
+    assert list(data.chat_template_kwargs.values()) == ["007", "1:30", "2025-01-31", False, 3, 0.5, None]
+    assert data.columns == {"no": "id", "1": "prompt"}
+
+
 def test_flags_win_over_the_file_and_replace_its_lists(tmp_path):
     (tmp_path / "run.yaml").write_text(CONFIG)
     flat = parse(f"--config {tmp_path}/run.yaml").flat()
@@ -102,7 +110,11 @@ def test_the_settings_of_a_run_serve_as_a_config(tmp_path):
         ("a.yaml", b"lerning_rate: 1", "line 1: lerning_rate is no setting. Did you mean learning_rate?"),
         ("a.yaml", b"tuner_type: lora\ntrain_type: full", "line 2: tuner_type is set twice"),
         ("a.yaml", b"seed: 1\n\tbeta: 1", "a.yaml, line 2: invalid YAML"),
-        ("a.yaml", b"system: caf\xe9", "not UTF-8"),
+        ("a.yaml", b"seed: 1\nsystem: caf\xe9", "a.yaml, line 2: this is not UTF-8"),
+        ("a.yaml", b"seed: 1\nsystem: \x1b[1m", "a.yaml, line 2: YAML allows no"),
+        ("a.yaml", b"dataset: &a [*a]", "holds itself"),
+        pytest.param("a.yaml", b"dataset:\n" + b"- " * 2000 + b"a", "nested too deep", id="deep"),
+        ("a.yaml", b"data: a.jsonl", "data is no setting. Did you mean dataset?"),
         ("a.yaml", b"--seed 1", "holds no settings"),
         ("a.json", b'{"seed": 1,}', "not valid JSON"),
         ("a.json", b'{"seed": 1, "seed": 2}', "seed is set twice"),

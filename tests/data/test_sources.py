@@ -1,6 +1,7 @@
+import gzip
+import json
 from collections import Counter
 
-import huggingface_hub
 import pytest
 
 from hybrid_grpo.config.data import DataSettings
@@ -16,30 +17,25 @@ def read_rows(text, **flags):
     return [row for _, row in DatasetReader(DataSettings(**flags)).read(DatasetSpec.parse("--dataset", text)).rows]
 
 
-@pytest.fixture(autouse=True)
-def offline_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    datasets = pytest.importorskip("datasets")
-    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-
-
 @pytest.mark.parametrize(
     ("content", "lines"),
     [
         (TWO_ROWS.encode(), [1, 2]),
         (TWO_ROWS.encode("utf-8-sig"), [1, 2]),
         (TWO_ROWS.encode("utf-16"), [1, 2]),
+        (TWO_ROWS.encode("utf-16-le"), [1, 2]),
+        ('{\n "q": "caf\u00e9\u2028x",\n "a": 4\n}\n{\n "q": "b", "a": "1/2"\n}\n'.encode(), [1, 5]),
         (TWO_ROWS.replace("\n", "\r\n").encode(), [1, 2]),
         (("\n" + TWO_ROWS.replace("\n", "\n  \n")).encode(), [2, 4]),
         ('\n[\n {"q": "caf\u00e9\u2028x",\n  "a": 4},\n {"q": "b", "a": "1/2"}\n]'.encode(), [3, 5]),
     ],
-    ids=["plain", "bom", "utf-16", "crlf", "blank lines", "array"],
+    ids=["plain", "bom", "utf-16", "unmarked utf-16", "indented", "crlf", "blank lines", "array"],
 )
 def test_a_file_gives_the_same_rows_however_it_was_saved(tmp_path, content, lines):
     (tmp_path / "a.jsonl").write_bytes(content)
+    (tmp_path / "a.JSONL.gz").write_bytes(gzip.compress(content))
     rows = read_rows("a.jsonl")
+    assert [row.columns for row in read_rows("a.JSONL.gz")] == [row.columns for row in rows]
     assert [row.columns for row in rows] == [{"q": "caf\u00e9\u2028x", "a": 4}, {"q": "b", "a": "1/2"}]
     assert [row.where for row in rows] == [f"a.jsonl, line {line}" for line in lines]
 
@@ -52,8 +48,15 @@ def test_a_file_gives_the_same_rows_however_it_was_saved(tmp_path, content, line
         (b'{"q": 1}\n{"q": "caf\xe9"}', "a.jsonl, line 2: this is not UTF-8"),
         (b'{"q": 1}\n\0\0', "line 2: found a zero byte"),
         (b'{"q": 1}\n"text"', "line 2: a row must be a JSON object"),
+        (b'{"q": 1}\n' * 5000 + b'{"q": "\x93"}', "line 5001: .* 0x93 .*iconv -f cp1252"),
+        (b'[{"q": 1}\n{"q": 2}]', "line 2: invalid JSON"),
+        (b'[{"q": 1}]\n[{"q": 2}]', "line 2: invalid JSON"),
+        (b'[{"q": 1},\n{"q": 2}', "line 2: invalid JSON"),
+        (b'{"q": ' + b"1" * 5000 + b"}", "line 1: a number has too many digits"),
         (b"\n", "has no rows"),
+        (b"[ ]", "has no rows"),
     ],
+    ids=lambda value: str(value)[:40],
 )
 def test_a_broken_file_is_refused_with_its_line(tmp_path, content, message):
     (tmp_path / "a.jsonl").write_bytes(content)
@@ -68,6 +71,7 @@ def test_a_broken_file_is_refused_with_its_line(tmp_path, content, message):
         ("data/train.jsonl", "no such file or folder"),
         ("./data", "no such file or folder"),
         ("table.xlsx", "Convert it to a .jsonl file"),
+        ("x" * 300 + "/a.jsonl", "no such file or folder"),
         ("train.jsonl#5", "has no rows"),
         ("train.jsonl#five", "a number of rows over 0 must follow the #"),
         ("train.jsonl#0", "a number of rows over 0"),
@@ -122,3 +126,34 @@ def test_a_dataset_gives_the_named_subsets_and_split(tmp_path):
         read_rows("sums:easy@dev")
     with pytest.raises(UserError, match=r"sums:medium.*easy.*hard"):
         read_rows("sums:medium")
+
+
+def test_golds_of_mixed_types_stay_as_they_are(tmp_path):
+    golds = [4, "1/2", None, "007", 4.0, True, "2025-01-31"]
+    (tmp_path / "a.jsonl").write_text("".join(json.dumps({"answer": gold}) + "\n" for gold in golds))
+    assert repr([row.columns["answer"] for row in read_rows("a.jsonl")]) == repr(golds)
+
+
+def test_a_folders_files_are_read_as_they_are_alone_and_one_that_is_left_out_is_named(tmp_path):
+    (folder := tmp_path / "sums").mkdir()
+    (folder / "train-1.csv").write_text("Sums\n\nquestion;answer\nBond?;007\n")
+    (folder / "train-2.csv").write_text("question,answer\nNothing?,None\n")
+    (folder / "more.csv").write_text("question,answer\nOne?,1\n")
+    reader = DatasetReader(DataSettings())
+    rows = reader.read(DatasetSpec.parse("--dataset", "sums")).rows
+    assert [(index, row.columns["answer"]) for index, row in rows] == [(0, "007"), (1, "None")]
+    assert "more.csv is in none of the folder's splits" in reader.finish()[0]
+
+
+def test_folders_of_parquet_and_of_save_to_disk_are_read(tmp_path):
+    import datasets
+
+    table = datasets.Dataset.from_list([{"q": "a"}, {"q": "b"}])
+    table.to_parquet(tmp_path / "parquet/data/train-00000-of-00001.parquet")
+    table.save_to_disk(tmp_path / "one")
+    datasets.DatasetDict(test=table).save_to_disk(tmp_path / "two")
+    for name in ("parquet", "one#2", "two@test"):
+        assert [(row.columns["q"], row.where) for row in read_rows(name)] == [
+            ("a", f"{name}, row 1"),
+            ("b", f"{name}, row 2"),
+        ]
