@@ -40,10 +40,10 @@ def launch[F, J: Prepared](
     """`prepare` takes the flags, the job's ranks and this node's. `preload` imports what `work` will."""
     if started_by_launcher():
         from hybrid_grpo.runtime.launched_rank import run_as_rank
+        from hybrid_grpo.runtime.once_per_node import once_per_node
 
         def prepare_and_work(world: "World") -> None:
-            with world.agreeing():
-                job = prepare(flags, world.size, world.local_size)
+            job = once_per_node(world, lambda: prepare(flags, world.size, world.local_size))
             if world.is_main:
                 print(job.summary, file=sys.stderr)
             work(world, job)

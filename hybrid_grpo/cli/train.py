@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING
 from pydantic import Field
 
 from hybrid_grpo.cli.launch import launch, parse_on_every_rank
+from hybrid_grpo.config.config_file import DRY_RUN_KEY
 from hybrid_grpo.config.flags import Command
 from hybrid_grpo.config.group import SettingsGroup
 from hybrid_grpo.config.settings import Settings
+from hybrid_grpo.data.sample import sample_prompt
 from hybrid_grpo.reporting.stdout import prints_to_stderr
 from hybrid_grpo.runtime import stop
 from hybrid_grpo.runtime.node import Node, rank_variables, started_by_launcher
@@ -53,7 +55,9 @@ def _dry_run(settings: Settings, world_size: int, local_ranks: int) -> None:
 
         job = check(settings, world_size, local_ranks, InMemory(), dry_run=True)
     print(job.summary, file=sys.stderr)
-    print(json.dumps(job.settings.flat(), indent=2))
+    print(sample_prompt(job.prompts[0]), file=sys.stderr)
+    data = {"rows": len(job.prompts), "prompt_tokens": int(job.prompts.lengths.sum())}
+    print(json.dumps(job.settings.flat() | {DRY_RUN_KEY: data}, indent=2))
 
 
 def _prepare(settings: Settings, world_size: int, local_ranks: int) -> "Job":

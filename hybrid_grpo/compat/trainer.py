@@ -21,13 +21,16 @@ from hybrid_grpo.compat.config import GRPOConfig
 from hybrid_grpo.compat.process import launcher_notices, run_here
 from hybrid_grpo.compat.script import Script
 from hybrid_grpo.compat.translation import Translation
-from hybrid_grpo.job import Job, prepare
+from hybrid_grpo.config.settings import Settings
+from hybrid_grpo.job import InMemory, Job, prepare
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.reporting.run_folder import LOG
 from hybrid_grpo.reporting.summary import summary
 from hybrid_grpo.resharding.adapter_files import AdapterFolder
+from hybrid_grpo.rewards.reward import RewardContext
 from hybrid_grpo.runtime.errors import UserError
 from hybrid_grpo.runtime.node import rank_variables, started_by_launcher
+from hybrid_grpo.runtime.once_per_node import once_per_node
 from hybrid_grpo.runtime.world import World
 
 # What TRL's loop calls, and this one doesn't.
@@ -151,8 +154,7 @@ class GRPOTrainer:
                 name, saved = loaded_model.on_disk(self._model, self._tokenizer(), settings)
         settings = settings.changed(model=world.gather(name)[0])
         with TemporaryDirectory(prefix="hybrid-grpo-") as scratch:
-            with world.agreeing():
-                job = prepare(settings, world.size, world.local_size, given)
+            job = _prepared(world, settings, given)
             if world.is_main:
                 more = summary([], [*notices, *saved, *launcher_notices()])
                 print(f"{job.summary}\n{more}".rstrip(), file=sys.stderr)
@@ -176,6 +178,14 @@ class GRPOTrainer:
         lines = (folder / LOG).read_text(encoding="ascii").split("\n")[:-1] if (folder / LOG).exists() else []
         self._unread = saved.get(step)
         self.state = TrainerState(global_step=step, max_steps=self._job.steps, log_history=[*map(json.loads, lines)])
+
+
+def _prepared(world: World, settings: Settings, given: InMemory) -> Job:
+    """The node's first rank prepares it. Each keeps its own reward functions and tokenizer."""
+    job = once_per_node(
+        world, lambda: replace(prepare(settings, world.size, world.local_size, given), rewards=RewardContext())
+    )
+    return replace(job, rewards=given.rewards, tokenizer=job.tokenizer if given.tokenizer is None else given.tokenizer)
 
 
 def _saving_tokenizer(job: Job, folder: Path) -> Job:

@@ -9,6 +9,7 @@ from transformers import PreTrainedTokenizerBase
 from hybrid_grpo.config.engines import HardwareSettings
 from hybrid_grpo.config.standalone_eval import EvalSettings
 from hybrid_grpo.data.prompts import PromptMaker
+from hybrid_grpo.data.sources import DatasetReader
 from hybrid_grpo.data.splits import load_splits
 from hybrid_grpo.job.checks import check_gpus, check_rewards, check_token_ids
 from hybrid_grpo.job.inputs import sampling_options
@@ -126,13 +127,13 @@ def _validation(
     options = replace(options, temperature=evaluation.eval_temperature or 0)
     completion, flag = settings.episodes.length(options.max_tokens), settings.episodes.length_flag
     limit = prompt_limit(positions, settings.sampler, completion, settings.data.max_length, flag)
-    maker = PromptMaker(settings.data, tokenizer, limit)
-    data = load_splits(maker, settings.data, evaluation)
+    maker, reader = PromptMaker(settings.data, tokenizer, limit), DatasetReader(settings.data)
+    data = load_splits(maker, reader, evaluation)
     episodes = Episodes.of(settings.episodes, options.max_tokens, maker.template, tokenizer, source)
     check_token_ids(data.validation, source)
     at_once = evaluation.at_once(bool(settings.sampler.use_vllm), TRANSFORMERS_AT_ONCE)
     validation = Validation(data.validation, evaluation, options, settings.sampling.seed, at_once, tokenizer, episodes)
-    return validation, list(data.notices)
+    return validation, [*reader.finish(), *data.notices]
 
 
 def _planned(settings: EvalSettings, source: ModelSource, cluster: Cluster, validation: Validation) -> EvalSettings:
@@ -142,7 +143,7 @@ def _planned(settings: EvalSettings, source: ModelSource, cluster: Cluster, vali
         source.architecture.dims,
         cluster,
         ITEMSIZES[str(settings.torch_dtype)],
-        prompt_tokens=max(len(prompt.ids) for prompt in validation.prompts),
+        prompt_tokens=int(validation.prompts.lengths.max()),
         completion_tokens=settings.episodes.length(validation.sampling.max_tokens),
         groups=min(len(validation.prompts), ceil(validation.at_once / generations) * cluster.ranks),
         group_size=generations,

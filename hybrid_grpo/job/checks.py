@@ -1,11 +1,11 @@
 """The checks that training and `hybrid-grpo eval` share."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from hybrid_grpo.config.rewards import RewardSettings
-from hybrid_grpo.job.records import columns_of
+from hybrid_grpo.data.stored import Stored
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.rewards.reward import RewardContext
 from hybrid_grpo.rewards.scorer import Scorer
@@ -25,9 +25,9 @@ def check_gpus(local_ranks: int) -> None:
         )
 
 
-def check_token_ids(prompts: Sequence[Prompt], source: ModelSource) -> None:
+def check_token_ids(prompts: Stored[Prompt], source: ModelSource) -> None:
     vocab = source.architecture.dims.vocab
-    if prompt := next((prompt for prompt in prompts if max(prompt.ids) >= vocab), None):
+    if prompt := next(iter(prompts.select(prompts.top_ids >= vocab)), None):
         raise UserError(
             f"--model: the tokenizer gives id {max(prompt.ids)} for {prompt.where}, but the "
             f"model has {vocab} embeddings. Use the model's own tokenizer, or resize its embeddings."
@@ -37,7 +37,7 @@ def check_token_ids(prompts: Sequence[Prompt], source: ModelSource) -> None:
 def check_rewards(
     settings: RewardSettings,
     flags: Mapping[str, Any],
-    prompts: Sequence[Prompt],
+    prompts: Stored[Prompt],
     given: RewardContext | None = None,
     *,
     dry_run: bool,
@@ -45,7 +45,7 @@ def check_rewards(
     """Returns notices only to a dry run: otherwise each rank loads the rewards again, and they are shown then."""
     if gpu_count() and settings.external_plugins and not dry_run:  # a plugin may load a model, and take a GPU here
         return []
-    with Scorer(settings, replace(given or RewardContext(), flags=flags, columns=columns_of(prompts))) as scorer:
+    with Scorer(settings, replace(given or RewardContext(), flags=flags, columns=prompts.columns)) as scorer:
         notices = scorer.check(prompts)
     if name := flags.get("multi_turn_scheduler"):
         scheduler_class(name)

@@ -1,6 +1,5 @@
 """A job, as the ranks get it."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from transformers import PreTrainedTokenizerBase
@@ -11,6 +10,7 @@ from hybrid_grpo.checkpoint.resume import Start
 from hybrid_grpo.config.evaluation import EvaluationSettings
 from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.data.sources import Table, Tables
+from hybrid_grpo.data.stored import Stored
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.reporting.run_folder import RunFolder
 from hybrid_grpo.resharding.origins import Origins
@@ -34,7 +34,7 @@ class InMemory:
 class Validation:
     """The rows of an evaluation, and how they are sampled and judged."""
 
-    prompts: tuple[Prompt, ...]
+    prompts: Stored[Prompt]
     settings: EvaluationSettings  # with everything chosen
     sampling: SamplingOptions
     seed: int
@@ -50,8 +50,8 @@ class CheckedJob:
     settings: Settings  # with everything chosen
     source: ModelSource
     tokenizer: PreTrainedTokenizerBase
-    prompts: tuple[Prompt, ...]
-    demonstrations: tuple[Demonstration, ...]  # CHORD's
+    prompts: Stored[Prompt]
+    demonstrations: Stored[Demonstration]  # CHORD's
     validation: Validation | None
     sampling: SamplingOptions
     episodes: Episodes | None
@@ -64,12 +64,12 @@ class CheckedJob:
     summary: str
 
     @property
-    def every_prompt(self) -> tuple[Prompt, ...]:
-        return self.prompts + (self.validation.prompts if self.validation else ())
+    def every_prompt(self) -> Stored[Prompt]:
+        return self.prompts + self.validation.prompts if self.validation else self.prompts
 
     @property
     def columns(self) -> set[str]:
-        return columns_of(self.every_prompt)
+        return self.every_prompt.columns
 
 
 @dataclass(frozen=True)
@@ -83,5 +83,5 @@ class Job(CheckedJob):
         claim_folder(self.folder, self.start, self.record.args, self.changes)
 
 
-def columns_of(prompts: Sequence[Prompt]) -> set[str]:
-    return {name for prompt in prompts for name in prompt.columns}
+def columns_of(prompts: Stored[Prompt]) -> set[str]:
+    return prompts.columns

@@ -58,7 +58,7 @@ def check(asked: Settings, world_size: int, local_ranks: int, given: InMemory, *
     earlier = start.checkpoint.record if start.checkpoint else None
     started = earlier.started if earlier else datetime.now().isoformat(timespec="seconds")
 
-    inputs = Inputs.load(settings, source, given, datetime.fromisoformat(started))
+    inputs = Inputs.load(settings, source, given, datetime.fromisoformat(started), earlier.data if earlier else {})
     notices += inputs.notices
     notices += check_rewards(settings.rewards, settings.flat(), inputs.every_prompt, given.rewards, dry_run=dry_run)
     train, held = inputs.splits.train, inputs.splits.validation

@@ -38,4 +38,6 @@ def _gold(prompt: Prompt) -> str | None:
 
 
 def _gold_values(prompt: Prompt) -> list[Any]:
-    return [value for gold in _GOLD_COLUMNS for name, value in prompt.columns.items() if name.strip().lower() == gold]
+    found = [value for gold in _GOLD_COLUMNS for name, value in prompt.columns.items() if name.strip().lower() == gold]
+    verls = prompt.columns.get("reward_model")
+    return found or ([verls["ground_truth"]] if isinstance(verls, dict) and "ground_truth" in verls else [])
