@@ -16,7 +16,9 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor, nn
 
 from hybrid_grpo.parallel.attention import packed_attention
+from hybrid_grpo.parallel.mlp import GatedMLP
 from hybrid_grpo.parallel.packing import PackedRow
+from hybrid_grpo_kernels.rotary import rotate
 
 LAYER_SPECS = {
     "local": partial(get_gpt_layer_local_spec, normalization="RMSNorm"),
@@ -49,14 +51,21 @@ class PackedCoreAttention(nn.Module):
         super().__init__()
         self._group = pg_collection.cp
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: None, *, packed_seq_params: RowParams, **_: Any) -> Tensor:
-        """[row, 1, heads, d] -> [row, 1, heads * d]"""
-        output = packed_attention(q.squeeze(1), k.squeeze(1), v.squeeze(1), packed_seq_params.row.pattern, self._group)
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, *_: None, attention_bias: Tensor, packed_seq_params: RowParams, **__: Any
+    ) -> Tensor:
+        """[row, 1, heads, d] -> [row, 1, heads * d]. `attention_bias` brings RoPE's cosines and sines."""
+        q, k = (rotate(x.squeeze(1), attention_bias) for x in (q, k))
+        output = packed_attention(q, k, v.squeeze(1), packed_seq_params.row.pattern, self._group)
         return output.view(len(q), 1, -1)
 
 
 class StackedSelfAttention(SelfAttention):
     """Keeps a rank's QKV rows as [q | k | v], like vLLM. Megatron interleaves them by KV head."""
+
+    def forward(self, *args: Any, rotary_pos_emb: Tensor, **options: Any) -> Any:
+        """The core attention rotates in one kernel. The bias is the only tensor that Megatron passes it untouched."""
+        return super().forward(*args, **options | {"attention_bias": rotary_pos_emb})
 
     def get_query_key_value_tensors(self, hidden_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor, Tensor]:
         mixed, _bias = self.linear_qkv(hidden_states)
@@ -74,6 +83,7 @@ def block_spec(config: TransformerConfig, layers: int) -> TransformerBlockSubmod
     for norm in ("input_layernorm", "pre_mlp_layernorm"):
         if getattr(layer, norm) is not IdentityOp:  # else the next linear has it
             setattr(layer, norm, RMSNorm)
+    layer.mlp = partial(GatedMLP.as_mlp_submodule, **layer.mlp.keywords)
     attention.module = StackedSelfAttention
     attention.submodules.core_attention = PackedCoreAttention
     if config.qk_layernorm:

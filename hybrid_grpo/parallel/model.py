@@ -42,11 +42,8 @@ class PackedGPT(GPTModel):
         )
         pad_id = source.config.pad_token_id
         self.pad_id = None if pad_id is None else pad_id % dims.vocab  # negative ids count from the end
-        frequencies, rope_scale = rotary_frequencies(source.config)
+        frequencies, self._rope_scale = rotary_frequencies(source.config)
         self.frequencies = frequencies.to(grid.world.device)
-        for layer in self.decoder.layers:
-            # Private: the factor that the attention puts on cos and sin.
-            layer.self_attention._yarn_concentration_factor = rope_scale
         for parameter in self.parameters():
             nn.init.zeros_(parameter)  # no file fills the vocabulary's padding
         # Parameters, not their data: DDP moves that into its own buffer.
@@ -64,7 +61,7 @@ class PackedGPT(GPTModel):
         ]
 
     def _preprocess(self, *, input_ids: Tensor, position_ids: Tensor, **inputs: Any) -> tuple[Any, ...]:
-        """Private in GPTModel, whose forward takes the second item for the rotary angles, [row, 1, 1, head_dim]."""
+        """Private in GPTModel, whose forward gives each layer the second item: RoPE's [row, cos | sin]."""
         embedded, _, *rest = super()._preprocess(input_ids=input_ids, position_ids=position_ids, **inputs)
         if self.pre_process and self.pad_id is not None:
             # transformers gives the pad token's row no gradient from look-ups, even where a template uses that token.
@@ -75,8 +72,8 @@ class PackedGPT(GPTModel):
         if self.pre_process and self.config.recompute_granularity and not embedded.requires_grad:
             # Megatron's recomputation gives no gradient to the adapters in a layer whose input needs none.
             embedded = embedded.detach().requires_grad_(torch.is_grad_enabled())
-        angles = position_ids.view(-1, 1, 1, 1).float() * self.frequencies
-        return embedded, torch.cat([angles, angles], dim=-1), *rest
+        angles = position_ids.view(-1, 1).float() * self.frequencies
+        return embedded, self._rope_scale * torch.cat([angles.cos(), angles.sin()], dim=-1), *rest
 
     def _local_name(self, name: str) -> str:
         if name in OUTER_NAMES:

@@ -71,8 +71,7 @@ class Passes:
     def _attention(self) -> int:
         work, query, key = self._work, self._query, self._key
         projected = query + 2 * key + (query + key if work.normalises_heads else 0)
-        rotated = query + key + 4 * self._tokens * work.dims.head_dim * work.itemsize  # with two pairs of cos and sin
-        return projected + rotated + query  # and the output
+        return projected + query + key + query  # those two again when rotated, and the output
 
     def _backward(self) -> int:
         """What one layer needs beyond what it has saved. By the attention's turn, the MLP's is free again."""

@@ -21,8 +21,8 @@ def dense_mlp(work: Workload, way: Arrangement, tokens: int) -> MlpBytes:
     inputs = tokens * work.dims.hidden // (way.tp if way.sequence_parallel else 1)
     values = tokens * work.dims.intermediate // way.tp
     inner = values * work.itemsize
-    held = 5 * inner  # gate and up, each again after its activation, and their product
-    return MlpBytes(held, inputs + values, held, inner if work.lora else 2 * inner)
+    held = 3 * inner  # gate, up and their product
+    return MlpBytes(held, inputs + values, held, 2 * inner)
 
 
 def mixture(work: Workload, way: Arrangement, tokens: int, experts: Experts) -> MlpBytes:
