@@ -9,7 +9,9 @@ class HealthSettings(SettingsGroup):
     """Hangs and divergence"""
 
     watchdog_minutes: float = Field(
-        30, ge=0, description="end the job, and name the stuck rank, when no rank makes progress for this long; 0: never"
+        30,
+        ge=0,
+        description="end the job, and name the stuck rank, when no rank makes progress for this long; 0: never",
     )
     ddp_timeout: int = Field(
         7200, ge=1, description="seconds that a collective on weights or gradients may take; a rollout may take longer"

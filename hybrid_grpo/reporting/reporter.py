@@ -1,6 +1,6 @@
 """Tells the user how a run is going: the progress bar, the logs in its folder, and the trackers."""
 
-import sys
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,17 +9,18 @@ from functools import cache, cached_property
 from typing import IO, Any
 
 import torch
-from tqdm import tqdm
 
 from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.reporting.eval_metrics import RowResult, by_dataset, dataset_keys, headline, means, overall
 from hybrid_grpo.reporting.run_folder import RunFolder
+from hybrid_grpo.reporting.symptoms import Symptoms
+from hybrid_grpo.reporting.terminal import Progress, Values, say
 from hybrid_grpo.reporting.trackers import Tracker, start_trackers
+from hybrid_grpo.runtime import progress
 from hybrid_grpo.runtime.memory import peak_bytes
 from hybrid_grpo.runtime.records import Metrics, Sample
 from hybrid_grpo.runtime.world import World
 
-SHOWN = ("reward", "loss", "kl", "grad_norm", "completions/mean_length", "time/step")
 NOT_AVERAGED = ("learning_rate", "epoch", "chord/mu", "memory/peak_gib")
 
 
@@ -36,7 +37,10 @@ class Reporter:
         self._claim_folder = cache(claim_folder)
         self._lock: IO[bytes] | None = None
         self._seconds: Metrics = defaultdict(float)  # this step's, by phase
-        self._unlogged: list[Metrics] = []
+        self._step = done + 1  # the one under way
+        self._unlogged: list[Values] = []
+        self._symptoms = Symptoms(settings)
+        self._warnings: list[tuple[str, str]] = []  # this step's topics and texts
         self._trackers: list[Tracker] = []
         with world.agreeing():
             if world.is_main:
@@ -44,36 +48,38 @@ class Reporter:
                 self._trackers = start_trackers(folder.path, settings.output, settings.flat(), done)
 
     def state(self) -> dict[str, Any]:
-        return {"unlogged": self._unlogged}
+        return {"unlogged": self._unlogged, "symptoms": self._symptoms.state()}
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self._unlogged = list(state["unlogged"])
+        self._symptoms.restore(state.get("symptoms", {}))
 
     @contextmanager
     def timed(self, phase: str) -> Iterator[None]:
-        _ = self._bar  # it starts with the first phase, so that loading doesn't count towards its rate
+        if self._world.is_main:
+            _ = self._progress  # it starts with the first phase
         start = time.perf_counter()
-        yield
-        if self._world.device.type == "cuda":
-            torch.cuda.synchronize()
+        with progress.phase(phase, self._step):
+            yield
+            if self._world.device.type == "cuda":
+                torch.cuda.synchronize()
         self._seconds[f"time/{phase}"] += time.perf_counter() - start
 
     def log(self, step: int, batch: Sequence[Sample], metrics: Metrics) -> None:
-        peak = max(self._world.gather(peak_bytes(self._world.device)))
-        # Phases stay in the record, so that one which a step skips counts as 0 in the mean.
-        seconds, self._seconds = self._seconds, defaultdict(float, dict.fromkeys(self._seconds, 0.0))
-        if not self._world.is_main:
-            return
-        self._claim_folder()
-        metrics = metrics | seconds
-        self._unlogged.append(metrics | {"time/step": sum(seconds.values()), "memory/peak_gib": peak / 2**30})
-        if self._settings.log_completions:
-            self.folder.append_completions(step, batch)
-        if "reward" in metrics:
-            self._bar.set_postfix(reward=f"{metrics['reward']:.3f}", refresh=False)
-        self._bar.update()
-        if step in (1, self._steps) or step % self._settings.logging_steps == 0:
-            self._log_steps(step, batch)
+        with progress.phase("log", step):
+            peak = max(self._world.gather(peak_bytes(self._world.device)))
+            # Phases stay in the record, so that one which a step skips counts as 0 in the mean.
+            seconds, self._seconds = self._seconds, defaultdict(float, dict.fromkeys(self._seconds, 0.0))
+            self._step = step + 1
+            if self._world.is_main:
+                totals = {"time/step": sum(seconds.values()), "memory/peak_gib": peak / 2**30}
+                self._log(step, batch, metrics | seconds | totals)
+
+    def warn(self, text: str, topic: str = "reward") -> None:
+        """Says it now. The run's folder gets it with the step's metrics."""
+        if self._world.is_main:
+            self._warnings.append((topic, text))
+            say(text)
 
     def log_evaluation(self, step: int, rows: Sequence[RowResult], others: Metrics) -> None:
         """A line of its own, in which every key but the step starts with eval_."""
@@ -90,37 +96,57 @@ class Reporter:
 
     def say(self, text: str) -> None:
         if self._world.is_main:
-            tqdm.write(text, file=sys.stderr)
+            say(text)
 
     def close(self) -> None:
-        if "_bar" in vars(self):  # a run that failed while loading shows none
-            self._bar.close()
+        if "_progress" in vars(self):  # a run that failed while loading shows none
+            self._progress.close()
         for tracker in self._trackers:
             tracker.close()
         if self._lock:
             self._lock.close()
 
     @cached_property
-    def _bar(self) -> tqdm:
-        hidden = not self._world.is_main
-        return tqdm(
-            initial=self._done, total=self._steps, desc="train", unit="step", disable=hidden, dynamic_ncols=True
-        )
+    def _progress(self) -> Progress:
+        return Progress(self._done, self._steps)
+
+    def _log(self, step: int, batch: Sequence[Sample], metrics: Metrics) -> None:
+        self._claim_folder()
+        values = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+        self._unlogged.append(values)
+        if self._settings.log_completions:
+            self.folder.append_completions(step, batch)
+        self._progress.step_done(values)
+        if step in (1, self._steps) or step % self._settings.logging_steps == 0:
+            self._log_steps(step, batch)
+        if _was_skipped(values):
+            found = f"the loss is {metrics['loss']:.4g} and the gradient's norm is {metrics['grad_norm']:.4g}"
+            self.warn(f"Warning: at step {step} {found}, so its update was skipped.", "not_finite")
+        for topic, text in self._symptoms.check(values).items():
+            self.warn(text, topic)
+        while self._warnings:
+            self.folder.append_warning(step, *self._warnings.pop(0))
 
     def _log_steps(self, step: int, batch: Sequence[Sample]) -> None:
         last = self._unlogged[-1]
-        line = means(self._unlogged) | {name: last[name] for name in NOT_AVERAGED if name in last}
+        line = {**last, **means(self._unlogged), **{name: last[name] for name in NOT_AVERAGED if name in last}}
+        if skipped := sum(map(_was_skipped, self._unlogged)):
+            line["skipped_steps"] = skipped
         self._unlogged.clear()
         self._write(step, line)
         if self._settings.log_completions:
             for tracker in self._trackers:
                 tracker.log_completions(step, [_shown(sample) for sample in batch])
-        self.say("  ".join([f"step {step}", *(f"{name} {line[name]:.4g}" for name in SHOWN if name in line)]))
+        self._progress.logged(step, line)
 
-    def _write(self, step: int, metrics: Metrics) -> None:
+    def _write(self, step: int, metrics: Values) -> None:
         self.folder.append_metrics({"step": step, **metrics})
         for tracker in self._trackers:
-            tracker.log(step, metrics)
+            tracker.log(step, {name: value for name, value in metrics.items() if value is not None})
+
+
+def _was_skipped(step: Values) -> bool:
+    return None in (step.get("loss", 0), step.get("grad_norm", 0))
 
 
 def _shown(sample: Sample) -> dict[str, Any]:

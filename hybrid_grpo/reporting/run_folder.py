@@ -20,7 +20,7 @@ from hybrid_grpo.runtime.errors import UserError
 from hybrid_grpo.runtime.records import Sample
 
 ARGS, LOG, COMPLETIONS, EVAL_ROWS = "args.json", "logging.jsonl", "completions.jsonl", "eval_completions.jsonl"
-RESUMES, LOCK = "resumes.jsonl", ".lock"
+RESUMES, WARNINGS, RANK_LOGS, LOCK = "resumes.jsonl", "warnings.jsonl", "logs", ".lock"
 
 
 @dataclass(frozen=True)
@@ -93,8 +93,15 @@ class RunFolder:
                 return Path(first["checkpoint"])
         return None
 
-    def append_metrics(self, line: Mapping[str, float]) -> None:
+    def rank_log(self, rank: int) -> Path:
+        """A file each: shared file systems don't keep the appends of two nodes apart."""
+        return self.path.absolute() / RANK_LOGS / f"rank-{rank}.log"
+
+    def append_metrics(self, line: Mapping[str, float | None]) -> None:
         self._append(LOG, [line])
+
+    def append_warning(self, step: int, topic: str, text: str) -> None:
+        self._append(WARNINGS, [{"step": step, "topic": topic, "text": text}])
 
     def append_completions(self, step: int, batch: Sequence[Sample]) -> None:
         """Those that no earlier step has trained on."""
@@ -114,12 +121,20 @@ class RunFolder:
             ) from error
 
     def _logs(self) -> list[Path]:
-        return [self.path / name for name in (LOG, COMPLETIONS, EVAL_ROWS) if (self.path / name).exists()]
+        return [self.path / name for name in (LOG, COMPLETIONS, EVAL_ROWS, WARNINGS) if (self.path / name).exists()]
 
     def _append(self, name: str, lines: Iterable[Mapping[str, Any]]) -> None:
         # Escaped to ASCII, so that no reader takes a sampled U+2028 for the end of a line.
         with self._writing(name), (self.path / name).open("a", encoding="ascii") as file:
-            file.writelines(json.dumps(line) + "\n" for line in lines)
+            file.writelines(_as_json(line) + "\n" for line in lines)
+
+
+def _as_json(line: Mapping[str, Any]) -> str:
+    """JSON has no NaN and no infinity, so they become null."""
+    try:
+        return json.dumps(line, allow_nan=False)
+    except ValueError:
+        return json.dumps(json.loads(json.dumps(line), parse_constant=lambda _: None))
 
 
 def _moment_of(line: bytes, file: str) -> tuple[float, bool]:

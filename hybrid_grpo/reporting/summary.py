@@ -10,6 +10,7 @@ from hybrid_grpo.config.evaluation import EvaluationSettings
 from hybrid_grpo.config.mesh import Mesh
 from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.models.architecture import Architecture
+from hybrid_grpo.reporting.run_folder import RANK_LOGS
 
 type Line = tuple[str, str]  # a label and its text
 
@@ -45,6 +46,7 @@ def describe_run(asked: BatchSettings, settings: Settings, ranks: int, prompts: 
         ("rate", f"{optimizer.learning_rate:g}, {optimizer.lr_scheduler_type}"),
         *([("eval", _evaluation(settings, held))] if held else []),
         ("output", str(settings.output.output_dir)),
+        ("logs", f"the libraries' messages go to {RANK_LOGS}/ in that folder"),
     ]
 
 

@@ -3,15 +3,12 @@
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from hybrid_grpo.runtime.world import COLLECTIVE_TIMEOUT, World
-
-FOR_EVER = timedelta(days=3650)
+from hybrid_grpo.runtime.world import COLLECTIVE_TIMEOUT, FOR_EVER, PATIENT, World
 
 
 class Lifeline:
@@ -20,7 +17,7 @@ class Lifeline:
     def __init__(self, world: World, lost: Callable[[int], object]) -> None:
         """All ranks call this together. `lost(rank)` is called on another thread, and should end the process."""
         # Used through its own methods, which still work after vLLM's shutdown has unregistered every group.
-        self._group: Any = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
+        self._group: Any = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT, group_desc=PATIENT)
         self._peers = range(1, world.size) if world.is_main else range(1)
         self._is_hub = world.is_main
         self._watchers = [threading.Thread(target=self._watch, args=(peer, lost), daemon=True) for peer in self._peers]

@@ -12,8 +12,10 @@ import torch.distributed as dist
 
 from hybrid_grpo.runtime.errors import AgreedError, RankFailure, UserError
 
-# A rank that has finished sampling waits in a collective for the slowest one.
-COLLECTIVE_TIMEOUT = timedelta(hours=2)
+COLLECTIVE_TIMEOUT = timedelta(hours=2)  # of a new group, until `limit_waits`
+FOR_EVER = timedelta(days=3650)
+# The `group_desc` of a group in which ranks wait for each other's sampling, tools and rewards, however long those take.
+PATIENT = "patient"
 
 
 def gpu_count() -> int:
@@ -61,7 +63,7 @@ class World:
                 raise
             # Not a UserError: a requeued job takes another port, and may well succeed.
             raise RankFailure(f"Port {os.environ['MASTER_PORT']} is in use. Set MASTER_PORT to another.") from error
-        control: Any = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
+        control: Any = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT, group_desc=PATIENT)
         return cls(rank, size, int(os.environ.get("LOCAL_WORLD_SIZE", size)), device, control)
 
     @classmethod
@@ -100,6 +102,14 @@ class World:
         """Refuse ranks that share a GPU, or that have none while others do. All ranks call this together."""
         on_gpu = self.device.type == "cuda"
         check_gpus(self.gather(str(torch.cuda.get_device_properties(self.device).uuid) if on_gpu else None))
+
+    def limit_waits(self, seconds: float, watched: bool) -> None:
+        """For every group so far, the engines' too. Patient ones get no limit if a watchdog would end a true hang.
+
+        Relies on torch's private table of groups.
+        """
+        for group in dist.distributed_c10d._world.pg_map:
+            group.set_timeout(FOR_EVER if watched and group.group_desc == PATIENT else timedelta(seconds=seconds))
 
     def leave(self) -> None:
         if dist.is_initialized():  # vLLM's shutdown destroys the groups itself

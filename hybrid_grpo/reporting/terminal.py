@@ -1,0 +1,53 @@
+"""A run's progress: one bar on a terminal, and plain lines anywhere else."""
+
+import sys
+import time
+from collections.abc import Mapping
+
+from tqdm import tqdm
+
+type Values = Mapping[str, float | None]
+
+LABELS = {
+    "reward": "reward",
+    "loss": "loss",
+    "kl": "kl",
+    "grad_norm": "grad_norm",
+    "completions/mean_length": "length",
+    "time/step": "seconds",
+}
+ON_THE_BAR = ("reward", "kl", "completions/mean_length")
+BAR = "step {n_fmt}/{total_fmt} {bar}{postfix}, {remaining} left"
+
+
+class Progress:
+    """Made as the first step begins, so that loading doesn't count towards the rate."""
+
+    def __init__(self, done: int, steps: int) -> None:
+        self._done, self._steps, self._start = done, steps, time.monotonic()
+        # The mean rate since the start: steps that sample alternate with steps that don't.
+        self._bar = tqdm(initial=done, total=steps, bar_format=BAR, smoothing=0, dynamic_ncols=True, disable=None)
+
+    def step_done(self, metrics: Values) -> None:
+        self._bar.set_postfix_str(", ".join(_figures(metrics, ON_THE_BAR)), refresh=False)
+        self._bar.update()
+
+    def logged(self, step: int, line: Values) -> None:
+        if not self._bar.disable:
+            return
+        left = (time.monotonic() - self._start) / (step - self._done) * (self._steps - step)
+        figures = _figures(line, tuple(LABELS))
+        say("  ".join([f"step {step}/{self._steps}", *figures, f"{tqdm.format_interval(left)} left"]))
+
+    def close(self) -> None:
+        self._bar.close()
+
+
+def say(text: str) -> None:
+    """Above the bar, if there is one."""
+    tqdm.write(text, file=sys.stderr)
+
+
+def _figures(metrics: Values, names: tuple[str, ...]) -> list[str]:
+    values = {LABELS[name]: metrics[name] for name in names if name in metrics}
+    return [f"{label} {'not finite' if value is None else f'{value:.4g}'}" for label, value in values.items()]
