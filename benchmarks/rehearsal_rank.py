@@ -62,7 +62,7 @@ def rehearse(case: Case, fake: bool) -> dict[str, Any]:
         measured = {"start-up": meter.take_peak()}
         if fake:  # slow, and with no kernels to compile
             trainee.policy.optimizer.zero_grad()
-            trainee.policy.optimizer.step(LEARNING_RATE)
+            trainee.policy.optimizer.step(LEARNING_RATE, loss=0.0)
         else:
             trainee.policy.update(batch, LEARNING_RATE)
         trainee.make_room()

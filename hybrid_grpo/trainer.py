@@ -10,12 +10,18 @@ from hybrid_grpo.checkpoint.saver import Saver
 from hybrid_grpo.engines import start_engines
 from hybrid_grpo.evaluation.evaluator import Evaluator
 from hybrid_grpo.job import Job
+from hybrid_grpo.reporting.oversight import overseen
 from hybrid_grpo.reporting.reporter import Reporter
 from hybrid_grpo.runtime.stop import stop_before_training
 from hybrid_grpo.runtime.world import World
 
 
 def train(world: World, job: Job) -> None:
+    with overseen(world, job.folder, job.settings.health):
+        _train(world, job)
+
+
+def _train(world: World, job: Job) -> None:
     settings, done = job.settings, job.start.step
     check_nodes_agree(world, job.folder, job.start, job.record)
     lacks_evaluation = job.validation is not None and not job.start.evaluated
@@ -27,6 +33,7 @@ def train(world: World, job: Job) -> None:
         closing(Reporter(world, job.folder, settings, done, job.claim_folder)) as reporter,
         start_engines(world, settings, job.origins) as engines,
     ):
+        world.limit_waits(settings.health.ddp_timeout, watched=bool(settings.health.watchdog_minutes))
         policy, rollouts = engines.policy, Rollouts(world, job, engines, scorer, reporter)
         batches = Batches(settings, job.prompts, job.demonstrations, rollouts.begin, policy, reporter.timed)
         evaluator = Evaluator(world, job, rollouts.sampling, scorer, reporter)

@@ -73,7 +73,7 @@ class Rollouts:
         tally, efforts, synced_bytes = Tally.merged(self._tallies), self._efforts, self._synced_bytes
         self._tallies, self._efforts, self._synced_bytes = [], [], 0
         for notice in self._watch.notices(tally):
-            self._reporter.say(notice)
+            self._reporter.warn(notice)
         return tally.metrics() | effort_metrics(efforts) | {"sync/bytes": synced_bytes}
 
     def _wait(self) -> None:

@@ -50,7 +50,8 @@ class Checkpoint:
                     f"{self.record.args['model']}."
                 )
         trained = files.pop("trained")
-        return SavedTraining(self.step, trained, {MASTER: trained} | files)
+        skipped = self.record.progress.get("skips", {}).get("total", 0)
+        return SavedTraining(self.step, trained, {MASTER: trained} | files, skipped)
 
 
 @dataclass(frozen=True)

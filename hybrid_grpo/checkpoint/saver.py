@@ -11,12 +11,14 @@ from hybrid_grpo.checkpoint.contents import write_model, write_training_state
 from hybrid_grpo.checkpoint.manifest import Manifest
 from hybrid_grpo.checkpoint.metadata import read_metadata
 from hybrid_grpo.checkpoint.record import RunRecord
-from hybrid_grpo.checkpoint.shelf import checkpoint_path, prune, remove_drafts
+from hybrid_grpo.checkpoint.shelf import checkpoint_path, checkpoints_in, prune, remove_drafts
 from hybrid_grpo.checkpoint.weights import writing
 from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.models.source import ModelSource
+from hybrid_grpo.parallel.skips import Diverged
 from hybrid_grpo.parallel.trainee import Trainee
 from hybrid_grpo.reporting.reporter import Reporter
+from hybrid_grpo.runtime import progress
 from hybrid_grpo.runtime.disk import draft_of, publish
 from hybrid_grpo.runtime.errors import AgreedError, Stopped
 from hybrid_grpo.runtime.stop import stop_requested
@@ -54,7 +56,9 @@ class Saver:
         # Read now: the source may be another run's checkpoint, which that run can prune.
         self._metadata = read_metadata(self.source.folder) if self.world.is_main else {}
         self._base_model = self.source.portable_name
-        self._parts: dict[str, Stateful] = {"batches": self.batches, "reporter": self.reporter}
+        self._skips = self.trainee.policy.optimizer.skips
+        self._save_is_due, self._prune_is_due = False, True
+        self._parts: dict[str, Stateful] = {"batches": self.batches, "reporter": self.reporter, "skips": self._skips}
         for name, state in self.record.progress.items():
             self._parts[name].restore(state)
 
@@ -63,16 +67,27 @@ class Saver:
         """An error that all ranks agree on, such as a reward's, comes between two updates: keep what was learnt."""
         try:
             yield
+        except Diverged:
+            raise
         except AgreedError:
             self._save(resumable=True)
             raise
 
     def after_step(self) -> None:
-        """Saves if that is due. If a stop has been requested, saves and raises Stopped."""
+        """Saves if that is due. If a stop has been requested, saves and raises Stopped.
+
+        A checkpoint displaces older ones only once a finite step has followed it, or the run ends with one.
+        """
         step, last = self.trainee.policy.version, self.settings.batch.max_steps
+        if self._skips.in_a_row:
+            self._skips.check(self.settings.health.max_skipped_steps, step, checkpoints_in(self._folder.path))
+        self._prune_if_sound()
         stopping = step != last and stop_requested(self.world)
-        if stopping or step == last or step % self.settings.output.save_steps == 0 or self._is_time():
+        self._save_is_due |= step % self.settings.output.save_steps == 0 or self._is_time()
+        if stopping or step == last or (self._save_is_due and not self._skips.in_a_row):
             self._save(resumable=stopping or self.settings.checkpoints.save_state_limit != 0)
+        if stopping or step == last:
+            self._prune_if_sound()
         if stopping:
             raise Stopped(
                 f"Stopped on request after step {step} of {last}. Carry on with --resume_from_checkpoint auto."
@@ -87,7 +102,9 @@ class Saver:
             if self.world.is_main and path.is_dir():
                 self._folder.flush()
                 replace(Manifest.read(path), eval_reward=reward).write(path)
-                self._prune()
+                self._prune_is_due = True
+                if self.trainee.policy.version == self.settings.batch.max_steps:
+                    self._prune_if_sound()
 
     def _save(self, resumable: bool) -> None:
         """Unless the weights are saved already. A step whose save failed is not tried again."""
@@ -96,7 +113,8 @@ class Saver:
             return
         self._saved_step, path = step, checkpoint_path(self._folder.path, step)
         try:
-            self._write(path, step, resumable)
+            with progress.phase("save", step):
+                self._write(path, step, resumable)
         except AgreedError as error:
             if self.world.is_main:
                 remove_drafts(self._folder.path)
@@ -105,12 +123,13 @@ class Saver:
                 f"{path.name} was not saved. {error} Earlier checkpoints are whole: make room (--save_total_limit and "
                 "--save_state_limit keep fewer), and carry on with --resume_from_checkpoint auto."
             ) from error
-        if self.world.is_main:
-            self._prune()
-        self._saved_at = time.monotonic()
+        self._saved_at, self._save_is_due, self._prune_is_due = time.monotonic(), False, True
         self.reporter.say(f"saved {path}")
 
-    def _prune(self) -> None:
+    def _prune_if_sound(self) -> None:
+        if not (self.world.is_main and self._prune_is_due) or self._skips.in_a_row:
+            return
+        self._prune_is_due = False
         models = (self.settings.model.model, self.settings.model.ref_model)
         in_use = [Path(name).expanduser().resolve() for name in models if name]
         try:
@@ -131,8 +150,8 @@ class Saver:
         write_model(draft, self.trainee, self._metadata, self._base_model, world, bucket_bytes)
         if resumable:
             self.batches.settle()
-            progress = {name: part.state() for name, part in self._parts.items()} if world.is_main else {}
-            write_training_state(draft, self.trainee, replace(self.record, progress=progress), world, bucket_bytes)
+            states = {name: part.state() for name, part in self._parts.items()} if world.is_main else {}
+            write_training_state(draft, self.trainee, replace(self.record, progress=states), world, bucket_bytes)
         with writing(world, draft):
             if world.is_main:
                 self._folder.flush()  # so that no crash leaves a checkpoint whose steps the logs lack

@@ -94,7 +94,6 @@ NO_EFFECT = {
             "torch_compile torch_empty_cache_steps use_cache use_liger_kernel use_liger_loss"
         ),
         "the sampler manages its own cache": "cache_implementation use_transformers_paged",
-        "a collective waits for two hours": "ddp_timeout",
         "eval_strategy decides whether to evaluate": "do_eval",
         "the first rank logs, to stderr and output_dir": (
             "disable_tqdm log_level log_on_each_node logging_dir num_completions_to_print"

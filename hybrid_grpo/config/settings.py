@@ -13,6 +13,7 @@ from hybrid_grpo.config.engines import HardwareSettings, MemorySettings, Paralle
 from hybrid_grpo.config.episodes import EpisodeSettings
 from hybrid_grpo.config.evaluation import EvaluationSchedule, EvaluationSettings
 from hybrid_grpo.config.group import SettingsGroup
+from hybrid_grpo.config.health import HealthSettings
 from hybrid_grpo.config.model import ModelSettings
 from hybrid_grpo.config.output import OutputSettings
 from hybrid_grpo.config.rewards import RewardSettings
@@ -34,6 +35,7 @@ class Settings(SettingsGroup):
     hardware: HardwareSettings
     output: OutputSettings
     checkpoints: CheckpointSettings
+    health: HealthSettings
     evaluation: EvaluationSettings
     eval_schedule: EvaluationSchedule
     compatibility: CompatibilitySettings

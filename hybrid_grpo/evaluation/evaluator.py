@@ -11,6 +11,7 @@ from hybrid_grpo.reporting.eval_metrics import overall
 from hybrid_grpo.reporting.reporter import Reporter
 from hybrid_grpo.rewards.scorer import Scorer
 from hybrid_grpo.rollout.sampler import Sampler
+from hybrid_grpo.runtime import progress
 from hybrid_grpo.runtime.world import World
 
 
@@ -28,9 +29,10 @@ class Evaluator:
         if validation is None or not self.job.settings.eval_schedule.is_due(step, self.job.steps):
             return None
         start = time.perf_counter()
-        with self.sampling() as sampler:
-            groups = sample_rows(self.world, sampler, validation)
-        rows, tally = score_rows(self.world, self.scorer, validation, groups)
+        with progress.phase("evaluate", step):
+            with self.sampling() as sampler:
+                groups = sample_rows(self.world, sampler, validation)
+            rows, tally = score_rows(self.world, self.scorer, validation, groups)
         for notice in tally.notices:
             self.reporter.say(notice)
         self.reporter.log_evaluation(step, rows, tally.metrics() | {"time": time.perf_counter() - start})

@@ -21,7 +21,8 @@ def sample_rows(world: World, sampler: Sampler, validation: Validation) -> list[
     generations = validation.settings.num_generations_eval or 1
     prompts = [(derive_seed(prompt.row, *prompt.ids), prompt) for prompt in validation.prompts]
     groups = []
-    with tqdm(total=len(prompts), desc="eval", unit="row", disable=not world.is_main, leave=False) as bar:
+    hidden = None if world.is_main else True  # None shows it on a terminal alone
+    with tqdm(total=len(prompts), desc="eval", unit="row", disable=hidden, leave=False) as bar:
         for part in batched(prompts, ceil(validation.at_once / generations) * sampler.replica.count):
             with world.agreeing():
                 groups += sample_groups(

@@ -18,6 +18,7 @@ from hybrid_grpo.parallel.grid import Grid
 from hybrid_grpo.parallel.kv_replicas import KvReplicas
 from hybrid_grpo.parallel.model import PackedGPT
 from hybrid_grpo.parallel.offload import Releasable
+from hybrid_grpo.parallel.skips import Skips
 from hybrid_grpo.resharding.weights import Weights
 from hybrid_grpo.runtime.memory import Phase, explaining_memory
 from hybrid_grpo.runtime.world import World
@@ -66,6 +67,7 @@ class Optimizer:
         self.trained, self.state = trained, AdamState(self._megatron.chained_optimizers, trained, grid.world)
         self._gradients = Releasable(buffer.grad_data for buffer in self.ddp.buffers + self.ddp.expert_parallel_buffers)
         self._kv_replicas = KvReplicas(trained, table, grid)
+        self.skips = Skips()
         self._max_grad_norm = settings.max_grad_norm or math.inf
         beside_a_gpu = on_host and grid.world.device.type == "cuda"
         self._threads = own_cores(grid.world) if beside_a_gpu else torch.get_num_threads()
@@ -84,17 +86,15 @@ class Optimizer:
         self._megatron.zero_grad()
 
     @explaining_memory(Phase.UPDATE)
-    def step(self, learning_rate: float) -> float:
-        """Clip, update, and return the gradient's norm before clipping."""
+    def step(self, learning_rate: float, loss: float) -> float:
+        """Clip, update, and return the gradient's norm before clipping. If it or `loss` isn't finite, nothing moves."""
         # The optimizer's gradients become views of DDP's float32 buffer, so they follow what is done to it below.
         self._megatron.prepare_grads()
         with self._kv_replicas.summed():
             norm = float(self._megatron.get_grad_norm())
-        if not math.isfinite(norm):
-            raise FloatingPointError(
-                f"The gradient's norm is {norm}, so the update was not applied. Lower --learning_rate, and check the "
-                "model's weights for NaN."
-            )
+        self.skips.note(not (math.isfinite(norm) and math.isfinite(loss)))
+        if self.skips.in_a_row:
+            return norm
         if norm + CLIP_OFFSET > self._max_grad_norm:
             self.ddp.scale_gradients(torch.tensor(self._max_grad_norm / (norm + CLIP_OFFSET)))
         for group in self._megatron.param_groups:

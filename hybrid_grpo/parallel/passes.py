@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from hybrid_grpo.parallel.layers import RowParams
 from hybrid_grpo.parallel.packing import PackedRow
+from hybrid_grpo.runtime import progress
 from hybrid_grpo.runtime.memory import Phase, explaining_memory
 from hybrid_grpo.runtime.seeds import derive_seed
 
@@ -23,6 +24,7 @@ def run_pass[T](
     """One micro-batch per row. Only the last stage gets results. Dropout needs `backward`, and follows from `step`."""
 
     def forward(indices: Iterator[int], model: nn.Module) -> tuple[Tensor, Callable[[Tensor], tuple[Any, ...]]]:
+        progress.advance()
         index = next(indices)
         row, kept = rows[index], []
 

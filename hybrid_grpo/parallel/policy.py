@@ -53,7 +53,7 @@ class Policy:
     settings: LossSettings
     micro_batch_tokens: int | None
     max_completion_length: int
-    version: int = 0  # optimizer steps taken
+    version: int = 0  # steps taken, with those whose update was skipped
 
     def with_old_logprobs(self, samples: Sequence[Sample]) -> Sequence[Sample]:
         """Call while the weights are still those that sampled."""
@@ -75,12 +75,12 @@ class Policy:
         compared = {} if _unmasked(computed) else self._spot_check(samples)
         micro_batches = self._micro_batches(computed)
         outcomes = self._backpropagate(samples, computed, micro_batches, demonstrations)
-        grad_norm = self.optimizer.step(learning_rate)
+        metrics = self._metrics(outcomes, {"entropy": idle_entropy(samples, computed) / max(_unmasked(samples), 1)})
+        grad_norm = self.optimizer.step(learning_rate, metrics["loss"])
         self.version += 1
         if samples[0].old_logprobs is None and len(samples[0].steps) > 1:
             # This pass was on-policy, so it has measured the old policy for the steps to come.
             samples = _with_old(samples, self._by_sample(samples, micro_batches, [each.logprobs for each in outcomes]))
-        metrics = self._metrics(outcomes, {"entropy": idle_entropy(samples, computed) / max(_unmasked(samples), 1)})
         return Update(metrics | compared | {"grad_norm": grad_norm, "learning_rate": learning_rate}, samples)
 
     @property

@@ -73,7 +73,7 @@ class Trainee:
             model, trained, table, self._grid, settings.optimizer, bool(settings.memory.offload_optimizer)
         )
         if resumed:
-            for kind, state in optimizer.state.for_loading(resumed.steps).items():
+            for kind, state in optimizer.state.for_loading(resumed.steps - resumed.skipped).items():
                 if kind != MASTER or self._dtype != torch.float32:
                     self._load(resumed.optimizer[kind], state)
         return optimizer

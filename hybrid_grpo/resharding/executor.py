@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from hybrid_grpo.resharding.plan import Copy
+from hybrid_grpo.runtime import progress
 from hybrid_grpo.runtime.world import World
 
 
@@ -50,10 +51,12 @@ class Transfer:
     def run(self, source: Mapping[str, Sliceable], target: Mapping[str, torch.Tensor]) -> None:
         for copy in self._local:
             target[copy.target.name][copy.target.box.index].copy_(source[copy.source.name][copy.source.box.index])
+            progress.advance()
         needed = max((sum(copy.numel for copy in turn.sends + turn.receives) for turn in self._rounds), default=0)
         bucket = torch.empty(needed, dtype=self._dtype, device=self._world.device)
         for turn in self._rounds:
             self._exchange(turn, bucket, source, target)
+            progress.advance()
 
     def _exchange(
         self, turn: Round, bucket: torch.Tensor, source: Mapping[str, Sliceable], target: Mapping[str, torch.Tensor]

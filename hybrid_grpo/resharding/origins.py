@@ -26,6 +26,7 @@ class SavedTraining:
     steps: int
     trained: WeightFiles  # the model's weights, or its adapters
     optimizer: Mapping[str, WeightFiles]  # by kind; the masters are `trained` itself where that is float32
+    skipped: int = 0  # of the steps, those that Adam did not take
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from hybrid_grpo.config.rewards import RewardSettings
 from hybrid_grpo.rewards.failures import retried
 from hybrid_grpo.rewards.reward import Outcome, pairs, place
 from hybrid_grpo.rewards.worker import Checker, Worker
+from hybrid_grpo.runtime import progress
 from hybrid_grpo.runtime.records import Completion, Group, Prompt
 
 _MOST_WORKERS = 4
@@ -62,6 +63,7 @@ class Pool:
             return self._workers[index].score(name, arguments, place(prompt), self._settings.reward_timeout)
         finally:
             self._idle.put(index)
+            progress.advance()
 
 
 @dataclass(frozen=True)

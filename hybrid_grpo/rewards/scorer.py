@@ -14,6 +14,7 @@ from hybrid_grpo.rewards.plugins import Plugins
 from hybrid_grpo.rewards.pool import Pool
 from hybrid_grpo.rewards.reward import Outcome, Reward, RewardContext, RewardError
 from hybrid_grpo.rewards.tally import Tally
+from hybrid_grpo.runtime import progress
 from hybrid_grpo.runtime.records import Group, Prompt, Score, ScoredGroup
 
 
@@ -103,6 +104,7 @@ class Scorer:
         return outcomes
 
     def _decided(self, outcome: Outcome) -> Outcome:
+        progress.advance()
         if outcome.failure is None:
             return outcome
         action = self._settings.reward_on_error if outcome.failure.kind == "errors" else "zero"

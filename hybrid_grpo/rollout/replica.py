@@ -6,7 +6,7 @@ from itertools import count
 
 import torch.distributed as dist
 
-from hybrid_grpo.runtime.world import COLLECTIVE_TIMEOUT, World
+from hybrid_grpo.runtime.world import COLLECTIVE_TIMEOUT, PATIENT, World
 
 _COUNTERS = count()  # per process, since the store outlives a sampler
 
@@ -25,7 +25,9 @@ class Replica:
     @classmethod
     def form(cls, world: World, size: int, capacity: int | None = None) -> "Replica":
         """All ranks call this together. Consecutive ranks form a replica."""
-        group = dist.new_subgroups(size, backend="gloo", timeout=COLLECTIVE_TIMEOUT)[0] if size > 1 else None
+        group = None
+        if size > 1:
+            group, _ = dist.new_subgroups(size, backend="gloo", timeout=COLLECTIVE_TIMEOUT, group_desc=PATIENT)
         store = world.control.get_group_store() if capacity and world.control else None
         return cls(world.rank // size, world.size // size, world.rank % size == 0, group, capacity, store)
 

@@ -1,3 +1,4 @@
+import math
 from dataclasses import replace
 
 import pytest
@@ -38,10 +39,7 @@ def start(world, words):
 
 def update_once(world, words, batch):
     job, policy = start(world, words)
-    try:
-        outcome = policy.update(batch, learning_rate=0.1).metrics
-    except FloatingPointError as error:
-        outcome = str(error)
+    outcome = policy.update(batch, learning_rate=0.1).metrics
     if world.is_main:
         copy_metadata(job.source.folder, job.folder.path)
     write_weights(job.folder.path, policy.model.weights, world, 2**20)
@@ -144,5 +142,5 @@ def test_a_gradient_that_is_not_finite_is_never_applied(tmp_path):
     tensors["model.embed_tokens.weight"][245] = torch.nan  # only the second rank's completion has this token
     save_file(tensors, model / "model.safetensors")
     outcomes = run_ranks(2, update_once, train_words(model, tmp_path), BATCH)
-    assert all("the update was not applied" in outcome for outcome in outcomes)
+    assert all(math.isnan(outcome["grad_norm"]) for outcome in outcomes)
     torch.testing.assert_close(load_file(tmp_path / "run/model.safetensors"), tensors, atol=0, rtol=0, equal_nan=True)
