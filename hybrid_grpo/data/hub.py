@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from hybrid_grpo.data.files import reader_of
@@ -37,11 +38,12 @@ def folder_files(spec: DatasetSpec, splits: Sequence[str], notices: list[str]) -
 
     if _is_saved(spec):
         return None
-    with _explained(spec):
-        builders = [datasets.load_dataset_builder(_place(spec), name) for name in spec.subsets or [None]]
+    with _explained(spec), TemporaryDirectory() as empty:  # a cache's guessed features would pass for the card's
+        names = spec.subsets or [None]
+        builders = [datasets.load_dataset_builder(_place(spec), name, cache_dir=empty) for name in names]
     subsets = [builder.config.data_files or {} for builder in builders]
     if all(len(builder.builder_configs) == 1 for builder in builders):
-        notices += _unread(spec, {Path(name).resolve() for names in subsets[0].values() for name in names})
+        notices += _unread(spec, {Path(name).resolve() for split in subsets[0].values() for name in split})
     split = _split(spec, splits, subsets)
     files = [Path(name) for subset in subsets for name in subset[split]]
     plain = all(

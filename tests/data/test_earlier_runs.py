@@ -1,0 +1,43 @@
+"""The figures here are those that version 0.1.0 gave, and that its checkpoints hold."""
+
+import json
+from datetime import datetime
+from pathlib import Path
+
+from hybrid_grpo.cli.train import COMMAND
+from hybrid_grpo.data.order import Order
+from hybrid_grpo.job import InMemory
+from hybrid_grpo.job.inputs import Inputs
+from hybrid_grpo.models.source import ModelSource
+
+MODEL = str(Path(__file__).parents[1] / "checkpoint/format_1/model")
+
+
+def load(flags, saved):
+    words = ["--model", MODEL, "--reward_funcs", "format", "--max_completion_length", "8", *flags.split()]
+    return Inputs.load(COMMAND.parse(words).settings, ModelSource.open(MODEL), InMemory(), datetime.now(), saved)
+
+
+def test_the_same_rows_are_drawn_dropped_held_out_and_taken_first(tmp_path):
+    rows = ({"question": f"{i} + 1?" * (1 + i % 3), "answer": [i, str(i), None][i % 3]} for i in range(40))
+    (tmp_path / "a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    inputs = load("--dataset a.jsonl#30 a.jsonl --max_length 36 --split_dataset_ratio 0.1", {})
+    assert inputs.digests == {
+        "a.jsonl#30": "545c66dba3286e100b6c6f3d556ac496",
+        "a.jsonl": "00f9fa370194aadec96c5a8a3985c69d",
+    }
+    assert [prompt.row for prompt in inputs.splits.validation] == [24, 18, 24]
+    first = Order(inputs.splits.train, 42, "prompt order").take(0, 6)
+    assert [prompt.row for prompt in first] == [21, 28, 25, 22, 6, 15]
+
+
+def test_a_folder_has_guessed_types_only_for_a_checkpoint_that_was_trained_on_them(tmp_path):
+    (tmp_path / "sums").mkdir()
+    (tmp_path / "sums/train.csv").write_text("question,answer\nBond?,007\nOne?,1\n")
+    saved = {"sums": "cbc42b323f8230b4bf94e4e1e83cc104"}
+    resumed = load("--dataset sums", saved)
+    assert (resumed.digests, resumed.splits.train[0].columns["answer"]) == (saved, 7)
+    assert "guesses their columns' types" in resumed.notices[-1]
+    for other in (load("--dataset sums", {}).digests, {"sums": "changed since"}):
+        inputs = load("--dataset sums", other)
+        assert (inputs.splits.train[0].columns["answer"], inputs.notices) == ("007", ())
