@@ -25,7 +25,10 @@ LAYOUTS = {
     "ep2-pp2-vllm2": (ep(2, 4, pp=2, vllm_tp=2), TIED),
     "tp2-copies-of-every-expert": (ep(1, 2, tp=2, max_steps=2), UNNORMALISED),
     "dp2-shared-with-transformers": (ep(1, 2, max_steps=2), {}),
-    "lora-ep2-tp2-vllm2": (ep(2, 2, tp=2, vllm_tp=2, tuner_type="lora"), {}),
+    "lora-ep2-tp2-vllm2-replayed": (
+        ep(2, 2, tp=2, vllm_tp=2, tuner_type="lora", router_replay=True, sleep_level=2),
+        {},
+    ),
 }
 
 
@@ -72,8 +75,8 @@ def test_adapters_go_on_the_attention_alone():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("vllm_tp", [None, 1])
-def test_a_cuda_run_trains_as_plain_transformers_would(tmp_path, vllm_tp):
-    if vllm_tp:
+@pytest.mark.parametrize("flags", [layout(1), layout(1, vllm_tp=1, router_replay=True)], ids=["transformers", "vllm"])
+def test_a_cuda_run_trains_as_plain_transformers_would(tmp_path, flags):
+    if flags["use_vllm"]:
         pytest.importorskip("vllm")
-    assert_replays(train(write_tiny_model(tmp_path / "model", "qwen3_moe"), tmp_path, **layout(1, vllm_tp=vllm_tp)))
+    assert_replays(train(write_tiny_model(tmp_path / "model", "qwen3_moe"), tmp_path, **flags))

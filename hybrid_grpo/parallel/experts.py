@@ -18,6 +18,8 @@ from torch import Tensor, nn
 
 from hybrid_grpo.models.architecture import Experts
 from hybrid_grpo.parallel.grid import Grid
+from hybrid_grpo.parallel.layers import RowParams
+from hybrid_grpo.parallel.router_replay import OWN_CHOICE
 
 
 def expert_options(experts: Experts, grid: Grid) -> dict[str, Any]:
@@ -47,10 +49,18 @@ class Router(TopKRouter):
         super().__init__(config, **megatron_options)
         self.to(_device(config))  # Megatron leaves it on the CPU until its first use, and DDP comes before that
 
-    def routing(self, logits: Tensor, *, packed_seq_params: Any, **_: Any) -> tuple[Tensor, Tensor]:
-        """Each token's weights, and whether it goes to each expert. Both are [tokens, experts]."""
+    def routing(self, logits: Tensor, *, packed_seq_params: RowParams, **_: Any) -> tuple[Tensor, Tensor]:
+        """Each token's weights, and whether it goes to each expert. Both are [tokens, experts].
+
+        Routes come with the row. Megatron's own replay queues them in global state, by the order of the passes.
+        """
+        logits, routes = logits.flatten(0, 1), packed_seq_params.routes
+        chosen = logits.detach().topk(self.topk).indices
+        if routes is not None:
+            given = routes[:, self.layer_number - 1]
+            chosen = torch.where(given == OWN_CHOICE, chosen, given)
         return topk_routing_with_score_function(
-            logits.flatten(0, 1), self.topk, use_pre_softmax=self.config.moe_router_pre_softmax
+            logits, self.topk, use_pre_softmax=self.config.moe_router_pre_softmax, precomputed_indices=chosen
         )
 
 

@@ -15,6 +15,7 @@ from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.parallel.experts import expert_options, with_experts
 from hybrid_grpo.parallel.grid import Grid
 from hybrid_grpo.parallel.layers import block_spec
+from hybrid_grpo.parallel.router_replay import row_routes
 from hybrid_grpo.parallel.stock import LAYER_NAMES, OUTER_NAMES, unfused
 from hybrid_grpo.resharding.model_layouts import padded_vocab, pipeline_stages, sharded_layout, trainer_seats
 from hybrid_grpo.resharding.weights import Weights
@@ -49,7 +50,7 @@ class PackedGPT(GPTModel):
         # Parameters, not their data: DDP moves that into its own buffer.
         tensors = {self._local_name(name): parameter for name, parameter in self.named_parameters()}
         self.weights = Weights(sharded_layout(source.architecture, seats), grid.world.rank, tensors)
-        self.seats, self._table = seats, source.architecture.tensors
+        self.seats, self._table, self._dims = seats, source.architecture.tensors, dims
 
     def projections_in(self, weight: Tensor) -> list[tuple[str, int]]:
         """The Hugging Face modules whose rows a linear's weight stacks, in order, with how many this rank holds."""
@@ -65,15 +66,20 @@ class PackedGPT(GPTModel):
         embedded, _, *rest = super()._preprocess(input_ids=input_ids, position_ids=position_ids, **inputs)
         if self.pre_process and self.pad_id is not None:
             # transformers gives the pad token's row no gradient from look-ups, even where a template uses that token.
-            is_pad = (input_ids == self.pad_id).view(-1, 1, 1)
-            if self.config.sequence_parallel:
-                is_pad = is_pad.chunk(self.tp_group.size())[self.tp_group.rank()]
+            is_pad = self._between_layers((input_ids == self.pad_id).view(-1, 1, 1))
             embedded = torch.where(is_pad, embedded.detach(), embedded)
         if self.pre_process and self.config.recompute_granularity and not embedded.requires_grad:
             # Megatron's recomputation gives no gradient to the adapters in a layer whose input needs none.
             embedded = embedded.detach().requires_grad_(torch.is_grad_enabled())
+        params = inputs["packed_seq_params"]
+        if (routes := row_routes(params.row, self._dims)) is not None:
+            params.routes = self._between_layers(routes).to(position_ids.device)
         angles = position_ids.view(-1, 1).float() * self.frequencies
         return embedded, self._rope_scale * torch.cat([angles.cos(), angles.sin()], dim=-1), *rest
+
+    def _between_layers(self, by_token: Tensor) -> Tensor:
+        """The entries of the tokens whose hidden states this rank holds there."""
+        return by_token.chunk(self.tp_group.size())[self.tp_group.rank()] if self.config.sequence_parallel else by_token
 
     def _local_name(self, name: str) -> str:
         if name in OUTER_NAMES:

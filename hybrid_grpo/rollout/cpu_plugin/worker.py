@@ -9,6 +9,7 @@ from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environmen
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from hybrid_grpo.rollout.cpu_plugin import experts, ops
+from hybrid_grpo.rollout.cpu_plugin.routes import RoutesRunner
 from hybrid_grpo.rollout.vllm_loader import SHARED_FORMAT
 from hybrid_grpo.rollout.wakefulness import CACHE, WEIGHTS
 
@@ -26,7 +27,8 @@ class PlainWorker(Worker):
         init_worker_distributed_environment(
             self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
         )
-        self.model_runner = StandaloneCPUModelRunner(self.vllm_config, self.device)
+        runner = RoutesRunner if self.vllm_config.aux_output_config.enabled else StandaloneCPUModelRunner
+        self.model_runner = runner(self.vllm_config, self.device)
 
     def determine_available_memory(self) -> int:
         return self.cache_config.kv_cache_memory_bytes

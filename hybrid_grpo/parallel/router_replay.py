@@ -1,0 +1,61 @@
+"""Takes the sampler's choices of experts into packed rows. A prompt is shared only as far as its routes are."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import groupby
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hybrid_grpo.models.architecture import Dimensions
+from hybrid_grpo.parallel.packing import Example, PackedRow, Routed
+from hybrid_grpo.runtime.records import Sample
+
+OWN_CHOICE = -1  # for padding, and for tokens that no sampler has read
+RECOMPUTED = 16  # vLLM caches whole blocks, so each request computes up to this many of its prompt's tokens again
+
+
+def without_routes(samples: Sequence[Sample]) -> list[Sample]:
+    """For a model that chooses its own experts."""
+    return [replace(sample, completion=replace(sample.completion, routes=None)) for sample in samples]
+
+
+def with_routes(examples: Sequence[Example]) -> list[Example]:
+    """Where a group's routes differ at the end of its prompt, that end counts as the start of each completion."""
+    found: list[Example] = []
+    for prompt_ids, group in groupby(examples, key=lambda example: example.prompt_ids):
+        members = [(example, _by_token(example)) for example in group]
+        prompts = [routes[: len(prompt_ids)] for _, routes in members if routes is not None]
+        differs = np.flatnonzero((np.array(prompts) != prompts[0]).any(axis=(0, 2))) if prompts else []
+        shared = int(next((at for at in differs if at >= max(len(prompt_ids) - RECOMPUTED, 1)), len(prompt_ids)))
+        found += [example if routes is None else _routed(example, routes, shared) for example, routes in members]
+    return found
+
+
+def row_routes(row: PackedRow, dims: Dimensions) -> Tensor | None:
+    """[part, layers, experts per token], on the CPU. None if the row has no routes."""
+    if dims.experts is None or not any(isinstance(example, Routed) for example, _ in row.spans):
+        return None
+    own = torch.full((dims.layers, dims.experts.per_token), OWN_CHOICE, dtype=torch.int16)
+    dtype = np.min_scalar_type(dims.experts.count - 1)
+
+    def routes(example: Example) -> Tensor:
+        if not isinstance(example, Routed):
+            return own.expand(len(example.prompt_ids) + len(example.ids), -1, -1)
+        return torch.from_numpy(np.frombuffer(example.routes, dtype).astype(np.int16)).view(-1, *own.shape)
+
+    return row.laid_out(routes, own)
+
+
+def _by_token(example: Example) -> np.ndarray | None:
+    """[tokens, bytes]"""
+    if not isinstance(example, Sample) or example.completion.routes is None:
+        return None
+    return np.frombuffer(example.completion.routes, np.uint8).reshape(len(example.prompt_ids + example.ids) - 1, -1)
+
+
+def _routed(example: Example, routes: np.ndarray, shared: int) -> Routed:
+    prompt_ids, end = example.prompt_ids[:shared], example.prompt_ids[shared:]
+    mask = (False,) * len(end) + example.loss_mask
+    return Routed(prompt_ids, end + example.ids, mask, routes.data, routes[:shared].tobytes())
