@@ -31,6 +31,7 @@ class SamplerSettings(SettingsGroup):
         None, ge=2, description="most tokens in a prompt and its completion; left out: what the data needs"
     )
     vllm_enforce_eager: bool = Field(False, description="skip vLLM's compilation and CUDA graphs")
+    router_replay: bool = Field(False, description="a mixture of experts trains with the experts that vLLM chose")
     sync_bucket_mb: float = Field(256.0, ge=0.001, description="MiB per rank for weights on their way between layouts")
 
     @property

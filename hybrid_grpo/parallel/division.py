@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from hybrid_grpo.config.mesh import ROWS_PER_STAGE
-from hybrid_grpo.parallel.packing import Example, inputs
+from hybrid_grpo.parallel.packing import Example, inputs, prompt_of
 
 SHORT_ROW = 1024  # tokens; with fewer, a GPU mostly waits for its kernels' launches
 
@@ -33,7 +33,7 @@ def divide(
     """
     items = [
         _Item(position, group, len(example.prompt_ids), len(inputs(example)))
-        for group, (_, members) in enumerate(groupby(enumerate(examples), key=lambda pair: pair[1].prompt_ids))
+        for group, (_, members) in enumerate(groupby(enumerate(examples), key=lambda pair: prompt_of(pair[1])))
         for position, example in members
         if any(example.loss_mask)
     ]

@@ -44,6 +44,7 @@ class RowParams(PackedSeqParams):
     def __init__(self, row: PackedRow, dropout_seed: int | None) -> None:
         super().__init__()
         self.row, self.dropout_seed = row, dropout_seed
+        self.routes: Tensor | None = None  # the model puts this rank's here: [tokens, layers, experts per token]
 
 
 class PackedCoreAttention(nn.Module):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from hybrid_grpo.parallel.division import divide
 from hybrid_grpo.parallel.grid import Grid
 from hybrid_grpo.parallel.packing import Example, PackedRow, pack
+from hybrid_grpo.parallel.router_replay import with_routes
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ def own_micro_batches(examples: Sequence[Example], grid: Grid, tokens: int | Non
     multiple = grid.groups.tp.size() if grid.sequence_parallel else 1
     padded_to = multiple * cp.size()
     limit = tokens and max(tokens // padded_to, 1) * padded_to
+    examples = with_routes(examples)
     rows = divide(examples, dp.rank(), dp.size(), limit, stages, in_step=grid.groups.ep.size() > 1)
     return [
         MicroBatch(indices, pack([examples[i] for i in indices], multiple, grid.world.device, cp.rank(), cp.size()))

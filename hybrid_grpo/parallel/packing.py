@@ -1,6 +1,6 @@
 """Completions, packed into one row of tokens with no padding between them, and a rank's part of that row."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import compress, groupby
 
@@ -11,9 +11,20 @@ from hybrid_grpo.parallel.blocks import Pattern, pattern
 from hybrid_grpo.parallel.segments import Segment, deal
 from hybrid_grpo.runtime.records import Demonstration, Sample
 
-type Example = Sample | Demonstration
+type Example = Sample | Demonstration | Routed
 type Span = tuple[Example | None, range]  # positions in an example's prompt and completion, or in the padding
 type _Place = tuple[int, int]  # a segment, and an offset within it
+
+
+@dataclass(frozen=True)
+class Routed:
+    """A sample whose tokens go to the experts that the sampler chose."""
+
+    prompt_ids: tuple[int, ...]
+    ids: tuple[int, ...]
+    loss_mask: tuple[bool, ...]
+    routes: memoryview
+    prompt_routes: bytes
 
 
 @dataclass(frozen=True)
@@ -41,6 +52,11 @@ class PackedRow:
             for example, span in self.spans
         ]
         return torch.cat([run.to(padding) for run in runs])
+
+
+def prompt_of(example: Example) -> Hashable:
+    """Neighbours for which this is equal share one copy of their prompt."""
+    return example.prompt_ids, example.prompt_routes if isinstance(example, Routed) else None
 
 
 def inputs(example: Example) -> tuple[int, ...]:
@@ -81,9 +97,9 @@ def _segments(examples: Sequence[Example], multiple: int) -> tuple[list[Segment]
             sources.append((example, range(first_position, first_position + length)))
         return [(len(segments) - 1, offset) for offset in range(length)]
 
-    for prompt_ids, group in groupby(examples, key=lambda example: example.prompt_ids):
+    for _, group in groupby(examples, key=prompt_of):
         members, parent = list(group), len(segments)
-        prompt_end = append(members[0], len(prompt_ids))[-1]
+        prompt_end = append(members[0], len(members[0].prompt_ids))[-1]
         for example in members:
             predictors += compress([prompt_end, *append(example, len(inputs(example)), parent)], example.loss_mask)
     length = sum(segment.length for segment in segments)

@@ -21,6 +21,7 @@ from hybrid_grpo.parallel.model import PackedGPT
 from hybrid_grpo.parallel.optimizer import Optimizer
 from hybrid_grpo.parallel.packing import Example
 from hybrid_grpo.parallel.passes import run_pass
+from hybrid_grpo.parallel.router_replay import without_routes
 from hybrid_grpo.runtime.records import Demonstration, Metrics, Sample
 
 type Logprobs = list[tuple[float, ...]]  # for each sample, one per token that has a loss
@@ -64,7 +65,7 @@ class Policy:
         if self.reference is None or all(sample.ref_logprobs is not None for sample in samples):
             return samples
         with self.reference() as reference:
-            logprobs = self._logprobs(reference, samples)
+            logprobs = self._logprobs(reference, without_routes(samples))
         return [replace(sample, ref_logprobs=values) for sample, values in zip(samples, logprobs, strict=True)]
 
     def update(

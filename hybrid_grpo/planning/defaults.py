@@ -53,6 +53,10 @@ def default_dtype(given: str | None, cluster: Cluster) -> str:
 def sampler_defaults(
     asked: SamplerSettings, temperature: float, dims: Dimensions, cluster: Cluster
 ) -> Choices[SamplerSettings]:
+    if asked.router_replay and not dims.experts:
+        raise UserError("--router_replay is for a mixture of experts, and this model has none. Leave it out.")
+    if asked.router_replay and not _uses_vllm(asked, cluster):
+        raise UserError("--router_replay needs vLLM, which reports the experts that it chose. Pass --use_vllm true.")
     if not _uses_vllm(asked, cluster):
         unset = {"vllm_gpu_memory_utilization": None, "vllm_kv_cache_gb": None, "vllm_tensor_parallel_size": 1}
         given = [name for name in asked.model_dump(exclude_defaults=True) if name.startswith("vllm_")]

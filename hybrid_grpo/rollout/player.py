@@ -1,7 +1,7 @@
 """What turns a prompt into requests, and their responses into completions."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from transformers import PreTrainedTokenizerBase
@@ -61,7 +61,7 @@ class OneTurn:
             # Ids that the tokenizer lacks give no text, and a character that was cut short gives U+FFFD.
             text = draw.tokenizer.decode(response.ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
             completion = Completion(response.ids, response.logprobs, response.finish_reason, text, draw.policy_version)
-            self._finished.append((number, self._prompts.pop(number), completion))
+            self._finished.append((number, self._prompts.pop(number), replace(completion, routes=response.routes)))
 
     def take(self, wait: bool) -> tuple[list[Request], list[Finished]]:
         news, self._requests, self._finished = (self._requests, self._finished), [], []

@@ -7,6 +7,7 @@ from typing import Protocol
 from hybrid_grpo.resharding.weights import Weights
 from hybrid_grpo.rollout.replica import Replica
 from hybrid_grpo.runtime.records import FinishReason
+from hybrid_grpo.runtime.routes import Routes
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Response:
     logprobs: tuple[float, ...]  # at the request's temperature, over the whole vocabulary whatever top_p and top_k are
     finish_reason: FinishReason
     preemptions: int | None = 0  # times that it lost its KV cache for want of room; None if the sampler can't tell
+    routes: Routes | None = None  # with --router_replay
 
 
 class Sampler(Protocol):

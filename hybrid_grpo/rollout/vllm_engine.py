@@ -25,7 +25,7 @@ from vllm.platforms import current_platform  # noqa: E402
 from vllm.usage.usage_lib import UsageContext  # noqa: E402
 from vllm.utils.torch_utils import current_stream  # noqa: E402
 
-from hybrid_grpo.rollout.vllm_experts import expert_arguments  # noqa: E402
+from hybrid_grpo.rollout.vllm_experts import expert_arguments, keep_routes_on_every_rank  # noqa: E402
 from hybrid_grpo.rollout.vllm_loader import SHARED_FORMAT, lending  # noqa: E402
 
 CPU_BLOCK_TOKENS = 16  # as on a GPU, so that the prefix cache serves the same prompts
@@ -70,12 +70,14 @@ def start_engine(
             "vLLM's sleep needs torch's own GPU allocator. Remove backend:cudaMallocAsync from PYTORCH_ALLOC_CONF and "
             "PYTORCH_CUDA_ALLOC_CONF, or pass --sleep_level 0."
         )
+    keep_routes_on_every_rank()
     arguments = EngineArgs(
         **common_arguments(source, dtype, lora, on_gpu=world.device.type == "cuda"),
         # Under both, a tied model ends up tied, even if its files hold an lm_head.
         load_format=SHARED_FORMAT if shared else "dummy",
         enable_sleep_mode=sleeps,  # without it even the KV cache is outside the pools that vLLM can release
         skip_tokenizer_init=True,
+        enable_return_routed_experts=settings.router_replay,
         distributed_executor_backend="external_launcher",
         tensor_parallel_size=tp_size,  # the rest of the world becomes independent replicas
         max_model_len=max_model_len,

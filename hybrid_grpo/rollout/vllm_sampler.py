@@ -167,4 +167,5 @@ def response_of(output: RequestOutput, preemptions: int | None = None) -> Respon
         raise RuntimeError(f"vLLM ended request {output.request_id} with {completion.finish_reason!r}.")
     ids = tuple(completion.token_ids)
     logprobs = tuple(entry[token].logprob for token, entry in zip(ids, completion.logprobs, strict=True))
-    return Response(int(output.request_id), ids, logprobs, completion.finish_reason, preemptions)
+    routes = None if completion.routed_experts is None else completion.routed_experts.tobytes()
+    return Response(int(output.request_id), ids, logprobs, completion.finish_reason, preemptions, routes)

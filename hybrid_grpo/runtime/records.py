@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from hybrid_grpo.runtime.routes import Routes
+
 type FinishReason = Literal["stop", "length"]
 type Metrics = dict[str, float]
 
@@ -41,6 +43,7 @@ class Completion:
     policy_version: int  # optimizer steps that the sampler's weights had had
     loss_mask: tuple[bool, ...] | None = None  # False for a token that the model didn't write; None if it wrote all
     trajectory: Trajectory | None = None  # then `text` is the model's last message
+    routes: Routes | None = field(default=None, repr=False)  # with --router_replay
 
     @property
     def length(self) -> int:

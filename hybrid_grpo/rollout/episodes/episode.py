@@ -11,11 +11,12 @@ from typing import Any
 from hybrid_grpo.data import hermes
 from hybrid_grpo.rewards import swift_turns as swift
 from hybrid_grpo.rollout.episodes.replies import Misuse, as_json, checked_mask, dict_of, messages_of, replacement_in
-from hybrid_grpo.rollout.episodes.tokens import Tokens
+from hybrid_grpo.rollout.episodes.tokens import Tokens, common_length
 from hybrid_grpo.rollout.episodes.transcript import Transcript
 from hybrid_grpo.rollout.player import Draw
 from hybrid_grpo.rollout.sampler import Request, Response
 from hybrid_grpo.runtime.records import Completion, Prompt, Trajectory
+from hybrid_grpo.runtime.routes import Routes, continued
 from hybrid_grpo.runtime.seeds import derive_seed
 
 _CURRENT: ContextVar["Episode"] = ContextVar("episode")
@@ -53,6 +54,7 @@ class Episode:
         self._turns, self._asked = 0, self.transcript
         self._infos: dict[str, Any] = {}
         self._replacement: Tokens | None = None
+        self._routes: Routes | None = None
 
     async def play(self, request: swift.RolloutInferRequest) -> Completion:
         _CURRENT.set(self)
@@ -112,6 +114,10 @@ class Episode:
 
     def record(self, response: Response) -> None:
         """From the thread that samples, before the coroutine goes on: a plugin may have blocked the event loop."""
+        if response.routes is not None:
+            before, read = self.transcript.tokens.ids[:-1], self._asked.past.ids + response.ids[:-1]
+            kept = len(self.prompt.ids) + common_length(before, self._asked.past.ids)
+            self._routes = continued(self._routes, response.routes, self.prompt.ids + read, kept)
         self.transcript, self._turns = self._asked.answered(response), self._turns + 1
 
     def completion(self, timed_out: bool = False) -> Completion:
@@ -120,8 +126,8 @@ class Episode:
         tokens, messages = transcript.tokens, transcript.messages
         text = next((each["content"] for each in reversed(messages) if each["role"] == "assistant"), "")
         trajectory = Trajectory(tuple(messages), transcript.spans, infos | ({"timed_out": True} if timed_out else {}))
-        version = self.draw.policy_version
-        return Completion(tokens.ids, tokens.logprobs, transcript.finish_reason, text, version, tokens.mask, trajectory)
+        reason, version = transcript.finish_reason, self.draw.policy_version
+        return Completion(tokens.ids, tokens.logprobs, reason, text, version, tokens.mask, trajectory, self._routes)
 
     def _ready(self, request: Any) -> Transcript:
         messages, replacement, self._replacement = messages_of(request), self._replacement, None

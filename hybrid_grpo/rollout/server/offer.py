@@ -18,6 +18,7 @@ class Offer:
     max_model_len: int
     lora_rank: int
     workers: int
+    router_replay: bool = False
 
     def check(self, hello: Hello) -> None:
         """Each message follows "The sampling server at ..."."""
@@ -43,6 +44,8 @@ class Offer:
                 f"takes sequences of up to {self.max_model_len} tokens, and this run needs {hello.max_model_len}. "
                 f"Start it with --vllm_max_model_len {hello.max_model_len}, or lower --max_completion_length."
             )
+        if hello.router_replay != self.router_replay:
+            raise UserError(f"has --router_replay {str(self.router_replay).lower()}. Give both sides the same value.")
         if hello.adapter and hello.adapter.rank > self.lora_rank:
             raise UserError(
                 f"has room for adapters of rank {self.lora_rank} at most. Start it with --vllm_max_lora_rank "

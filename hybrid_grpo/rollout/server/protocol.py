@@ -43,6 +43,7 @@ class Hello(Message):
     max_model_len: int
     step_timeout: float
     adapter: Adapter | None
+    router_replay: bool = False
 
 
 class Ticket(Message):

@@ -135,6 +135,7 @@ def _arguments(settings: RolloutSettings, source: ModelSource) -> Namespace:
     }
     if sampler.vllm_gpu_memory_utilization:
         values["gpu_memory_utilization"] = sampler.vllm_gpu_memory_utilization
+    values["enable_return_routed_experts"] = sampler.router_replay
     if not on_gpu:
         values["block_size"] = CPU_BLOCK_TOKENS
     return Namespace(**vars(create_parser_for_docs().parse_args([])) | values)
@@ -149,4 +150,5 @@ def _offer(settings: RolloutSettings, source: ModelSource, max_model_len: int) -
         max_model_len=max_model_len,
         lora_rank=settings.vllm_max_lora_rank,
         workers=settings.sampler.vllm_tensor_parallel_size or 1,
+        router_replay=settings.sampler.router_replay,
     )

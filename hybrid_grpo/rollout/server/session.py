@@ -40,6 +40,7 @@ def hello_of(settings: Settings, source: ModelSource, device: str) -> Hello:
         device=device,
         max_model_len=settings.sampler.vllm_max_model_len,
         adapter=adapter if model.tuner_type == "lora" else None,
+        router_replay=settings.sampler.router_replay,
     )
 
 
