@@ -75,6 +75,19 @@ def test_at_beta_0_there_is_no_reference_and_each_pass_computes_only_what_it_nee
     assert (metrics["grad_norm"], metrics["rollout/logprob_gap"]) == (0, pytest.approx(gap, abs=1e-4))
 
 
+def largest_new_gradient(world, words):
+    _, policy = start(world, words)
+    sizes = []
+    table = policy.model.embedding.word_embeddings.weight
+    table.register_hook(lambda grad: sizes.append(0 if grad._is_zerotensor() else grad.numel()))
+    policy.update(BATCH, 0.1)
+    return max(sizes)
+
+
+def test_no_gradient_as_large_as_the_embedding_is_made_on_the_way_to_its_buffer(model, tmp_path):
+    assert run_ranks(1, largest_new_gradient, train_words(model, tmp_path)) == [0]
+
+
 def watch_reduction(world, words):
     from megatron.core.distributed import param_and_grad_buffer as buffers
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 
+from hybrid_grpo.parallel.embedding import accumulate_by_row
 from hybrid_grpo.parallel.grid import Grid
 from hybrid_grpo.parallel.linears import fuse_gradient_accumulation
 from hybrid_grpo.parallel.model import PackedGPT
@@ -25,6 +26,7 @@ class Replicated(DistributedDataParallel):
         )
         with torch.enable_grad():  # DDP hooks into the autograd graph, which a plugin's import may have turned off
             super().__init__(model.config, config, model)
+        accumulate_by_row(model)
         model.config.no_sync_func = self.no_sync
         fuse_gradient_accumulation(model)
 
