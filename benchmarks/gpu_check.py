@@ -17,7 +17,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
-BENCHMARKS = ("loss_kernels", "rehearsal")  # scripts in this folder that take --json FILE and --tiny
+BENCHMARKS = ("loss_kernels", "rehearsal", "speed")  # scripts in this folder that take --json FILE and --tiny
 NEEDED = (
     "torch",
     "triton",

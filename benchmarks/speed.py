@@ -82,9 +82,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--sides", nargs="+", choices=SIDES, help="left out: both")
     parser.add_argument("--steps", type=int, help="timed steps, after one that is not; left out: 1, or 3 on a GPU")
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument(
-        "--cpu_seconds", action="store_true", help="count CPU time, for a busy machine"
-    )
+    parser.add_argument("--cpu_seconds", action="store_true", help="count CPU time, for a busy machine")
     parser.add_argument("--peak_tflops", type=float, help="for MFU; left out: known for an A100, H100 or H200")
     parser.add_argument("--json", type=Path, metavar="FILE")
     parser.add_argument("--tiny", action="store_true", help="try this script on a tiny model")

@@ -18,4 +18,6 @@ def test_the_check_needs_no_heavy_package_and_does_not_pass_without_a_gpu(tmp_pa
     assert {case["outcome"] for case in report["tests"]["cases"]} == {"skipped"}
     assert any("test_a_cuda_run_trains_as_plain_transformers" in case["test"] for case in report["tests"]["cases"])
     assert report["benchmarks"]["loss_kernels"]["figures"]["results"]
-    assert {name: part["status"] for name, part in report["benchmarks"].items()} == {"loss_kernels": 0, "rehearsal": 0}
+    assert list(report["benchmarks"]["speed"]["figures"]["results"][0]["runs"]) == ["ours"]  # TRL needs datasets
+    statuses = {name: part["status"] for name, part in report["benchmarks"].items()}
+    assert statuses == {"loss_kernels": 0, "rehearsal": 0, "speed": 0}
