@@ -32,7 +32,7 @@ class Reporter:
     ) -> None:
         """`done` counts the steps before a resume."""
         self._world, self.folder, self._settings = world, folder, settings.output
-        self._done, self._steps = done, settings.batch.max_steps
+        self._done, self._steps = done, settings.batch.max_steps or 0
         # Called with the first result, so that a run which never got going leaves its folder as it was.
         self._claim_folder = cache(claim_folder)
         self._lock: IO[bytes] | None = None

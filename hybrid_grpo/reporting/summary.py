@@ -46,7 +46,7 @@ def describe_run(asked: BatchSettings, settings: Settings, ranks: int, prompts: 
         ("rate", f"{optimizer.learning_rate:g}, {optimizer.lr_scheduler_type}"),
         *([("eval", _evaluation(settings, held))] if held else []),
         ("output", str(settings.output.output_dir)),
-        ("logs", f"the libraries' messages go to {RANK_LOGS}/ in that folder"),
+        ("logs", f"the libraries' messages, if any, go to {RANK_LOGS}/ in that folder"),
     ]
 
 

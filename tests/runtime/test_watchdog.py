@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import re
 import signal
@@ -10,10 +11,12 @@ import torch.distributed as dist
 
 from hybrid_grpo.runtime import progress
 from hybrid_grpo.runtime.errors import RankFailure
+from hybrid_grpo.runtime.launched_rank import run_as_rank
 from hybrid_grpo.runtime.node import Node
 from hybrid_grpo.runtime.ranks import start_ranks
 from hybrid_grpo.runtime.stall import Standing, verdict
 from hybrid_grpo.runtime.watchdog import watched
+from tests.cli.test_launchers import MEETING, enter_private_network
 from tests.support.command import hybrid_grpo, train_words
 from tests.support.ranks import in_fresh_process, run_ranks
 from tests.support.tiny import write_tiny_model
@@ -67,6 +70,35 @@ def test_the_stuck_rank_is_named_with_its_phase_and_its_stack(tmp_path, ranks, s
         assert all(
             phrase in text for phrase in [f'Rank {stuck_rank} is stuck in the phase "train" of step 7', *phrases]
         )
+
+
+def hang_under_a_launcher(folder, stuck_rank, fault):
+    """As srun's tasks, which no launcher of ours ends, and whose store lives in rank 0."""
+    try:
+        enter_private_network()
+    except OSError:
+        return None
+    with (folder / "stderr").open("a") as output:
+        os.dup2(output.fileno(), 2)
+    ranks = []
+    for rank in "01":
+        os.environ.update(MEETING, RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+        ranks += [
+            multiprocessing.get_context("fork").Process(target=run_as_rank, args=(hang, folder, stuck_rank, fault))
+        ]
+        ranks[-1].start()
+    for process in ranks:
+        process.join()
+    return [process.exitcode for process in ranks]
+
+
+@pytest.mark.parametrize(("stuck_rank", "fault"), [(1, sleeps), (0, holds_the_gil), (0, is_frozen)])
+def test_ranks_that_another_launcher_started_all_end(tmp_path, stuck_rank, fault):
+    if (statuses := in_fresh_process(hang_under_a_launcher, tmp_path, stuck_rank, fault)) is None:
+        pytest.skip("this user may not make a network namespace")
+    output = (tmp_path / "stderr").read_text()
+    assert all(statuses), output
+    assert re.findall(r"Rank (\d) is stuck", output) == [str(stuck_rank)], output
 
 
 def wait_for_a_slow_rank(world, folder):

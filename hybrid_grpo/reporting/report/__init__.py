@@ -1,0 +1,1 @@
+"""`hybrid-grpo report`: a run's folder as one page. Nothing here imports torch."""
