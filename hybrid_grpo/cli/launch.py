@@ -38,6 +38,8 @@ def launch[F, J: Prepared](
     work: Callable[["World", J], object],
 ) -> None:
     """`prepare` takes the flags, the job's ranks and this node's. `preload` imports what `work` will."""
+    if not sys.stderr.isatty():  # read as huggingface_hub is imported, and followed by transformers
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if started_by_launcher():
         from hybrid_grpo.runtime.launched_rank import run_as_rank
         from hybrid_grpo.runtime.once_per_node import once_per_node

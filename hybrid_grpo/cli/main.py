@@ -14,6 +14,7 @@ COMMANDS = {
     "eval": "sample and score a dataset with a model or checkpoint, without training",
     "score": "run rewards on a JSONL file of completions, with no model",
     "convert": "write a checkpoint in Megatron's format or back, merge a LoRA adapter, or keep only the weights",
+    "report": "one offline HTML page of a finished or a running job",
     "rollout": "a sampling server on GPUs of its own, for --vllm_mode server",
     "doctor": "check this machine or cluster: packages, GPUs, kernels, links and a tiny run",
 }

@@ -107,6 +107,7 @@ def common_arguments(source: ModelSource, dtype: torch.dtype, lora: Lora | None,
         "enable_prefix_caching": True,
         "enable_extensible_kv_cache": False,  # it caps the whole process's GPU memory, the trainer's too
         "disable_log_stats": True,
+        "use_tqdm_on_load": False,
         **_lora_arguments(lora, dtype, on_gpu),
         **expert_arguments(source.architecture.dims, on_gpu),
     }

@@ -133,6 +133,7 @@ def test_the_wheel_holds_both_packages_and_trains_outside_the_checkout(model, tm
 def test_the_demo_learns_its_task(tmp_path):
     result = run([ROOT / "launch/demo.sh", "--output_dir", tmp_path, "--max_steps", "8"], tmp_path)
     assert result.returncode == 0, result.stdout
+    assert len(result.stdout.splitlines()) < 40, result.stdout
     log = read_lines(tmp_path / "logging.jsonl")
     assert log[0]["reward"] < 0.3
     assert max(line["reward"] for line in log[-3:]) > 0.8
