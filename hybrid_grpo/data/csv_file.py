@@ -15,6 +15,7 @@ from hybrid_grpo.runtime.errors import UserError
 HEADER_WITHIN = 50  # lines
 _SEPARATORS = {",": "comma", ";": "semicolon", "\t": "tab", "|": "bar"}
 _TURNS = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_DECIMAL_COMMA = re.compile(r"\s*-?\d[\d.\s]*,\d+\s*")
 _TOTAL = re.compile(r"\s*(grand |sub)?totals?:?\s*", re.IGNORECASE)
 
 
@@ -28,7 +29,7 @@ def read_csv(path: Path, reading: Reading) -> Iterator[Row]:
     start, separator = _find_header(path, head, reading)
     records = _records(path, chain(head[start:], lines), start + 1, separator, reading)
     top, header = next(records, ("", []))
-    names, cells = _names(top, header), header
+    names, cells, look_for_comma = _names(top, header), header, separator == ";"
     for where, cells in records:
         if len(cells) != len(names):
             raise UserError(
@@ -37,6 +38,9 @@ def read_csv(path: Path, reading: Reading) -> Iterator[Row]:
             )
         if cells == header or cells[0].startswith("\ufeff"):
             raise UserError(f"{where} repeats the header. Remove it, or name each of the joined files by itself.")
+        if look_for_comma and (number := next(filter(_DECIMAL_COMMA.fullmatch, cells), None)):
+            look_for_comma = False
+            reading.notices.append(f"{where}: {number} stays text. If that is a decimal comma, rewards need a point.")
         named = zip(names, header, cells, strict=True)
         columns = {name: cell for name, written, cell in named if cell or written.strip()}
         chats = {name for name, cell in columns.items() if name.lower() in reading.names and _TURNS.match(cell)}

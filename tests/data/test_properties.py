@@ -79,8 +79,8 @@ def test_a_table_gives_back_what_was_written(pairs, separator, encoding, line_en
     writer = csv.DictWriter(text := io.StringIO(), rows[0], delimiter=separator, quoting=quoting, lineterminator="\n")
     writer.writeheader()
     writer.writerows(rows)
-    found, notices = read("a.csv", text.getvalue().replace("\n", line_end).encode(encoding))
-    assert ([row.columns for row in found], notices) == (rows, [])
+    found, _ = read("a.csv", text.getvalue().replace("\n", line_end).encode(encoding))
+    assert [row.columns for row in found] == rows
 
 
 @SEEDED

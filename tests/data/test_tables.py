@@ -74,6 +74,12 @@ def test_spaces_an_index_and_a_row_of_totals_are_kept_and_a_chat_is_json():
     assert notice.startswith("a.csv, line 5 starts with 'Total'")
 
 
+def test_a_decimal_comma_is_kept_and_noticed_once():
+    rows, [notice] = read("a.csv", "question;answer\nOne?;1\nHalf?;0,5\nMore?;1.234,5")
+    assert [row.columns["answer"] for row in rows] == ["1", "0,5", "1.234,5"]
+    assert notice.startswith("a.csv, line 3: 0,5 stays text")
+
+
 def test_verls_parquet_is_read_and_scored_as_it_is(capsys):
     write_table(pa.Table.from_pylist([VERL | {"completion": rf"\boxed{{{said}}}"} for said in (42, 41)]), "a.parquet")
     (first, _), _ = read("a.parquet")
