@@ -1,4 +1,4 @@
-"""Runs the Triton loss kernels and the packed attention once, against float64 autograd on the CPU."""
+"""Runs the Triton kernels and the packed attention once, against float64 autograd on the CPU."""
 
 from collections.abc import Iterator, Sequence
 
@@ -10,7 +10,9 @@ from hybrid_grpo.parallel.attention import packed_attention
 from hybrid_grpo.parallel.blocks import pattern
 from hybrid_grpo.parallel.segments import Segment, deal
 from hybrid_grpo_kernels.objectives import ClippedLoss
+from hybrid_grpo_kernels.rotary import rotate
 from hybrid_grpo_kernels.sweep import Head, sweep, token_stats
+from hybrid_grpo_kernels.swiglu import swiglu
 
 LIMITS = {torch.float32: 1e-4, torch.bfloat16: 2e-2}  # of a result's distance from the reference, over its norm
 TOKENS, HIDDEN, VOCAB = 40, 64, 300  # none fills whole tiles
@@ -21,7 +23,7 @@ PROMPT, COMPLETIONS, HEADS, KV_HEADS, HEAD_DIM = 21, (9, 14), 4, 2, 64
 def check_kernels(visit: Visit) -> Iterator[Finding]:
     device = visit.world.device
     for dtype, limit in LIMITS.items() if device.type == "cuda" else [(torch.float32, LIMITS[torch.float32])]:
-        for subject, compare in (("loss", _loss), ("attention", _attention)):
+        for subject, compare in (("loss", _loss), ("attention", _attention), ("layers", _layers)):
             torch.manual_seed(0)
             errors = {name: _distance(*pair) for name, pair in compare(device, dtype).items()}
             title = f"{subject} in {str(dtype).removeprefix('torch.')}"
@@ -70,6 +72,26 @@ def _attention(device: torch.device, dtype: torch.dtype) -> dict[str, tuple[Tens
         "output": (output, expected),
         "gradients": (_joined(gradients), _joined(torch.autograd.grad(expected, exact, upstream.double()))),
     }
+
+
+def _layers(device: torch.device, dtype: torch.dtype) -> dict[str, tuple[Tensor, Tensor]]:
+    """Each kernel's output, and its input's gradient."""
+    drawn, angles = torch.randn(TOKENS, HEADS, HEAD_DIM).to(dtype), 9 * torch.rand(TOKENS, HEAD_DIM // 2)
+    inputs, exact = drawn.to(device, copy=True).requires_grad_(), drawn.double().requires_grad_()
+    (first, second), cos, sin = exact.chunk(2, dim=-1), angles.cos()[:, None], angles.sin()[:, None]
+    outputs = {
+        "SwiGLU": (swiglu(inputs, "triton"), first * first.sigmoid() * second),
+        "rotary": (
+            rotate(inputs, torch.cat([cos, sin], dim=-1)[:, 0].to(device), "triton"),
+            torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1),
+        ),
+    }
+
+    def with_gradient(output: Tensor, leaf: Tensor) -> Tensor:
+        upstream = drawn.flip(0)[..., : output.shape[-1]].to(output)
+        return _joined([output, *torch.autograd.grad(output, leaf, upstream)])
+
+    return {name: (with_gradient(ours, inputs), with_gradient(plain, exact)) for name, (ours, plain) in outputs.items()}
 
 
 def _joined(tensors: Sequence[Tensor]) -> Tensor:

@@ -17,6 +17,7 @@ from hybrid_grpo.rewards.batch import Attempt, BatchReward
 from hybrid_grpo.rewards.function import conversation, has_text_prompt
 from hybrid_grpo.rewards.results import outcome_of
 from hybrid_grpo.rewards.reward import Classifier, Outcome, RewardContext, pairs, place
+from hybrid_grpo.runtime import progress
 from hybrid_grpo.runtime.errors import UserError, first_line, remote_code_fix
 from hybrid_grpo.runtime.records import Completion, Group, Prompt
 
@@ -72,6 +73,7 @@ class ModelReward(BatchReward):
             count = max(TOKENS_PER_PASS // len(rows[order[0]]), 1)
             chunk, order = order[:count], order[count:]
             logits.update(zip(chunk, self._forward([rows[index] for index in chunk]), strict=True))
+            progress.advance()
         return [outcome_of(self.name, logits[index], place(prompt)) for index, (prompt, _) in enumerate(batch)]
 
     def _text(self, prompt: Prompt, completion: Completion) -> str:
@@ -128,7 +130,7 @@ class ModelReward(BatchReward):
 
     def _read_weights(self) -> Any:
         dtype = self._context.flags.get("torch_dtype") or ("float32" if self._context.device == "cpu" else "bfloat16")
-        with self._loading():
+        with self._loading(), progress.excused():
             model, report = AutoModelForSequenceClassification.from_pretrained(
                 self._source, dtype=getattr(torch, dtype), output_loading_info=True, trust_remote_code=self._trusted
             )

@@ -4,6 +4,8 @@ import errno
 import os
 from pathlib import Path
 
+from hybrid_grpo.runtime import progress
+
 
 def draft_of(path: Path) -> Path:
     """A hidden name on the same file system."""
@@ -13,6 +15,7 @@ def draft_of(path: Path) -> Path:
 def publish(draft: Path, path: Path) -> None:
     for part in [*draft.rglob("*"), draft]:
         flush(part)
+        progress.advance()  # a full 72B checkpoint is 1 TB, much of which may only now reach the disk
     draft.rename(path)
     flush(path.parent)
 

@@ -11,7 +11,7 @@ from hybrid_grpo.runtime.world import World
 def once_per_node[T](world: World, make: Callable[[], T]) -> T:
     """All ranks call this together, and all raise a UserError that `make` does."""
     first, note = world.rank - world.rank % world.local_size, None
-    with world.agreeing():
+    with world.waiting_for_ever(), world.agreeing():
         if world.rank == first:
             value = make()
             if world.local_size > 1:
@@ -38,7 +38,7 @@ def _received[T](world: World, note: bytes | str | None, make: Callable[[], T]) 
         try:
             file, offset, size = pickle.loads(note)
             return pickle.loads(file.read(offset, size))
-        except OSError as error:  # ranks in containers of their own
+        except (OSError, ImportError) as error:  # ranks in containers of their own; a tokenizer's remote code
             note = str(error)
     if world.rank % world.local_size == 1:
         print(f"Rank {world.rank} can't share its node's data ({note}), so it reads its own.", file=sys.stderr)

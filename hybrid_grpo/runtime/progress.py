@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 _latest = time.monotonic()
 _place = "start-up"
+_is_excused = False
 _listeners: list[Callable[[str], object]] = []
 
 
@@ -17,7 +18,19 @@ def advance() -> None:
 
 def latest() -> float:
     """When this process last advanced, on the monotonic clock."""
-    return _latest
+    return time.monotonic() if _is_excused else _latest
+
+
+@contextmanager
+def excused() -> Iterator[None]:
+    """The block counts as progress throughout. For a library's download, which reports none and has its own limits."""
+    global _is_excused
+    _is_excused = True
+    try:
+        yield
+    finally:
+        advance()
+        _is_excused = False
 
 
 def place() -> str:

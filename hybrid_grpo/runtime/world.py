@@ -111,6 +111,18 @@ class World:
         for group in dist.distributed_c10d._world.pg_map:
             group.set_timeout(FOR_EVER if watched and group.group_desc == PATIENT else timedelta(seconds=seconds))
 
+    @contextmanager
+    def waiting_for_ever(self) -> Iterator[None]:
+        """For start-up work that the others wait for, such as a download. A death still ends the wait."""
+        if self.control is None:
+            yield
+            return
+        self.control.set_timeout(FOR_EVER)
+        try:
+            yield
+        finally:
+            self.control.set_timeout(COLLECTIVE_TIMEOUT)
+
     def leave(self) -> None:
         if dist.is_initialized():  # vLLM's shutdown destroys the groups itself
             dist.destroy_process_group()

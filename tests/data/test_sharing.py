@@ -1,7 +1,11 @@
 """A node's ranks share one copy of the prompts."""
 
 import pickle
+import sys
+import time
 from dataclasses import replace
+from datetime import timedelta
+from types import ModuleType
 
 import pytest
 
@@ -38,6 +42,22 @@ def on_two_nodes(world):
 
 def test_each_nodes_first_rank_tokenizes_unless_a_scripts_rows_cannot_be_sent():
     assert run_ranks(4, on_two_nodes) == [("made by 0", 0), ("made by 0", 1), ("made by 2", 2), ("made by 2", 3)]
+
+
+def slowly_and_with_remote_code(world):
+    def make():
+        time.sleep(1.5 * world.is_main)
+        sys.modules["remote"] = module = ModuleType("remote")  # as transformers imports a tokenizer's own code
+        module.Tokenizer = type("Tokenizer", (), {"__module__": "remote"})
+        return module.Tokenizer(), world.rank
+
+    world.barrier()
+    world.control.set_timeout(timedelta(seconds=0.5))
+    return once_per_node(world, make)[1]
+
+
+def test_ranks_wait_for_a_long_download_and_load_remote_code_themselves():
+    assert run_ranks(2, slowly_and_with_remote_code) == [0, 1]
 
 
 def test_a_rank_is_sent_a_few_numbers_a_row_however_large_the_rows_are():

@@ -1,4 +1,5 @@
 import shutil
+import time
 from dataclasses import replace
 
 import pytest
@@ -9,6 +10,7 @@ from transformers import AutoModelForSequenceClassification, BertConfig
 from hybrid_grpo.config.rewards import RewardSettings
 from hybrid_grpo.rewards.reward import Classifier, RewardContext, RewardError
 from hybrid_grpo.rewards.scorer import Scorer
+from hybrid_grpo.runtime import progress
 from hybrid_grpo.runtime.errors import UserError
 from tests.rewards.batches import FIRST, GROUPS, HI, groups_of, totals
 from tests.support.command import read_lines, train
@@ -55,6 +57,23 @@ def test_batched_scores_equal_those_of_each_text_alone(tmp_path, monkeypatch, ki
     scorer = Scorer(RewardSettings(reward_model=(folder,)), context)
     assert len(scorer.check([FIRST])) == (kind == "encoder")  # which has two logits
     assert totals(scorer, groups_of(*TEXTS)) == pytest.approx(alone(folder, map(chat, TEXTS)), abs=1e-3)
+
+
+def test_the_watchdog_sees_progress_while_a_reward_model_downloads_and_no_longer(tmp_path, monkeypatch):
+    folder, load, seen = write_classifier(tmp_path), AutoModelForSequenceClassification.from_pretrained, []
+
+    def is_advancing():
+        before = progress.latest()
+        time.sleep(0.01)
+        return progress.latest() != before
+
+    def download(*args, **options):
+        seen.append(is_advancing())
+        return load(*args, **options)
+
+    monkeypatch.setattr(AutoModelForSequenceClassification, "from_pretrained", download)
+    Scorer(RewardSettings(reward_model=(folder,))).start()
+    assert [*seen, is_advancing()] == [True, False]
 
 
 def test_a_scripts_loaded_model_keeps_its_place_and_reads_text_prompts_as_trl_does(tmp_path):
