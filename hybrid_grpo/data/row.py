@@ -34,7 +34,7 @@ class Reading:
         """A line that is too large for a row is cut, so that it can be refused before all of it is in memory."""
         size = None if path.suffix.lower() == ".gz" or not path.is_file() else path.stat().st_size
         with progress(path.name, total=size, unit="B") as bar:
-            for line in read_lines(path, self.max_bytes + 1):
+            for line in read_lines(path, self.notices.append, self.max_bytes + 1):
                 yield line
                 bar.update(len(line))
 

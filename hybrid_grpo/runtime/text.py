@@ -3,36 +3,58 @@
 import gzip
 import io
 import json
+import re
+import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from hybrid_grpo.runtime.errors import UserError
 
+# A byte that is no part of a UTF-8 character is decoded as a surrogate.
+_STRAY = re.compile("[\udc80-\udcff]")
+_UTF8 = re.compile("[^\0-\x7f\udc80-\udcff]")
+# Windows-1252 lacks these five bytes, and whole words of stray bytes are another script's.
+_NOT_WESTERN = re.compile("[\udc81\udc8d\udc8f\udc90\udc9d]|[\udc80-\udcff]{4}")
+_FIX = "Save it as UTF-8 (in Excel, as CSV UTF-8), or convert it with `iconv -f ITS_ENCODING -t utf-8`."
+
 
 def read_text(path: Path) -> str:
-    return "".join(read_lines(path))
+    return "".join(read_lines(path, lambda notice: print(f"notice   {notice}", file=sys.stderr)))
 
 
-def read_lines(path: Path, longest: int = -1) -> Iterator[str]:
+def read_lines(path: Path, notify: Callable[[str], object], longest: int = -1) -> Iterator[str]:
     """With no byte-order mark, and \\n for every line ending. A line of over `longest` characters comes in pieces."""
-    line = 1
+    line, is_unicode, is_western = 1, False, False
     try:
         with gzip.GzipFile(path) if path.suffix.lower() == ".gz" else path.open("rb") as raw:
-            text = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]))
+            encoding = json.detect_encoding(raw.peek(4)[:4])
+            is_unicode = encoding != "utf-8"
+            text = io.TextIOWrapper(raw, encoding, "strict" if is_unicode else "surrogateescape")
             while piece := text.readline(longest):
                 if "\0" in piece:
                     raise UserError(f"{path}, line {line}: found a zero byte, so this is not text. Save it as UTF-8.")
+                if not piece.isascii():
+                    is_unicode, stray = is_unicode or bool(_UTF8.search(piece)), _STRAY.search(piece)
+                    if (stray or is_western) and (is_unicode or _NOT_WESTERN.search(piece)):
+                        raise UserError(f"{path}, line {line}: the file is not UTF-8 text, nor Windows-1252. {_FIX}")
+                    if stray:
+                        piece = piece.encode(errors="surrogateescape").decode("cp1252")
+                        if not is_western:
+                            notify(_western_notice(f"{path}, line {line}", piece, stray.start()))
+                        is_western = True
                 yield piece
                 line += piece.endswith("\n")
     except UnicodeDecodeError as error:
         line += error.object.count(b"\n", 0, error.start)
-        raise UserError(
-            f"{path}, line {line}: this is not {error.encoding.upper()} text, and the file doesn't say what the byte "
-            f"0x{error.object[error.start]:02X} stands for. Save it as UTF-8 (in Excel, as CSV UTF-8), or convert "
-            "it: from Windows-1252, with `iconv -f cp1252 -t utf-8`."
-        ) from error
+        raise UserError(f"{path}, line {line}: this is not {error.encoding.upper()} text. {_FIX}") from error
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise UserError(f"{path}, line {line}: not a whole gzip file ({error}). Fetch or pack it again.") from error
     except OSError as error:
         raise UserError(f"{path} can't be read: {error.strerror}. Check the path and its permissions.") from error
+
+
+def _western_notice(where: str, text: str, position: int) -> str:
+    """Other Latin code pages look the same, so the user gets to see the result."""
+    shown = text[max(position - 20, 0) : position + 20].strip()
+    return f"{where} is not UTF-8, so the file is read as Windows-1252: {shown!r}. If that is wrong, save it as UTF-8."

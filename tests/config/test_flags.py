@@ -110,7 +110,7 @@ def test_the_settings_of_a_run_serve_as_a_config(tmp_path):
         ("a.yaml", b"lerning_rate: 1", "line 1: lerning_rate is no setting. Did you mean learning_rate?"),
         ("a.yaml", b"tuner_type: lora\ntrain_type: full", "line 2: tuner_type is set twice"),
         ("a.yaml", b"seed: 1\n\tbeta: 1", "a.yaml, line 2: invalid YAML"),
-        ("a.yaml", b"seed: 1\nsystem: caf\xe9", "a.yaml, line 2: this is not UTF-8"),
+        ("a.yaml", b"seed: 1\nsystem: caf\x81", "a.yaml, line 2: the file is not UTF-8"),
         ("a.yaml", b"seed: 1\nsystem: \x1b[1m", "a.yaml, line 2: YAML allows no"),
         ("a.yaml", b"dataset: &a [*a]", "holds itself"),
         pytest.param("a.yaml", b"dataset:\n" + b"- " * 2000 + b"a", "nested too deep", id="deep"),

@@ -45,10 +45,11 @@ def test_a_file_gives_the_same_rows_however_it_was_saved(tmp_path, content, line
     [
         (b'{"q": 1}\n\n{"q": \n', "a.jsonl, line 3: invalid JSON"),
         (b'[\n{"q": 1},\n{q: 2}]', "a.jsonl, line 3: invalid JSON"),
-        (b'{"q": 1}\n{"q": "caf\xe9"}', "a.jsonl, line 2: this is not UTF-8"),
+        (b'{"q": "caf\xc3\xa9"}\n{"q": "caf\xe9"}', "a.jsonl, line 2: the file is not UTF-8"),
+        (b'{"q": "caf\xe9"}\n{"q": "caf\xc3\xa9"}', "a.jsonl, line 2: the file is not UTF-8"),
         (b'{"q": 1}\n\0\0', "line 2: found a zero byte"),
         (b'{"q": 1}\n"text"', "line 2: a row must be a JSON object"),
-        (b'{"q": 1}\n' * 5000 + b'{"q": "\x93"}', "line 5001: .* 0x93 .*iconv -f cp1252"),
+        (b'{"q": 1}\n' * 5000 + b'{"q": "\x81"}', "line 5001: .*iconv"),
         (b'[{"q": 1}\n{"q": 2}]', "line 2: invalid JSON"),
         (b'[{"q": 1}]\n[{"q": 2}]', "line 2: invalid JSON"),
         (b'[{"q": 1},\n{"q": 2}', "line 2: invalid JSON"),

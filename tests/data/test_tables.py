@@ -47,6 +47,12 @@ def test_a_table_gives_the_same_text_however_it_was_saved(way):
     assert notices == (skipped if way in ("title", "sep line") else [])
 
 
+def test_a_table_from_a_western_windows_is_read_with_a_notice_that_shows_the_result():
+    rows, (notice,) = read("a.csv", (CLEAN + "“5 € ÷ 2”,½\n").encode("cp1252"))
+    assert [row.columns for row in rows] == [*ROWS, {"Question": "“5 € ÷ 2”", "answer": "½"}]
+    assert notice.startswith("a.csv, line 2 is not UTF-8") and "Café" in notice
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -57,7 +63,7 @@ def test_a_table_gives_the_same_text_however_it_was_saved(way):
         ("question,answer\na,1\nquestion,answer\nb,2", "line 3 repeats the header"),
         ("kind,text\nquestion,Why?\nremark,Fine", "line 2 looks like the header, but so does the line above"),
         ("prompt\n\"[{'role': 'user', 'content': 'a'}]\"", "line 2: prompt must be a list of turns.* as JSON"),
-        ("question,answer\nCafé?,1".encode("cp1252"), "line 2: this is not UTF-8 text.* CSV UTF-8"),
+        ("question,answer\nСколько?,1".encode("cp1251"), "line 2: the file is not UTF-8 text.* CSV UTF-8"),
         ("question,answer\n,\n", "has no rows"),
     ],
 )
