@@ -1,17 +1,29 @@
 """Groups that are sampled one update before they are trained on, and their form in a checkpoint."""
 
+import hashlib
+import json
 from collections.abc import Callable, Mapping, Sequence
-from itertools import batched
+from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 from hybrid_grpo.batches.batch import Batch
+from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.runtime.errors import AgreedError
 from hybrid_grpo.runtime.records import Group, Prompt, Sample, ScoredGroup
 
 
+def order_for(prompts: Sequence[tuple[int, Prompt]], settings: Settings) -> str:
+    """A digest of what is asked for. The groups themselves can't tell, since a scheduler may edit their prompts."""
+    rows = [(group, prompt.ids) for group, prompt in prompts]
+    flags = settings.sampling.flat() | settings.episodes.flat() | settings.rewards.flat() | {"reward_workers": None}
+    asked = rows, flags, settings.batch.num_generations, settings.sampler.router_replay
+    return hashlib.sha256(json.dumps(asked, sort_keys=True).encode()).hexdigest()
+
+
 class Ahead:
-    def __init__(self, finish: Callable[[], list[ScoredGroup]]) -> None:
-        self._finish = finish
+    def __init__(self, finish: Callable[[], list[ScoredGroup]], order: str) -> None:
+        self._finish, self._order = finish, order
         self._outcome: list[ScoredGroup] | AgreedError | None = None
 
     def settle(self) -> None:
@@ -39,19 +51,17 @@ class Ahead:
             for scored in self._outcome
             for completion, score in zip(scored.group.completions, scored.scores, strict=True)
         )
-        return Batch(tuple(samples), {}).to_json()
+        return Batch(tuple(samples), {}).to_json() | {"order": self._order}
 
     @classmethod
-    def from_json(cls, values: Mapping[str, Any], prompts: Sequence[tuple[int, Prompt]], size: int) -> "Ahead | None":
-        """None unless it holds `size` completions of each of `prompts`: a resume may change the data or the batch."""
-        samples = Batch.from_json(values).samples
-        wanted = [(group, prompt.ids) for group, prompt in prompts for _ in range(size)]
-        if [(sample.group, sample.prompt_ids) for sample in samples] != wanted:
+    def from_json(cls, values: Mapping[str, Any], order: str) -> "Ahead | None":
+        """None if it was sampled for another order: a resume may change the data, the batch and other flags."""
+        if values["order"] != order:
             return None
-        groups = [
-            ScoredGroup(Group(*named, tuple(each.completion for each in own)), tuple(each.score for each in own))
-            for named, own in zip(prompts, batched(samples, size), strict=True)
-        ]
-        ahead = cls(lambda: groups)
+        groups = []
+        for (group, prompt), members in groupby(Batch.from_json(values).samples, attrgetter("group", "prompt")):
+            completions, scores = zip(*((each.completion, each.score) for each in members), strict=True)
+            groups.append(ScoredGroup(Group(group, prompt, completions), scores))
+        ahead = cls(lambda: groups, order)
         ahead.settle()
         return ahead

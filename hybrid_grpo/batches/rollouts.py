@@ -1,7 +1,7 @@
 """Prompts go in, and scored groups come out on every rank."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
@@ -16,6 +16,7 @@ from hybrid_grpo.rollout.effort import Effort, effort_metrics
 from hybrid_grpo.rollout.groups import sample_groups
 from hybrid_grpo.rollout.sampler import Sampler
 from hybrid_grpo.runtime.background import in_background
+from hybrid_grpo.runtime.errors import UserError
 from hybrid_grpo.runtime.records import Group, Metrics, Prompt, ScoredGroup
 from hybrid_grpo.runtime.world import World
 
@@ -77,10 +78,11 @@ class Rollouts:
         return tally.metrics() | effort_metrics(efforts) | {"sync/bytes": synced_bytes}
 
     def _wait(self) -> None:
-        """Until no rank has a request in flight, so that the weights may change. An error waits for `_collect`."""
+        """Until no rank has a request in flight, so that the weights may change. A UserError waits for `_collect`."""
         if self._ahead is not None:
             with self._reporter.timed("sample"):
-                wait([self._ahead])
+                if (error := self._ahead.exception()) and not isinstance(error, UserError):
+                    raise error  # it has left requests in flight, and a sync would complain only of those
                 self._world.barrier()
             self._ahead = None
 

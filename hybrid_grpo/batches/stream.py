@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from hybrid_grpo.algorithm.advantages import reward_spread
 from hybrid_grpo.algorithm.schedule import chord_mu
-from hybrid_grpo.batches.ahead import Ahead
+from hybrid_grpo.batches.ahead import Ahead, order_for
 from hybrid_grpo.batches.batch import Batch
 from hybrid_grpo.batches.generation import Measurer, into_batches, reward_metrics
 from hybrid_grpo.config.settings import Settings
@@ -50,7 +50,8 @@ class Batches:
         is_last = len(self._pending) == 1 and step == batch.steps[-1]
         # Also on the run's last step, so that a run which is made longer goes on as an unbroken one would.
         if self._settings.batch.async_generate and is_last and self._ahead is None:
-            self._ahead = Ahead(self._roll_out(self._next_prompts(), ahead=True))
+            prompts = self._next_prompts()
+            self._ahead = Ahead(self._roll_out(prompts, ahead=True), order_for(prompts, self._settings))
         if not self._demonstrations.rows:
             return batch
         return replace(batch, metrics=batch.metrics | {"chord/mu": chord_mu(self._settings.loss, step - 1)})
@@ -90,7 +91,7 @@ class Batches:
         self._demonstrations_taken = state["demonstrations_taken"]
         self._pending = [Batch.from_json(values) for values in state["pending"]]
         if self._settings.batch.async_generate and (ahead := state.get("ahead")):
-            self._ahead = Ahead.from_json(ahead, self._next_prompts(), self._settings.batch.num_generations)
+            self._ahead = Ahead.from_json(ahead, order_for(self._next_prompts(), self._settings))
 
     def _next_prompts(self) -> list[tuple[int, Prompt]]:
         settings = self._settings.batch

@@ -200,7 +200,30 @@ def test_what_was_sampled_ahead_is_saved_and_not_sampled_again(done):
     assert first.sampled + second.sampled == whole.sampled
 
 
-@pytest.mark.parametrize("flags", [{"global_batch_size": 6}, {"num_generations": 4}, {"async_generate": False}])
+def test_what_was_sampled_ahead_keeps_the_prompts_that_a_scheduler_made():
+    class Editing(Run):
+        def scored(self, prompts):
+            return super().scored([(group, replace(prompt, ids=(*prompt.ids, 7))) for group, prompt in prompts])
+
+    first, second = Editing(async_generate=True), Editing(async_generate=True, reward_workers=3)
+    first.train([1])
+    second.batches.restore(saved(first))
+    assert without_columns(second.train([2])) == without_columns(first.train([2]))
+    assert [group for group, _ in second.sampled] == [4, 5]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"global_batch_size": 6},
+        {"num_generations": 4, "global_batch_size": 8},
+        {"async_generate": False},
+        {"prompts": PROMPTS[::-1]},
+        {"temperature": 0.5},  # the stored log-probabilities would be another policy's
+        {"reward_funcs": ["r", "s"]},
+        {"multi_turn_scheduler": "echo"},
+    ],
+)
 def test_what_was_sampled_ahead_is_sampled_again_where_a_resume_asks_for_something_else(flags):
     first, second = Run(async_generate=True), Run(**{"async_generate": True} | flags)
     first.train([1])

@@ -81,7 +81,7 @@ def test_episodes_replay_through_the_server_while_the_last_batch_trains(servers,
     (tmp_path / "model/chat_template.jinja").write_text(REWRITING)
     run = train(tmp_path / "model", tmp_path, **EPISODES, **server.flags, async_generate=True)
     assert_episodes(run, "tool\n10")
-    assert "rollout/preemptions" not in read_lines(run / "logging.jsonl")[0]  # a server doesn't tell
+    assert read_lines(run / "logging.jsonl")[0]["rollout/preemptions"] == 0
 
 
 def test_hung_tools_end_their_episodes_and_an_exception_saves_the_run(model, tmp_path):

@@ -30,6 +30,7 @@ from hybrid_grpo.runtime.world import gpu_count
 
 # isort: split
 from vllm.config import WeightTransferConfig
+from vllm.device_allocator.alloc_conf import ALLOC_CONF_ENV_VARS, EXPANDABLE_SEGMENTS, with_conf_flag
 from vllm.entrypoints.common.cli_args import create_parser_for_docs
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.api_server.entry import build_async_engine_client
@@ -108,6 +109,9 @@ def _prepare_environment(settings: RolloutSettings, is_local: bool) -> None:
             os.environ.setdefault(name, value)
     if gpu_count():
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+        # The workers' all-reduce shares its CUDA graphs' buffers by IPC handles, which expandable segments lack.
+        for name in filter(os.environ.get, ALLOC_CONF_ENV_VARS):
+            os.environ[name] = with_conf_flag(os.environ[name], EXPANDABLE_SEGMENTS, False)
     else:
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")  # it binds only on architectures that it knows
         # It takes any question about CUDA for its use, and would spawn workers that each do all the imports again.
