@@ -63,7 +63,7 @@ def test_a_table_from_a_western_windows_is_read_with_a_notice_that_shows_the_res
         ("question,answer\na,1\nquestion,answer\nb,2", "line 3 repeats the header"),
         ("kind,text\nquestion,Why?\nremark,Fine", "line 2 looks like the header, but so does the line above"),
         ("prompt\n\"[{'role': 'user', 'content': 'a'}]\"", "line 2: prompt must be a list of turns.* as JSON"),
-        ("question,answer\nСколько?,1".encode("cp1251"), "line 2: the file is not UTF-8 text.* CSV UTF-8"),
+        ("question,answer\n二加二?,1".encode("gbk"), "line 2: the file is not UTF-8 text.* CSV UTF-8"),
         ("question,answer\n,\n", "has no rows"),
     ],
 )
