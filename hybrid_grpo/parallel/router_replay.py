@@ -27,8 +27,8 @@ def with_routes(examples: Sequence[Example]) -> list[Example]:
     for prompt_ids, group in groupby(examples, key=lambda example: example.prompt_ids):
         members = [(example, _by_token(example)) for example in group]
         prompts = [routes[: len(prompt_ids)] for _, routes in members if routes is not None]
-        differs = np.flatnonzero((np.array(prompts) != prompts[0]).any(axis=(0, 2))) if prompts else []
-        shared = int(next((at for at in differs if at >= max(len(prompt_ids) - RECOMPUTED, 1)), len(prompt_ids)))
+        differs = np.flatnonzero((np.array(prompts) != prompts[0]).any(axis=(0, 2))).tolist() if prompts else []
+        shared = next((at for at in differs if at >= max(len(prompt_ids) - RECOMPUTED, 1)), len(prompt_ids))
         found += [example if routes is None else _routed(example, routes, shared) for example, routes in members]
     return found
 
