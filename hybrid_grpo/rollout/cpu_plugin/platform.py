@@ -1,7 +1,7 @@
 """Tells vLLM which worker and attention to use, and refuses what they can't do."""
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
@@ -49,13 +49,15 @@ class PlainCpuPlatform(CpuPlatform):
         config.compilation_config.custom_ops = ["none"]  # each layer's PyTorch form
         config.compilation_config.cudagraph_capture_sizes = []
         config.kernel_config.enable_jit_warmup = False
-        _allow_routes(type(config))
+        _allow_routes()
 
 
 @functools.cache
-def _allow_routes(config_class: Any) -> None:
+def _allow_routes() -> None:
     """Our runner supplies them. Relies on this private list of what vLLM's own lacks."""
-    lacking = config_class._get_standalone_cpu_model_runner_unsupported_features
-    config_class._get_standalone_cpu_model_runner_unsupported_features = lambda config: [
+    from vllm.config import VllmConfig
+
+    lacking = VllmConfig._get_standalone_cpu_model_runner_unsupported_features
+    VllmConfig._get_standalone_cpu_model_runner_unsupported_features = lambda config: [
         feature for feature in lacking(config) if not feature.startswith("routed-expert")
     ]
