@@ -7,7 +7,7 @@ from hybrid_grpo.compat.loaded_model import with_trained_weights
 from hybrid_grpo.models.adapters import Lora
 from hybrid_grpo.models.config import describe, read_config
 from hybrid_grpo.runtime.errors import UserError
-from tests.support.command import layout, train
+from tests.support.command import layout, read_lines, train
 from tests.support.replay import assert_replays, load
 from tests.support.tiny import tiny_config, write_tiny_model
 
@@ -35,7 +35,9 @@ LAYOUTS = {
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_each_layout_trains_as_plain_transformers_would(tmp_path, name):
     flags, changes = LAYOUTS[name]
-    assert_replays(train(write_tiny_model(tmp_path / "model", "qwen3_moe", **changes), tmp_path, **flags))
+    run = train(write_tiny_model(tmp_path / "model", "qwen3_moe", **changes), tmp_path, **flags)
+    assert_replays(run)
+    assert {line["sync/bytes"] == 0 for line in read_lines(run / "logging.jsonl")} == {"shared" in name}
 
 
 def test_a_run_at_ep2_resumes_on_one_rank(tmp_path):

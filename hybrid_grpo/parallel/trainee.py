@@ -18,7 +18,7 @@ from hybrid_grpo.parallel.policy import Policy
 from hybrid_grpo.resharding.files import WeightFiles
 from hybrid_grpo.resharding.origins import MASTER, Origins, SavedTraining
 from hybrid_grpo.resharding.weights import Weights
-from hybrid_grpo.runtime.extensions import TRANSFORMER_ENGINE, keep_float32_exact
+from hybrid_grpo.runtime.extensions import TRANSFORMER_ENGINE, extension, keep_float32_exact
 from hybrid_grpo.runtime.memory import Phase, explaining_memory
 from hybrid_grpo.runtime.world import World
 
@@ -30,8 +30,8 @@ class Trainee:
     def __init__(self, world: World, settings: Settings, origins: Origins, lends_weights: bool) -> None:
         self._settings, self._grid = settings, Grid.start(world, settings.parallel, settings.batch.seed)
         self._dtype = getattr(torch, str(settings.model.torch_dtype))
-        if self._dtype == torch.float32 and self._grid.transformer_impl == TRANSFORMER_ENGINE:
-            keep_float32_exact()
+        if self._dtype == torch.float32 and extension(TRANSFORMER_ENGINE).is_active:
+            keep_float32_exact()  # with local layers too: Megatron's router takes its product wherever it is present
         source, resumed = origins.model.source, origins.resumed
         self.lora = Lora.of(settings.model, source.architecture)
         model = PackedGPT(source, self._grid, self._dtype, bool(settings.parallel.gradient_checkpointing))

@@ -26,8 +26,12 @@ def tensor_parallel_sizes(dims: Dimensions) -> list[int]:
 
 
 def sampler_sizes(dims: Dimensions) -> list[int]:
-    """vLLM pads the vocabulary to the same size whatever its TP is, and then splits it evenly."""
-    return [size for size in tensor_parallel_sizes(dims) if padded_vocab(dims.vocab, 1) % size == 0]
+    """vLLM pads the vocabulary to the same size whatever its TP is, and then splits it evenly.
+
+    It also refuses more ranks than experts.
+    """
+    most = dims.experts.count if dims.experts else dims.heads
+    return [size for size in tensor_parallel_sizes(dims) if padded_vocab(dims.vocab, 1) % size == 0 and size <= most]
 
 
 def expert_parallel_sizes(dims: Dimensions, stage_ranks: int) -> list[int]:
@@ -105,9 +109,10 @@ def check_sampler_layout(dims: Dimensions, world_size: int, tp_size: int) -> Non
 
 def _check_tensor_parallel(flag: str, size: int, sizes: list[int], dims: Dimensions) -> None:
     if size not in sizes:
+        experts = f"{dims.experts.count} experts, " if dims.experts else ""
         raise UserError(
             f"{flag} {size} can't split this model evenly ({dims.heads} attention heads, {dims.kv_heads} KV heads, "
-            f"MLP width {_mlp_width(dims)}, vocabulary {dims.vocab}). Use one of: {_listed(sizes)}."
+            f"{experts}MLP width {_mlp_width(dims)}, vocabulary {dims.vocab}). Use one of: {_listed(sizes)}."
         )
 
 

@@ -1,8 +1,11 @@
+from dataclasses import replace
 from math import prod
 
 import pytest
 
 from hybrid_grpo.config.mesh import Mesh
+from hybrid_grpo.models.architecture import Experts
+from hybrid_grpo.planning.layouts import check_sampler_layout
 from hybrid_grpo.planning.shards import shards_of
 from hybrid_grpo.resharding.model_layouts import sampler_seats, sharded_layout, trainer_seats
 from hybrid_grpo.runtime.errors import UserError
@@ -42,6 +45,11 @@ def test_experts_are_shared_with_the_sampler_only_where_both_hold_them_all(tp, e
 def test_without_sequence_parallelism_experts_get_no_tensor_parallelism():
     assert planned(QWEN_30B_A3B, gpus(8)).estimate.arrangement.tp > 1
     assert planned(QWEN_30B_A3B, gpus(8), sequence_parallel=False).estimate.arrangement.tp == 1
+
+
+def test_vllm_gets_no_more_ranks_than_experts():
+    with pytest.raises(UserError, match=r"4 experts.*Use one of: 1, 2, 4\."):
+        check_sampler_layout(replace(QWEN_30B_A3B.dims, experts=Experts(4, 2, 768)), 8, 8)
 
 
 def test_experts_stay_inside_a_node():
