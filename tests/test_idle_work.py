@@ -1,5 +1,6 @@
 """Work that is skipped or overlapped changes no result."""
 
+import inspect
 from dataclasses import replace
 
 import pytest
@@ -108,3 +109,20 @@ def test_gradients_are_sent_once_and_while_the_last_backward_pass_still_runs(mod
         earlier = events.count("first layer") - 1
         assert events[: earlier + 3] == ["first layer"] * earlier + ["send"] * 3
         assert events.count("send") == buckets
+
+
+def norms_around_a_late_collection(world, words):
+    """A caught exception can keep a pass's frames alive until the garbage collector comes, at any time."""
+    _, policy = start(world, words)
+    before, frames = policy.update(BATCH, 0.0).metrics["grad_norm"], []
+    policy.model.register_forward_pre_hook(
+        lambda *_: frames.clear() if torch.is_grad_enabled() else frames.append(inspect.currentframe())
+    )
+    policy.with_old_logprobs(BATCH)
+    return before, policy.update(BATCH, 0.0).metrics["grad_norm"]
+
+
+def test_a_pipelines_forward_pass_leaves_nothing_that_could_send_gradients_too_early(model, tmp_path):
+    words = train_words(model, tmp_path, beta=0, micro_batch_tokens=1, pipeline_model_parallel_size=2)
+    for before, after in run_ranks(4, norms_around_a_late_collection, words):
+        assert after == pytest.approx(before)

@@ -26,7 +26,7 @@ CHECKS = {
     "kernels": Check(
         "kernels:check_kernels",
         "Triton needs a C compiler and Python's headers (build-essential, python3-dev), and a writable "
-        "TRITON_CACHE_DIR. --loss_backend torch trains without it. If only some ranks differ, suspect their GPUs.",
+        "TRITON_CACHE_DIR. No run on a GPU trains without it. If only some ranks differ, suspect their GPUs.",
         needs=("ranks",),
     ),
     "collectives": Check(

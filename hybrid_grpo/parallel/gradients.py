@@ -1,5 +1,6 @@
 """How gradients reach their float32 buffers, and are summed over the replicas while the backward pass goes on."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -29,6 +30,10 @@ class Replicated(DistributedDataParallel):
         accumulate_by_row(model)
         model.config.no_sync_func = self.no_sync
         fuse_gradient_accumulation(model)
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        """A pipeline's pass with no backward never leaves this. The garbage collector would, in some later pass."""
+        return super().no_sync() if torch.is_grad_enabled() else nullcontext()
 
     def finish_grad_sync(self, **options: Any) -> None:
         if not self._is_alone:  # gloo would copy the whole buffer twice, to sum it over one rank

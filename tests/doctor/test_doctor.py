@@ -14,7 +14,10 @@ import torch
 
 from hybrid_grpo.doctor.checks import CHECKS
 from hybrid_grpo.doctor.comparison import LIMITS, against_run
+from hybrid_grpo.doctor.kernels import check_kernels
 from hybrid_grpo.doctor.records import Finding
+from hybrid_grpo_kernels import rotary, swiglu
+from hybrid_grpo_kernels.launch import launch
 from tests.cli.test_launchers import MEETING, enter_private_network, run
 from tests.support.command import hybrid_grpo, run_here
 from tests.support.ranks import in_fresh_process
@@ -110,6 +113,18 @@ def test_each_fault_is_found_with_what_to_do_and_the_other_checks_still_run(tmp_
     assert hybrid_grpo(words, NPROC_PER_NODE="2").status == 0
     assert against_run(again, again) == {"gradient norm": 0, "update": 0}
     assert against_run(kept, again)["update"] > LIMITS["float32"]["update"]
+
+
+@pytest.mark.parametrize(("module", "name"), [(swiglu, "SwiGLU"), (rotary, "rotary")], ids=["SwiGLU", "rotary"])
+def test_a_layers_triton_kernel_that_is_slightly_wrong_is_found(monkeypatch, module, name):
+    def launch_askew(kernel, grid, first, second, result, *rest, **options):
+        launch(kernel, grid, first, second, result, *rest, **options)
+        result.mul_(1.001)
+
+    monkeypatch.setattr(module, "launch", launch_askew)
+    findings = check_kernels(SimpleNamespace(world=SimpleNamespace(device=torch.device("cpu"))))
+    (failure,) = (each.text for each in findings if each.verdict != "ok")
+    assert re.findall(r"(\w+) 1e-03 \(over", failure) == [name]
 
 
 def with_a_hang():

@@ -42,6 +42,10 @@ def test_the_engines_spec_keeps_our_attention_and_only_the_norms_that_it_cannot_
     assert attention.core_attention is layers.PackedCoreAttention and attention.q_layernorm is layers.RMSNorm
     assert attention.linear_qkv is linears.TELayerNormColumnParallelLinear
     assert attention.linear_proj is linears.TERowParallelLinear
+    if not experts:  # the fused SwiGLU, between the engine's linears
+        mlp = layer.mlp.keywords["submodules"]
+        assert layer.mlp.func == layers.GatedMLP.as_mlp_submodule
+        assert (mlp.linear_fc1, mlp.linear_fc2) == (attention.linear_qkv, attention.linear_proj)
     assert layer.input_layernorm is layers.IdentityOp
     assert layer.pre_mlp_layernorm is (layers.RMSNorm if experts else layers.IdentityOp)
 
