@@ -30,6 +30,7 @@ def read_csv(path: Path, reading: Reading) -> Iterator[Row]:
     records = _records(path, chain(head[start:], lines), start + 1, separator, reading)
     top, header = next(records, ("", []))
     names, cells, look_for_comma = _names(top, header), header, separator == ";"
+    look_for_join = separator == "\t"  # such files are often written with no quoting
     for where, cells in records:
         if len(cells) != len(names):
             raise UserError(
@@ -41,6 +42,9 @@ def read_csv(path: Path, reading: Reading) -> Iterator[Row]:
         if look_for_comma and (number := next(filter(_DECIMAL_COMMA.fullmatch, cells), None)):
             look_for_comma = False
             reading.notices.append(f"{where}: {number} stays text. If that is a decimal comma, rewards need a point.")
+        if look_for_join and _are_whole_rows(cells):
+            look_for_join = False
+            reading.notices.append(f"{where}: quotes join several full lines into one row. Remove them if stray.")
         named = zip(names, header, cells, strict=True)
         columns = {name: cell for name, written, cell in named if cell or written.strip()}
         chats = {name for name, cell in columns.items() if name.lower() in reading.names and _TURNS.match(cell)}
@@ -60,6 +64,9 @@ def _find_header(path: Path, head: Sequence[str], reading: Reading) -> tuple[int
 
     fits = {index: max((fit(head[index], each), each) for each in _SEPARATORS) for index in filled}
     start = next((index for index, ((named, _, _), _) in fits.items() if named), None)
+    below = next((index for index in filled if start is not None and index > start), None)
+    if start in fits and below in fits and fits[start][0][1] == 1 < fits[below][0][1] and fits[below][0][0]:
+        start = below  # the title is a column's name too
     if start is None:  # the rows will be refused, with the columns that the fullest line names
         start = max(fits, key=lambda index: min(fits[index][0][1], 2), default=0)
     if start not in fits:
@@ -73,6 +80,12 @@ def _find_header(path: Path, head: Sequence[str], reading: Reading) -> tuple[int
             )
         reading.notices.append(f"{path}: line {start + 1} is the header, so the text above it is not read.")
     return start, separator
+
+
+def _are_whole_rows(cells: Sequence[str]) -> bool:
+    """Whether each of a record's several lines has a cell for every column."""
+    lines = "\t".join(cells).split("\n")
+    return len(lines) > 1 and all(line.count("\t") == len(cells) - 1 > 0 for line in lines)
 
 
 def _filled_cells(line: str, separator: str) -> list[str]:

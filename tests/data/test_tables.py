@@ -110,6 +110,16 @@ def test_a_download_that_went_wrong_is_refused(name, content, message):
         read(name, content)
 
 
+def test_a_title_that_is_a_columns_name_is_not_the_header():
+    [row], [notice] = read("a.csv", "Problem,,\nquestion,answer,id\nWhy?,1,007\n")
+    assert row.columns == {"question": "Why?", "answer": "1", "id": "007"} and "line 2 is the header" in notice
+
+
+def test_stray_quotes_that_join_the_lines_of_a_tsv_get_a_notice():
+    _, [notice] = read("a.tsv", 'question\tanswer\n"Two\nlines"\t0\n"Open\t1\nIs it 5"\t2\n')
+    assert notice.startswith("a.tsv, line 4: quotes join several full lines")
+
+
 def test_columns_are_renamed_and_nested_values_are_copied():
     names = {"reward_model.ground_truth": "solution", "extra_info.tags.-1": "tag", "Data_Source": "set", "a.b": "c"}
     [row], notices = read("a.jsonl", json.dumps(VERL | {"a.b": 1, "tag": "old"}), columns=names)
