@@ -155,6 +155,8 @@ def _generation_arithmetic(asked: BatchSettings, processes: int) -> str:
     elif asked.steps_per_generation and not asked.generation_batch_size:
         rounded = ", rounded up to whole steps" if asked.steps_per_generation % accumulated else ""
         text += f" ({asked.steps_per_generation} per generation / {accumulated} accumulated{rounded})"
+    if asked.async_generate:
+        text += ", one update ahead"
     steps = batches * asked.num_iterations
     return (
         f"{text}, for {steps} steps with num_iterations {asked.num_iterations}" if steps > 1 else f"{text}, for 1 step"

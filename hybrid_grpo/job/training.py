@@ -127,6 +127,8 @@ def _with_defaults(
     choices = with_defaults(settings, source.architecture.dims, cluster)
     settings, evaluation_notices = choose_evaluation(choices.settings, has_rows=given.validation is not None)
     notices = idle_lora_flags(settings.model) + settings.episodes.notices
+    if settings.batch.async_generate and not settings.sampler.uses_server:
+        notices.append("--async_generate saves no time without a server: add --vllm_mode server or --vllm_device auto.")
     if settings.model.ref_model and not settings.loss.beta:
         notices.append("--ref_model has no effect with --beta 0.")
     return settings, [*notices, *algorithm_notices, *choices.notices, *evaluation_notices, *asked.compatibility.notices]

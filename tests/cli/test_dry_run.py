@@ -150,3 +150,9 @@ def test_a_servers_command_is_checked_by_a_dry_run(folder):
     assert json.loads(streams([*words, 4, "--dry_run"])[0])["vllm_tensor_parallel_size"] == 4
     outcome = hybrid_grpo([*words, 3, "--dry_run"])
     assert (outcome.status, "--vllm_tensor_parallel_size 3" in outcome.output) == (2, True), outcome.output
+
+
+@pytest.mark.parametrize(("flags", "is_idle"), [("", True), ("--use_vllm true --vllm_mode server", False)])
+def test_async_generation_is_in_the_summary_with_a_notice_where_nothing_overlaps(dry_run, flags, is_idle):
+    _, err = dry_run(f"--async_generate true {flags}")
+    assert "one update ahead" in err and ("saves no time" in err) == is_idle
