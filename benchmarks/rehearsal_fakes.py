@@ -108,7 +108,7 @@ def fake_gpu(case: Case) -> Iterator[LiveBytes]:
         patch("hybrid_grpo_kernels.chunk_triton.choose_tiling", lambda device, dtype: PORTABLE),
         patch("hybrid_grpo_kernels.sweep.matmul", _matmul),
         patch("hybrid_grpo_kernels.sweep.add_matmul", nothing),
-        patch("hybrid_grpo.parallel.gradients.add_matmul", nothing),
+        patch("hybrid_grpo.parallel.linears.add_matmul", nothing),
         patch.object(scratch, "CPU_CHUNK_BYTES", scratch.GPU_CHUNK_BYTES),
         # An offload resizes storages, and its copy on the host is not the GPU's.
         patch.object(torch.UntypedStorage, "resize_", counted_resize),

@@ -15,6 +15,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from benchmarks.rehearsal_cases import Case
 from benchmarks.rehearsal_fakes import fake_gpu
 from hybrid_grpo.models.source import ModelSource
+from hybrid_grpo.parallel.optimizer import Optimizer
 from hybrid_grpo.parallel.trainee import Trainee
 from hybrid_grpo.planning.cluster import GIB
 from hybrid_grpo.resharding.origins import Origins, StoredModel
@@ -90,9 +91,9 @@ def _gpu_figures() -> dict[str, float]:
 
 @contextmanager
 def lone_world(size: int, on_gpu: bool) -> Iterator[World]:
-    """A fake collective may leave its output unwritten, so the gradient's norm is computed and then not believed."""
+    """A fake collective may leave its output unwritten, so the loss and the gradient's norm are not believed."""
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
-    norm, new_group = ChainedOptimizer.get_grad_norm, dist.new_group
+    norm, step, new_group = ChainedOptimizer.get_grad_norm, Optimizer.step, dist.new_group
 
     def fake_group(ranks: list[int] | None = None, **options: Any) -> dist.ProcessGroup:
         return new_group(ranks)  # Megatron asks for gloo twins of its DP groups, which would look for the peers
@@ -104,5 +105,6 @@ def lone_world(size: int, on_gpu: bool) -> Iterator[World]:
         patch.object(dist, "new_group", fake_group),
         patch.object(dist, "all_gather_object", gather_objects),
         patch.object(ChainedOptimizer, "get_grad_norm", lambda optimizer: (norm(optimizer), 1.0)[1]),
+        patch.object(Optimizer, "step", lambda optimizer, rate, loss: step(optimizer, rate, 0.0)),
     ):
         yield LoneWorld(0, size, size, torch.device("cuda", 0) if on_gpu else torch.device("cpu"), dist.group.WORLD)

@@ -76,7 +76,8 @@ class Policy:
         compared = {} if _unmasked(computed) else self._spot_check(samples)
         micro_batches = self._micro_batches(computed)
         outcomes = self._backpropagate(samples, computed, micro_batches, demonstrations)
-        metrics = self._metrics(outcomes, {"entropy": idle_entropy(samples, computed) / max(_unmasked(samples), 1)})
+        of_the_idle = {"loss": 0.0, "entropy": idle_entropy(samples, computed) / max(_unmasked(samples), 1)}
+        metrics = self._metrics(outcomes, of_the_idle)
         grad_norm = self.optimizer.step(learning_rate, metrics["loss"])
         self.version += 1
         if samples[0].old_logprobs is None and len(samples[0].steps) > 1:
