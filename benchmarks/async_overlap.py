@@ -1,8 +1,8 @@
 """Seconds per step with and without --async_generate, through a rollout server that has a core or a GPU of its own.
 
-    python benchmarks/async_overlap.py [--steps 6] [--prompt_tokens 96] [--completion_tokens 48]
+    python benchmarks/async_overlap.py [--steps 6] [--prompt_tokens 48] [--completion_tokens 48]
 
-Needs two cores, or two GPUs. The model is random and has no stop token, so every step does the same work. Set the two
+Needs two cores, or two GPUs. The model is random and never stops early, so every step does the same work. Set the two
 lengths so that sampling and training take about the same time. Exits with 1 if an async step takes over 0.65 of a
 synchronous one.
 """
@@ -35,13 +35,13 @@ def write_inputs(folder: Path, args: argparse.Namespace) -> None:
         **sizes, vocab_size=VOCAB, num_attention_heads=args.hidden // 64, num_key_value_heads=2, head_dim=64
     )
     model = transformers.AutoModelForCausalLM.from_config(config)
-    backend = Tokenizer(models.WordLevel({str(token): token for token in range(VOCAB + 1)}, "0"))
+    model.lm_head.weight.data[0] = 0  # the stop token's logit lies in the middle, where top_k never reaches
+    backend = Tokenizer(models.WordLevel({"<stop>": 0} | {str(token): token for token in range(1, VOCAB)}, "1"))
     backend.pre_tokenizer = pre_tokenizers.Whitespace()
     model.save_pretrained(folder / "model")
-    # The stop token has no row in the model, so it is never sampled.
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=str(VOCAB))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<stop>")
     tokenizer.save_pretrained(folder / "model")
-    rows = torch.randint(VOCAB, (64, args.prompt_tokens)).tolist()
+    rows = torch.randint(1, VOCAB, (64, args.prompt_tokens)).tolist()
     (folder / "rows.jsonl").write_text("".join(json.dumps({"prompt": " ".join(map(str, row))}) + "\n" for row in rows))
     (folder / "reward.py").write_text("def spread(completion_ids):\n    return [sum(ids) for ids in completion_ids]\n")
 
@@ -84,6 +84,9 @@ def seconds(folder: Path, port: int, args: argparse.Namespace, overlapped: bool)
         "reward_funcs": "spread",
         "tuner_type": "full",
         "beta": 0,
+        "gradient_checkpointing": False,
+        "per_device_train_batch_size": 8,  # room for a whole group in a micro-batch
+        "top_k": VOCAB // 8,
         "global_batch_size": args.batch,
         "max_completion_length": args.completion_tokens,
         "max_steps": WARM_UP + args.steps,
@@ -102,7 +105,7 @@ def seconds(folder: Path, port: int, args: argparse.Namespace, overlapped: bool)
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    sizes = {"steps": 6, "prompt_tokens": 96, "completion_tokens": 48, "batch": 32, "hidden": 512, "layers": 4}
+    sizes = {"steps": 6, "prompt_tokens": 48, "completion_tokens": 48, "batch": 16, "hidden": 512, "layers": 4}
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     args = parser.parse_args()
