@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from itertools import count
 from typing import Any
@@ -16,7 +15,9 @@ from hybrid_grpo.rollout.vllm_adapters import POLICY_ADAPTER
 from hybrid_grpo.rollout.vllm_sampler import response_of, sampling_parameters
 from hybrid_grpo.runtime.errors import first_line
 
-HOLD_SECONDS = 0.05  # how long a collection waits for a first response
+# How long a collection waits for a first response. An episode can't submit its next turn meanwhile, so the wait starts
+# short. It doubles while nothing finishes, because every poll takes time from a trainer that is in its update.
+SHORTEST_HOLD, LONGEST_HOLD = 0.05, 0.8
 PROBE_SECONDS = 1.0
 
 
@@ -28,6 +29,7 @@ class Generations:
     def __init__(self, engine: Any) -> None:
         self._engine = engine
         self._numbers = count()
+        self._holds: dict[int, float] = {}  # by rank, in seconds
         self._running: set[asyncio.Task[None]] = set()
         self._done: defaultdict[int, asyncio.Queue[Response | Exception]] = defaultdict(asyncio.Queue)
         self._probe: asyncio.Task[Any] | None = None
@@ -42,8 +44,11 @@ class Generations:
     async def collect(self, rank: int, step_timeout: float) -> list[Response]:
         self._require_moving(step_timeout)
         done, outcomes = self._done[rank], []
-        with suppress(TimeoutError):
-            outcomes.append(await asyncio.wait_for(done.get(), HOLD_SECONDS))
+        hold = self._holds.pop(rank, SHORTEST_HOLD)
+        try:
+            outcomes.append(await asyncio.wait_for(done.get(), hold))
+        except TimeoutError:
+            self._holds[rank] = min(2 * hold, LONGEST_HOLD)
         outcomes += [done.get_nowait() for _ in range(done.qsize())]
         if error := next((outcome for outcome in outcomes if isinstance(outcome, Exception)), None):
             raise Unavailable(f"vLLM failed: {first_line(error)}")
