@@ -11,7 +11,6 @@ import torch
 
 from hybrid_grpo.evaluation.job import EvalJob
 from hybrid_grpo.evaluation.rows import sample_rows, score_rows
-from hybrid_grpo.job.records import columns_of
 from hybrid_grpo.reporting.eval_metrics import RowResult, by_dataset, headline, overall
 from hybrid_grpo.reporting.stdout import prints_to_stderr
 from hybrid_grpo.rewards.reward import RewardContext
@@ -24,7 +23,7 @@ from hybrid_grpo.runtime.world import World
 
 def evaluate(world: World, job: EvalJob) -> None:
     validation = job.validation
-    context = RewardContext(job.settings.flat(), columns_of(validation.prompts), str(world.device))
+    context = RewardContext(job.settings.flat(), validation.prompts.columns, str(world.device))
     with prints_to_stderr():
         with world.agreeing():
             scorer = Scorer(job.settings.rewards, context)

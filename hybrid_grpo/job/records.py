@@ -81,7 +81,3 @@ class Job(CheckedJob):
 
     def claim_folder(self) -> None:
         claim_folder(self.folder, self.start, self.record.args, self.changes)
-
-
-def columns_of(prompts: Stored[Prompt]) -> set[str]:
-    return prompts.columns
