@@ -86,13 +86,17 @@ def check_nodes_agree(world: World, folder: RunFolder, start: Start, record: Run
     with writing(world, folder.path):
         if world.is_main:
             probe.touch()
-    seen, steps, data = zip(*world.gather((probe.exists(), start.step, sorted(record.data.values()))), strict=True)
+    found = probe.exists(), start.step, sorted(record.data.values()), record.hub_commits
+    seen, steps, data, commits = zip(*world.gather(found), strict=True)
     if world.is_main:
         probe.unlink()
+    # A node may have as a folder what another fetches from the hub.
+    same_commits = [all(commits[0].get(name, commit) == commit for name, commit in own.items()) for own in commits]
     faults = (
         (seen, f"has another --output_dir {folder.path} than rank 0. Put it on a file system that all nodes share"),
         (steps, "found another checkpoint than rank 0. Wait until all nodes show the same files, and start again"),
         (data, "read other rows of the datasets than rank 0. Give all nodes the same files"),
+        (same_commits, "has another commit of a model than rank 0. Give all nodes the same hub cache (HF_HOME)"),
     )
     for values, fault in faults:
         for rank, value in enumerate(values):

@@ -1,7 +1,7 @@
 """The file that gives a checkpoint's format and says what belongs to it."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from hybrid_grpo.runtime.disk import write_whole
@@ -28,6 +28,7 @@ class Manifest:
     step: int
     files: dict[str, int]  # bytes, by path within the checkpoint
     eval_reward: float | None = None
+    hub_commits: dict[str, str] = field(default_factory=dict)  # of the run's models, by hub id
 
     @classmethod
     def of(cls, folder: Path, step: int) -> "Manifest":
@@ -44,7 +45,9 @@ class Manifest:
                     f"{folder} has checkpoint format version {version}, and this hybrid-grpo reads up to version "
                     f"{FORMAT_VERSION}. Upgrade hybrid-grpo."
                 )
-            return cls(values["step"], values.get("files", {}), values.get("eval_reward"))
+            return cls(
+                values["step"], values.get("files", {}), values.get("eval_reward"), values.get("hub_commits", {})
+            )
         except OSError as error:
             raise unreadable(error, path) from error
         except (ValueError, KeyError, TypeError) as error:
@@ -56,7 +59,7 @@ class Manifest:
 
     def without_training_state(self) -> "Manifest":
         files = {name: size for name, size in self.files.items() if not _is_training_state(name)}
-        return Manifest(self.step, files, self.eval_reward)
+        return replace(self, files=files)
 
     def check(self, folder: Path) -> None:
         """Sizes, not checksums: a full 72B checkpoint is 1 TB."""
@@ -77,9 +80,15 @@ class Manifest:
             "step": self.step,
             "contents": ["weights", *[TRAINING_STATE] * self.is_resumable],
             "eval_reward": self.eval_reward,
+            "hub_commits": self.hub_commits,
             "files": self.files,
         }
         write_whole(folder / MANIFEST, json.dumps(values, indent=2) + "\n")
+
+
+def saved_commit(checkpoint: Path, model: str) -> str | None:
+    """Return the hub commit of `model` that the checkpoint was trained with, if it records one."""
+    return Manifest.read(checkpoint).hub_commits.get(model) if (checkpoint / MANIFEST).exists() else None
 
 
 def _is_training_state(name: str) -> bool:

@@ -35,7 +35,7 @@ class Checkpoint:
         if not manifest.is_resumable:
             raise DamagedCheckpoint(f"{path} holds weights alone, with no {TRAINING_STATE}.")
         manifest.check(path)
-        return cls(path, manifest.step, RunRecord.read(path), manifest.eval_reward)
+        return cls(path, manifest.step, RunRecord.read(path, manifest.hub_commits), manifest.eval_reward)
 
     def open(self, architecture: Architecture, lora: Lora | None) -> SavedTraining:
         shapes = checkpoint_shapes(lora.table if lora else architecture)
@@ -66,6 +66,11 @@ class Start:
     @property
     def step(self) -> int:
         return self.checkpoint.step if self.checkpoint else 0
+
+    @property
+    def hub_commits(self) -> dict[str, str]:
+        """The commits that the run keeps, by hub id."""
+        return self.checkpoint.record.hub_commits if self.checkpoint else {}
 
     @property
     def evaluated(self) -> bool:

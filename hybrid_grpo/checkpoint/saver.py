@@ -155,5 +155,5 @@ class Saver:
         with writing(world, draft):
             if world.is_main:
                 self._folder.flush()  # so that no crash leaves a checkpoint whose steps the logs lack
-                Manifest.of(draft, step).write(draft)
+                replace(Manifest.of(draft, step), hub_commits=self.record.hub_commits).write(draft)
                 publish(draft, path)

@@ -131,11 +131,12 @@ class GRPOTrainer:
 
     def _load(self) -> Any:
         """Whole weights come straight from the checkpoint, so that those which they replace are never read."""
-        name = ModelSource.open(self._name).portable_name
+        source = ModelSource.open(self._name, self._job.source.commit if self._job else None)
+        name = source.portable_name
         if self._unread and not AdapterFolder.at(self._unread):
             name, self._unread = str(self._unread), None
         dtype = self._job.settings.model.torch_dtype if self._job else "auto"
-        return AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=False)
+        return AutoModelForCausalLM.from_pretrained(name, revision=source.commit, dtype=dtype, trust_remote_code=False)
 
     def _tokenizer(self) -> Any:
         if self.processing_class is None:
@@ -185,7 +186,8 @@ def _prepared(world: World, settings: Settings, given: InMemory) -> Job:
     job = once_per_node(
         world, lambda: replace(prepare(settings, world.size, world.local_size, given), rewards=RewardContext())
     )
-    return replace(job, rewards=given.rewards, tokenizer=job.tokenizer if given.tokenizer is None else given.tokenizer)
+    rewards = replace(given.rewards, hub_commits=job.record.hub_commits)
+    return replace(job, rewards=rewards, tokenizer=job.tokenizer if given.tokenizer is None else given.tokenizer)
 
 
 def _saving_tokenizer(job: Job, folder: Path) -> Job:

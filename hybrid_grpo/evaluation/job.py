@@ -6,6 +6,7 @@ from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
+from hybrid_grpo.checkpoint.manifest import saved_commit
 from hybrid_grpo.config.engines import HardwareSettings
 from hybrid_grpo.config.standalone_eval import EvalSettings
 from hybrid_grpo.data.prompts import PromptMaker
@@ -80,7 +81,7 @@ def _open_model(settings: EvalSettings) -> tuple[ModelSource, AdapterFolder | No
 
 def _base_of(adapter: AdapterFolder) -> ModelSource:
     try:
-        return ModelSource.open(adapter.base_model)
+        return ModelSource.open(adapter.base_model, saved_commit(adapter.path, adapter.base_model))
     except UserError as error:
         raise UserError(
             f"{error}\nThe adapter names that model. For another: --model M --adapters {adapter.path}."

@@ -77,7 +77,7 @@ class Job(CheckedJob):
     """Picklable: a launcher prepares it once for all its ranks."""
 
     origins: Origins
-    rewards: RewardContext  # as it was given
+    rewards: RewardContext  # as it was given, and with the hub commits
 
     def claim_folder(self) -> None:
         claim_folder(self.folder, self.start, self.record.args, self.changes)

@@ -1,6 +1,7 @@
 """Checks and plans a training run."""
 
-from dataclasses import asdict
+from collections.abc import Mapping
+from dataclasses import asdict, replace
 from datetime import datetime
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from hybrid_grpo.job.checks import check_gpus, check_rewards
 from hybrid_grpo.job.inputs import Inputs
 from hybrid_grpo.job.records import CheckedJob, InMemory, Job
 from hybrid_grpo.models.adapters import Lora
+from hybrid_grpo.models.hub import Snapshot, is_hub_id
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.planning.cluster import Cluster
 from hybrid_grpo.planning.defaults import with_defaults
@@ -24,6 +26,7 @@ from hybrid_grpo.reporting.summary import describe_ranks, describe_run, summary
 from hybrid_grpo.reporting.trackers import check_installed
 from hybrid_grpo.resharding.adapter_files import AdapterFolder
 from hybrid_grpo.resharding.origins import Origins, StoredModel, reference_source
+from hybrid_grpo.rewards.reward import Classifier, RewardContext
 from hybrid_grpo.runtime.errors import UserError
 from hybrid_grpo.runtime.extensions import check_extensions
 
@@ -39,38 +42,43 @@ def prepare(asked: Settings, world_size: int, local_ranks: int, given: InMemory 
         checkpoint.open(architecture, Lora.of(job.settings.model, architecture)) if checkpoint else None,
     )
     job.folder.create()
-    return Job(**vars(job), origins=origins, rewards=given.rewards)
+    return Job(**vars(job), origins=origins, rewards=replace(given.rewards, hub_commits=job.record.hub_commits))
 
 
 def check(asked: Settings, world_size: int, local_ranks: int, given: InMemory, *, dry_run: bool) -> CheckedJob:
     """Fetches no weights, and writes nothing."""
     cluster = Cluster.of(asked.hardware, world_size, local_ranks, dry_run=dry_run)
     check_installed(asked.output)
-    source = _open_model(asked)
     output_dir = asked.output.output_dir or str(Path("output") / Path(asked.model.model).absolute().name)
     folder = RunFolder(Path(output_dir).expanduser())
     start = find_start(asked.checkpoints.resume_from_checkpoint, folder)
+    source = _open_model(asked, start.hub_commits)
     wanted = asked.changed(**kept_flags(start, asked.flat(), asdict(cluster)), output_dir=output_dir)
     settings, notices = _with_defaults(wanted, source, cluster, given)
     elsewhere = dry_run and asked.hardware.gpus is not None
     notices += check_extensions(settings.parallel.transformer_impl, for_other_gpus=elsewhere)
-    reference = _open_reference(settings, source)
+    reference = _open_reference(settings, source, start.hub_commits)
+    commits = _hub_commits(settings, source, reference, given.rewards, start.hub_commits)
     earlier = start.checkpoint.record if start.checkpoint else None
     started = earlier.started if earlier else datetime.now().isoformat(timespec="seconds")
 
     inputs = Inputs.load(settings, source, given, datetime.fromisoformat(started), earlier.data if earlier else {})
     notices += inputs.notices
-    notices += check_rewards(settings.rewards, settings.flat(), inputs.every_prompt, given.rewards, dry_run=dry_run)
+    rewards = replace(given.rewards, hub_commits=commits)
+    notices += check_rewards(settings.rewards, settings.flat(), inputs.every_prompt, rewards, dry_run=dry_run)
     train, held = inputs.splits.train, inputs.splits.validation
     steps = total_steps(settings.batch, cluster.ranks, len(train))
     plan = plan_run(settings, source.architecture, cluster, inputs.longest_prompt)
     settings = plan.settings.changed(max_length=inputs.limit, max_steps=steps)
 
     progress = earlier.progress if earlier else {}
-    record = RunRecord(asked.flat(), settings.flat(), plan.flags, asdict(cluster), inputs.digests, started, progress)
+    record = RunRecord(
+        asked.flat(), settings.flat(), plan.flags, asdict(cluster), inputs.digests, started, progress, commits
+    )
     changes = changes_since(start, record)
     lines = [
         *describe_ranks(settings, source.architecture, cluster.ranks, cluster.on_gpu),
+        *(("commit", f"{commit} of {name}") for name, commit in commits.items()),
         *plan.lines,
         *describe_run(wanted.batch, settings, cluster.ranks, len(train), len(held)),
         *describe_start(start, changes, steps),
@@ -94,21 +102,39 @@ def check(asked: Settings, world_size: int, local_ranks: int, given: InMemory, *
     )
 
 
-def _open_model(settings: Settings) -> ModelSource:
+def _open_model(settings: Settings, commits: Mapping[str, str]) -> ModelSource:
     name = settings.model.model
     if AdapterFolder.at(Path(name).expanduser()):
         raise UserError(
             f"--model {name} is a LoRA adapter. Carry its run on with --resume_from_checkpoint, "
             "or make a model of it with `hybrid-grpo convert --merge_lora true`."
         )
-    source = ModelSource.open(name)
+    source = ModelSource.open(name, commits.get(name))
     Lora.of(settings.model, source.architecture)  # refuses a wrong --target_modules
     return source
 
 
-def _open_reference(settings: Settings, source: ModelSource) -> ModelSource | None:
+def _open_reference(settings: Settings, source: ModelSource, commits: Mapping[str, str]) -> ModelSource | None:
     name = settings.model.ref_model
-    return reference_source(name, source) if name and settings.loss.beta else None
+    if not (name and settings.loss.beta):
+        return None
+    return reference_source(name, source, source.commit if name == source.name else commits.get(name))
+
+
+def _hub_commits(
+    settings: Settings,
+    source: ModelSource,
+    reference: ModelSource | None,
+    rewards: RewardContext,
+    saved: Mapping[str, str],
+) -> dict[str, str]:
+    """Return the commit of each model that the run takes from the hub. `saved` has the checkpoint's."""
+    commits = {model.name: model.commit for model in (source, reference) if model and model.commit}
+    for name in settings.rewards.reward_model:
+        model = rewards.given.get(name, Classifier(name)).model  # a script may have loaded it
+        if isinstance(model, str) and is_hub_id(model):
+            commits[model] = Snapshot.open(model, saved.get(model), "--reward_model").commit
+    return commits
 
 
 def _with_defaults(

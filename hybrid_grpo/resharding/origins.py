@@ -36,10 +36,10 @@ class Origins:
     resumed: SavedTraining | None = None
 
 
-def reference_source(name: str, model: ModelSource) -> ModelSource:
+def reference_source(name: str, model: ModelSource, commit: str | None = None) -> ModelSource:
     """Fetches no weights."""
     try:
-        reference = ModelSource.open(name)
+        reference = ModelSource.open(name, commit)
     except UserError as error:
         raise UserError(str(error).replace("--model", "--ref_model")) from error
     if reference.architecture != model.architecture:

@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
 from hybrid_grpo.config.rewards import RewardSettings
+from hybrid_grpo.models.hub import is_hub_id
 from hybrid_grpo.planning.reward_models import TOKENS_PER_PASS
 from hybrid_grpo.rewards.batch import Attempt, BatchReward
 from hybrid_grpo.rewards.function import conversation, has_text_prompt
@@ -29,15 +30,18 @@ class ModelReward(BatchReward):
         self._source, self._context = classifier.model, context
         self._model: Any = None
         self._trusted = settings.trust_remote_code
+        self._commit = context.hub_commits.get(self._source) if isinstance(self._source, str) else None
         with self._loading():
             if isinstance(self._source, str):
                 self._source = self._checked_place(self._source)
-                config = AutoConfig.from_pretrained(self._source, trust_remote_code=self._trusted)
+                config = AutoConfig.from_pretrained(
+                    self._source, revision=self._commit, trust_remote_code=self._trusted
+                )
                 self._config = self._checked_config(config)
             else:
                 self._config = self._source.config
             self._tokenizer = classifier.tokenizer or AutoTokenizer.from_pretrained(
-                self._config.name_or_path, trust_remote_code=self._trusted
+                self._config.name_or_path, revision=self._commit, trust_remote_code=self._trusted
             )
 
     def check(self, prompts: Sequence[Prompt]) -> list[str]:
@@ -114,7 +118,7 @@ class ModelReward(BatchReward):
 
     def _checked_place(self, name: str) -> str:
         path = Path(name).expanduser()
-        if not path.is_dir() and (path.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1):
+        if not path.is_dir() and not is_hub_id(name):
             raise UserError(f"--reward_model {name} is not a folder. Give the one that holds config.json, or a hub id.")
         if path.is_dir() and not any(path.glob("tokenizer*")):  # transformers would make an empty one
             raise UserError(f"--reward_model {name} has no tokenizer. Copy the tokenizer's files into that folder.")
@@ -132,7 +136,11 @@ class ModelReward(BatchReward):
         dtype = self._context.flags.get("torch_dtype") or ("float32" if self._context.device == "cpu" else "bfloat16")
         with self._loading(), progress.excused():
             model, report = AutoModelForSequenceClassification.from_pretrained(
-                self._source, dtype=getattr(torch, dtype), output_loading_info=True, trust_remote_code=self._trusted
+                self._source,
+                revision=self._commit,
+                dtype=getattr(torch, dtype),
+                output_loading_info=True,
+                trust_remote_code=self._trusted,
             )
         if missing := sorted(report["missing_keys"]):
             raise UserError(

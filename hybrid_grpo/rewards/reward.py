@@ -24,6 +24,7 @@ class RewardContext:
     device: str = "cpu"  # of reward models
     given: Mapping[str, Any] = field(default_factory=dict)  # a script's own callables and Classifiers, by name
     trl_shapes: bool = False  # whether the completion of a chat prompt is a list of one turn
+    hub_commits: Mapping[str, str] = field(default_factory=dict)  # by hub id; left out: the main branch
 
 
 @dataclass(frozen=True)

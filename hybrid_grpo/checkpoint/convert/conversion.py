@@ -13,13 +13,14 @@ from hybrid_grpo.checkpoint.convert.megatron import TRACKER, find_checkpoint, re
 from hybrid_grpo.checkpoint.convert.merge import Rounding, merged
 from hybrid_grpo.checkpoint.convert.stream import RANK, Source
 from hybrid_grpo.checkpoint.convert.target import check_unused, drafting
-from hybrid_grpo.checkpoint.manifest import MANIFEST, Manifest
+from hybrid_grpo.checkpoint.manifest import MANIFEST, Manifest, saved_commit
 from hybrid_grpo.checkpoint.metadata import copy_metadata
 from hybrid_grpo.checkpoint.shelf import checkpoints_in
 from hybrid_grpo.config.convert import ConvertSettings
 from hybrid_grpo.models.architecture import EMBEDDING
 from hybrid_grpo.models.config import read_json_object
-from hybrid_grpo.models.source import METADATA_FILES, ModelSource, local_folder
+from hybrid_grpo.models.hub import Snapshot, is_hub_id
+from hybrid_grpo.models.source import ModelSource, local_folder
 from hybrid_grpo.resharding.adapter_files import ADAPTER_CONFIG, ADAPTER_FILE, AdapterFolder
 from hybrid_grpo.resharding.file_writer import FILE_BYTES, FileWriter, model_files, write_index
 from hybrid_grpo.resharding.files import WeightFiles, stored_tensors
@@ -75,7 +76,13 @@ def convert(settings: ConvertSettings) -> list[str]:
 
 def _source_folder(name: str) -> Path:
     with _blaming("SRC"):
-        return local_folder(name, (*METADATA_FILES, MANIFEST, ADAPTER_CONFIG, ADAPTER_FILE))
+        folder = local_folder(name, first_of=("config.json", ADAPTER_CONFIG))
+        if is_hub_id(name):
+            snapshot = Snapshot(name, folder, "SRC")
+            snapshot.fetch_if_present([MANIFEST, ADAPTER_CONFIG])
+            if (folder / ADAPTER_CONFIG).is_file():
+                snapshot.fetch([ADAPTER_FILE])
+        return folder
 
 
 def _whole_model(folder: Path, settings: ConvertSettings, dtype: torch.dtype | None) -> Input:
@@ -118,7 +125,9 @@ def _merge(adapter: AdapterFolder, base: str | None, dtype: torch.dtype | None) 
             f"{adapter.path} is for revision {revision} of its base. Download that, and give it to --model."
         )
     with _blaming("--model" if base else f"The base model in {adapter.path / ADAPTER_CONFIG} (--model replaces it)"):
-        model = ModelSource.open(base or adapter.base_model)
+        model = ModelSource.open(
+            base or adapter.base_model, None if base else saved_commit(adapter.path, adapter.base_model)
+        )
         lora, factors = adapter.open(model.architecture)
         weights = _hf_weights(model).cast(dtype)
     rounding = Rounding()
