@@ -17,6 +17,7 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor, nn
 
 from hybrid_grpo.models.architecture import Experts
+from hybrid_grpo.parallel.dispatcher import Dispatcher
 from hybrid_grpo.parallel.grid import Grid
 from hybrid_grpo.parallel.layers import RowParams
 from hybrid_grpo.parallel.router_replay import OWN_CHOICE
@@ -39,9 +40,18 @@ def expert_options(experts: Experts, grid: Grid) -> dict[str, Any]:
 
 def with_experts(block: TransformerBlockSubmodules) -> TransformerBlockSubmodules:
     for spec in block.layer_specs:
-        spec.submodules.mlp = partial(MoELayer, submodules=MoESubmodules(experts=StackedExperts, router=Router))
+        spec.submodules.mlp = partial(ExpertLayer, submodules=MoESubmodules(experts=StackedExperts, router=Router))
         spec.submodules.pre_mlp_layernorm = block.layer_norm  # there is no linear layer to fuse it into
     return block
+
+
+class ExpertLayer(MoELayer):
+    def __init__(self, *args: Any, pg_collection: Any, **megatron_options: Any) -> None:
+        super().__init__(*args, pg_collection=pg_collection, **megatron_options)
+        # MoESubmodules has no entry for the dispatcher. Relies on MoELayer looking it up by this name in each pass.
+        self.token_dispatcher = Dispatcher(
+            self.num_local_experts, self.local_expert_indices, self.config, pg_collection
+        )
 
 
 class Router(TopKRouter):

@@ -83,7 +83,7 @@ class FusedHead:
             whole = gather_from_sequence_parallel_region(hidden, tensor_parallel_output_grad=True, group=tp)
         else:
             whole = copy_to_tensor_model_parallel_region(hidden, group=tp)
-        return whole.squeeze(1)[row.predictors]
+        return _SelectPredictors.apply(whole.squeeze(1), row)
 
     def _coupled(self, terms: TokenTerms, row: PackedRow) -> Objective:
         """A completion's tokens are on several ranks. Each differentiates the whole row's loss, and keeps its share."""
@@ -110,6 +110,28 @@ def _is_plain_clip(terms: TokenTerms, settings: LossSettings) -> bool:
     return LOSS_TYPES[settings.loss_type].policy_term is CLIPPED and not (
         any(extras) or couples_tokens(terms, settings)
     )
+
+
+class _SelectPredictors(torch.autograd.Function):
+    """Returns `hidden[row.predictors]`, and sums in float32 the gradients that a prompt gets from its completions.
+
+    On a GPU, autograd's own backward pass rounds to the model's dtype after each completion.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, row: PackedRow) -> Tensor:
+        ctx.save_for_backward(row.predictors, row.sharing_targets, row.sharing_slots)
+        ctx.shape = hidden.shape
+        return hidden[row.predictors]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        predictors, sharing, slots = ctx.saved_tensors
+        parts = grad[sharing].float()
+        sums = torch.zeros_like(parts).index_put_((slots,), parts, accumulate=True)
+        # The first copy leaves any one of a shared predictor's parts, and the second replaces it by their sum.
+        total = grad.new_zeros(ctx.shape).index_copy_(0, predictors, grad)
+        return total.index_copy_(0, predictors[sharing], sums[slots].to(grad.dtype)), None
 
 
 class _LossIntoMainGrad(torch.autograd.Function):

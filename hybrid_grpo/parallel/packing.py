@@ -1,5 +1,6 @@
 """Completions, packed into one row of tokens with no padding between them, and a rank's part of that row."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import compress, groupby
@@ -40,6 +41,8 @@ class PackedRow:
     predictors: Tensor  # [own targets], the index in the part of the hidden state that predicts each
     targets: Tensor  # [own targets]
     target_indices: Tensor  # [own targets], among the whole row's
+    sharing_targets: Tensor  # the own targets whose predictor, a prompt's last token, predicts other targets too
+    sharing_slots: Tensor  # for each of them, a number under their count that is equal where the predictor is
 
     def laid_out(self, values: Callable[[Example], Tensor], padding: Tensor) -> Tensor:
         """[part, ...], on `padding`'s device, which is one token's value.
@@ -79,9 +82,18 @@ def pack(examples: Sequence[Example], multiple: int, device: torch.device, rank:
     is_own = [0 <= place < len(tokens) for place in places]
     targets = [token for example in examples for token in compress(example.ids, example.loss_mask)]
     positions = [position for _, span in spans for position in span]
-    columns = tokens, positions, *(list(compress(values, is_own)) for values in (places, targets, range(len(targets))))
+    own = [list(compress(values, is_own)) for values in (places, targets, range(len(targets)))]
+    columns = tokens, positions, *own, *_sharing(own[0])
     tensors = (torch.tensor(values, dtype=torch.int64, device=device) for values in columns)
     return PackedRow(length, len(targets), spans, pattern(segments, dealt, rank, device), *tensors)
+
+
+def _sharing(predictors: Sequence[int]) -> tuple[list[int], list[int]]:
+    """Returns a row's `sharing_targets` and `sharing_slots`."""
+    shared = (predictor for predictor, uses in Counter(predictors).items() if uses > 1)
+    slots = {predictor: slot for slot, predictor in enumerate(shared)}
+    targets = [target for target, predictor in enumerate(predictors) if predictor in slots]
+    return targets, [slots[predictors[target]] for target in targets]
 
 
 def _segments(examples: Sequence[Example], multiple: int) -> tuple[list[Segment], list[Span], list[_Place]]:

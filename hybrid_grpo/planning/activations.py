@@ -57,7 +57,7 @@ class Passes:
         return _fullest(moments)
 
     def forward_only(self) -> Moment:
-        attending = 6 * self._query + 4 * self._way.cp * self._key
+        attending = 8 * self._query + 4 * self._way.cp * self._key  # the output is joined in float32
         layer = Moment(self._gathered + 4 * self._hidden + max(self._whole + self._mlp.forward, attending))
         return _fullest([layer, self._head(self._gathered, gradients=False)]) if self._last else layer
 
@@ -78,6 +78,8 @@ class Passes:
         # The whole row's keys and values: gathered, selected and their gradients. Inside, the kernel has the keys' and
         # values' gradients for every query head, and the queries' in float32.
         attending = 8 * self._query + self._way.cp * (10 * self._key + 2 * self._query)
+        if self._way.cp > 1:  # the gradients' sums are float32
+            attending += self._query + 2 * self._way.cp * self._key
         return 2 * self._hidden + max(self._whole + self._mlp.backward, attending - self._mlp.saved)
 
     def _head(self, held: int, gradients: bool) -> Moment:

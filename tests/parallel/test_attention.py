@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from hybrid_grpo.parallel import attention, cpu_shim
 from hybrid_grpo.parallel.attention import packed_attention
-from hybrid_grpo.parallel.attention_kernels import MemoryEfficient, VariableLengthFlash
+from hybrid_grpo.parallel.attention_kernels import CpuFlash, MemoryEfficient, Result, VariableLengthFlash
 from hybrid_grpo.parallel.blocks import pattern
 from hybrid_grpo.parallel.segments import Segment, deal
 from tests.support.ranks import run_ranks
@@ -103,6 +103,46 @@ def error_of_a_part(world):
 
 def test_ranks_that_share_a_row_get_their_parts_of_its_result_and_keep_only_their_own_tokens():
     assert run_ranks(3, error_of_a_part) == [(pytest.approx(0, abs=1e-5), LENGTH // 3)] * 3
+
+
+def test_a_head_that_attends_mostly_to_the_prompt_is_as_exact_as_any_other():
+    """The prompt's values are small, as an attention sink's are, so the rest of the weight decides the output."""
+    segments, prompt = [Segment(69), Segment(153, 0)], slice(69)
+    mixed, upstream = random_inputs(69 + 153, 64, "cpu", torch.float32)
+    mixed[:, :8, 0], mixed[:, 8:10, 0], mixed[prompt, 8:10, 0] = 8, 0, 6
+    mixed[prompt, 10:] *= 0.002
+    mixed = mixed.bfloat16()
+    found = output_and_gradients(packed_attention, mixed, upstream, pattern_of(segments, "cpu"))[0]
+    expected = output_and_gradients(dense_attention, mixed.float(), upstream, segments)[0]
+    assert ((found - expected).norm(dim=2) / expected.norm(dim=2)).max() < 0.008
+
+
+class Widened(CpuFlash):
+    """The bfloat16 kernel, for float32 tensors. Around it, nothing is rounded to bfloat16."""
+
+    def forward(self, q, k, v, *options):
+        output, lse = super().forward(q.bfloat16(), k.bfloat16(), v.bfloat16(), *options)
+        return Result(output.float(), lse)
+
+    def backward(self, upstream, q, k, v, whole, *options):
+        narrow = (x.bfloat16() for x in (upstream, q, k, v))
+        return [x.float() for x in super().backward(*narrow, Result(whole.output.bfloat16(), whole.lse), *options)]
+
+
+def values_rounded_twice(world):
+    cpu_shim.install()
+    own = gathered_order(world.size).chunk(world.size)[world.rank]
+    mixed, upstream = (x[own] for x in random_inputs(LENGTH, 16, "cpu", torch.bfloat16))
+    options = pattern_of(SEGMENTS, "cpu", world.rank, world.size), dist.group.WORLD
+    found = output_and_gradients(packed_attention, mixed, upstream, *options)
+    attention.choose_kernel = lambda query: Widened()
+    expected = output_and_gradients(packed_attention, mixed.float(), upstream, *options)
+    return [int((one != wanted.bfloat16()).sum()) for one, wanted in zip(found, expected, strict=True)]
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_the_parts_of_the_output_and_of_each_gradient_are_added_in_float32_and_rounded_once(ranks):
+    assert run_ranks(ranks, values_rounded_twice) == [[0] * 4] * ranks
 
 
 class Launches(TorchDispatchMode):
