@@ -1,5 +1,5 @@
-# LoRA at 32,768 tokens on one node of 8 x 80 GB. The planner chooses two replicas at TP 4, with shared weights.
-# With --context_parallel_size 2 they split every row between them instead, which halves the activations.
+# LoRA at 32,768 tokens on one node of 8 x 80 GB. The planner chooses TP 8 with shared weights, which leaves the
+# most room for the KV cache. --tensor_model_parallel_size 4 gives two replicas, each with a third of that cache.
 #
 #   hybrid-grpo plan --config launch/qwen2.5-72b-lora-8gpu-32k.yaml --gpus 8
 #   NPROC_PER_NODE=8 hybrid-grpo train --config launch/qwen2.5-72b-lora-8gpu-32k.yaml --output_dir output/72b-32k

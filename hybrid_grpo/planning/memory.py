@@ -5,7 +5,13 @@ from dataclasses import dataclass, fields, replace
 from math import ceil
 
 from hybrid_grpo.planning.activations import Passes
-from hybrid_grpo.planning.overheads import FRAGMENTS, HOST_BYTES_PER_RANK, overhead_bytes, usable_bytes
+from hybrid_grpo.planning.overheads import (
+    FRAGMENTS,
+    HOST_BYTES_PER_RANK,
+    process_bytes,
+    trainer_communication_bytes,
+    usable_bytes,
+)
 from hybrid_grpo.planning.workload import Arrangement, Workload
 
 FLOAT32 = 4
@@ -51,7 +57,7 @@ def estimate(work: Workload, way: Arrangement) -> Estimate:
     fullest = {name: max((found[name] for found in phases), key=lambda parts: parts.total) for name in phases[0]}
     awake = list(fullest)[1:] if work.settings.sampler.use_vllm and way.sleep_level == 0 else ["sampling"]
     room = usable_bytes(work.cluster) - max(fullest[name].total for name in awake)
-    own = stages[0].sampler_weights + work.sampler.workspace(way.sampler_tp)
+    own = work.sampler.own_bytes(way.sampler_tp, stages[0].sampler_weights)
     cache = work.sampler.cache(way.sampler_tp, room, own)
     fullest |= {name: replace(fullest[name], kv_cache=cache) for name in awake}
     weights = max(parts.weights + (0 if way.shared else parts.sampler_weights) for parts in fullest.values())
@@ -83,6 +89,7 @@ class Stage:
     def phases(self) -> dict[str, Parts]:
         """Without the KV cache, which gets what these leave. Start-up comes first."""
         work, way = self._work, self._way
+        lasting, tables = _lasting_overheads(work, way), work.sampler.tables(way.sampler_tp)
         resident = Parts(
             weights=self._weights,
             sampler_weights=self.sampler_weights,
@@ -90,9 +97,11 @@ class Stage:
             gradients=0 if way.offload_model else FLOAT32 * self._trained,
             optimizer=0 if way.offload_optimizer else _optimizer_bytes_each(work) * self._owned,
             reward_models=work.rewards.parameters * work.itemsize,
-            overheads=overhead_bytes(work.cluster, work.settings.sampler, work.dims.layers),
+            overheads=lasting + tables,
         )
-        asleep = replace(resident, sampler_weights=0) if way.sleep_level and not way.shared else resident
+        asleep = (
+            replace(resident, sampler_weights=0, overheads=lasting) if way.sleep_level and not way.shared else resident
+        )
         phases = {"start-up": self._start_up(resident), "sampling": self._sampling(resident)}
         if work.rewards.parameters:
             phases["scoring"] = replace(asleep, activations=work.rewards.scoring(work.sequence_tokens) * work.itemsize)
@@ -134,6 +143,12 @@ class Stage:
         work, way = self._work, self._way
         scratch = max(work.settings.sampler.bucket_bytes, work.sampler.workspace(way.sampler_tp))
         return replace(resident, weights=self._weights - self._offloaded, activations=scratch)
+
+
+def _lasting_overheads(work: Workload, way: Arrangement) -> int:
+    """Returns the overheads that no sleep releases."""
+    trainer = trainer_communication_bytes(work.cluster, work.dims, way, way.remote)
+    return process_bytes(work.cluster) + trainer + work.sampler.communication(way.sampler_tp) + work.sampler.graphs()
 
 
 def _owned(work: Workload, way: Arrangement, stage: int) -> int:

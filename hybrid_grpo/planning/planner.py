@@ -23,6 +23,7 @@ class Plan:
     estimate: Estimate  # where nothing fits, of what comes nearest
     fits: bool
     share_lowered_from: float | None = None
+    positions: int | None = None  # the model's
 
     @property
     def flags(self) -> dict[str, Any]:
@@ -36,8 +37,8 @@ class Plan:
 
     @property
     def settings(self) -> Settings:
-        settings = self.work.settings
-        longest = settings.sampler.vllm_max_model_len or self.work.sequence_tokens
+        settings, found = self.work.settings, self.estimate
+        longest = self.work.sampler.max_model_len(found.arrangement.sampler_tp, found.kv_cache, self.positions)
         return settings.changed(**self.flags, vllm_max_model_len=longest if settings.sampler.use_vllm else None)
 
     @property
@@ -66,15 +67,30 @@ class Plan:
             )
         if not self.fits and not asked.memory.check_memory:
             notices.append("--check_memory false: the plan says that this job won't fit, and it runs all the same.")
+        elif not self.fits:
+            notices.append("The plan says that this job won't fit, but it has run so on such machines, and resumes.")
         return notices
 
 
-def plan_run(settings: Settings, architecture: Architecture, cluster: Cluster, prompt_tokens: int) -> Plan:
-    """`settings` come from `with_defaults`, and `prompt_tokens` is the longest prompt's length."""
+def plan_run(
+    settings: Settings,
+    architecture: Architecture,
+    cluster: Cluster,
+    prompt_tokens: int,
+    *,
+    positions: int | None = None,
+    has_run: bool = False,
+) -> Plan:
+    """Returns the plan, or refuses the job. `settings` come from `with_defaults`.
+
+    `prompt_tokens` is the longest prompt's length, and `positions` the model's limit. A job that `has_run` with these
+    flags on such machines is not refused for its size, since an earlier release may have planned it by other figures.
+    """
     plan = best_effort(settings, architecture, cluster, prompt_tokens)
-    if not plan.fits and (settings.memory.check_memory or not search.holds_a_sequence(plan.work, plan.estimate)):
+    must_fit = settings.memory.check_memory and not has_run
+    if not plan.fits and (must_fit or not search.holds_a_sequence(plan.work, plan.estimate)):
         raise UserError(refusal(plan.work, plan.estimate))
-    return plan
+    return replace(plan, positions=positions)
 
 
 def best_effort(settings: Settings, architecture: Architecture, cluster: Cluster, prompt_tokens: int) -> Plan:
@@ -102,7 +118,7 @@ def _with_a_lower_share(work: Workload, chosen: Estimate | None) -> Plan | None:
     asked = work.settings.sampler.vllm_gpu_memory_utilization
     if not asked or work.settings.sampler.uses_server or not (free := search.best(with_share(None))):
         return None
-    own = free.phases["sampling"].sampler_weights + work.sampler.workspace(free.arrangement.sampler_tp)
+    own = work.sampler.own_bytes(free.arrangement.sampler_tp, free.phases["sampling"].sampler_weights)
     share = 100 * (own + free.kv_cache) // work.cluster.gpu_bytes / 100
     if not 0 < share < asked or not (found := search.best(lower := with_share(share))):
         return None

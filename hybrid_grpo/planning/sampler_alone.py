@@ -6,7 +6,7 @@ from hybrid_grpo.config.engines import SamplerSettings
 from hybrid_grpo.models.architecture import Architecture
 from hybrid_grpo.planning.cluster import GIB
 from hybrid_grpo.planning.layouts import inside_a_node, sampler_sizes
-from hybrid_grpo.planning.overheads import overhead_bytes, usable_bytes
+from hybrid_grpo.planning.overheads import process_bytes, usable_bytes
 from hybrid_grpo.planning.reward_models import RewardModels
 from hybrid_grpo.planning.sampler_memory import SamplerLoad
 from hybrid_grpo.planning.shards import shards_of
@@ -14,7 +14,11 @@ from hybrid_grpo.runtime.errors import UserError
 
 
 def plan_sampler(
-    load: SamplerLoad, architecture: Architecture, reward_models: Sequence[str] = (), trust_remote_code: bool = False
+    load: SamplerLoad,
+    architecture: Architecture,
+    reward_models: Sequence[str] = (),
+    trust_remote_code: bool = False,
+    positions: int | None = None,
 ) -> SamplerSettings:
     """The smallest TP with cache for half the batch, else the largest. `load.settings` come from `sampler_defaults`."""
     settings, cluster = load.settings, load.cluster
@@ -25,8 +29,8 @@ def plan_sampler(
     given = settings.vllm_tensor_parallel_size
     sizes = [given] if given else inside_a_node(sampler_sizes(load.dims), cluster) if cluster.on_gpu else [1]
     for tp in sizes:
-        own = shards_of(architecture).on_sampler(tp) * load.itemsize + load.workspace(tp)
-        room = usable_bytes(cluster) - overhead_bytes(cluster, settings, load.dims.layers) - judging - own
+        own = load.own_bytes(tp, shards_of(architecture).on_sampler(tp) * load.itemsize)
+        room = usable_bytes(cluster) - process_bytes(cluster) - load.communication(tp) - judging - own
         cache = load.cache(tp, room, own)
         if room >= max(cache, load.batch_cache(tp) // 2):
             break
@@ -40,6 +44,6 @@ def plan_sampler(
         update={
             "vllm_tensor_parallel_size": tp,
             "vllm_kv_cache_gb": None if settings.vllm_gpu_memory_utilization else cache / GIB,
-            "vllm_max_model_len": settings.vllm_max_model_len or load.sequence_tokens,
+            "vllm_max_model_len": load.max_model_len(tp, cache, positions),
         }
     )

@@ -6,6 +6,7 @@ from math import ceil
 from hybrid_grpo.config.engines import VLLM_MAX_BATCHED_TOKENS, VLLM_MAX_SEQUENCES, SamplerSettings
 from hybrid_grpo.models.architecture import Dimensions
 from hybrid_grpo.planning.cluster import GIB, Cluster
+from hybrid_grpo.planning.overheads import GRAPH_BYTES_PER_LAYER, vllm_communication_bytes
 
 BLOCK_TOKENS = 128  # a multiple of the block size of every attention backend; vLLM keeps one block for itself
 LOGIT_COPIES = 4  # in float32: the logits, their scaled copy, the log-probabilities, and the draw's or top-p's scratch
@@ -13,6 +14,7 @@ SPARE_SHARE = 0.9  # of the memory that is left once the batch's cache is paid f
 FEW_SEQUENCES, ROOMY_SEQUENCES = 16, 128
 CACHE_STEP = GIB // 4
 CPU_CACHE_BYTES = 2 * GIB  # per rank at most, unless one sequence needs more
+SHORTEST_ROUND_LENGTH = 1024
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class SamplerLoad:
     completion_tokens: int
     groups: int
     group_size: int
+    has_lora: bool = False
 
     @property
     def sequence_tokens(self) -> int:
@@ -67,6 +70,20 @@ class SamplerLoad:
         """With less, sampling is slower."""
         return max(self.batch_cache(tp), FEW_SEQUENCES * self.least_cache(tp))
 
+    def max_model_len(self, tp: int, cache: int, positions: int | None) -> int:
+        """Returns the length to give vLLM, rounded up to a power of two where the model's `positions` are known.
+
+        The length is in the key of vLLM's compile cache, so an exact one would make every dataset compile anew.
+        """
+        if given := self.settings.vllm_max_model_len:
+            return given
+        if positions is None or not self._compiles:
+            return self.sequence_tokens
+        rounded = min(max(1 << (self.sequence_tokens - 1).bit_length(), SHORTEST_ROUND_LENGTH), positions)
+        # vLLM refuses a cache under one sequence. Two leave room for error where vLLM sizes the cache from its share.
+        has_room = cache >= 2 * _whole_blocks(rounded) * self.token_bytes(tp)
+        return rounded if has_room else self.sequence_tokens
+
     def cache(self, tp: int, room: int, own_bytes: int) -> int:
         """The cache to use where `room` is left for it, beside `own_bytes` of the sampler's own."""
         settings, batch = self.settings, self.batch_cache(tp)
@@ -89,10 +106,41 @@ class SamplerLoad:
             (VLLM_MAX_BATCHED_TOKENS, VLLM_MAX_SEQUENCES) if vllm else (self.prompt_tokens, self.sequences(tp))
         )
         mlp = 3 * dims.intermediate // tp
-        if experts := dims.experts:  # two buffers with a row for each expert that a token goes to
-            mlp = 2 * experts.per_token * max(dims.hidden, 2 * experts.intermediate // tp)
+        if dims.experts:
+            mlp = 0 if vllm else self._expert_values(tp)  # vLLM's are among its tables
         layer = tokens * (4 * dims.hidden + mlp) * self.itemsize
         return layer + LOGIT_COPIES * 4 * sequences * dims.vocab
+
+    def tables(self, tp: int) -> int:
+        """Returns the size of vLLM's penalty tables and experts' workspace. They sleep with its weights."""
+        if not self.settings.use_vllm:
+            return 0
+        penalties = 4 * VLLM_MAX_SEQUENCES * (self.dims.vocab + ceil(self.dims.vocab / 32))  # int32 counts, and bits
+        return penalties + VLLM_MAX_BATCHED_TOKENS * self._expert_values(tp) * self.itemsize
+
+    def graphs(self) -> int:
+        """Returns the size of vLLM's CUDA graphs. With LoRA it captures each with an adapter and without."""
+        return (2 if self.has_lora else 1) * self.dims.layers * GRAPH_BYTES_PER_LAYER if self._compiles else 0
+
+    def communication(self, tp: int) -> int:
+        return vllm_communication_bytes(self.dims, tp) if self.settings.use_vllm else 0
+
+    def own_bytes(self, tp: int, weights: int) -> int:
+        """Returns what vLLM takes out of its share before the cache. Its communicators exist before it measures."""
+        return weights + self.workspace(tp) + self.tables(tp) + self.graphs()
+
+    @property
+    def _compiles(self) -> bool:
+        settings = self.settings
+        runs_here = bool(settings.use_vllm) and not settings.uses_server
+        return runs_here and self.cluster.on_gpu and not settings.vllm_enforce_eager
+
+    def _expert_values(self, tp: int) -> int:
+        """For one token: two buffers, with a row for each expert that the token goes to."""
+        if (experts := self.dims.experts) is None:
+            return 0
+        hidden, inner = self.dims.hidden, experts.intermediate // tp
+        return experts.per_token * (max(hidden, inner) + max(hidden, 2 * inner))
 
 
 class NoLoad(SamplerLoad):
@@ -105,6 +153,12 @@ class NoLoad(SamplerLoad):
         return 0
 
     def workspace(self, tp: int) -> int:
+        return 0
+
+    def tables(self, tp: int) -> int:
+        return 0
+
+    def communication(self, tp: int) -> int:
         return 0
 
 

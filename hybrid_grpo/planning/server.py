@@ -33,11 +33,13 @@ def plan_server(asked: RolloutSettings, source: ModelSource) -> Choices[RolloutS
     chosen = sampler_defaults(asked.sampler.model_copy(update=here), 1.0, dims, cluster)
     sampler, notices, dtype = chosen.settings, list(chosen.notices), default_dtype(asked.torch_dtype, cluster)
     longest = prompt_limit(positions, sampler, 1, None) + 1
+    has_lora = asked.vllm_max_lora_rank > 0 and not (cluster.on_gpu and dtype == "float32")  # no such kernels
     if cluster.on_gpu:
         if not (sampler.vllm_kv_cache_gb or sampler.vllm_gpu_memory_utilization):
             sampler = sampler.model_copy(update={"vllm_gpu_memory_utilization": GPU_SHARE})
         if not asked.dry_run:  # refuses weights that leave no room for the shortest sequence that is wanted
-            plan_sampler(SamplerLoad(sampler, dims, cluster, ITEMSIZES[dtype], 1, 1, 1, 1), source.architecture)
+            load = SamplerLoad(sampler, dims, cluster, ITEMSIZES[dtype], 1, 1, 1, 1, has_lora)
+            plan_sampler(load, source.architecture)
     elif not sampler.vllm_kv_cache_gb:
         load = SamplerLoad(sampler, dims, cluster, ITEMSIZES[dtype], 0, longest, VLLM_MAX_SEQUENCES, 1)
         least = load.least_cache(tp) if sampler.vllm_max_model_len else 0
@@ -48,7 +50,6 @@ def plan_server(asked: RolloutSettings, source: ModelSource) -> Choices[RolloutS
         notices.append(f"The server uses {tp} of the {gpus} visible GPUs; --vllm_tensor_parallel_size sets that.")
     if asked.sampler.vllm_device is not None:
         notices.append("--vllm_device has no effect on a server: CUDA_VISIBLE_DEVICES chooses its GPUs.")
-    has_lora = asked.vllm_max_lora_rank and not (cluster.on_gpu and dtype == "float32")  # no such kernels
     rank = slot_rank(asked.vllm_max_lora_rank) if has_lora else 0
     planned = asked.model_copy(update={"sampler": sampler, "torch_dtype": dtype, "vllm_max_lora_rank": rank})
     return Choices(planned, (*notices, *asked.compatibility.notices))

@@ -108,7 +108,7 @@ class Workload:
         completion, group_size = settings.completion_tokens, settings.batch.num_generations
         sizes = self.prompt_tokens, completion, prompts_per_generation(settings.batch, cluster.ranks), group_size
         load = NoLoad if settings.sampler.uses_server else SamplerLoad
-        return load(settings.sampler, self.dims, cluster, self.itemsize, *sizes)
+        return load(settings.sampler, self.dims, cluster, self.itemsize, *sizes, has_lora=self.lora is not None)
 
     @cached_property
     def groups(self) -> int:

@@ -59,5 +59,6 @@ def cpus(count):
     return Cluster(count, count)
 
 
-def planned(model, cluster, /, prompt=2048, **flags):
-    return plan_run(with_defaults(settings(**flags), model.dims, cluster).settings, model, cluster, prompt)
+def planned(model, cluster, /, prompt=2048, positions=131072, has_run=False, **flags):
+    chosen = with_defaults(settings(**flags), model.dims, cluster).settings
+    return plan_run(chosen, model, cluster, prompt, positions=positions, has_run=has_run)

@@ -59,7 +59,7 @@ def test_a_plan_needs_to_know_of_gpus(command, qwen, monkeypatch):
     ("recipe", "gpus", "sizes", "adam_on_host"),
     [
         ("lora-4gpu", 4, [4, 1, 4], False),
-        ("lora-8gpu-32k", 8, [4, 1, 4], False),
+        ("lora-8gpu-32k", 8, [8, 1, 8], False),
         ("full-8gpu", 8, [8, 1, 8], True),
         ("full-32gpu-16k", 32, [8, 2, 8], False),
     ],

@@ -59,7 +59,7 @@ def test_too_little_host_ram_is_refused():
     ("model", "cluster", "flags", "expected"),
     [
         (QWEN_7B, gpus(8), {"tuner_type": "lora"}, (1, 1, 1)),
-        (QWEN_7B, gpus(8, 16), {"tuner_type": "lora"}, (2, 1, 2)),
+        (QWEN_7B, gpus(8, 20), {"tuner_type": "lora"}, (2, 1, 2)),
         (QWEN_7B, gpus(8), {"deepspeed": "zero2"}, (1, 1, 1)),
         (QWEN_7B, gpus(8), {"tuner_type": "lora", "vllm_tensor_parallel_size": 4}, (4, 1, 4)),
         (QWEN_7B, gpus(8), {"tuner_type": "lora", "tensor_model_parallel_size": 2}, (2, 1, 2)),
@@ -145,7 +145,7 @@ def test_shared_weights_stay_through_sleep_and_offload_and_a_notice_says_so():
 
 def test_shared_weights_are_not_charged_to_vllms_share():
     plan = planned(QWEN_72B, gpus(4), tuner_type="lora", vllm_gpu_memory_utilization=0.4)
-    assert layout(plan) == (4, 1, 4) and 30 * GIB < plan.estimate.kv_cache < 32 * GIB
+    assert layout(plan) == (4, 1, 4) and 25 * GIB < plan.estimate.kv_cache < 27 * GIB  # 32, less the graphs
     assert plan.settings.sampler.vllm_kv_cache_gb is None and not plan.notices
 
 
@@ -190,6 +190,15 @@ def test_a_refusal_can_be_overridden():
     plan = planned(QWEN_7B, gpus(1, 16), tuner_type="lora", check_memory=False)
     assert not plan.fits and plan.flags["gradient_checkpointing"] and plan.flags["micro_batch_tokens"] == 4096
     assert "won't fit" in plan.notices[-1]
+
+
+def test_a_job_that_has_run_keeps_the_cache_that_an_earlier_release_planned():
+    flags = {"tuner_type": "lora", "global_batch_size": 128}
+    flags |= planned(QWEN_72B, gpus(4), **flags).flags | {"vllm_kv_cache_gb": 32.25}
+    with pytest.raises(UserError, match="doesn't fit"):
+        planned(QWEN_72B, gpus(4), **flags)
+    plan = planned(QWEN_72B, gpus(4), has_run=True, **flags)
+    assert plan.flags.items() <= flags.items() and "it has run" in plan.notices[-1]
 
 
 @pytest.mark.parametrize("cluster", [gpus(1), cpus(1)])
