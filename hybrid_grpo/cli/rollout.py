@@ -18,7 +18,11 @@ def run(words: Sequence[str]) -> None:
 
     from hybrid_grpo.models.source import ModelSource
     from hybrid_grpo.planning.server import plan_server
+    from hybrid_grpo.runtime.requirements import check_compiler
+    from hybrid_grpo.runtime.world import gpu_count
 
+    if gpu_count():
+        check_compiler()
     source = ModelSource.open(asked.model)
     plan = plan_server(asked, source)
     for notice in plan.notices:

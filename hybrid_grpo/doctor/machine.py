@@ -5,7 +5,7 @@ import platform
 import shutil
 import socket
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib import metadata
 from pathlib import Path
 
@@ -16,8 +16,9 @@ from hybrid_grpo.doctor.records import Finding, Visit
 from hybrid_grpo.planning.cluster import GIB, node_memory
 from hybrid_grpo.runtime import srun
 from hybrid_grpo.runtime.disk import write_whole
-from hybrid_grpo.runtime.errors import UserError
+from hybrid_grpo.runtime.errors import RankFailure, UserError
 from hybrid_grpo.runtime.extensions import extensions
+from hybrid_grpo.runtime.requirements import check_compiler, start_cuda
 from hybrid_grpo.runtime.world import gpu_count
 
 ENGINES = ("torch", "triton", "transformers", "megatron-core", "vllm")
@@ -70,6 +71,10 @@ def check_gpus(visit: Visit) -> Iterator[Finding]:
         else:
             yield Finding("none is visible, so everything below runs on the CPU", "note")
         return
+    cuda_faults = _faults_of(start_cuda)
+    yield from cuda_faults + _faults_of(check_compiler)
+    if cuda_faults:
+        return
     device = int(os.environ["LOCAL_RANK"]) % gpu_count()
     card, (free, total) = torch.cuda.get_device_properties(device), torch.cuda.mem_get_info(device)
     text = f"{card.name}, {total / GIB:.0f} GiB, compute capability {card.major}.{card.minor}"
@@ -104,6 +109,16 @@ def check_disk(visit: Visit) -> Iterator[Finding]:
         for place, fix in (places | {visit.folder.parent: ""}).items():
             free = shutil.disk_usage(place).free
             yield Finding(f"{free / GIB:.0f} GiB free in {place}", "ok" if free >= LEAST_FREE else "FAILED", fix)
+
+
+def _faults_of(check: Callable[[], None]) -> list[Finding]:
+    """Run a check of start-up. Its message is a sentence that names the cause, and then the fix."""
+    try:
+        check()
+    except (UserError, RankFailure) as error:
+        cause, _, fix = str(error).partition(". ")
+        return [Finding(cause, "FAILED", fix)]
+    return []
 
 
 def _version(name: str) -> str | None:

@@ -29,6 +29,7 @@ from hybrid_grpo.resharding.files import WeightFiles
 from hybrid_grpo.resharding.origins import StoredModel
 from hybrid_grpo.rollout.episodes.rules import Episodes
 from hybrid_grpo.runtime.errors import UserError
+from hybrid_grpo.runtime.requirements import check_compiler
 
 TRANSFORMERS_AT_ONCE = 64
 
@@ -50,6 +51,8 @@ def prepare(asked: EvalSettings, world_size: int, local_ranks: int) -> EvalJob:
     source, adapter_folder = _open_model(asked)
     adapter = adapter_folder.open(source.architecture) if adapter_folder else None
     settings, notices = _with_defaults(asked, source, cluster)
+    if cluster.on_gpu and settings.sampler.use_vllm:
+        check_compiler()
     tokenizer = _tokenizer(source, adapter_folder, settings.rewards.trust_remote_code)
     validation, data_notices = _validation(settings, source, tokenizer)
     check_rewards(settings.rewards, settings.flat(), validation.prompts, dry_run=False)

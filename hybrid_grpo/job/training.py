@@ -29,6 +29,7 @@ from hybrid_grpo.resharding.origins import Origins, StoredModel, reference_sourc
 from hybrid_grpo.rewards.reward import Classifier, RewardContext
 from hybrid_grpo.runtime.errors import UserError
 from hybrid_grpo.runtime.extensions import check_extensions
+from hybrid_grpo.runtime.requirements import check_compiler
 
 
 def prepare(asked: Settings, world_size: int, local_ranks: int, given: InMemory | None = None) -> Job:
@@ -48,6 +49,9 @@ def prepare(asked: Settings, world_size: int, local_ranks: int, given: InMemory 
 def check(asked: Settings, world_size: int, local_ranks: int, given: InMemory, *, dry_run: bool) -> CheckedJob:
     """Fetches no weights, and writes nothing."""
     cluster = Cluster.of(asked.hardware, world_size, local_ranks, dry_run=dry_run)
+    elsewhere = dry_run and asked.hardware.gpus is not None
+    if cluster.on_gpu and not elsewhere:
+        check_compiler()
     check_installed(asked.output)
     output_dir = asked.output.output_dir or str(Path("output") / Path(asked.model.model).absolute().name)
     folder = RunFolder(Path(output_dir).expanduser())
@@ -55,7 +59,6 @@ def check(asked: Settings, world_size: int, local_ranks: int, given: InMemory, *
     source = _open_model(asked, start.hub_commits)
     wanted = asked.changed(**kept_flags(start, asked.flat(), asdict(cluster)), output_dir=output_dir)
     settings, notices = _with_defaults(wanted, source, cluster, given)
-    elsewhere = dry_run and asked.hardware.gpus is not None
     notices += check_extensions(settings.parallel.transformer_impl, for_other_gpus=elsewhere)
     reference = _open_reference(settings, source, start.hub_commits)
     commits = _hub_commits(settings, source, reference, given.rewards, start.hub_commits)

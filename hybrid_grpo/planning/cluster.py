@@ -9,6 +9,7 @@ import torch
 
 from hybrid_grpo.config.engines import HardwareSettings
 from hybrid_grpo.runtime.errors import UserError
+from hybrid_grpo.runtime.requirements import check_driver, start_cuda
 from hybrid_grpo.runtime.world import gpu_count
 
 GIB = 2**30
@@ -44,6 +45,7 @@ class Cluster:
             if hardware.gpu_memory_gb or hardware.host_memory_gb:
                 raise UserError("--gpu_memory_gb and --host_memory_gb need a GPU, or --dry_run true --gpus N.")
             return cls(ranks, ranks_per_node)
+        check_driver()
         return cls(ranks, ranks_per_node, _gpu_bytes(hardware), _host_bytes(hardware) or node_memory())
 
     @classmethod
@@ -76,5 +78,8 @@ def _host_bytes(hardware: HardwareSettings) -> int | None:
 
 def _visible_gib() -> float | None:
     """The smallest GPU, rounded down to half a GiB: drivers report the same card a little differently."""
+    if not gpu_count():
+        return None
+    start_cuda()
     sizes = [torch.cuda.get_device_properties(index).total_memory for index in range(gpu_count())]
-    return floor(2 * min(sizes) / GIB) / 2 if sizes else None
+    return floor(2 * min(sizes) / GIB) / 2

@@ -27,7 +27,11 @@ def run_as_rank(function: Callable[..., object], *args: object) -> None:
         if is_task:
             os.environ.update(srun.rank_variables(os.environ))
         prepare_rank()
-        world = World.join()
+        try:
+            world = World.join()
+        except UserError as error:
+            _record_status(exit_status(error))
+            raise
         lifeline = Lifeline(world, _name_lost_rank if world.is_main else lambda rank: exit_now(1))
         try:
             with world.agreeing():

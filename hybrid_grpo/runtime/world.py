@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from hybrid_grpo.runtime.errors import AgreedError, RankFailure, UserError
+from hybrid_grpo.runtime.requirements import start_cuda
 
 COLLECTIVE_TIMEOUT = timedelta(hours=2)  # of a new group, until `limit_waits`
 FOR_EVER = timedelta(days=3650)
@@ -50,6 +51,7 @@ class World:
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         device = torch.device("cpu")
         if gpu_count():
+            start_cuda()
             # srun can show each rank its own GPU alone. `check_devices` refuses ranks that truly share one.
             device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % gpu_count())
             os.environ["LOCAL_RANK"] = str(device.index)  # vLLM takes this for the device's index
