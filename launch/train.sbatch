@@ -4,7 +4,8 @@
 #   sbatch --nodes 4 --time 4:00:00 launch/train.sbatch --model ... --output_dir /shared/run
 #
 # Arguments go to `hybrid-grpo train`, and sbatch's own options override those below. These variables are optional:
-#   CONTAINER_IMAGE, CONTAINER_MOUNTS   a pyxis image, and what it mounts besides the working folder and --output_dir
+#   CONTAINER_IMAGE, CONTAINER_MOUNTS   a pyxis image, and what it mounts besides the working folder, --output_dir,
+#                                       Hugging Face's cache and TMPDIR
 #   LAUNCHER                            srun (a task per GPU; the default) or torchrun (a task per node)
 #   MAX_CRASHES                         how often a crash requeues (3)
 #   PYTHON                              the interpreter that has hybrid-grpo (python)
@@ -75,9 +76,34 @@ if ((${SLURM_GPUS_ON_NODE:-0} > ranks)); then
     say "Only $ranks of each node's $SLURM_GPUS_ON_NODE GPUs will work. Give sbatch --ntasks-per-node to match."
 fi
 
+# A job that was submitted from an interactive shell inherits that step's terminal and binding, which srun would apply.
+[ -z "${SLURM_STEP_ID:-}" ] || unset "${!SLURM_PTY_@}" "${!SLURM_CPU_BIND@}" "${!SLURM_MEM_BIND@}" SLURM_DISTRIBUTION
+
+# Whether CONTAINER_MOUNTS already puts something at this path in the container.
+is_mounted() {
+    local entries entry source target
+    IFS=, read -ra entries <<<"${CONTAINER_MOUNTS:-}"
+    for entry in "${entries[@]}"; do
+        IFS=: read -r source target _ <<<"$entry"
+        target=${target:-$source}
+        [[ $1/ != "${target%/}"/* ]] || return 0
+    done
+    return 1
+}
+
 step=(srun --kill-on-bad-exit --export=ALL)
 if [ -n "${CONTAINER_IMAGE:-}" ]; then
-    mounts=$PWD:$PWD,$output_dir:$output_dir${CONTAINER_MOUNTS:+,$CONTAINER_MOUNTS}
+    # Without its caches, every start would download the model and compile again. The container may have another HOME.
+    export HF_HOME=${HF_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}/huggingface}
+    caches=() mounts=
+    for cache in "${TMPDIR:-/tmp}" "$HF_HOME" "${HF_HUB_CACHE:-}" "${HF_DATASETS_CACHE:-}"; do
+        if [[ $cache == /* ]] && ! is_mounted "$cache"; then caches+=("$cache") mounts+=$cache:$cache,; fi
+    done
+    if ((${#caches[@]})); then
+        srun --ntasks="$nodes" --ntasks-per-node=1 mkdir -p "${caches[@]}" ||
+            say "Can't make ${caches[*]} on every node. Set HF_HOME and TMPDIR to folders that can be written."
+    fi
+    mounts+=$PWD:$PWD,$output_dir:$output_dir${CONTAINER_MOUNTS:+,$CONTAINER_MOUNTS}
     step+=(--container-image="$CONTAINER_IMAGE" --container-mounts="$mounts" --container-workdir="$PWD")
 fi
 unset NPROC_PER_NODE NNODES # they would make each task a launcher

@@ -1,7 +1,9 @@
-"""srun's tasks as ranks. Reads SLURM's variables alone, because a container has no `scontrol`."""
+"""srun's tasks as ranks. Runs no SLURM command, because a container has no `scontrol`."""
 
+import os
 import re
 from collections.abc import Mapping
+from pathlib import Path
 
 from hybrid_grpo.runtime.errors import UserError
 
@@ -10,8 +12,12 @@ PORTS_PER_JOB = 7  # one for each of a job's steps, in turn
 
 
 def task_count(variables: Mapping[str, str]) -> int:
-    """How many copies of this command srun started. In an `srun --pty` shell, a person typed it once."""
-    return 1 if "SLURM_PTY_PORT" in variables else int(variables.get("SLURM_STEP_NUM_TASKS", 1))
+    """Return how many copies of this command srun started.
+
+    The variables alone don't say: whatever is started or submitted from an `srun --pty` shell inherits the shell's.
+    """
+    tasks = int(variables.get("SLURM_STEP_NUM_TASKS", 1))
+    return 1 if tasks > 1 and (_is_typed_in_shell(variables) or _is_in_batch_script(variables)) else tasks
 
 
 def tasks_are_ranks(variables: Mapping[str, str]) -> bool:
@@ -40,6 +46,34 @@ def check_placement(variables: Mapping[str, str]) -> None:
         raise UserError(f"srun put {tasks} tasks on the nodes, which need equal numbers. Give it --ntasks-per-node.")
     if int(variables["SLURM_PROCID"]) // tasks[0] != int(variables["SLURM_NODEID"]):
         raise UserError("srun put neighbouring ranks on different nodes. Give it --distribution=block.")
+
+
+def _is_typed_in_shell(variables: Mapping[str, str]) -> bool:
+    """Return whether the task is a shell on srun's terminal, which gives each command a process group of its own."""
+    task = variables.get("SLURM_TASK_PID")
+    if "SLURM_PTY_PORT" not in variables or task == str(os.getpgrp()):
+        return False
+    try:
+        return Path(f"/proc/{task}/fd/0").readlink().is_relative_to("/dev/pts")
+    except OSError:  # a container hides the task, so ask for this process's controlling terminal
+        return _process_status("self")[4] != "0"
+
+
+def _is_in_batch_script(variables: Mapping[str, str]) -> bool:
+    """Return whether the cgroup, or else the title of the task's slurmstepd, names the job's batch step."""
+    job = variables.get("SLURM_JOB_ID")
+    try:
+        if f"/job_{job}/step_batch" in Path("/proc/self/cgroup").read_text():
+            return True
+        parent = _process_status(variables.get("SLURM_TASK_PID", "self"))[1]
+        return f"[{job}.batch".encode() in Path(f"/proc/{parent}/cmdline").read_bytes()
+    except OSError:  # /proc may hide root's processes
+        return False
+
+
+def _process_status(pid: str) -> list[str]:
+    """Return the fields of /proc/PID/stat after the name: state, parent, group, session, terminal and more."""
+    return Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")[2].split()
 
 
 def _tasks_per_node(variables: Mapping[str, str]) -> list[int]:

@@ -1,6 +1,8 @@
 """Which rank a process is, and which GPU it takes."""
 
 import os
+import subprocess
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -52,11 +54,28 @@ def test_uneven_or_scattered_tasks_are_refused(change, fix):
         srun.check_placement(TASK | change)
 
 
+@contextmanager
+def task_reading(stdin):
+    """Yields the variables of a task that has SLURM_PTY_PORT, its own or an inherited one."""
+    with subprocess.Popen(["sleep", "60"], stdin=stdin) as task:
+        try:
+            yield TASK | {"SLURM_PTY_PORT": "40000", "SLURM_TASK_PID": str(task.pid)}
+        finally:
+            task.kill()
+
+
 def test_a_command_typed_in_an_interactive_shell_waits_for_no_other_task():
-    shell = TASK | {"SLURM_PTY_PORT": "40000"}
-    assert srun.tasks_are_ranks(TASK)
-    assert not srun.tasks_are_ranks(shell)
-    assert Node.from_environment(shell | {"NPROC_PER_NODE": "8"}) == Node(8)
+    ends = os.openpty()
+    with task_reading(ends[1]) as shell:
+        assert not srun.tasks_are_ranks(shell)
+        assert Node.from_environment(shell | {"NPROC_PER_NODE": "8"}) == Node(8)
+    for end in ends:
+        os.close(end)
+
+
+def test_tasks_that_inherit_an_interactive_shells_port_are_ranks():
+    with task_reading(subprocess.PIPE) as task:
+        assert srun.tasks_are_ranks(task)
 
 
 def test_tasks_that_would_each_start_ranks_are_refused():

@@ -87,7 +87,7 @@ def test_a_warned_job_saves_requeues_and_completes_with_every_step_once(cluster,
     assert [line["step"] for line in read_lines(tmp_path / "run/logging.jsonl")] == [1, 2, 3, 4]
     assert_replays(tmp_path / "run")
     caches = (tmp_path / "caches").read_text().splitlines()
-    assert {Path(cache).parent for cache in caches} == {cluster.folder / f"hybrid-grpo-0-{job.number}"}
+    assert {Path(cache).parent for cache in caches} == {cluster.folder / "hybrid-grpo-0-head"}
 
 
 def test_a_preempted_job_saves_and_returns_to_the_queue(cluster, model, tmp_path):
@@ -195,3 +195,48 @@ def test_the_tasks_of_a_bare_srun_meet_and_all_end_when_one_is_killed(cluster):
     assert "[(0, 2, 0), (1, 2, 1), (2, 2, 0), (3, 2, 1)]" in result.stdout
     assert "rank 3 is gone" in result.stdout
     assert result.returncode == 128 + 9
+
+
+COUNT_TASKS = """#!{python}
+import os, sys
+from hybrid_grpo.runtime.srun import task_count
+with open("{folder}/" + os.environ["CASE"], "a") as file:
+    print(task_count(os.environ), *(name for name in os.environ if name == "SLURM_CPU_BIND"), file=file)
+"""
+TYPED = """
+CASE=typed ./count
+CASE=detached setsid --wait ./count </dev/null
+CASE=nested srun --overlap --ntasks=2 ./count
+CASE=batch sbatch --wait --wrap='exec ./count'
+CASE=script PYTHON=./count sbatch --wait --gpus-per-node=2 --ntasks-per-node=2 {script} --output_dir run
+"""
+
+
+def test_an_interactive_shells_variables_change_no_commands_number_of_ranks(cluster, tmp_path):
+    (tmp_path / "count").write_text(COUNT_TASKS.format(python=sys.executable, folder=tmp_path))
+    (tmp_path / "count").chmod(0o755)
+    # With job control, as at a prompt. The other tasks of `srun --pty bash` end at once, having no input.
+    (tmp_path / "typed.sh").write_text(f"[ $SLURM_PROCID = 0 ] || exit 0\nset -m\n{TYPED.format(script=SCRIPT)}")
+    srun = f"srun --pty --nodes=1 --ntasks=3 --cpu-bind=none --time=5 --chdir={tmp_path}"
+    for command in (f"{srun} bash typed.sh", f"CASE=direct {srun} ./count"):
+        cluster.run("script", "--quiet", "--return", "--command", command, "/dev/null")
+    expected = {"typed": [1], "detached": [1], "nested": [2, 2], "batch": [1], "script": [2, 2], "direct": [3, 3, 3]}
+    lines = {case: (tmp_path / case).read_text().splitlines() for case in expected}
+    assert {case: [int(line.split()[0]) for line in found] for case, found in lines.items()} == expected
+    assert lines["script"] == ["2", "2"], "the shell's CPU binding reached the job"
+
+
+@pytest.mark.parametrize("own_mount", [False, True])
+def test_a_container_gets_the_hub_cache_and_the_compile_caches(cluster, tmp_path, own_mount):
+    """There is no pyxis here, so srun refuses the command, which the shell's trace shows."""
+    hub, home = tmp_path / "cache/huggingface", tmp_path / "cache"
+    variables = {"HF_HOME": "", "HF_HUB_CACHE": "", "HF_DATASETS_CACHE": "", "XDG_CACHE_HOME": str(home)}
+    variables |= {"CONTAINER_IMAGE": "image", "CONTAINER_MOUNTS": f"/data:{home}:ro" if own_mount else ""}
+    job = Job(
+        cluster, tmp_path, ["train", f"--output_dir={tmp_path}/run"], MAX_CRASHES="0", SHELLOPTS="xtrace", **variables
+    )
+    job.end()
+    mounts = re.findall(r"^\+ srun .*--container-mounts=(\S+)", job.output(), re.MULTILINE)[0].split(",")
+    assert (f"{hub}:{hub}" in mounts, hub.is_dir()) == (not own_mount, not own_mount), job.output()
+    assert f"+ export HF_HOME={hub}\n" in job.output()
+    assert mounts.count(f"{cluster.folder}:{cluster.folder}") == 2  # the working folder, and TMPDIR
