@@ -6,7 +6,7 @@ from hybrid_grpo.cli.launch import parse_on_every_rank
 from hybrid_grpo.config.doctor import DoctorSettings
 from hybrid_grpo.config.flags import Command
 
-COMMAND = Command("doctor", DoctorSettings, "[flags]")
+COMMAND = Command("doctor", DoctorSettings, "[--config RECIPE] [flags]")
 
 
 def run(words: Sequence[str]) -> None:

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,14 @@ DRY_RUN_KEY = "data"  # what a dry run adds to the settings that it prints
 MAX_VALUES = 100_000  # aliases of aliases can make billions
 _FIX = "Write one `name: value` on each line, as in `learning_rate: 1e-6`."
 _PLAIN_NUMBER = re.compile(r"[-+]?(0|[1-9]\d*|(0|[1-9]\d*)?\.\d*([eE][-+]?\d+)?)")
+
+
+@dataclass(frozen=True)
+class OtherSettings:
+    """The file's settings of `train` for which a command has no flag. A field of this type receives them, unchecked."""
+
+    values: dict[str, Any] = field(default_factory=dict)
+    labels: dict[str, str] = field(default_factory=dict)  # what an error is to call each
 
 
 def read_config_file(name: str) -> list[Entry]:

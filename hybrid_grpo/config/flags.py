@@ -10,7 +10,7 @@ from typing import Any, Literal, NoReturn, TypeAliasType, Union, get_args, get_o
 from pydantic import AliasChoices, ValidationError
 from pydantic.fields import FieldInfo
 
-from hybrid_grpo.config.config_file import read_config_file
+from hybrid_grpo.config.config_file import OtherSettings, read_config_file
 from hybrid_grpo.config.group import SettingsGroup
 from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.runtime.errors import UserError, did_you_mean
@@ -58,9 +58,10 @@ class Flag:
 
 
 def flags_of(model: type[SettingsGroup]) -> Iterator[Flag]:
-    """A field that is a group stands for that group's flags. Any other field is a flag."""
+    """A field that is a group stands for that group's flags. Any other field is a flag, but for `OtherSettings`."""
     for name, info in model.model_fields.items():
-        yield from flags_of(group) if (group := _group(info)) else [Flag(name, info, model)]
+        if info.annotation is not OtherSettings:
+            yield from flags_of(group) if (group := _group(info)) else [Flag(name, info, model)]
 
 
 @dataclass(frozen=True)
@@ -76,11 +77,16 @@ class Command[T: SettingsGroup]:
         flags = {flag.name: flag for flag in flags_of(self.model)}
         typed = self._typed(words, flags)
         values, labels = dict(self.defaults), {name: self._label(name) for name in flags}
+        others = OtherSettings()
         if (path := typed.pop("config", None)) is not None:
             for name, value, where in _from_file(path, flags):
-                if name not in typed:
+                if name not in flags:
+                    others.values[name], others.labels[name] = value, f"{where}: {name}"
+                elif name not in typed:
                     values[name], labels[name] = value, f"{where}: {name}"
-        return validated(self.model, values | typed, labels, self.required)
+        parsed = validated(self.model, values | typed, labels, self.required)
+        receivers = [name for name, info in self.model.model_fields.items() if info.annotation is OtherSettings]
+        return parsed.model_copy(update=dict.fromkeys(receivers, others))
 
     def _typed(self, words: Sequence[str], flags: Mapping[str, Flag]) -> dict[str, Any]:
         """Values stay strings here; pydantic converts and checks them."""
@@ -174,7 +180,7 @@ def _by_spelling(flags: Iterable[Flag]) -> dict[str, Flag]:
 
 
 def _from_file(path: str, flags: Mapping[str, Flag]) -> Iterator[tuple[str, Any, str]]:
-    """A file describes a whole run, so a command takes the settings that it has and passes over the others."""
+    """Yields the file's settings. A file describes a whole run, so those of `train` are known to every command."""
     known = _by_spelling([*flags_of(Settings), *flags.values()])
     seen = set()
     for key, value, where in read_config_file(path):
@@ -184,7 +190,7 @@ def _from_file(path: str, flags: Mapping[str, Flag]) -> Iterator[tuple[str, Any,
         if flag.name in seen:
             raise UserError(f"{where}: {flag.name} is set twice. Keep one.")
         seen.add(flag.name)
-        if flag.name in flags and not (value is None and flag.info.default is None):
+        if not (value is None and flag.info.default is None):
             yield flag.name, value, where
 
 

@@ -3,8 +3,10 @@
 from collections.abc import Callable, Iterable
 from pkgutil import resolve_name
 
+from hybrid_grpo.config.doctor import LONG_CHECK_SECONDS, DoctorSettings
 from hybrid_grpo.doctor.records import Check, Finding, Visit
 
+_DO_NOT_TRAIN = "Mend the failures above first. If there are none, report this with the logs, and don't train here."
 CHECKS = {
     "versions": Check("machine:check_versions", "Install hybrid-grpo into a fresh environment."),
     "extensions": Check("machine:check_extensions", "Uninstall Transformer Engine and apex, or build them again."),
@@ -35,19 +37,29 @@ CHECKS = {
         "NCCL_IB_DISABLE=1. On one node, try NCCL_P2P_DISABLE=1.",
         needs=("ranks",),
     ),
-    "training": Check(
-        "trial:check_training",
-        "Mend the failures above first. If there are none, report this with the logs, and don't train here.",
+    "job": Check(
+        "training:check_job",
+        "Do what the line above says. Without --config and --model, doctor checks the machine with a tiny model.",
         needs=("disk",),
-        ends_process=True,
+        seconds=LONG_CHECK_SECONDS,
     ),
+    "training": Check(
+        "training:check_training", _DO_NOT_TRAIN, needs=("job",), ends_process=True, seconds=LONG_CHECK_SECONDS
+    ),
+    # In new processes, so that transformers has the memory that the trainer and vLLM held.
+    "comparison": Check("training:check_comparison", _DO_NOT_TRAIN, needs=("training",), seconds=LONG_CHECK_SECONDS),
     "TE layers": Check(
         "engine:check_transformer_engine",
         "Train with --transformer_impl local, and report this with the logs.",
-        needs=("training",),
+        needs=("comparison",),
         ends_process=True,
+        seconds=LONG_CHECK_SECONDS,
     ),
 }
+
+
+def time_limit(name: str, settings: DoctorSettings) -> float:
+    return settings.check_timeout or CHECKS[name].seconds
 
 
 def function_of(name: str) -> Callable[[Visit], Iterable[Finding]]:

@@ -1,79 +1,207 @@
-"""How far a tiny run is from plain transformers and autograd on the CPU, or from another run."""
+"""How far a trial run is from plain transformers and autograd in float32, or from another run."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from itertools import batched, groupby
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
+from hybrid_grpo.doctor.random_model import parameter_count
+from hybrid_grpo.models.adapters import PEFT_PREFIX, factor_name
+from hybrid_grpo.models.architecture import Architecture
+from hybrid_grpo.models.config import describe, read_config
 from hybrid_grpo.reporting.run_folder import LOG
+from hybrid_grpo.resharding.adapter_files import ADAPTER_FILE
+from hybrid_grpo.resharding.files import StoredTensor, stored_tensors, tensors_in
 
-SAMPLER, NORM, UPDATE = "sampler's log-probabilities", "gradient norm", "update"
-LIMITS = {"float32": {SAMPLER: 1e-3, NORM: 1e-3, UPDATE: 2e-3}, "bfloat16": {SAMPLER: 0.3, NORM: 0.05, UPDATE: 0.2}}
+SAMPLER, SAMPLER_MEAN, MISSED = "worst log-probability", "mean log-probability", "update missed by the sampler"
+NORM, UPDATE = "gradient norm", "update"
+LIMITS = {
+    "float32": {SAMPLER: 1e-3, SAMPLER_MEAN: 1e-4, MISSED: 1e-3, NORM: 1e-3, UPDATE: 2e-3},
+    "bfloat16": {SAMPLER: 0.3, SAMPLER_MEAN: 0.05, MISSED: 0.1, NORM: 0.05, UPDATE: 0.2},
+}
+# Rounding sends some tokens to another expert than float32 does.
+BFLOAT16_EXPERT_LIMITS = {SAMPLER: 2.0, SAMPLER_MEAN: 0.1, MISSED: 0.3, NORM: 0.1, UPDATE: 0.5}
+COMPARED_STEPS = 2  # the second samples from updated weights, and has a KL term and a gradient for LoRA's A
+BATCH_TOKENS = 1024
+LARGEST_KL = 10  # of a token, as in the trainer's loss
+CPU = torch.device("cpu")
+
+type Row = Mapping[str, Any]  # a line of completions.jsonl
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
 
 
-def against_transformers(run: Path) -> dict[str, float]:
-    """Trains again on the logged completions. For full, on-policy runs of the `grpo` loss with a constant rate."""
-    args, completions = json.loads((run / "args.json").read_text()), read_lines(run / "completions.jsonl")
-    policy, reference = _start(args), _start(args).requires_grad_(False)
+def limits_for(run: Path) -> dict[str, float]:
+    args = _args(run)
+    has_experts = describe(read_config(Path(args["model"]))).dims.experts is not None
+    return BFLOAT16_EXPERT_LIMITS if has_experts and args["torch_dtype"] == "bfloat16" else LIMITS[args["torch_dtype"]]
+
+
+def comparison_bytes(architecture: Architecture, tuner_type: str) -> int:
+    """Estimates what `against_transformers` needs: the weights, with full tuning their gradients and Adam's moments."""
+    dims, largest = architecture.dims, architecture.dims.vocab * architecture.dims.hidden
+    weights = parameter_count(architecture)
+    activations = BATCH_TOKENS * (dims.layers * (12 * dims.hidden + 4 * dims.intermediate) + 3 * dims.vocab)
+    return 4 * (activations + (4 * weights + 3 * largest if tuner_type == "full" else weights))
+
+
+def against_transformers(run: Path, device: torch.device = CPU) -> dict[str, float]:
+    """Trains again on the completions of the first steps, and returns the errors that `LIMITS` names.
+
+    For on-policy runs of the `grpo` loss with a constant rate and no weight decay. A LoRA run needs checkpoint-1.
+    """
+    args, completions = _args(run), read_lines(run / "completions.jsonl")
+    log, model = read_lines(run / LOG)[:COMPARED_STEPS], _load_model(args, device)
+    steps = [list(_batches([row for row in completions if row["step"] == line["step"]])) for line in log]
+    with torch.no_grad():  # before any update, so that the KL term needs no second model
+        references = [[_logprobs(model, batch, args["temperature"]) for batch in batches] for batches in steps]
+    start = _start_weights(run)
+    trained = _add_adapters(model, start, args) if args["tuner_type"] == "lora" else dict(model.named_parameters())
     betas = args["adam_beta1"], args["adam_beta2"]
-    adam = torch.optim.Adam(policy.parameters(), args["learning_rate"], betas, args["adam_epsilon"])
-    errors: dict[str, list[float]] = {SAMPLER: [], NORM: [], UPDATE: []}
-    for step, line in enumerate(read_lines(run / LOG), start=1):
-        rows = [row for row in completions if row["step"] == step]
-        adam.zero_grad()
-        for row in rows:
-            logprobs = _logprobs(policy, row, args["temperature"])
-            drift = _logprobs(reference, row, args["temperature"]) - logprobs
-            losses = args["beta"] * (drift.exp() - drift - 1) - row["advantage"] * logprobs
-            (losses.mean() / len(rows)).backward()
-            errors[SAMPLER].append((logprobs - torch.tensor(row["rollout_logprobs"])).abs().max().item())
-        norm = torch.nn.utils.clip_grad_norm_(policy.parameters(), args["max_grad_norm"])
+    adam = torch.optim.Adam(trained.values(), args["learning_rate"], betas, args["adam_epsilon"], foreach=False)
+    gaps, moves, norm_errors, update_errors = [], [], [], []
+    for line, batches, step_references in zip(log, steps, references, strict=True):
+        for batch, batch_references in zip(batches, step_references, strict=True):
+            loss = torch.zeros((), device=device)
+            policy = _logprobs(model, batch, args["temperature"])
+            for row, logprobs, reference in zip(batch, policy, batch_references, strict=True):
+                drift = reference - logprobs
+                kl = (drift.exp() - drift - 1).clamp(max=LARGEST_KL)
+                loss = loss + (args["beta"] * kl - row["advantage"] * logprobs).mean() / args["global_batch_size"]
+                gaps.append(torch.tensor(row["rollout_logprobs"]) - logprobs.detach().cpu())
+                moves.append(drift.detach().cpu())
+            loss.backward()
+        norm = torch.stack([_norm(tensor.grad) for tensor in trained.values() if tensor.grad is not None]).norm()
+        nn.utils.clip_grads_with_norm_(trained.values(), args["max_grad_norm"], norm)
         adam.step()
-        errors[NORM].append((line["grad_norm"] / norm - 1).abs().item())
-        errors[UPDATE].append(_update_error(reference.state_dict(), policy.state_dict(), _weights(run, step)))
-    return {name: torch.tensor(values).max().item() for name, values in errors.items()}  # torch's max keeps a NaN
+        adam.zero_grad()
+        norm_errors.append((float(line["grad_norm"] or "nan") / norm.item()) - 1)
+        if line is log[-1] or (run / f"checkpoint-{line['step']}").exists():
+            saved = _saved_weights(run, line["step"])
+            update_errors.append(_update_error(start, trained, saved))
+            for name, tensor in trained.items():  # so that one step's error doesn't count in the next again
+                tensor.data.copy_(saved[name].view_as(tensor))
+            start = saved
+    gap, move = torch.cat(gaps), torch.cat(moves)
+    return {  # torch's max keeps a NaN
+        SAMPLER: gap.abs().max().item(),
+        SAMPLER_MEAN: gap.abs().mean().item(),
+        # The gap's part in the direction of the starting weights: 1 for a sampler that never got the update.
+        MISSED: (gap @ move / (move @ move)).abs().item(),
+        NORM: torch.tensor(norm_errors).abs().max().item(),
+        UPDATE: torch.tensor(update_errors).max().item(),
+    }
 
 
 def against_run(run: Path, other: Path) -> dict[str, float]:
-    """Of the first step, whose completions are the same whichever layers then train on them."""
-    start = _start(json.loads((other / "args.json").read_text())).state_dict()
+    """Compares the first step, whose completions are the same whichever layers then train on them."""
     norm, expected = (read_lines(each / LOG)[0]["grad_norm"] for each in (run, other))
-    return {NORM: abs(norm / expected - 1), UPDATE: _update_error(start, _weights(other, 1), _weights(run, 1))}
+    update = _update_error(_start_weights(other), _saved_weights(other, 1), _saved_weights(run, 1))
+    return {NORM: abs(norm / expected - 1), UPDATE: update}
 
 
-def _start(args: Mapping[str, Any]) -> Any:
-    """Rounded as the run rounded it."""
-    return AutoModelForCausalLM.from_pretrained(
-        args["model"], dtype=args["torch_dtype"], trust_remote_code=False
-    ).float()
+class _StoredWeights(Mapping[str, Tensor]):
+    """A run's tensors under transformers' names, which stack a layer's experts. Each is read when it is asked for."""
+
+    def __init__(self, tensors: Sequence[StoredTensor], args: Mapping[str, Any], dtype: torch.dtype) -> None:
+        """Values are rounded to `dtype`, and returned in float32."""
+        stored, self._dtype = {tensor.name: tensor for tensor in tensors}, dtype
+        self._parts: dict[str, list[StoredTensor]] = {}
+        for spec in describe(read_config(Path(args["model"]))).tensors:
+            if spec.expert is not None and spec.name in stored:
+                self._parts.setdefault(spec.fused_name, []).append(stored.pop(spec.name))
+        self._parts |= {name: [tensor] for name, tensor in stored.items()}
+
+    def __getitem__(self, name: str) -> Tensor:
+        return torch.cat([part[(slice(None),)] for part in self._parts[name]]).to(self._dtype).float()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._parts)
+
+    def __len__(self) -> int:
+        return len(self._parts)
 
 
-def _weights(run: Path, step: int) -> dict[str, Tensor]:
-    """The float32 masters where there are any, since a small update is lost in bfloat16."""
-    checkpoint = run / f"checkpoint-{step}"
-    files = list(checkpoint.glob("training_state/master/*.safetensors")) or checkpoint.glob("model*.safetensors")
-    return {name: tensor for file in files for name, tensor in load_file(file).items()}
+def _args(run: Path) -> dict[str, Any]:
+    return json.loads((run / "args.json").read_text())
 
 
-def _logprobs(model: Any, row: Mapping[str, Any], temperature: float) -> Tensor:
-    prompt, completion = row["prompt_ids"], row["completion_ids"]
-    logits = model(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1]
-    return torch.log_softmax(logits / temperature, dim=-1)[range(len(completion)), completion]
+def _start_weights(run: Path) -> Mapping[str, Tensor]:
+    """Returns the trained tensors before step 1. While B is 0, A has no gradient, so checkpoint-1 has the first A."""
+    args = _args(run)
+    if args["tuner_type"] == "lora":
+        first = _saved_weights(run, 1)
+        return {name: torch.zeros_like(tensor) if ".lora_B." in name else tensor for name, tensor in first.items()}
+    return _StoredWeights(list(tensors_in(Path(args["model"]))), args, getattr(torch, args["torch_dtype"]))
 
 
+def _saved_weights(run: Path, step: int) -> Mapping[str, Tensor]:
+    """Returns the float32 masters where there are any, since a small update is lost in bfloat16."""
+    args, checkpoint = _args(run), run / f"checkpoint-{step}"
+    if (masters := checkpoint / "training_state/master").exists():
+        return _StoredWeights(list(tensors_in(masters)), args, torch.float32)
+    tensors = stored_tensors(checkpoint / ADAPTER_FILE) if args["tuner_type"] == "lora" else tensors_in(checkpoint)
+    return _StoredWeights(list(tensors), args, torch.float32)
+
+
+def _load_model(args: Mapping[str, Any], device: torch.device) -> Any:
+    """Loads the weights in float32, rounded as the run rounded them."""
+    model = AutoModelForCausalLM.from_pretrained(args["model"], dtype=args["torch_dtype"], trust_remote_code=False)
+    return model.to(device).float()
+
+
+def _add_adapters(model: Any, start: Mapping[str, Tensor], args: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Freezes the model, makes each adapted projection compute W x + scale * B A x, and returns the factors."""
+
+    def add(a: Tensor, b: Tensor, linear: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+        return output + args["lora_alpha"] / args["lora_rank"] * F.linear(F.linear(inputs[0], a), b)
+
+    model.requires_grad_(False)
+    factors = {name: tensor.to(model.device, copy=True).requires_grad_() for name, tensor in start.items()}
+    for module in {name.removeprefix(PEFT_PREFIX).partition(".lora_")[0] for name in factors}:
+        a, b = (factors[factor_name(module, factor)] for factor in "AB")
+        model.get_submodule(module).register_forward_hook(partial(add, a, b))
+    return factors
+
+
+def _batches(rows: Sequence[Row]) -> Iterator[tuple[Row, ...]]:
+    """Yields rows that have the same prompt, up to `BATCH_TOKENS` at a time."""
+    for prompt, same in groupby(rows, lambda row: row["prompt_ids"]):
+        group = list(same)
+        longest = len(prompt) + max(len(row["completion_ids"]) for row in group)
+        yield from batched(group, max(BATCH_TOKENS // longest, 1))
+
+
+def _logprobs(model: Any, batch: Sequence[Row], temperature: float) -> list[Tensor]:
+    """Returns each row's completion log-probabilities. Padding is on the right, where no token attends to it."""
+    completions = [row["completion_ids"] for row in batch]
+    longest = max(map(len, completions))
+    padded = [batch[0]["prompt_ids"] + ids + [0] * (longest - len(ids)) for ids in completions]
+    tokens = torch.tensor(padded, device=model.device)
+    logits = model(tokens[:, :-1], logits_to_keep=longest, use_cache=False).logits
+    chosen = torch.log_softmax(logits / temperature, dim=-1).gather(-1, tokens[:, -longest:, None])[..., 0]
+    return [values[: len(ids)] for values, ids in zip(chosen, completions, strict=True)]
+
+
+@torch.no_grad()
 def _update_error(start: Mapping[str, Tensor], expected: Mapping[str, Tensor], actual: Mapping[str, Tensor]) -> float:
     """The worst tensor's distance, as a share of how far it should have moved, allowing for float32's rounding."""
-    errors = [
-        (actual[name] - tensor).norm() / ((tensor - start[name]).norm() + 1e-4 * tensor.norm())
-        for name, tensor in expected.items()
-    ]
+    errors = []
+    for name, tensor in expected.items():
+        distance, moved = (_norm(other[name].to(tensor.device).view_as(tensor) - tensor) for other in (actual, start))
+        errors.append(distance / (moved + 1e-4 * _norm(tensor)))
     return torch.stack(errors).max().item()
+
+
+def _norm(tensor: Tensor) -> Tensor:
+    """Sums row by row first: on a CPU, torch's float32 norm of a whole large tensor loses digits."""
+    return tensor.norm(dim=-1).double().norm()

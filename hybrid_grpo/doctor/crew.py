@@ -17,7 +17,7 @@ from typing import Any
 import torch.distributed as dist
 
 from hybrid_grpo.config.doctor import DoctorSettings
-from hybrid_grpo.doctor.checks import function_of
+from hybrid_grpo.doctor.checks import function_of, time_limit
 from hybrid_grpo.doctor.meeting import Address, Meeting
 from hybrid_grpo.doctor.records import Finding, Visit
 from hybrid_grpo.runtime.environment import prepare_rank
@@ -44,7 +44,7 @@ class Crew:
     def __init__(self, meeting: Meeting, name: str, settings: DoctorSettings, folder: Path, logs: Path) -> None:
         """`name` is the same in all processes, and that of no earlier crew."""
         context: Any = multiprocessing.get_context("fork" if ranks_are_forked() else "spawn")
-        self._meeting, self._seconds = meeting, settings.check_timeout
+        self._meeting, self._settings = meeting, settings
         self._ranks: dict[Any, tuple[int, Any]] = {}  # by pipe
         visit = Visit(settings, folder, partial(_join, meeting.address, name))
         for rank, variables in meeting.places.items():
@@ -56,7 +56,8 @@ class Crew:
 
     def run(self, check: str) -> Report:
         findings: dict[int, list[Finding]] = {rank: [] for rank, _ in self._ranks.values()}
-        busy, deadline = list(self._ranks), time.monotonic() + self._seconds
+        seconds = time_limit(check, self._settings)
+        busy, deadline = list(self._ranks), time.monotonic() + seconds
         for pipe in busy:
             with suppress(OSError):  # a dead rank shows below
                 pipe.send(check)
@@ -64,7 +65,7 @@ class Crew:
             is_late = time.monotonic() > deadline
             for pipe in list(busy) if is_late else wait(busy, POLL_SECONDS):
                 rank, _ = self._ranks[pipe]
-                message = _End(f"no end after {self._seconds:g} s (--check_timeout)") if is_late else self._read(pipe)
+                message = _End(f"no end after {seconds:g} s (--check_timeout)") if is_late else self._read(pipe)
                 if isinstance(message, Finding):
                     findings[rank].append(message)
                     continue

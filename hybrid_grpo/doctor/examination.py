@@ -1,5 +1,6 @@
 """Runs every check on every rank, and prints what they find."""
 
+import os
 import shutil
 import tempfile
 from collections import defaultdict
@@ -10,8 +11,8 @@ from secrets import token_hex
 
 import torch.distributed as dist
 
-from hybrid_grpo.config.doctor import DoctorSettings
-from hybrid_grpo.doctor.checks import CHECKS
+from hybrid_grpo.config.doctor import CHECK_SECONDS, DoctorSettings
+from hybrid_grpo.doctor.checks import CHECKS, time_limit
 from hybrid_grpo.doctor.crew import Crew
 from hybrid_grpo.doctor.meeting import Meeting
 from hybrid_grpo.doctor.records import Finding
@@ -22,12 +23,13 @@ type Findings = Mapping[int, Sequence[Finding]]  # by rank
 
 
 def examine(settings: DoctorSettings) -> bool:
-    """Whether all is well. After a failure, the ranks' logs and the tiny run are kept."""
+    """Whether all is well. After a failure, the ranks' logs and the trial run are kept."""
     one_thread_until_fork()
     logs, failed = Path(tempfile.mkdtemp(prefix="hybrid-grpo-doctor-")), list[str]()
     try:
-        meeting = Meeting.open(logs, settings.check_timeout)
-        folder = Path(settings.output_dir).expanduser().absolute() / meeting.gather(f"doctor-{token_hex(4)}")[0]
+        longest = max(time_limit(name, settings) for name in CHECKS)
+        meeting = Meeting.open(logs, settings.check_timeout or CHECK_SECONDS, longest)
+        folder = _parent_folder(settings) / meeting.gather(f"doctor-{token_hex(4)}")[0]
         try:
             for name, findings in _run_checks(meeting, settings, folder, logs):
                 failed += [name] * _has_failure(findings)
@@ -47,6 +49,12 @@ def examine(settings: DoctorSettings) -> bool:
     return not failed
 
 
+def _parent_folder(settings: DoctorSettings) -> Path:
+    """Returns --output_dir. A recipe's is made by its run, so until then the nearest folder above stands for it."""
+    folder = Path(settings.output_dir).expanduser().absolute()
+    return next(filter(os.path.exists, [folder, *folder.parents])) if settings.model else folder
+
+
 def _run_checks(meeting: Meeting, settings: DoctorSettings, folder: Path, logs: Path) -> Iterator[tuple[str, Findings]]:
     remaining, passed = dict(CHECKS), set[str]()
     while remaining:
@@ -58,7 +66,7 @@ def _run_checks(meeting: Meeting, settings: DoctorSettings, folder: Path, logs: 
                     continue
                 reports = meeting.gather(crew.run(name))
                 findings = {rank: found for report in reports for rank, found in report.findings.items()}
-                if not _has_failure(findings):
+                if not any(each.verdict == "FAILED" and each.blocks for found in findings.values() for each in found):
                     passed.add(name)
                 yield name, findings
                 if check.ends_process or not all(report.is_whole for report in reports):
@@ -87,5 +95,5 @@ def _lines(name: str, findings: Findings) -> Iterator[str]:
 def _conclusion(failed: Sequence[str], folder: Path, logs: Path) -> str:
     if not failed:
         return "\nNo check failed."
-    kept = f", and the tiny run's files in {folder}" if folder.exists() else ""
+    kept = f", and the trial run's files in {folder}" if folder.exists() else ""
     return f"\nFailed: {', '.join(failed)}. The logs are in {logs} and its like on other nodes{kept}."

@@ -37,7 +37,8 @@ class Meeting:
     _rounds: int = field(default=0, init=False)
 
     @classmethod
-    def open(cls, scratch: Path, seconds: float) -> "Meeting":
+    def open(cls, scratch: Path, seconds: float, longest_check: float) -> "Meeting":
+        """The processes have `seconds` to meet. Later, one may wait for another through a whole check."""
         if started_by_launcher():
             variables = dict(rank_variables())
             os.environ.update(variables)
@@ -59,7 +60,7 @@ class Meeting:
                 f"The {count} processes did not meet ({first_line(error)}). Start all of them, and check that each "
                 "can reach MASTER_PORT on MASTER_ADDR, and that nothing else uses that port."
             ) from error
-        store.set_timeout(2 * address.timeout)  # another process may have a whole check still to wait for
+        store.set_timeout(timedelta(seconds=2 * longest_check))
         return cls(index, count, places, address, store)
 
     def gather[T](self, value: T) -> list[T]:

@@ -1,4 +1,4 @@
-"""The tiny run's reward, loaded as a plugin."""
+"""The trial run's reward, loaded as a plugin."""
 
 
 def spread(completion_ids: list[list[int]]) -> list[float]:

@@ -1,36 +1,36 @@
-"""A tiny run on all ranks, through the code that a real one takes."""
+"""The trial run: a short `train` job on random weights, set up so that transformers can repeat it."""
 
 import json
-from collections.abc import Iterator
-from importlib.util import find_spec
+import random
+import string
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from hybrid_grpo.config.settings import Settings
+from hybrid_grpo.config.model import ModelSettings
 from hybrid_grpo.doctor import reward
-from hybrid_grpo.doctor.comparison import LIMITS, against_transformers, read_lines
-from hybrid_grpo.doctor.records import Finding, Visit
-from hybrid_grpo.doctor.tiny import write_tiny_model
-from hybrid_grpo.job import prepare
-from hybrid_grpo.reporting.run_folder import LOG
-from hybrid_grpo.trainer import train
+from hybrid_grpo.doctor.comparison import COMPARED_STEPS
 
-GENERATIONS = 4
+GRADIENT_NORM = 1e-3  # every gradient is clipped to this, so the learning rate alone sets an update's norm
+# An update's norm over the square root of the hidden size. At any width, it moves the log-probabilities of the next
+# step's tokens by many times bfloat16's error, so a sampler that misses the update is found.
+UPDATE_SIZES = {"lora": 0.5, "full": 0.1}
 FLAGS = {
-    "tuner_type": "full",
-    "max_steps": 2,
-    # With an epsilon of 1, Adam's update is proportional to the gradient, so the weights show the gradient's size.
+    "max_steps": COMPARED_STEPS,
+    # With an epsilon of 1, Adam's update is proportional to the gradient, and not to its sign.
     "adam_epsilon": 1,
-    "learning_rate": 0.1,
+    "max_grad_norm": GRADIENT_NORM,
     "lr_scheduler_type": "constant",
     "weight_decay": 0,
     "loss_type": "grpo",
     "temperature": 0.7,
     "beta": 0.3,
-    "num_generations": GENERATIONS,
+    "num_generations": 4,
     "max_completion_length": 8,
+    "use_chat_template": False,
     "external_plugins": [reward.__file__],
     "reward_funcs": [reward.spread.__name__],
-    "pipeline_model_parallel_size": 1,
     "log_completions": True,
     "logging_steps": 1,
     "save_steps": 1,
@@ -38,40 +38,40 @@ FLAGS = {
 }
 
 
-def check_training(visit: Visit) -> Iterator[Finding]:
-    if visit.world.is_main:
-        write_tiny_model(visit.folder / "model", "qwen3", head_dim=64)
-        rows = [{"prompt": f"Row {row}" + " and on" * (row % 4)} for row in range(2 * visit.world.size + 2)]
-        (visit.folder / "prompts.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
-    visit.world.barrier()
-    yield from run_and_compare(visit, "local")
+@dataclass(frozen=True)
+class Trial:
+    """The files of a trial. `hybrid-grpo train --config` runs its `flags_file`."""
+
+    folder: Path
+
+    @property
+    def model(self) -> Path:
+        return self.folder / "model"
+
+    @property
+    def run(self) -> Path:
+        return self.folder / "run"
+
+    @property
+    def flags_file(self) -> Path:
+        return self.folder / "flags.json"
+
+    def read_flags(self) -> dict[str, Any]:
+        return json.loads(self.flags_file.read_text())
+
+    def write_job(self, hidden: int, groups: int, prompt_lengths: Sequence[int], changes: Mapping[str, Any]) -> None:
+        """Writes the prompts and the flags. A step has `groups` prompts, whose token counts repeat `prompt_lengths`."""
+        flags: dict[str, Any] = {**FLAGS, **changes}
+        letters, prompts = random.Random(0), self.folder / "prompts.jsonl"
+        lengths = (prompt_lengths[row % len(prompt_lengths)] for row in range(groups * flags["max_steps"]))
+        rows = ({"prompt": "".join(letters.choices(string.ascii_letters, k=length))} for length in lengths)
+        prompts.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+        flags |= {"model": str(self.model), "dataset": [str(prompts)], "output_dir": str(self.run)}
+        flags |= {"global_batch_size": groups * flags["num_generations"], "learning_rate": _rate(flags, hidden)}
+        self.flags_file.write_text(json.dumps(flags, indent=2))
 
 
-def run_and_compare(visit: Visit, transformer_impl: str) -> Iterator[Finding]:
-    world, run, has_vllm = visit.world, visit.folder / transformer_impl, find_spec("vllm") is not None
-    tp_size = 2 if has_vllm and world.local_size % 2 == 0 else 1
-    flags = FLAGS | {
-        "model": str(visit.folder / "model"),
-        "dataset": [str(visit.folder / "prompts.jsonl")],
-        "output_dir": str(run),
-        "torch_dtype": visit.settings.torch_dtype,
-        "transformer_impl": transformer_impl,
-        "global_batch_size": GENERATIONS * (world.size // tp_size + 1),  # every replica has work
-        "tensor_model_parallel_size": tp_size,
-        "use_vllm": has_vllm,
-    }
-    if has_vllm:
-        eager = visit.settings.vllm_enforce_eager
-        flags |= {"vllm_tensor_parallel_size": tp_size, "vllm_kv_cache_gb": 0.05, "vllm_enforce_eager": eager}
-    with world.agreeing():
-        job = prepare(Settings.from_flat(flags), world.size, world.local_size)
-    train(world, job)
-    if world.is_main:
-        yield _sharing(run, f"TP {tp_size} x DP {world.size // tp_size}, {'vLLM' if has_vllm else 'transformers'}")
-        yield Finding.of_errors("against transformers", against_transformers(run), LIMITS[visit.settings.torch_dtype])
-
-
-def _sharing(run: Path, layout: str) -> Finding:
-    copied = sum(line["sync/bytes"] for line in read_lines(run / LOG))
-    text = f"{FLAGS['max_steps']} steps on {layout}, with {copied:.0f} bytes of weights copied to the sampler"
-    return Finding(text, "FAILED" if copied else "ok")
+def _rate(flags: Mapping[str, Any], hidden: int) -> float:
+    model = ModelSettings(**{name: flags[name] for name in ModelSettings.model_fields if name in flags})
+    scale = model.lora_alpha / model.lora_rank if model.tuner_type == "lora" else 1
+    return UPDATE_SIZES[model.tuner_type] * hidden**0.5 / scale / GRADIENT_NORM

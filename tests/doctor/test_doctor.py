@@ -39,11 +39,14 @@ def only(*names):
 
 
 def test_two_ranks_pass_and_leave_nothing_behind(tmp_path):
-    outcome = hybrid_grpo(["doctor", "--output_dir", tmp_path, "--torch_dtype", "bfloat16"], NPROC_PER_NODE="2")
+    outcome = hybrid_grpo(["doctor", "--output_dir", tmp_path], NPROC_PER_NODE="2")
     assert outcome.status == 0 and outcome.output.endswith("No check failed.\n"), outcome.output
     assert [line.partition(":")[0] for line in lines(outcome.output, "ok", "collectives")] == COLLECTIVES
-    layout, comparison = lines(outcome.output, "ok", "training")
-    assert "TP 2 x DP 1, vLLM, with 0 bytes" in layout and comparison.startswith("against transformers")
+    assert lines(outcome.output, "ok", "training") == [
+        "2 steps of LoRA in bfloat16 on TP 2 with SP x PP 1 x DP 1; vLLM at TP 2, shared weights, sleep level 1"
+    ]
+    assert "has no CUDA graphs" in lines(outcome.output, "note", "training")[0]
+    assert lines(outcome.output, "ok", "comparison")[0].startswith("against transformers")
     assert not list(tmp_path.iterdir())
 
 
@@ -58,7 +61,7 @@ def test_two_nodes_pass_together_and_the_first_speaks(tmp_path):
     nodes = [MEETING | {"NNODES": "2", "NODE_RANK": str(index)} for index in range(2)]
     first, second = in_fresh_process(on_two_nodes, ["doctor", "--output_dir", str(tmp_path)], *nodes, list(CHECKS))
     assert (first.status, second.status) == (0, 0), first.output + second.output
-    assert "TP 1 x DP 2" in first.output and "training" not in second.output
+    assert "TP 1 x PP 1 x DP 2" in first.output and "training" not in second.output
 
 
 def test_sruns_tasks_all_fail_when_they_have_different_folders(tmp_path):
@@ -77,7 +80,7 @@ def test_under_torchrun_a_failed_check_skips_only_those_that_need_it(tmp_path):
     result = run(command, tmp_path, private_network=True, TMPDIR=str(tmp_path))
     assert result.returncode == 1 and failed(result.stdout) == ["disk"], result.stdout
     assert len(lines(result.stdout, "ok", "collectives")) == len(COLLECTIVES)
-    assert lines(result.stdout, "skipped", "training") == ["it needs disk to pass"]
+    assert lines(result.stdout, "skipped", "job") == ["it needs disk to pass"]
 
 
 def with_faults(folder):
@@ -93,21 +96,21 @@ def with_faults(folder):
     kernels.packed_attention = lambda *inputs: attention(*inputs) * (1 + 1e-3 * int(os.environ["RANK"]))
     collectives.dist = SimpleNamespace(**vars(torch.distributed) | {"all_to_all_single": torch.Tensor.copy_})
     linears._accumulate = lambda inputs, output_grad, total: accumulate(inputs, 0.98 * output_grad, total)
-    return run_here(["doctor", "--output_dir", str(folder)], {"NPROC_PER_NODE": "2"})
+    return run_here(["doctor", "--output_dir", str(folder), "--torch_dtype", "float32"], {"NPROC_PER_NODE": "2"})
 
 
 def test_each_fault_is_found_with_what_to_do_and_the_other_checks_still_run(tmp_path):
     outcome = in_fresh_process(with_faults, tmp_path)
-    output, faulty = outcome.output, ["versions", "memory", "kernels", "collectives", "training"]
+    output, faulty = outcome.output, ["versions", "memory", "kernels", "collectives", "comparison"]
     assert outcome.status == 1 and failed(output) == faulty, output
     assert output.count("what to do") == len(faulty) and 'pip install "megatron-core==' in output
     assert lines(output, "FAILED", "memory") == ["killed by SIGSEGV [rank 1]"]
     assert re.fullmatch(r"attention .*\(over .*\[rank 1]", *lines(output, "FAILED", "kernels"))
     assert lines(output, "FAILED", "collectives") == ["all-to-all delivered wrong values"]
-    assert re.search(r"update \S+ \(over", *lines(output, "FAILED", "training"))
+    assert re.search(r"update \S+ \(over", *lines(output, "FAILED", "comparison"))
 
     # The comparison of two kinds of layers: the same first step, here without the fault.
-    (kept,) = tmp_path.glob("doctor-*/local")
+    (kept,) = tmp_path.glob("doctor-*/run")
     again = tmp_path / "again"
     words = ["train", "--config", kept / "args.json", "--output_dir", again, "--max_steps", 1]
     assert hybrid_grpo(words, NPROC_PER_NODE="2").status == 0
@@ -151,5 +154,6 @@ def test_the_visible_gpus_pass_with_transformer_engines_layers_too_where_it_is_i
     pytest.importorskip("vllm")
     outcome = hybrid_grpo(["doctor", "--output_dir", tmp_path, "--torch_dtype", dtype])
     assert outcome.status == 0 and lines(outcome.output, "ok", "GPUs"), outcome.output
+    assert "shared weights, compilation and CUDA graphs, sleep level 1" in outcome.output
     has_engine = re.search(r"Transformer Engine \S+ is active", outcome.output)
     assert ("against the local layers" in outcome.output) == bool(has_engine)
