@@ -81,7 +81,7 @@ def against_transformers(run: Path, device: torch.device = CPU) -> dict[str, flo
                 moves.append(drift.detach().cpu())
             loss.backward()
         norm = torch.stack([_norm(tensor.grad) for tensor in trained.values() if tensor.grad is not None]).norm()
-        nn.utils.clip_grads_with_norm_(trained.values(), args["max_grad_norm"], norm)
+        nn.utils.clip_grads_with_norm_(trained.values(), args["max_grad_norm"], norm.float())
         adam.step()
         adam.zero_grad()
         norm_errors.append((float(line["grad_norm"] or "nan") / norm.item()) - 1)

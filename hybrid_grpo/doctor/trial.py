@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 import string
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -29,7 +30,6 @@ FLAGS = {
     "num_generations": 4,
     "max_completion_length": 8,
     "use_chat_template": False,
-    "external_plugins": [reward.__file__],
     "reward_funcs": [reward.spread.__name__],
     "log_completions": True,
     "logging_steps": 1,
@@ -60,12 +60,14 @@ class Trial:
         return json.loads(self.flags_file.read_text())
 
     def write_job(self, hidden: int, groups: int, prompt_lengths: Sequence[int], changes: Mapping[str, Any]) -> None:
-        """Writes the prompts and the flags. A step has `groups` prompts, whose token counts repeat `prompt_lengths`."""
+        """Writes the prompts, the reward and the flags. A step has `groups` prompts, of these lengths in turn."""
         flags: dict[str, Any] = {**FLAGS, **changes}
         letters, prompts = random.Random(0), self.folder / "prompts.jsonl"
         lengths = (prompt_lengths[row % len(prompt_lengths)] for row in range(groups * flags["max_steps"]))
         rows = ({"prompt": "".join(letters.choices(string.ascii_letters, k=length))} for length in lengths)
         prompts.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+        # A plugin's folder joins the import path, where this package's kernels.py would pass for Hugging Face's.
+        flags["external_plugins"] = [str(shutil.copyfile(reward.__file__, self.folder / "trial_reward.py"))]
         flags |= {"model": str(self.model), "dataset": [str(prompts)], "output_dir": str(self.run)}
         flags |= {"global_batch_size": groups * flags["num_generations"], "learning_rate": _rate(flags, hidden)}
         self.flags_file.write_text(json.dumps(flags, indent=2))
