@@ -1,6 +1,7 @@
-"""Runs every GPU test and benchmark on one GPU, and writes what happened to a JSON file.
+"""Runs the main job, the benchmarks and the GPU's tests on one GPU, and writes what happens to a JSON file.
 
-It needs no installation of this project. Without vLLM, the tests that need it are reported as skipped.
+The most valuable parts come first, and the file is kept up to date, so a run that is cut short keeps what it had.
+It needs no network and no installation of this project.
 """
 
 import argparse
@@ -10,6 +11,8 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,7 +20,9 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
-BENCHMARKS = ("loss_kernels", "rehearsal", "speed")  # scripts in this folder that take --json FILE and --tiny
+# In the order in which they run, with their seconds. The first leaves the second time for its main figures within ten
+# minutes. All but the tests are scripts in this folder that take --json FILE and --tiny.
+PARTS = {"main_job": 450, "loss_kernels": 560, "tests": 560, "rehearsal": 560, "speed": 560}
 NEEDED = (
     "torch",
     "triton",
@@ -33,7 +38,7 @@ NEEDED = (
     "hypothesis",
 )
 TEST_WORKERS = 4  # with pytest-xdist; the tests spend most of their time importing
-PARTS = ("tests", *BENCHMARKS)
+POLL_SECONDS = 1
 
 
 def installed_version(package: str) -> str | None:
@@ -43,67 +48,108 @@ def installed_version(package: str) -> str | None:
         return None
 
 
-def run_python(arguments: list[Any], seconds: float) -> dict[str, Any]:
-    """Status None means that it ran out of time, and was killed with the processes that it started."""
+class Report:
+    """The JSON file. A part that has started has an entry, and gets its `status` when it ends."""
+
+    def __init__(self, path: Path, device: str | None, versions: dict[str, str | None]) -> None:
+        self._path, self._written = path, ""
+        self._content: dict[str, Any] = {"passed": False, "finished": False, "device": device, "versions": versions}
+        self._content |= {"tests": None, "benchmarks": {}}
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._write()
+
+    def update(self, part: str, result: dict[str, Any]) -> None:
+        (self._content if part == "tests" else self._content["benchmarks"])[part] = result
+        self._write()
+
+    def finish(self, passed: bool) -> None:
+        self._content |= {"passed": passed, "finished": True}
+        self._write()
+
+    def _write(self) -> None:
+        if (text := json.dumps(self._content, indent=2) + "\n") != self._written:
+            draft = self._path.with_name(self._path.name + ".part")
+            draft.write_text(text)
+            draft.replace(self._path)
+            self._written = text
+
+
+def run_python(arguments: list[Any], seconds: float, poll: Callable[[], None]) -> dict[str, Any]:
+    """Calls `poll` while it runs. Status None means that it ran out of time, and was killed with its processes."""
     paths = os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "kernels"), os.environ.get("PYTHONPATH")]))
     started, status = time.monotonic(), None
-    environment = os.environ | {"PYTHONPATH": paths}
+    environment = os.environ | {"PYTHONPATH": paths, "PYTHONUNBUFFERED": "1"}
     with subprocess.Popen([sys.executable, *arguments], cwd=ROOT, env=environment, start_new_session=True) as process:
         try:
-            status = process.wait(max(seconds, 0))
-        except subprocess.TimeoutExpired:
-            print(f"Out of time: {' '.join(map(str, arguments))}", file=sys.stderr)
+            while status is None and time.monotonic() - started < seconds:
+                poll()
+                with suppress(subprocess.TimeoutExpired):
+                    status = process.wait(POLL_SECONDS)
         finally:
             if status is None:
                 os.killpg(process.pid, signal.SIGKILL)
+    if status is None:
+        print(f"Out of time: {' '.join(map(str, arguments))}", file=sys.stderr)
     return {"status": status, "seconds": round(time.monotonic() - started, 1)}
 
 
-def run_tests(scratch: Path, seconds: float, on_gpu: bool) -> dict[str, Any]:
-    outcomes = scratch / "tests.jsonl"
-    workers = ["-n", str(TEST_WORKERS)] if on_gpu and find_spec("xdist") else []
-    result = run_python(["-m", "pytest", "-m", "gpu", "-q", "--tb=short", f"--outcomes={outcomes}", *workers], seconds)
-    lines = outcomes.read_text().splitlines() if outcomes.exists() else []
-    return result | {"cases": [json.loads(line) for line in lines]}
+def run_part(part: str, scratch: Path, seconds: float, on_gpu: bool, report: Report) -> bool:
+    """Runs it, copies its results into the report as they come, and returns whether it passed."""
+    file, found = scratch / part, dict[str, Any]({"cases": []} if part == "tests" else {"figures": None})
+
+    def collect() -> None:
+        with suppress(FileNotFoundError, json.JSONDecodeError):  # not written yet, or being written
+            text = file.read_text()
+            if part == "tests":
+                found["cases"] = [json.loads(line) for line in text.split("\n")[:-1]]
+            else:
+                found["figures"] = json.loads(text)
+        report.update(part, found)
+
+    if part == "tests":
+        workers = ["-n", str(TEST_WORKERS)] if on_gpu and find_spec("xdist") else []
+        arguments = ["-m", "pytest", "-m", "gpu", "-q", "--tb=short", f"--outcomes={file}", *workers]
+    else:
+        arguments = [ROOT / "benchmarks" / f"{part}.py", "--json", file, *([] if on_gpu else ["--tiny"])]
+    try:
+        found |= run_python(arguments, seconds, collect)
+    finally:
+        collect()
+    return found["status"] == 0 and (part != "tests" or any(case["outcome"] == "passed" for case in found["cases"]))
 
 
-def run_benchmark(name: str, scratch: Path, seconds: float, on_gpu: bool) -> dict[str, Any]:
-    figures = scratch / f"{name}.json"
-    result = run_python(
-        [ROOT / "benchmarks" / f"{name}.py", "--json", figures, *([] if on_gpu else ["--tiny"])], seconds
-    )
-    return result | {"figures": json.loads(figures.read_text()) if figures.exists() else None}
+def gpu_name() -> str | None:
+    """Asks in a process of its own, so that this one holds no memory on the GPU."""
+    code = "import torch; print(torch.cuda.get_device_name() if torch.cuda.is_available() else '')"
+    return subprocess.run([sys.executable, "-c", code], stdout=subprocess.PIPE, text=True).stdout.strip() or None
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", type=Path, default=Path("gpu_check.json"), metavar="FILE", help="the report")
-    parser.add_argument("--seconds", type=float, default=560, help="the time limit for each part")
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="the parts to run")
+    limits = ", ".join(f"{part} {seconds}" for part, seconds in PARTS.items())
+    parser.add_argument("--seconds", type=float, help=f"the time limit for each part; left out: {limits}")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS), help="the parts to run")
     parser.add_argument("--tiny", action="store_true", help="try this script with no GPU; it then never passes")
     args = parser.parse_args()
     versions = {package: installed_version(package) for package in (*NEEDED, "vllm")}
     if missing := [package for package in NEEDED if versions[package] is None]:
         parser.error(f"install these first: {' '.join(missing)}")
-
-    import torch
-
-    on_gpu = not args.tiny
-    if on_gpu and not torch.cuda.is_available():
-        parser.error("no CUDA device was found; pass --tiny to try the script without one")
+    on_gpu, device = not args.tiny, None
     if not on_gpu:
         os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
-    args.json.parent.mkdir(parents=True, exist_ok=True)
+    elif not (device := gpu_name()):
+        parser.error("no CUDA device was found; pass --tiny to try the script without one")
+
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the running part is ended too
+    report = Report(args.json, device, versions)
     with TemporaryDirectory() as scratch:
-        tests = run_tests(Path(scratch), args.seconds, on_gpu) if "tests" in args.only else None
-        wanted = [name for name in BENCHMARKS if name in args.only]
-        benchmarks = {name: run_benchmark(name, Path(scratch), args.seconds, on_gpu) for name in wanted}
-    passed = on_gpu and all(part["status"] == 0 for part in benchmarks.values())
-    if tests is not None:
-        passed = passed and tests["status"] == 0 and any(case["outcome"] == "passed" for case in tests["cases"])
-    device = torch.cuda.get_device_name() if on_gpu else None
-    report = {"passed": passed, "device": device, "versions": versions, "tests": tests, "benchmarks": benchmarks}
-    args.json.write_text(json.dumps(report, indent=2) + "\n")
+        results = [
+            run_part(part, Path(scratch), seconds if args.seconds is None else args.seconds, on_gpu, report)
+            for part, seconds in PARTS.items()
+            if part in args.only
+        ]
+    report.finish(passed := on_gpu and all(results))
     print(f"{'Passed' if passed else 'NOT passed'}; see {args.json}")
     return 0 if passed else 1
 
