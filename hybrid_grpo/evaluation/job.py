@@ -56,7 +56,7 @@ def prepare(asked: EvalSettings, world_size: int, local_ranks: int) -> EvalJob:
     tokenizer = _tokenizer(source, adapter_folder, settings.rewards.trust_remote_code)
     validation, data_notices = _validation(settings, source, tokenizer)
     check_rewards(settings.rewards, settings.flat(), validation.prompts, dry_run=False)
-    settings = _planned(settings, source, cluster, validation)
+    settings = _planned(settings, source, cluster, validation, has_lora=adapter is not None)
     files = StoredModel.open(source).files
     folder = RunFolder(Path(settings.output_dir).expanduser()) if settings.output_dir else None
     if folder:
@@ -140,7 +140,9 @@ def _validation(
     return validation, [*reader.finish(), *data.notices]
 
 
-def _planned(settings: EvalSettings, source: ModelSource, cluster: Cluster, validation: Validation) -> EvalSettings:
+def _planned(
+    settings: EvalSettings, source: ModelSource, cluster: Cluster, validation: Validation, has_lora: bool
+) -> EvalSettings:
     generations = validation.settings.num_generations_eval or 1
     load = SamplerLoad(
         settings.sampler,
@@ -151,6 +153,8 @@ def _planned(settings: EvalSettings, source: ModelSource, cluster: Cluster, vali
         completion_tokens=settings.episodes.length(validation.sampling.max_tokens),
         groups=min(len(validation.prompts), ceil(validation.at_once / generations) * cluster.ranks),
         group_size=generations,
+        has_lora=has_lora,
     )
-    sampler = plan_sampler(load, source.architecture, settings.rewards.reward_model, settings.rewards.trust_remote_code)
+    rewards, positions = settings.rewards, source.config.max_position_embeddings
+    sampler = plan_sampler(load, source.architecture, rewards.reward_model, rewards.trust_remote_code, positions)
     return settings.model_copy(update={"sampler": sampler})

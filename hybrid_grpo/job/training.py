@@ -57,7 +57,8 @@ def check(asked: Settings, world_size: int, local_ranks: int, given: InMemory, *
     folder = RunFolder(Path(output_dir).expanduser())
     start = find_start(asked.checkpoints.resume_from_checkpoint, folder)
     source = _open_model(asked, start.hub_commits)
-    wanted = asked.changed(**kept_flags(start, asked.flat(), asdict(cluster)), output_dir=output_dir)
+    kept = kept_flags(start, asked.flat(), asdict(cluster))
+    wanted = asked.changed(**kept, output_dir=output_dir)
     settings, notices = _with_defaults(wanted, source, cluster, given)
     notices += check_extensions(settings.parallel.transformer_impl, for_other_gpus=elsewhere)
     reference = _open_reference(settings, source, start.hub_commits)
@@ -71,7 +72,8 @@ def check(asked: Settings, world_size: int, local_ranks: int, given: InMemory, *
     notices += check_rewards(settings.rewards, settings.flat(), inputs.every_prompt, rewards, dry_run=dry_run)
     train, held = inputs.splits.train, inputs.splits.validation
     steps = total_steps(settings.batch, cluster.ranks, len(train))
-    plan = plan_run(settings, source.architecture, cluster, inputs.longest_prompt)
+    positions, has_run = source.config.max_position_embeddings, "micro_batch_tokens" in kept  # the whole plan is kept
+    plan = plan_run(settings, source.architecture, cluster, inputs.longest_prompt, positions=positions, has_run=has_run)
     settings = plan.settings.changed(max_length=inputs.limit, max_steps=steps)
 
     progress = earlier.progress if earlier else {}

@@ -87,7 +87,7 @@ def test_a_dry_run_plans_a_deepspeed_command_for_its_data_and_refuses_what_canno
     status, out, err = command(*words, "--tuner_type", "lora")
     chosen = json.loads(out)
     assert status == 0 and [chosen[name] for name in SIZES] == [4, 1, 4] and not chosen["offload_model"]
-    assert 612 < chosen["vllm_max_model_len"] < 700 and chosen["torch_dtype"] == "bfloat16"
+    assert chosen["vllm_max_model_len"] == 1024 and chosen["torch_dtype"] == "bfloat16"
     assert "one copy" in err and "--tensor_model_parallel_size 4" in err
     status, out, err = command(*words, "--tuner_type", "full")
     assert (status, out) == (2, "") and "doesn't fit on 4 x 80 GiB" in err
