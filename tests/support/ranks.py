@@ -33,7 +33,7 @@ def in_fresh_process(function, *args):
 
 def run_ranks(count, function, *args):
     """Call function(world, *args) on `count` ranks, and return what each returned. `function` is module-level."""
-    return in_fresh_process(_launch, count, function, args)
+    return in_fresh_process(launch_ranks, count, function, args)
 
 
 def _call(outcome, environment, function, args):
@@ -46,7 +46,7 @@ def _call(outcome, environment, function, args):
     sys.stdout.flush()
 
 
-def _launch(count, function, args):
+def launch_ranks(count, function, args):
     with TemporaryDirectory() as scratch:
         start_ranks(Node(count), _keep_result, Path(scratch), function, args)
         return [pickle.loads((Path(scratch) / str(rank)).read_bytes()) for rank in range(count)]

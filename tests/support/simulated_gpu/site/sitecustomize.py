@@ -1,0 +1,5 @@
+"""With this folder on PYTHONPATH, every Python process has the simulated GPUs."""
+
+from tests.support.simulated_gpu import install
+
+install()

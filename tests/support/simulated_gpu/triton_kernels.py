@@ -1,0 +1,86 @@
+"""Triton launches on the simulated GPU. The real kernels run under Triton's interpreter."""
+
+import ast
+from dataclasses import replace
+
+import torch
+from wrapt import register_post_import_hook
+
+from tests.support.simulated_gpu.driver import constant, nothing
+from tests.support.simulated_gpu.state import (
+    SimulatedGpuError,
+    caller,
+    check_memory,
+    gpu_of,
+    on_plain_cpu,
+    state,
+    tensors_in,
+)
+
+
+def _launch(kernel, *args, grid, warmup, **kwargs):
+    from hybrid_grpo_kernels.interpreter import interpret
+
+    if warmup:  # only compiles
+        return
+    name = kernel.fn.__name__
+    described = [getattr(value, "base", value) for value in (*args, *kwargs.values())]  # TMA descriptors have a `base`
+    tensors = [tensor for tensor in tensors_in(described) if tensor.numel()]
+    if any(gpu_of(tensor) != state.current_device for tensor in tensors):
+        raise SimulatedGpuError(f"the Triton kernel {name} got a tensor that is not on its GPU, at {caller()}")
+    check_memory(name, tensors)
+    state.kernels[f"triton::{name}"] += 1
+
+    def run(*args, **kwargs):
+        interpret(kernel, grid, *args, **kwargs)
+
+    if state.capture:
+        state.capture.record(run, args, kwargs, None, [])
+    with on_plain_cpu(), torch.inference_mode():
+        run(*args, **kwargs)
+
+
+def _compute_bfloat16_in_float32(interpreter):
+    """The interpreter holds a bfloat16 as 16 bits, and would add or compare those as integers."""
+    import triton.language as tl
+
+    builder = interpreter.InterpreterBuilder
+    integer_op = builder.binary_op
+
+    def binary_op(self, left, right, op):
+        if left.dtype.scalar != tl.bfloat16:
+            return integer_op(self, left, right, op)
+        result = integer_op(self, self.cast_impl(left, tl.float32), self.cast_impl(right, tl.float32), op)
+        return result if result.data.dtype == bool else self.cast_impl(result, tl.bfloat16)
+
+    builder.binary_op = binary_op
+    builder.get_bf16 = lambda self, value: self.cast_impl(self.get_fp32(value), tl.bfloat16)
+
+
+def _skip_needless_work(interpreter):
+    interpreter.GridExecutor._restore_args_dev = nothing  # the kernel has written to the arguments' own memory
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)  # its result is read only in debug mode
+
+
+def _make_loop_variables_tensors(interpreter):
+    """The compiler does so, and kernels call `.to` on them. The interpreter converts only what is assigned."""
+
+    def visit_for(transformer, loop):
+        if isinstance(loop.iter, ast.Call) and ast.unparse(loop.iter.func) in ("range", "tl.range"):
+            name = ast.unparse(loop.target)
+            loop.body.insert(0, ast.parse(f"{name} = {name}").body[0])
+        return transformer.generic_visit(loop)
+
+    interpreter.ASTTransformer.visit_For = visit_for
+
+
+def _patch_triton(triton):
+    triton.JITFunction.run = _launch
+    triton.backends.backends["nvidia"].driver.is_active = staticmethod(constant(True))
+
+
+def install():
+    register_post_import_hook(_patch_triton, "triton")
+    for patch in (_compute_bfloat16_in_float32, _make_loop_variables_tensors, _skip_needless_work):
+        register_post_import_hook(patch, "triton.runtime.interpreter")
