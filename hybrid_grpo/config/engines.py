@@ -9,6 +9,8 @@ from hybrid_grpo.config.group import SettingsGroup
 # Per step of vLLM. Its defaults follow the GPU's size, as if it were alone there; these bound its activations.
 VLLM_MAX_SEQUENCES = 256
 VLLM_MAX_BATCHED_TOKENS = 8192
+# The prefix cache shares whole blocks. With vLLM's default of 64, a group would not share a short prompt at all.
+VLLM_BLOCK_TOKENS = 16
 VLLM_MAX_TEMPERATURE = 2.0  # its own limit
 
 
@@ -28,7 +30,7 @@ class SamplerSettings(SettingsGroup):
     )
     vllm_kv_cache_gb: float | None = Field(None, gt=0, description="GiB of KV cache per rank; left out: planned")
     vllm_max_model_len: int | None = Field(
-        None, ge=2, description="most tokens in a prompt and its completion; left out: what the data needs"
+        None, ge=2, description="most tokens in a prompt and its completion; left out: what the data needs, rounded up"
     )
     vllm_enforce_eager: bool = Field(False, description="skip vLLM's compilation and CUDA graphs")
     router_replay: bool = Field(False, description="a mixture of experts trains with the experts that vLLM chose")

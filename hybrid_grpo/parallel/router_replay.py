@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hybrid_grpo.config.engines import VLLM_BLOCK_TOKENS
 from hybrid_grpo.models.architecture import Dimensions
 from hybrid_grpo.parallel.packing import Example, PackedRow, Routed
 from hybrid_grpo.runtime.records import Sample
 
 OWN_CHOICE = -1  # for padding, and for tokens that no sampler has read
-RECOMPUTED = 16  # vLLM caches whole blocks, so each request computes up to this many of its prompt's tokens again
 
 
 def without_routes(samples: Sequence[Sample]) -> list[Sample]:
@@ -28,7 +28,8 @@ def with_routes(examples: Sequence[Example]) -> list[Example]:
         members = [(example, _by_token(example)) for example in group]
         prompts = [routes[: len(prompt_ids)] for _, routes in members if routes is not None]
         differs = np.flatnonzero((np.array(prompts) != prompts[0]).any(axis=(0, 2))).tolist() if prompts else []
-        shared = next((at for at in differs if at >= max(len(prompt_ids) - RECOMPUTED, 1)), len(prompt_ids))
+        last_block = max(len(prompt_ids) - VLLM_BLOCK_TOKENS, 1)  # which vLLM computes again for each request
+        shared = next((at for at in differs if at >= last_block), len(prompt_ids))
         found += [example if routes is None else _routed(example, routes, shared) for example, routes in members]
     return found
 

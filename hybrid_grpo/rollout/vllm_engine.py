@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from hybrid_grpo.config.engines import VLLM_MAX_BATCHED_TOKENS, VLLM_MAX_SEQUENCES, SamplerSettings
+from hybrid_grpo.config.engines import VLLM_BLOCK_TOKENS, VLLM_MAX_BATCHED_TOKENS, VLLM_MAX_SEQUENCES, SamplerSettings
 from hybrid_grpo.models.adapters import Lora
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.planning.vllm_lora import check_vllm_lora, slot_rank
@@ -19,16 +19,15 @@ from hybrid_grpo.runtime.world import World, gpu_count
 
 import_vllm()
 
-from vllm import EngineArgs, LLMEngine, ModelRegistry  # noqa: E402
+from vllm import EngineArgs, LLMEngine, ModelRegistry, envs  # noqa: E402
 from vllm.device_allocator.alloc_conf import non_expandable_allocations  # noqa: E402
 from vllm.platforms import current_platform  # noqa: E402
 from vllm.usage.usage_lib import UsageContext  # noqa: E402
+from vllm.utils.flashinfer import has_flashinfer  # noqa: E402
 from vllm.utils.torch_utils import current_stream  # noqa: E402
 
 from hybrid_grpo.rollout.vllm_experts import expert_arguments, keep_routes_on_every_rank  # noqa: E402
 from hybrid_grpo.rollout.vllm_loader import SHARED_FORMAT, lending  # noqa: E402
-
-CPU_BLOCK_TOKENS = 16  # as on a GPU, so that the prefix cache serves the same prompts
 
 
 def adopt_stream(device: torch.device) -> None:
@@ -71,6 +70,7 @@ def start_engine(
             "PYTORCH_CUDA_ALLOC_CONF, or pass --sleep_level 0."
         )
     keep_routes_on_every_rank()
+    all_reduce = _all_reduce_arguments(world)  # first, because it sets variables that the other arguments follow
     arguments = EngineArgs(
         **common_arguments(source, dtype, lora, on_gpu=world.device.type == "cuda"),
         # Under both, a tied model ends up tied, even if its files hold an lm_head.
@@ -82,7 +82,7 @@ def start_engine(
         tensor_parallel_size=tp_size,  # the rest of the world becomes independent replicas
         max_model_len=max_model_len,
         max_num_batched_tokens=VLLM_MAX_BATCHED_TOKENS,
-        **_all_reduce_arguments(world),
+        **all_reduce,
         **_device_arguments(world, settings, kv_cache_bytes),
     )
     peak_bytes(world.device)  # keeps the trainer's start-up peak, since vLLM resets torch's
@@ -105,12 +105,28 @@ def common_arguments(source: ModelSource, dtype: torch.dtype, lora: Lora | None,
         "max_num_seqs": VLLM_MAX_SEQUENCES,
         "enable_chunked_prefill": True,
         "enable_prefix_caching": True,
+        "block_size": VLLM_BLOCK_TOKENS,
         "enable_extensible_kv_cache": False,  # it caps the whole process's GPU memory, the trainer's too
         "disable_log_stats": True,
         "use_tqdm_on_load": False,
         **_lora_arguments(lora, dtype, on_gpu),
         **expert_arguments(source.architecture.dims, on_gpu),
+        **(_gpu_arguments(dtype) if on_gpu else {}),
     }
+
+
+def _gpu_arguments(dtype: torch.dtype) -> dict[str, Any]:
+    """Choose our worker, and avoid FlashInfer's kernels, which need nvcc and take minutes to compile at first use."""
+    arguments: dict[str, Any] = {
+        "worker_cls": "hybrid_grpo.rollout.vllm_worker.ReportingWorker",
+        "enable_flashinfer_autotune": False,
+    }
+    if not envs.VLLM_ALLREDUCE_USE_FLASHINFER:
+        arguments["compilation_config"] = {"pass_config": {"fuse_allreduce_rms": False}}
+    # On Blackwell, vLLM takes FlashInfer's attention for 16-bit types even where it can't be compiled.
+    if current_platform.is_device_capability_family(100) and dtype != torch.float32 and not has_flashinfer():
+        arguments["attention_backend"] = "FLASH_ATTN"
+    return arguments
 
 
 def _register_model(source: ModelSource) -> str:
@@ -140,7 +156,7 @@ def _all_reduce_arguments(world: World) -> dict[str, Any]:
     if world.device.type != "cuda" or gpu_count() >= world.local_size:
         return {}
     os.environ.update(VLLM_ALLREDUCE_USE_SYMM_MEM="0", VLLM_ALLREDUCE_USE_FLASHINFER="0")
-    return {"disable_custom_all_reduce": True, "compilation_config": {"pass_config": {"fuse_allreduce_rms": False}}}
+    return {"disable_custom_all_reduce": True}
 
 
 def _device_arguments(world: World, settings: SamplerSettings, kv_cache_bytes: int | None) -> dict[str, Any]:
@@ -148,7 +164,7 @@ def _device_arguments(world: World, settings: SamplerSettings, kv_cache_bytes: i
     if (share is None) == (kv_cache_bytes is None):
         raise ValueError("Give exactly one of kv_cache_bytes and vllm_gpu_memory_utilization.")
     if world.device.type == "cpu":
-        return {"enforce_eager": True, "block_size": CPU_BLOCK_TOKENS, "kv_cache_memory_bytes": kv_cache_bytes}
+        return {"enforce_eager": True, "kv_cache_memory_bytes": kv_cache_bytes}
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(world.device)
     # vLLM demands that this share of the GPU is free even when the cache's size is given, and its default is 0.92.

@@ -15,6 +15,8 @@ def prepare_environment() -> None:
     if gpu_count():
         # vLLM would compile this sampler as it warms up, for minutes, and never use it on requests that have a seed.
         os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")
+        # vLLM builds this all-reduce at its first use without checking for nvcc. Its custom all-reduce is next in line.
+        os.environ.setdefault("VLLM_ALLREDUCE_USE_FLASHINFER", "0")
         os.environ.pop(SWITCH, None)
         return
     os.environ[SWITCH] = "1"

@@ -23,7 +23,7 @@ from hybrid_grpo.rollout.server.guard import Guard
 from hybrid_grpo.rollout.server.listening import is_loopback, listen
 from hybrid_grpo.rollout.server.offer import Offer
 from hybrid_grpo.rollout.server.protocol import comparable_config
-from hybrid_grpo.rollout.vllm_engine import CPU_BLOCK_TOKENS, common_arguments  # prepares for the imports below
+from hybrid_grpo.rollout.vllm_engine import common_arguments  # prepares for the imports below
 from hybrid_grpo.runtime.environment import LOOPBACK
 from hybrid_grpo.runtime.errors import RankFailure, first_line
 from hybrid_grpo.runtime.world import gpu_count
@@ -140,8 +140,6 @@ def _arguments(settings: RolloutSettings, source: ModelSource) -> Namespace:
     if sampler.vllm_gpu_memory_utilization:
         values["gpu_memory_utilization"] = sampler.vllm_gpu_memory_utilization
     values["enable_return_routed_experts"] = sampler.router_replay
-    if not on_gpu:
-        values["block_size"] = CPU_BLOCK_TOKENS
     return Namespace(**vars(create_parser_for_docs().parse_args([])) | values)
 
 
