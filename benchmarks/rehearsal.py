@@ -10,6 +10,7 @@ import json
 import multiprocessing
 import sys
 import traceback
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -31,21 +32,20 @@ def agrees(planned: float, measured: float) -> bool:
     return measured * (1 - MARGIN) <= planned <= measured * (1 + TOLERANCE)
 
 
-def in_turn(calls: list[tuple[Any, ...]], fake: bool) -> list[dict[str, Any]]:
+def in_turn(calls: list[tuple[Any, ...]], fake: bool) -> Iterator[dict[str, Any]]:
     """A process for each call, which leaves the GPU empty when it ends. They all import at once, and then wait."""
     context = multiprocessing.get_context("fork" if fake else "spawn")
     pools = [ProcessPoolExecutor(1, context) for _ in calls]
     for pool in pools:
         pool.submit(int)  # starts its process, which imports this module
-    results = []
     for pool, call in zip(pools, calls, strict=True):
         with pool:
             try:
-                results.append(pool.submit(*call).result())
+                result = pool.submit(*call).result()
             except Exception as error:  # the other cases are still worth their figures
                 traceback.print_exc()
-                results.append({"error": repr(error)})
-    return results
+                result = {"error": repr(error)}
+        yield result
 
 
 def judged(case: Case, result: dict[str, Any]) -> dict[str, Any]:
@@ -60,7 +60,7 @@ def judged(case: Case, result: dict[str, Any]) -> dict[str, Any]:
 
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures there")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures there, as they come")
     parser.add_argument("--fake", action="store_true", help="fake tensors, on the CPU")
     parser.add_argument("--tiny", action="store_true", help=f"--fake, for one case with {TINY_LAYERS} layers")
     parser.add_argument("--layers", type=int, metavar="N", help="layers a stage, in place of each model's own")
@@ -74,17 +74,22 @@ def main(argv: list[str] | None = None) -> int:
     if not fake:  # fake stages and experts receive nothing, and a GPU would compute on whatever its memory held
         room = torch.cuda.get_device_properties(0).total_memory * (1 - 2 * MARGIN) / GIB
         cases = [case for case in cases if case.pp == case.ep == 1 and max(case.planned_gib().values()) < room]
-    *results, graph = in_turn(
-        [*((rehearse, case, fake) for case in cases), (replay_over_shared_weights, not fake)], fake
-    )
+    device = "fake tensors" if fake else torch.cuda.get_device_name()
+    report: dict[str, Any] = {"device": device, "torch": torch.__version__, "cases": []}
+
+    def save() -> None:
+        if args.json:
+            args.json.write_text(json.dumps(report, indent=2) + "\n")
+
+    results = in_turn([*((rehearse, case, fake) for case in cases), (replay_over_shared_weights, not fake)], fake)
     print("GiB of tensors, measured / planned:")
-    results = [judged(case, result) for case, result in zip(cases, results, strict=True)]
+    for case in cases:
+        report["cases"].append(judged(case, next(results)))
+        save()
+    graph = report["graph"] = next(results)
+    save()
     print(f"Shared weights after an update and an offload: {graph}")
-    if args.json:
-        device = "fake tensors" if fake else torch.cuda.get_device_name()
-        report = {"device": device, "torch": torch.__version__, "cases": results, "graph": graph}
-        args.json.write_text(json.dumps(report, indent=2) + "\n")
-    return 0 if graph.get("passed") and all(result["agrees"] for result in results) else 1
+    return 0 if graph.get("passed") and all(result["agrees"] for result in report["cases"]) else 1
 
 
 if __name__ == "__main__":

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast, Qwen2Config
+
+from hybrid_grpo.models.source import ModelSource
 
 GENERATIONS = 8
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -93,10 +94,11 @@ def write_model(case: Case, folder: Path) -> None:
             AutoModelForCausalLM.from_config(config, dtype=getattr(torch, case.dtype)).save_pretrained(folder)
         tokenizer = _letters()
     else:
-        source = Path(snapshot_download(case.model, allow_patterns=["*.json", "model.safetensors", "merges.txt"]))
+        source = ModelSource.open(case.model)
+        source.fetch_weights()
         for name in ("config.json", "model.safetensors"):
-            (folder / name).symlink_to(source / name)
-        tokenizer = AutoTokenizer.from_pretrained(source)
+            (folder / name).symlink_to(source.folder / name)
+        tokenizer = AutoTokenizer.from_pretrained(case.model)
     tokenizer.eos_token = None
     tokenizer.save_pretrained(folder)
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": None}))

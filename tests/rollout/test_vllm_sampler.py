@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import os
 import subprocess
 import sys
 from types import SimpleNamespace

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.simulated_gpu
 # Log-probabilities are absolute errors. The others are shares of the gradient norm and of the update.
 BOUNDS = {SAMPLER: 0.15, SAMPLER_MEAN: 0.04, MISSED: 0.1, NORM: 0.03, UPDATE: 0.1}
 # Rounding sends a few tokens to another expert than float32 does.
-EXPERT_BOUNDS = {SAMPLER: 0.6, SAMPLER_MEAN: 0.06, MISSED: 0.2, NORM: 0.06, UPDATE: 0.5}
+EXPERT_BOUNDS = {SAMPLER: 0.3, SAMPLER_MEAN: 0.04, MISSED: 0.1, NORM: 0.03, UPDATE: 0.3}
 
 LORA, GRAPHS = {"tuner_type": "lora"}, {"vllm_enforce_eager": False}
 TP_2, VLLM_TP_2 = {"ranks": 2, "tensor_model_parallel_size": 2}, {"vllm_tensor_parallel_size": 2}
