@@ -143,7 +143,8 @@ class GRPOTrainer:
             if not self._name:
                 raise UserError("The model has no name to find its tokenizer by. Give processing_class=.")
             trusted = Translation(self.args.to_dict()).flags.get("trust_remote_code") is True
-            self.processing_class = ModelSource.open(self._name).load_tokenizer(trusted)
+            source = self._job.source if self._job else ModelSource.open(self._name)
+            self.processing_class = source.load_tokenizer(trusted)
         return self.processing_class
 
     def _train(self, world: World, resume: Any) -> None:

@@ -79,7 +79,7 @@ def _open_model(settings: EvalSettings) -> tuple[ModelSource, AdapterFolder | No
         raise UserError(f"--model {settings.model} is an adapter itself. Give its base model, or leave out --adapters.")
     if not (adapter := AdapterFolder.at(Path(settings.adapters).expanduser())):
         raise UserError(f"--adapters {settings.adapters} has no adapter_config.json. Give a LoRA checkpoint's folder.")
-    return ModelSource.open(settings.model), adapter
+    return ModelSource.open(settings.model, saved_commit(adapter.path, settings.model)), adapter
 
 
 def _base_of(adapter: AdapterFolder) -> ModelSource:

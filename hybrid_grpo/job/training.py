@@ -8,7 +8,7 @@ from pathlib import Path
 from hybrid_grpo.algorithm.batching import total_steps
 from hybrid_grpo.algorithm.choices import choose_algorithm
 from hybrid_grpo.checkpoint.continuity import changes_since, describe_start, kept_flags
-from hybrid_grpo.checkpoint.record import RunRecord
+from hybrid_grpo.checkpoint.format import RunRecord
 from hybrid_grpo.checkpoint.resume import find_start
 from hybrid_grpo.config.rules import choose_evaluation, idle_lora_flags
 from hybrid_grpo.config.settings import Settings
@@ -73,7 +73,15 @@ def check(asked: Settings, world_size: int, local_ranks: int, given: InMemory, *
     train, held = inputs.splits.train, inputs.splits.validation
     steps = total_steps(settings.batch, cluster.ranks, len(train))
     positions, has_run = source.config.max_position_embeddings, "micro_batch_tokens" in kept  # the whole plan is kept
-    plan = plan_run(settings, source.architecture, cluster, inputs.longest_prompt, positions=positions, has_run=has_run)
+    plan = plan_run(
+        settings,
+        source.architecture,
+        cluster,
+        inputs.longest_prompt,
+        positions=positions,
+        has_run=has_run,
+        hub_commits=commits,
+    )
     settings = plan.settings.changed(max_length=inputs.limit, max_steps=steps)
 
     progress = earlier.progress if earlier else {}

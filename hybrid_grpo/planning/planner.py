@@ -1,5 +1,6 @@
 """Fills in the layout and the memory settings that were left out, or refuses a job that can't fit."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -80,22 +81,32 @@ def plan_run(
     *,
     positions: int | None = None,
     has_run: bool = False,
+    hub_commits: Mapping[str, str] | None = None,
 ) -> Plan:
     """Returns the plan, or refuses the job. `settings` come from `with_defaults`.
 
     `prompt_tokens` is the longest prompt's length, and `positions` the model's limit. A job that `has_run` with these
     flags on such machines is not refused for its size, since an earlier release may have planned it by other figures.
     """
-    plan = best_effort(settings, architecture, cluster, prompt_tokens)
+    plan = best_effort(settings, architecture, cluster, prompt_tokens, hub_commits)
     must_fit = settings.memory.check_memory and not has_run
-    if not plan.fits and (must_fit or not search.holds_a_sequence(plan.work, plan.estimate)):
+    # With --vllm_gpu_memory_utilization, vLLM measures the cache itself and the plan's size is only an estimate.
+    cache_size_is_known = not (cluster.on_gpu and settings.sampler.vllm_gpu_memory_utilization)
+    cache_is_too_small = cache_size_is_known and not search.holds_a_sequence(plan.work, plan.estimate)
+    if not plan.fits and (must_fit or cache_is_too_small):
         raise UserError(refusal(plan.work, plan.estimate))
     return replace(plan, positions=positions)
 
 
-def best_effort(settings: Settings, architecture: Architecture, cluster: Cluster, prompt_tokens: int) -> Plan:
+def best_effort(
+    settings: Settings,
+    architecture: Architecture,
+    cluster: Cluster,
+    prompt_tokens: int,
+    hub_commits: Mapping[str, str] | None = None,
+) -> Plan:
     rewards = RewardModels.sized(
-        settings.rewards.reward_model if cluster.on_gpu else (), settings.rewards.trust_remote_code
+        settings.rewards.reward_model if cluster.on_gpu else (), settings.rewards.trust_remote_code, hub_commits
     )
     work = Workload(settings, architecture, cluster, prompt_tokens, rewards)
     if not cluster.on_gpu:

@@ -1,6 +1,6 @@
 """What the classifiers of --reward_model hold on the GPU of a sampler's leader."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,8 +20,10 @@ class RewardModels:
     token_activations: int = 0  # of the widest model's layer
 
     @classmethod
-    def sized(cls, names: Sequence[str], trust_remote_code: bool = False) -> "RewardModels":
-        sizes = [_size(name, trust_remote_code) for name in names]
+    def sized(
+        cls, names: Sequence[str], trust_remote_code: bool = False, hub_commits: Mapping[str, str] | None = None
+    ) -> "RewardModels":
+        sizes = [_size(name, trust_remote_code, (hub_commits or {}).get(name)) for name in names]
         return cls(sum(one.parameters for one in sizes), max((one.token_activations for one in sizes), default=0))
 
     def scoring(self, sequence_tokens: int) -> int:
@@ -29,11 +31,13 @@ class RewardModels:
         return max(TOKENS_PER_PASS, sequence_tokens) * self.token_activations
 
 
-def _size(name: str, trusted: bool) -> RewardModels:
+def _size(name: str, trusted: bool, commit: str | None) -> RewardModels:
     """Reads only config.json. A model on the meta device has shapes and no memory."""
     folder = Path(name).expanduser()
     try:
-        config = transformers.AutoConfig.from_pretrained(folder if folder.is_dir() else name, trust_remote_code=trusted)
+        config = transformers.AutoConfig.from_pretrained(
+            folder if folder.is_dir() else name, revision=commit, trust_remote_code=trusted
+        )
         with torch.device("meta"):
             model = transformers.AutoModelForSequenceClassification.from_config(config, trust_remote_code=trusted)
     except Exception as error:  # transformers passes on the errors of the hub client and of its validators

@@ -28,7 +28,6 @@ class ReportingWorker(Worker):
             return super().determine_available_memory()
 
     def compile_or_warm_up_model(self) -> Any:
-        cudagraph_utils.tqdm = _graph_progress  # relies on the capture loop using this name
         with self._stage("warming up" if self.model_config.enforce_eager else "capturing CUDA graphs"):
             result = super().compile_or_warm_up_model()
         if self.rank == 0:
@@ -37,6 +36,7 @@ class ReportingWorker(Worker):
 
     def init_device(self) -> None:
         self._began = monotonic()
+        cudagraph_utils.tqdm = _graph_progress  # relies on the capture loop using this name
         super().init_device()
 
     @contextmanager

@@ -201,6 +201,14 @@ def test_a_job_that_has_run_keeps_the_cache_that_an_earlier_release_planned():
     assert plan.flags.items() <= flags.items() and "it has run" in plan.notices[-1]
 
 
+@pytest.mark.parametrize("override", [{"has_run": True}, {"check_memory": False}])
+def test_a_share_that_seems_too_small_is_left_for_vllm_to_measure(override):
+    flags = {"tuner_type": "lora", "vllm_gpu_memory_utilization": 0.07}
+    with pytest.raises(UserError, match="one whole sequence needs"):
+        planned(QWEN_72B, gpus(4), **flags)
+    assert planned(QWEN_72B, gpus(4), **flags, **override).flags["vllm_gpu_memory_utilization"] == 0.07
+
+
 @pytest.mark.parametrize("cluster", [gpus(1), cpus(1)])
 def test_a_cache_too_small_for_one_sequence_is_always_refused(cluster):
     with pytest.raises(UserError, match=r"--vllm_kv_cache_gb 0\.01 gives .* one whole sequence needs"):

@@ -125,9 +125,8 @@ def _merge(adapter: AdapterFolder, base: str | None, dtype: torch.dtype | None) 
             f"{adapter.path} is for revision {revision} of its base. Download that, and give it to --model."
         )
     with _blaming("--model" if base else f"The base model in {adapter.path / ADAPTER_CONFIG} (--model replaces it)"):
-        model = ModelSource.open(
-            base or adapter.base_model, None if base else saved_commit(adapter.path, adapter.base_model)
-        )
+        name = base or adapter.base_model
+        model = ModelSource.open(name, saved_commit(adapter.path, name))
         lora, factors = adapter.open(model.architecture)
         weights = _hf_weights(model).cast(dtype)
     rounding = Rounding()

@@ -3,10 +3,12 @@
 from itertools import pairwise
 
 import torch
+import torch.nn.functional as F
 
 from tests.support.simulated_gpu.tensors import kernel
 
 HALF_DTYPES = (torch.bfloat16, torch.float16)
+LSE_MULTIPLE = 32
 
 
 def by_head(tensor, heads):
@@ -64,6 +66,22 @@ def flash_backward(upstream, q, k, v, output, lse, cu_q, cu_k, max_q, max_k, dro
         k_grad[keys] = by_kv_head(scores_grad.mT @ by_head(q[queries], heads))
         v_grad[keys] = by_kv_head(weights.mT @ above)
     return q_grad, k_grad, v_grad
+
+
+@kernel("aten::_scaled_dot_product_efficient_attention")
+def efficient_forward(q, k, v, bias, with_lse, dropout=0.0, is_causal=False, *, scale=None):
+    """Tensors are [batch, heads, tokens, d]. The kernel has no grouped queries, and pads its log-sum-exp."""
+    assert q.shape[1] == k.shape[1] and bias is None and not dropout
+    output, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, is_causal, scale=scale)
+    padded = F.pad(lse, (0, -q.shape[2] % LSE_MULTIPLE), value=torch.nan)
+    return output, padded, *(torch.empty((), dtype=torch.int64) for _ in range(2))
+
+
+@kernel("aten::_scaled_dot_product_efficient_attention_backward")
+def efficient_backward(upstream, q, k, v, bias, output, lse, seed, offset, dropout, wanted, is_causal=False, *, scale):
+    assert q.shape[1] == k.shape[1] and lse.shape[2] % LSE_MULTIPLE == 0 and lse.is_contiguous()
+    backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+    return *backward(upstream, q, k, v, output, lse[..., : q.shape[2]], 0.0, is_causal, scale=scale), None
 
 
 @kernel("aten::mm.dtype", "aten::mm.dtype_out")
