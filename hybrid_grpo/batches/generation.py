@@ -8,10 +8,9 @@ from typing import Protocol
 
 from hybrid_grpo.algorithm.advantages import advantages
 from hybrid_grpo.algorithm.idle import samplers_logprobs
-from hybrid_grpo.batches.batch import Batch
 from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.reporting.batch_metrics import dataset_metrics, group_metrics
-from hybrid_grpo.runtime.records import Metrics, Sample, ScoredGroup
+from hybrid_grpo.runtime.records import Batch, Metrics, Sample, ScoredGroup, samples_of
 
 
 class Measurer(Protocol):
@@ -53,11 +52,7 @@ def reward_metrics(groups: Sequence[ScoredGroup], settings: Settings) -> Metrics
 
 
 def _with_advantages(groups: Sequence[ScoredGroup], policy: Measurer, settings: Settings) -> list[Sample]:
-    samples: Sequence[Sample] = [
-        Sample(scored.group.id, scored.group.prompt, completion, score, advantage=0.0)
-        for scored in groups
-        for completion, score in zip(scored.group.completions, scored.scores, strict=True)
-    ]
+    samples: Sequence[Sample] = samples_of(groups)
     scores = [sample.score for sample in samples]
     if settings.batch.async_generate:
         samples = [_with_samplers_logprobs(sample) for sample in samples]

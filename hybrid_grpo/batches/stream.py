@@ -8,11 +8,11 @@ from typing import Any, Protocol
 from hybrid_grpo.algorithm.advantages import reward_spread
 from hybrid_grpo.algorithm.schedule import chord_mu
 from hybrid_grpo.batches.ahead import Ahead, order_for
-from hybrid_grpo.batches.batch import Batch
 from hybrid_grpo.batches.generation import Measurer, into_batches, reward_metrics
+from hybrid_grpo.checkpoint.format import BufferState
 from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.data.order import Order
-from hybrid_grpo.runtime.records import Demonstration, Metrics, Prompt, Sample, ScoredGroup
+from hybrid_grpo.runtime.records import Batch, Demonstration, Metrics, Prompt, Sample, ScoredGroup
 
 
 class RollOut(Protocol):
@@ -77,21 +77,19 @@ class Batches:
 
     def state(self) -> dict[str, Any]:
         """JSON values, between two steps and after settle()."""
-        return {
-            "prompts_taken": self._prompts_taken,
-            "spares_taken": self._spares_taken,
-            "demonstrations_taken": self._demonstrations_taken,
-            "pending": [batch.to_json() for batch in self._pending],
-            "ahead": self._ahead and self._ahead.to_json(),
-        }
+        taken = self._prompts_taken, self._spares_taken, self._demonstrations_taken
+        ahead = (self._ahead.to_save(), self._ahead.order) if self._ahead else ([], "")
+        return BufferState(*taken, self._pending, *ahead).to_json()
 
-    def restore(self, state: Mapping[str, Any]) -> None:
+    def restore(self, values: Mapping[str, Any]) -> None:
         """A generation that was begun is finished as it was planned, whatever the data and the batch sizes are now."""
-        self._prompts_taken, self._spares_taken = state["prompts_taken"], state["spares_taken"]
-        self._demonstrations_taken = state["demonstrations_taken"]
-        self._pending = [Batch.from_json(values) for values in state["pending"]]
-        if self._settings.batch.async_generate and (ahead := state.get("ahead")):
-            self._ahead = Ahead.from_json(ahead, order_for(self._next_prompts(), self._settings))
+        state = BufferState.from_json(values)
+        self._prompts_taken, self._spares_taken = state.prompts_taken, state.resampled_prompts_taken
+        self._demonstrations_taken, self._pending = state.sft_examples_taken, list(state.batches)
+        order = order_for(self._next_prompts(), self._settings)
+        if self._settings.batch.async_generate and state.prefetched_fingerprint == order:
+            self._ahead = Ahead(lambda: list(state.prefetched), order)
+            self._ahead.settle()
 
     def _next_prompts(self) -> list[tuple[int, Prompt]]:
         settings = self._settings.batch

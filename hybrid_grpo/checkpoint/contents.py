@@ -5,9 +5,9 @@ from pathlib import Path
 
 import torch
 
+from hybrid_grpo.checkpoint.format import RunRecord
 from hybrid_grpo.checkpoint.manifest import TRAINING_STATE
 from hybrid_grpo.checkpoint.metadata import write_metadata
-from hybrid_grpo.checkpoint.record import RunRecord
 from hybrid_grpo.checkpoint.weights import write_files, write_weights, writing
 from hybrid_grpo.parallel.trainee import Trainee
 from hybrid_grpo.resharding.adapter_files import ADAPTER_FILE, write_adapter_config

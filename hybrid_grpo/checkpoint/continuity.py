@@ -5,7 +5,7 @@ from pathlib import Path
 from secrets import token_hex
 from typing import Any
 
-from hybrid_grpo.checkpoint.record import RunRecord
+from hybrid_grpo.checkpoint.format import RunRecord
 from hybrid_grpo.checkpoint.resume import AUTO, FLAG, Start
 from hybrid_grpo.checkpoint.shelf import checkpoints_in, set_aside
 from hybrid_grpo.checkpoint.weights import writing

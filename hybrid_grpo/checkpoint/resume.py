@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from hybrid_grpo.checkpoint.format import RunRecord
 from hybrid_grpo.checkpoint.manifest import MANIFEST, TRAINING_STATE, DamagedCheckpoint, Manifest
-from hybrid_grpo.checkpoint.record import RunRecord
 from hybrid_grpo.checkpoint.shelf import checkpoints_in
 from hybrid_grpo.models.adapters import Lora
 from hybrid_grpo.models.architecture import Architecture

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from hybrid_grpo.checkpoint.contents import write_model, write_training_state
+from hybrid_grpo.checkpoint.format import RunRecord
 from hybrid_grpo.checkpoint.manifest import Manifest
 from hybrid_grpo.checkpoint.metadata import read_metadata
-from hybrid_grpo.checkpoint.record import RunRecord
 from hybrid_grpo.checkpoint.shelf import checkpoint_path, checkpoints_in, prune, remove_drafts
 from hybrid_grpo.checkpoint.weights import writing
 from hybrid_grpo.config.settings import Settings

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from transformers import PreTrainedTokenizerBase
 
 from hybrid_grpo.checkpoint.continuity import Changes, claim_folder
-from hybrid_grpo.checkpoint.record import RunRecord
+from hybrid_grpo.checkpoint.format import RunRecord
 from hybrid_grpo.checkpoint.resume import Start
 from hybrid_grpo.config.evaluation import EvaluationSettings
 from hybrid_grpo.config.settings import Settings

@@ -1,7 +1,7 @@
 """The steps whose update was not applied."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ class Skips:
         self.total, self.in_a_row = self.total + skipped, self.in_a_row + 1 if skipped else 0
 
     def state(self) -> dict[str, Any]:
-        return asdict(self)
+        return {"total": self.total, "in_a_row": self.in_a_row}
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self.total, self.in_a_row = state["total"], state["in_a_row"]

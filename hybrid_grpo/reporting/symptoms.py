@@ -98,8 +98,12 @@ class Symptoms:
         return found
 
     def state(self) -> dict[str, Any]:
-        return {topic: vars(self._courses[topic]) if topic in self._courses else None for topic in SYMPTOMS}
+        """Return each topic's values so far, or None if its warning has been given."""
+        waiting = {topic: {"first": course.first, "last": course.last} for topic, course in self._courses.items()}
+        return dict.fromkeys(SYMPTOMS) | waiting
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        saved = {topic: state.get(topic, {}) for topic in SYMPTOMS}
-        self._courses = {topic: Course(**values) for topic, values in saved.items() if values is not None}
+        self._courses = {}
+        for topic in SYMPTOMS:
+            if (values := state.get(topic, {})) is not None:
+                self._courses[topic] = Course(values.get("first", []), values.get("last", []))

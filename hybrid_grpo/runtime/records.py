@@ -1,6 +1,6 @@
 """What the parts hand each other during a step, in the order in which it comes to be."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -102,6 +102,27 @@ class Sample:
         if self.filtered:
             return (False,) * len(self.ids)
         return self.completion.loss_mask or (True,) * len(self.ids)
+
+
+def samples_of(groups: Iterable[ScoredGroup]) -> tuple[Sample, ...]:
+    """Return a sample for each completion, with no advantage yet."""
+    return tuple(
+        Sample(scored.group.id, scored.group.prompt, completion, score, advantage=0.0)
+        for scored in groups
+        for completion, score in zip(scored.group.completions, scored.scores, strict=True)
+    )
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The samples of one optimizer step, and the metrics of their rewards."""
+
+    samples: tuple[Sample, ...]
+    metrics: Metrics
+
+    @property
+    def steps(self) -> tuple[int, ...]:
+        return self.samples[0].steps
 
 
 @dataclass(frozen=True)
