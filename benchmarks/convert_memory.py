@@ -22,14 +22,13 @@ import torch
 from transformers import Qwen2Config
 
 from hybrid_grpo.checkpoint.convert.conversion import convert
-from hybrid_grpo.config.convert import ConvertSettings
-from hybrid_grpo.models.adapters import Lora
-from hybrid_grpo.models.architecture import Architecture
+from hybrid_grpo.config.commands import ConvertSettings
 from hybrid_grpo.models.config import describe
-from hybrid_grpo.resharding.adapter_files import ADAPTER_FILE, write_adapter_config
-from hybrid_grpo.resharding.file_writer import FileWriter
-from hybrid_grpo.resharding.files import SINGLE_FILE
+from hybrid_grpo.models.lora import Lora
+from hybrid_grpo.models.spec import Architecture
 from hybrid_grpo.resharding.model_layouts import checkpoint_shapes
+from hybrid_grpo.resharding.peft_io import ADAPTER_FILE, write_adapter_config
+from hybrid_grpo.resharding.safetensors_io import SINGLE_FILE, FileWriter
 
 GROWTH, LIMIT = 10, 0.05
 CONVERSIONS = {

@@ -23,12 +23,10 @@ import pyarrow as pa
 from pyarrow.parquet import ParquetWriter
 from transformers import AutoTokenizer
 
-from hybrid_grpo.config.data import DataSettings
-from hybrid_grpo.config.evaluation import EvaluationSettings
-from hybrid_grpo.data.digests import digests
-from hybrid_grpo.data.prompts import PromptMaker
-from hybrid_grpo.data.sources import DatasetReader
-from hybrid_grpo.data.splits import load_splits
+from hybrid_grpo.config.algorithm import EvaluationSettings
+from hybrid_grpo.config.inputs import DataSettings
+from hybrid_grpo.data.dataset import PromptMaker, digests, load_splits
+from hybrid_grpo.data.load import DatasetReader
 
 GROWTH = 1.5
 MIB = 2**20

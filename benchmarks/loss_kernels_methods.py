@@ -15,9 +15,9 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from hybrid_grpo_kernels.matmul import matmul
+from hybrid_grpo_kernels.backend import matmul
+from hybrid_grpo_kernels.fused_loss import Head, fused_linear_loss, token_stats
 from hybrid_grpo_kernels.objectives import ClippedLoss
-from hybrid_grpo_kernels.sweep import Head, sweep, token_stats
 
 MODES = ("trainable", "frozen", "no gradient")
 EPSILON, BETA = 0.2, 0.04
@@ -89,7 +89,7 @@ def ours(problem: Problem, mode: str, chunk_tokens: int | None = None) -> Output
     weights, old = torch.full_like(problem.advantages, 1 / len(problem.targets)), problem.old_logprobs
     loss = ClippedLoss(problem.advantages, weights, old, old, EPSILON, EPSILON, BETA)
     buffer = problem.weight_grad if mode == "trainable" else None
-    outputs = sweep(*arguments, loss, buffer)._asdict()
+    outputs = fused_linear_loss(*arguments, loss, buffer)._asdict()
     outputs["loss"] = outputs.pop("losses").sum()
     return outputs if buffer is None else outputs | {"weight_grad": buffer}
 

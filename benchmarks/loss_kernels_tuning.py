@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from loss_kernels_methods import Problem, ours
 
-from hybrid_grpo_kernels.chunk_triton import TritonChunk
-from hybrid_grpo_kernels.scratch import default_chunk_tokens
-from hybrid_grpo_kernels.tilings import AMPERE, HOPPER, Tiling, choose_tiling
+from hybrid_grpo_kernels.softmax_triton import TritonChunk
+from hybrid_grpo_kernels.tuning import AMPERE, HOPPER, Tiling, choose_tiling, default_chunk_tokens
 
 CHUNK_TOKENS = (2048, 4096, 8192, 16_384)
 TMA_TILINGS = (

@@ -21,14 +21,14 @@ import torch
 
 from benchmarks.speed import PEAK_TFLOPS
 from benchmarks.speed_cases import GENERATIONS, SHAPES
+from hybrid_grpo.doctor.checks import CheckResult
 from hybrid_grpo.doctor.comparison import against_transformers, limits_for, read_lines
-from hybrid_grpo.doctor.random_model import write_description, write_random_weights
-from hybrid_grpo.doctor.records import Finding
 from hybrid_grpo.doctor.training import describe_run
 from hybrid_grpo.doctor.trial import Trial
-from hybrid_grpo.models.architecture import Dimensions
+from hybrid_grpo.files import write_atomically
+from hybrid_grpo.models.spec import Dimensions
+from hybrid_grpo.models.tiny import write_description, write_random_weights
 from hybrid_grpo.reporting.run_folder import LOG, RunFolder
-from hybrid_grpo.runtime.disk import write_whole
 
 POLL_SECONDS = 1
 LOG_TAIL = 8000  # characters of the rank's log that a failed run's report keeps
@@ -64,7 +64,7 @@ class Report:
         self._figures |= figures
         if self._path:
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            write_whole(self._path, json.dumps(self._figures, indent=2) + "\n")
+            write_atomically(self._path, json.dumps(self._figures, indent=2) + "\n")
 
     def reach(self, stage: str) -> None:
         """Records how many seconds it took to get there."""
@@ -146,7 +146,7 @@ def run_job(trial: Trial, args: argparse.Namespace, report: Report) -> bool:
     print("  ".join(f"{key} {value:.3g}" for key, value in figures.items() if value is not None), flush=True)
 
     errors, limits = against_transformers(trial.run, torch.device("cuda" if on_gpu else "cpu")), limits_for(trial.run)
-    agreement = Finding.of_errors("against transformers in float32", errors, limits)
+    agreement = CheckResult.of_errors("against transformers in float32", errors, limits)
     report.add(errors=errors, limits=limits)
     report.reach("compared")
     print(f"{agreement.verdict}: {agreement.text}")

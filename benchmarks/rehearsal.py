@@ -21,8 +21,7 @@ import torch
 from benchmarks.rehearsal_cases import CASES, TINY_LAYERS, Case
 from benchmarks.rehearsal_graph import replay_over_shared_weights
 from benchmarks.rehearsal_rank import rehearse
-from hybrid_grpo.planning.cluster import GIB
-from hybrid_grpo.planning.overheads import MARGIN
+from hybrid_grpo.planning.hardware import GIB, MARGIN
 
 TOLERANCE = 0.10
 

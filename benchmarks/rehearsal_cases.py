@@ -10,12 +10,12 @@ from transformers import AutoConfig
 from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.models.config import describe
 from hybrid_grpo.models.source import ModelSource
-from hybrid_grpo.planning import overheads
-from hybrid_grpo.planning.cluster import GIB, Cluster
+from hybrid_grpo.planning import hardware
 from hybrid_grpo.planning.defaults import with_defaults
+from hybrid_grpo.planning.hardware import GIB, Cluster
 from hybrid_grpo.planning.memory import Stage
 from hybrid_grpo.planning.planner import Plan, best_effort
-from hybrid_grpo.runtime.records import Completion, Prompt, Sample, Score
+from hybrid_grpo.records import Completion, Prompt, Sample, Score
 
 GROUP_SIZE = 4
 TINY_LAYERS = 2
@@ -106,7 +106,7 @@ class Case:
     def planned_gib(self) -> dict[str, float]:
         """The first stage's tensors. No sampler is started, and an update includes the reference's pass."""
         plan = self.plan()
-        with patch.object(overheads, "BUSIEST_EXPERT_RANK", 1):  # a rehearsal's routing is even
+        with patch.object(hardware, "BUSIEST_EXPERT_RANK", 1):  # a rehearsal's routing is even
             phases = Stage(plan.work, plan.estimate.arrangement, 0).phases()
         gib = {name: (parts.total - parts.overheads - parts.sampler_weights) / GIB for name, parts in phases.items()}
         return {"start-up": gib["start-up"], "training": max(gib["training"], gib.get("reference", 0))}

@@ -18,10 +18,10 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks.rehearsal_cases import Case
 from hybrid_grpo.parallel import offload
-from hybrid_grpo.parallel.attention_kernels import VariableLengthFlash
-from hybrid_grpo.parallel.experts import Router
-from hybrid_grpo_kernels import scratch
-from hybrid_grpo_kernels.tilings import PORTABLE
+from hybrid_grpo.parallel.model.flash import VariableLengthFlash
+from hybrid_grpo.parallel.model.moe import Router
+from hybrid_grpo_kernels import tuning
+from hybrid_grpo_kernels.tuning import PORTABLE
 
 
 class LiveBytes(TorchDispatchMode):
@@ -101,15 +101,15 @@ def fake_gpu(case: Case) -> Iterator[LiveBytes]:
     received = [tokens, 1, dims.hidden]
     stand_ins = [
         patch.object(F, "rms_norm", lambda inputs, shape, weight, eps: _FusedNorm.apply(inputs, weight)),
-        patch("hybrid_grpo.parallel.attention.choose_kernel", lambda query: VariableLengthFlash()),
+        patch("hybrid_grpo.parallel.model.attention.choose_kernel", lambda query: VariableLengthFlash()),
         patch.object(Router, "to", nothing),  # fake parameters can't be swapped, and are in place already
         # The head's Triton kernels write only into buffers that their callers have made.
         patch("hybrid_grpo_kernels.interpreter.interpret", nothing),
-        patch("hybrid_grpo_kernels.chunk_triton.choose_tiling", lambda device, dtype: PORTABLE),
-        patch("hybrid_grpo_kernels.sweep.matmul", _matmul),
-        patch("hybrid_grpo_kernels.sweep.add_matmul", nothing),
-        patch("hybrid_grpo.parallel.linears.add_matmul", nothing),
-        patch.object(scratch, "CPU_CHUNK_BYTES", scratch.GPU_CHUNK_BYTES),
+        patch("hybrid_grpo_kernels.softmax_triton.choose_tiling", lambda device, dtype: PORTABLE),
+        patch("hybrid_grpo_kernels.fused_loss.matmul", _matmul),
+        patch("hybrid_grpo_kernels.fused_loss.add_matmul", nothing),
+        patch("hybrid_grpo.parallel.model.layers.add_matmul", nothing),
+        patch.object(tuning, "CPU_CHUNK_BYTES", tuning.GPU_CHUNK_BYTES),
         # An offload resizes storages, and its copy on the host is not the GPU's.
         patch.object(torch.UntypedStorage, "resize_", counted_resize),
         patch.object(torch.UntypedStorage, "copy_", nothing),

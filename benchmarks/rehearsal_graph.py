@@ -8,7 +8,7 @@ from torch import Tensor
 
 from benchmarks.rehearsal_cases import Case
 from benchmarks.rehearsal_rank import lone_world, random_origins
-from hybrid_grpo.colocation import Colocation
+from hybrid_grpo.engines import ColocatedEngines
 
 # The transformers sampler binds the weights as vLLM's loader does, and needs no vLLM.
 CASE = Case("small", "full", 1, 1, 1, 16, 32, 1, recompute=True, flags={"offload_model": True})
@@ -19,17 +19,17 @@ def replay_over_shared_weights(on_gpu: bool) -> dict[str, Any]:
     """Call in a process of its own. A CPU has no graphs, so there the addresses stand for one."""
     settings = CASE.plan().settings.changed(torch_dtype="bfloat16" if on_gpu else "float32")
     with lone_world(1, on_gpu) as world:
-        checks = _checks(Colocation(world, settings, random_origins(CASE.source())), on_gpu)
+        checks = _checks(ColocatedEngines(world, settings, random_origins(CASE.source())), on_gpu)
     return {"captured": on_gpu, **checks, "passed": all(checks.values())}
 
 
-def _checks(colocation: Colocation, on_gpu: bool) -> dict[str, bool]:
+def _checks(colocation: ColocatedEngines, on_gpu: bool) -> dict[str, bool]:
     with colocation.sampling() as sampler:
         bound = [tensor.detach() for tensor in sampler.weights.tensors.values()]
         addresses = _addresses(bound)
         replay = _captured(lambda: _digest(bound)) if on_gpu else lambda: _digest(bound)
         before = replay().clone()
-    colocation.policy.update(CASE.batch(), LEARNING_RATE)
+    colocation.policy.train_step(CASE.batch(), LEARNING_RATE)
     with colocation.sampling():  # releases the gradients; the reference has come and gone
         trained = colocation.policy.model.weights.tensors.values()
         return {

@@ -14,13 +14,13 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from benchmarks.rehearsal_cases import Case
 from benchmarks.rehearsal_fakes import fake_gpu
+from hybrid_grpo.distributed.world import World
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.parallel.optimizer import Optimizer
-from hybrid_grpo.parallel.trainee import Trainee
-from hybrid_grpo.planning.cluster import GIB
-from hybrid_grpo.resharding.origins import Origins, StoredModel
-from hybrid_grpo.resharding.weights import Weights
-from hybrid_grpo.runtime.world import World
+from hybrid_grpo.parallel.train_engine import TrainEngine
+from hybrid_grpo.planning.hardware import GIB
+from hybrid_grpo.resharding.initial_weights import InitialWeights, StoredModel
+from hybrid_grpo.resharding.layout import Weights
 
 LEARNING_RATE = 1e-5
 
@@ -48,8 +48,8 @@ class CudaMeter:
         return peak
 
 
-def random_origins(source: ModelSource) -> Origins:
-    return Origins(StoredModel(source, RandomFiles()))
+def random_origins(source: ModelSource) -> InitialWeights:
+    return InitialWeights(StoredModel(source, RandomFiles()))
 
 
 def rehearse(case: Case, fake: bool) -> dict[str, Any]:
@@ -59,18 +59,18 @@ def rehearse(case: Case, fake: bool) -> dict[str, Any]:
         lone_world(case.ranks, on_gpu=not fake) as world,
         fake_gpu(case) if fake else nullcontext(CudaMeter()) as meter,
     ):
-        trainee = Trainee(world, settings, random_origins(case.source()), lends_weights=True)
+        train_engine = TrainEngine(world, settings, random_origins(case.source()), share_weights=True)
         measured = {"start-up": meter.take_peak()}
         if fake:  # slow, and with no kernels to compile
-            trainee.policy.optimizer.zero_grad()
-            trainee.policy.optimizer.step(LEARNING_RATE, loss=0.0)
+            train_engine.policy.optimizer.zero_grad()
+            train_engine.policy.optimizer.step(LEARNING_RATE, loss=0.0)
         else:
-            trainee.policy.update(batch, LEARNING_RATE)
-        trainee.make_room()
-        trainee.come_back()
+            train_engine.policy.train_step(batch, LEARNING_RATE)
+        train_engine.offload()
+        train_engine.onload()
         meter.take_peak()
         started = time.perf_counter()
-        update = trainee.policy.update(batch, LEARNING_RATE)
+        update = train_engine.policy.train_step(batch, LEARNING_RATE)
         measured["training"] = meter.take_peak()
         seconds = time.perf_counter() - started
     result = {

@@ -32,17 +32,20 @@ def run(side: str, case: Case, model: Path, steps: int, cpu_seconds: bool) -> Fi
 
 def _ours(case: Case, model: Path, arguments: dict[str, Any], rows: list[Any], reward: Any, meter: Meter) -> float:
     from hybrid_grpo import GRPOConfig, GRPOTrainer
-    from hybrid_grpo.checkpoint.saver import Saver
-    from hybrid_grpo.reporting.reporter import Reporter
+    from hybrid_grpo.checkpoint.save import Checkpointer
+    from hybrid_grpo.reporting.logger import RunLogger
 
-    timed = Reporter.timed
+    timed = RunLogger.timed
 
-    def also_timed(reporter: Reporter, phase: str) -> Any:
-        return meter.phase(phase) if phase in ("sample", "reward") else timed(reporter, phase)
+    def also_timed(logger: RunLogger, phase: str) -> Any:
+        return meter.phase(phase) if phase in ("sample", "reward") else timed(logger, phase)
 
     trainer = GRPOTrainer(str(model), reward, GRPOConfig(**arguments), rows)
     # The last step would be saved, whatever the arguments say.
-    with patch.object(Reporter, "timed", also_timed), patch.object(Saver, "after_step", lambda _: meter.end_step()):
+    with (
+        patch.object(RunLogger, "timed", also_timed),
+        patch.object(Checkpointer, "after_step", lambda _: meter.end_step()),
+    ):
         trainer.train()
     return trainer.state.log_history[-1]["train/tokens"]
 

@@ -4,11 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from hybrid_grpo.compat.config import GRPOConfig
-    from hybrid_grpo.compat.trainer import GRPOTrainer
+    from hybrid_grpo.compat.trl_config import GRPOConfig
+    from hybrid_grpo.compat.trl_trainer import GRPOTrainer
 
 __all__ = ["GRPOConfig", "GRPOTrainer"]
-_MODULES = {"GRPOConfig": "config", "GRPOTrainer": "trainer"}
+_MODULES = {"GRPOConfig": "trl_config", "GRPOTrainer": "trl_trainer"}
 
 
 def __getattr__(name: str) -> Any:

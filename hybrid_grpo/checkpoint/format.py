@@ -13,8 +13,8 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from hybrid_grpo.checkpoint.manifest import TRAINING_STATE, DamagedCheckpoint, unreadable
-from hybrid_grpo.runtime.records import (
+from hybrid_grpo.checkpoint.folder import TRAINING_STATE, DamagedCheckpoint, unreadable
+from hybrid_grpo.records import (
     Batch,
     Completion,
     Group,
@@ -164,7 +164,7 @@ def _encode_sample(sample: Sample) -> Json:
         "filtered": sample.filtered,
         "old_logprobs": sample.old_logprobs,
         "ref_logprobs": sample.ref_logprobs,
-        "old_is_samplers": sample.old_is_samplers,
+        "old_is_samplers": sample.old_is_rollout,
     }
 
 
@@ -180,7 +180,7 @@ def _decode_sample(values: Json, prompt: Prompt) -> Sample:
         filtered=values["filtered"],
         old_logprobs=_tuple_or_none(values["old_logprobs"]),
         ref_logprobs=_tuple_or_none(values["ref_logprobs"]),
-        old_is_samplers=values.get("old_is_samplers", False),
+        old_is_rollout=values.get("old_is_samplers", False),
     )
 
 

@@ -1,20 +1,31 @@
-"""Finds the checkpoint that --resume_from_checkpoint means, and opens it."""
+"""Finds the checkpoint to resume from, and checks what the resumed run may change."""
 
 from dataclasses import dataclass
+from math import isclose
 from pathlib import Path
+from secrets import token_hex
+from typing import Any
 
+from hybrid_grpo.checkpoint.folder import (
+    MANIFEST,
+    TRAINING_STATE,
+    DamagedCheckpoint,
+    Manifest,
+    checkpoints_in,
+    set_aside,
+)
 from hybrid_grpo.checkpoint.format import RunRecord
-from hybrid_grpo.checkpoint.manifest import MANIFEST, TRAINING_STATE, DamagedCheckpoint, Manifest
-from hybrid_grpo.checkpoint.shelf import checkpoints_in
-from hybrid_grpo.models.adapters import Lora
-from hybrid_grpo.models.architecture import Architecture
+from hybrid_grpo.checkpoint.write import writing
+from hybrid_grpo.distributed.world import World
+from hybrid_grpo.errors import CollectiveError, UserError
+from hybrid_grpo.models.lora import Lora
+from hybrid_grpo.models.spec import Architecture
 from hybrid_grpo.reporting.run_folder import RunFolder
-from hybrid_grpo.resharding.adapter_files import ADAPTER_FILE
-from hybrid_grpo.resharding.files import WeightFiles, stored_tensors, tensors_in
+from hybrid_grpo.resharding.initial_weights import MASTER, MOMENTS, SavedTraining
 from hybrid_grpo.resharding.layout import describe_difference
 from hybrid_grpo.resharding.model_layouts import checkpoint_shapes
-from hybrid_grpo.resharding.origins import MASTER, MOMENTS, SavedTraining
-from hybrid_grpo.runtime.errors import UserError
+from hybrid_grpo.resharding.peft_io import ADAPTER_FILE
+from hybrid_grpo.resharding.safetensors_io import WeightFiles, stored_tensors, tensors_in
 
 AUTO = "auto"
 FLAG = "--resume_from_checkpoint"
@@ -55,7 +66,7 @@ class Checkpoint:
 
 
 @dataclass(frozen=True)
-class Start:
+class ResumePoint:
     """Where a run begins."""
 
     checkpoint: Checkpoint | None = None
@@ -78,12 +89,12 @@ class Start:
         return self.checkpoint is not None and self.checkpoint.eval_reward is not None
 
 
-def find_start(wanted: str | None, folder: RunFolder) -> Start:
+def find_resume_point(wanted: str | None, folder: RunFolder) -> ResumePoint:
     """Changes nothing on the disk."""
     folder.check_possible()
     if wanted is None:
         folder.check_unused()
-        return Start()
+        return ResumePoint()
     if wanted == AUTO:
         return _newest(folder)
     path = Path(wanted).expanduser().resolve()
@@ -94,7 +105,7 @@ def find_start(wanted: str | None, folder: RunFolder) -> Start:
         return _newest(folder)
     checkpoint = _named(path)
     folder.check_unused()
-    return Start(checkpoint)
+    return ResumePoint(checkpoint)
 
 
 def _named(path: Path) -> Checkpoint:
@@ -112,16 +123,16 @@ def _named(path: Path) -> Checkpoint:
         ) from error
 
 
-def _own(checkpoint: Checkpoint, newest: int) -> Start:
+def _own(checkpoint: Checkpoint, newest: int) -> ResumePoint:
     if checkpoint.step < newest:
         raise UserError(
             f"{FLAG}: the run went on to checkpoint-{newest}, which resuming {checkpoint.path.name} in the same folder "
             f"would overwrite. Pass {AUTO}, or branch the run with another --output_dir."
         )
-    return Start(checkpoint, in_place=True)
+    return ResumePoint(checkpoint, in_place=True)
 
 
-def _newest(folder: RunFolder) -> Start:
+def _newest(folder: RunFolder) -> ResumePoint:
     faults: dict[Path, DamagedCheckpoint] = {}
     for path in checkpoints_in(folder.path).values():
         try:
@@ -130,12 +141,138 @@ def _newest(folder: RunFolder) -> Start:
             faults[path] = error
             continue
         notices = tuple(f"{error} Setting {path.name} aside for an older one." for path, error in faults.items())
-        return Start(checkpoint, True, tuple(faults), notices)
+        return ResumePoint(checkpoint, True, tuple(faults), notices)
     if faults:
         raise UserError(
             f"{FLAG} {AUTO}: no checkpoint in {folder.path} can be resumed. {next(iter(faults.values()))} "
             "Restore it, or start anew in another --output_dir."
         )
     if origin := folder.branched_from():  # a branch that has yet to save
-        return Start(_named(origin), in_place=True)
-    return Start(in_place=True, notices=(f"{FLAG} {AUTO}: there is no checkpoint yet, so the run starts afresh.",))
+        return ResumePoint(_named(origin), in_place=True)
+    return ResumePoint(
+        in_place=True, notices=(f"{FLAG} {AUTO}: there is no checkpoint yet, so the run starts afresh.",)
+    )
+
+
+type Changes = dict[str, dict[str, Any]]  # by flag: "from" and "to"
+
+OF_THE_START = ("resume_from_checkpoint", "output_dir")
+BATCH_FLAGS = (
+    "per_device_train_batch_size",
+    "gradient_accumulation_steps",
+    "global_batch_size",
+    "num_generations",
+    "chord_sft_per_device_train_batch_size",
+    "chord_sft_global_batch_size",
+)
+BATCH_SIZES = ("global_batch_size", "chord_sft_global_batch_size")
+ADAPTER_FLAGS = ("lora_rank", "lora_alpha")  # other targets show as other tensors
+
+
+def kept_flags(start: ResumePoint, asked: dict[str, Any], machines: dict[str, Any]) -> dict[str, Any]:
+    """What was chosen for the user then, and must not be chosen differently now."""
+    if start.checkpoint is None:
+        return {}
+    earlier = start.checkpoint.record
+    changed, kept = _changes(earlier.asked, asked), dict[str, Any]()
+    if not changed.keys() & BATCH_FLAGS:  # these count per process, and there may be more or fewer now
+        kept |= {name: earlier.args[name] for name in BATCH_SIZES}
+    if not changed and _are_alike(machines, earlier.machines):
+        kept |= earlier.planned
+    return kept
+
+
+def changes_since(start: ResumePoint, now: RunRecord) -> Changes:
+    """Refuses those that would make the checkpoint, or the folder's logs, mean something else."""
+    if start.checkpoint is None:
+        return {}
+    earlier = start.checkpoint.record
+    changes = _changes(earlier.args, now.args)
+    for name in ("tuner_type", *(ADAPTER_FLAGS if now.args["tuner_type"] == "lora" else ())):
+        if name in changes:
+            raise UserError(
+                f"{FLAG}: {start.checkpoint.path} was trained with --{name} {earlier.args[name]}, not "
+                f"{now.args[name]}. Pass that value, or start anew from its weights with --model."
+            )
+    if not start.in_place and start.step >= now.args["max_steps"]:
+        raise UserError(
+            f"{FLAG}: a branch counts on from step {start.step}, and this run ends at step {now.args['max_steps']}. "
+            "Raise --max_steps or --num_train_epochs."
+        )
+    for name in sorted(earlier.data.keys() & now.data.keys()):
+        if earlier.data[name] != now.data[name]:
+            if start.checkpoint.path.parent == Path(now.args["output_dir"]).expanduser().resolve():
+                raise UserError(
+                    f"The rows of {name} have changed, or others of them are used, since the checkpoint. Restore "
+                    f"them, or branch the run: {FLAG} {start.checkpoint.path} with another --output_dir."
+                )
+            changes[f"rows of {name}"] = {"from": earlier.data[name], "to": now.data[name]}
+    return changes | _changes({"processes": earlier.machines["ranks"]}, {"processes": now.machines["ranks"]})
+
+
+def describe_start(start: ResumePoint, changes: Changes, steps: int) -> list[tuple[str, str]]:
+    """For the start-up summary: a label and its text."""
+    if start.checkpoint is None:
+        return []
+    finished = ": nothing is left to train, unless --max_steps is raised" if start.step >= steps else ""
+    lines = [("resume", f"after step {start.step}, from {start.checkpoint.path}{finished}")]
+    return lines + [("changed", f"{name}: {change['from']} -> {change['to']}") for name, change in changes.items()]
+
+
+def check_nodes_agree(world: World, folder: RunFolder, start: ResumePoint, record: RunRecord) -> None:
+    """Each node has read the disk by itself. All ranks call this together, before any weights load."""
+    if world.size == world.local_size:
+        return
+    probe = folder.path / world.gather(f".shared-{token_hex(4)}")[0]
+    with writing(world, folder.path):
+        if world.is_main:
+            probe.touch()
+    found = probe.exists(), start.step, sorted(record.data.values()), record.hub_commits
+    seen, steps, data, commits = zip(*world.gather(found), strict=True)
+    if world.is_main:
+        probe.unlink()
+    # A node may have as a folder what another fetches from the hub.
+    same_commits = [all(commits[0].get(name, commit) == commit for name, commit in own.items()) for own in commits]
+    faults = (
+        (seen, f"has another --output_dir {folder.path} than rank 0. Put it on a file system that all nodes share"),
+        (steps, "found another checkpoint than rank 0. Wait until all nodes show the same files, and start again"),
+        (data, "read other rows of the datasets than rank 0. Give all nodes the same files"),
+        (same_commits, "has another commit of a model than rank 0. Give all nodes the same hub cache (HF_HOME)"),
+    )
+    for values, fault in faults:
+        for rank, value in enumerate(values):
+            if value != values[0]:
+                raise CollectiveError(f"Rank {rank} {fault}.")
+
+
+def claim_folder(folder: RunFolder, start: ResumePoint, args: dict[str, Any], changes: Changes) -> None:
+    """Readies the folder for the first line that this start writes."""
+    if start.in_place:
+        for step, path in checkpoints_in(folder.path).items():
+            if step > start.step and path not in start.damaged:
+                raise UserError(
+                    f"Another job saved {path} while this one was starting. Start it again, with {FLAG} {AUTO}."
+                )
+        for path in start.damaged:
+            set_aside(path)
+        folder.rewind(start.step, start.evaluated)
+    else:
+        folder.check_unused()  # again: another run may have come and gone since
+    if start.checkpoint:
+        folder.record_resume(start.checkpoint.path, start.step, changes, branch=not start.in_place)
+    folder.write_args(args)
+
+
+def _are_alike(machines: dict[str, Any], others: dict[str, Any]) -> bool:
+    """Nodes of one kind report slightly different amounts of host memory."""
+    host = "host_bytes"
+    return machines | {host: 0} == others | {host: 0} and isclose(machines[host] or 0, others[host] or 0, rel_tol=0.01)
+
+
+def _changes(earlier: dict[str, Any], now: dict[str, Any]) -> Changes:
+    """A flag that only one release knows is no change."""
+    return {
+        name: {"from": earlier[name], "to": value}
+        for name, value in now.items()
+        if earlier.get(name, value) != value and name not in OF_THE_START
+    }

@@ -3,7 +3,7 @@
 import signal
 from collections.abc import Sequence
 
-from hybrid_grpo.config.convert import ConvertSettings
+from hybrid_grpo.config.commands import ConvertSettings
 from hybrid_grpo.config.flags import Command
 
 COMMAND = Command("convert", ConvertSettings, "SRC DST [flags]", positionals=("src", "dst"))

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from hybrid_grpo.cli.launch import launch, parse_on_every_rank
+from hybrid_grpo.config.commands import EvalSettings
 from hybrid_grpo.config.flags import Command
-from hybrid_grpo.config.standalone_eval import EvalSettings
-from hybrid_grpo.reporting.stdout import prints_to_stderr
+from hybrid_grpo.reporting.terminal import prints_to_stderr
 
 if TYPE_CHECKING:
-    from hybrid_grpo.evaluation.job import EvalJob
-    from hybrid_grpo.runtime.world import World
+    from hybrid_grpo.distributed.world import World
+    from hybrid_grpo.job.evaluation import EvalJob
 
 COMMAND = Command("eval", EvalSettings, "--model M --val_dataset D --reward_funcs F [flags]")
 
@@ -21,19 +21,19 @@ def run(words: Sequence[str]) -> None:
 
 def _prepare(settings: EvalSettings, world_size: int, local_ranks: int) -> "EvalJob":
     with prints_to_stderr():
-        from hybrid_grpo.evaluation.job import prepare
+        from hybrid_grpo.job.evaluation import prepare
 
         return prepare(settings, world_size, local_ranks)
 
 
 def _preload(job: "EvalJob") -> None:
     with prints_to_stderr():
-        from hybrid_grpo.rollout.engines import sampler_class
+        from hybrid_grpo.rollout.base import sampler_class
 
         sampler_class(job.settings.sampler)
 
 
 def _evaluate(world: "World", job: "EvalJob") -> None:
-    from hybrid_grpo.evaluation.standalone import evaluate
+    from hybrid_grpo.evaluate import evaluate
 
     evaluate(world, job)

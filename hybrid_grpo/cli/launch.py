@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Protocol
 
 from hybrid_grpo.config.flags import Command
 from hybrid_grpo.config.group import SettingsGroup
-from hybrid_grpo.runtime.errors import UserError
-from hybrid_grpo.runtime.node import Node, started_by_launcher
+from hybrid_grpo.distributed.node import Node, started_by_launcher
+from hybrid_grpo.errors import UserError
 
 if TYPE_CHECKING:
-    from hybrid_grpo.runtime.world import World
+    from hybrid_grpo.distributed.world import World
 
 
 class Prepared(Protocol):
@@ -25,7 +25,7 @@ def parse_on_every_rank[T: SettingsGroup](command: Command[T], words: Sequence[s
         return command.parse(words)
     except UserError as error:
         if started_by_launcher():
-            from hybrid_grpo.runtime.launched_rank import run_as_rank
+            from hybrid_grpo.distributed.launch import run_as_rank
 
             run_as_rank(_raise_together, error)
         raise
@@ -41,8 +41,7 @@ def launch[F, J: Prepared](
     if not sys.stderr.isatty():  # read as huggingface_hub is imported, and followed by transformers
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if started_by_launcher():
-        from hybrid_grpo.runtime.launched_rank import run_as_rank
-        from hybrid_grpo.runtime.once_per_node import once_per_node
+        from hybrid_grpo.distributed.launch import once_per_node, run_as_rank
 
         def prepare_and_work(world: "World") -> None:
             job = once_per_node(world, lambda: prepare(flags, world.size, world.local_size))
@@ -54,7 +53,7 @@ def launch[F, J: Prepared](
         return
     node = Node.from_environment(os.environ)
 
-    from hybrid_grpo.runtime.ranks import one_thread_until_fork, ranks_are_forked, start_ranks
+    from hybrid_grpo.distributed.launch import one_thread_until_fork, ranks_are_forked, start_ranks
 
     one_thread_until_fork()
     job = prepare(flags, node.world_size, node.ranks)
@@ -66,5 +65,5 @@ def launch[F, J: Prepared](
 
 
 def _raise_together(world: "World", error: UserError) -> None:
-    with world.agreeing():
+    with world.sync_errors():
         raise error

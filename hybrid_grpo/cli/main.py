@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
 
-from hybrid_grpo.runtime.errors import RankFailure, Stopped, UserError, did_you_mean, show_error
+from hybrid_grpo.errors import RankFailure, Stopped, UserError, did_you_mean, show_error
 
 # Each is the module of hybrid_grpo.cli that has its COMMAND and its run().
 COMMANDS = {

@@ -11,11 +11,11 @@ from pydantic import AliasChoices, Field
 from hybrid_grpo.config.flags import Command
 from hybrid_grpo.config.group import SettingsGroup
 from hybrid_grpo.config.settings import Settings
-from hybrid_grpo.runtime.errors import UserError
-from hybrid_grpo.runtime.node import Node
+from hybrid_grpo.distributed.node import Node
+from hybrid_grpo.errors import UserError
 
 if TYPE_CHECKING:
-    from hybrid_grpo.planning.cluster import Cluster
+    from hybrid_grpo.planning.hardware import Cluster
     from hybrid_grpo.planning.planner import Plan
 
 ASSUMED_PROMPT_TOKENS = 2048
@@ -34,8 +34,7 @@ COMMAND = Command("plan", PlanFlags, "--model M --gpus N [train's flags]", defau
 def run(words: Sequence[str]) -> None:
     flags = COMMAND.parse(words)
 
-    from hybrid_grpo.planning.advice import refusal
-    from hybrid_grpo.planning.text import full
+    from hybrid_grpo.planning.explain import full, refusal
 
     plan, notices = _plan(flags.settings)
     print(json.dumps(_figures(plan), indent=2) if flags.as_json else full(plan.work, plan.estimate, plan.flags))
@@ -46,7 +45,7 @@ def run(words: Sequence[str]) -> None:
 
 
 def _plan(asked: Settings) -> tuple["Plan", list[str]]:
-    from hybrid_grpo.algorithm.choices import choose_algorithm
+    from hybrid_grpo.algorithm.validate import choose_algorithm
     from hybrid_grpo.models.source import ModelSource
     from hybrid_grpo.planning.defaults import prompt_limit, with_defaults
     from hybrid_grpo.planning.planner import best_effort
@@ -72,8 +71,8 @@ def _plan(asked: Settings) -> tuple["Plan", list[str]]:
 
 def _cluster(asked: Settings) -> "Cluster":
     """Without --gpus, the ranks that NPROC_PER_NODE would start, or else this node's GPUs."""
-    from hybrid_grpo.planning.cluster import Cluster
-    from hybrid_grpo.runtime.world import gpu_count
+    from hybrid_grpo.distributed.world import gpu_count
+    from hybrid_grpo.planning.hardware import Cluster
 
     hardware = asked.hardware
     if not hardware.gpus:
@@ -86,9 +85,9 @@ def _cluster(asked: Settings) -> "Cluster":
 
 
 def _figures(plan: "Plan") -> dict[str, Any]:
-    from hybrid_grpo.planning.cluster import GIB
+    from hybrid_grpo.planning.explain import kv_cache_tokens
+    from hybrid_grpo.planning.hardware import GIB
     from hybrid_grpo.planning.memory import checkpoint_bytes
-    from hybrid_grpo.planning.text import kv_cache_tokens
 
     def gib(size: int) -> float:
         return round(size / GIB, 3)

@@ -7,10 +7,10 @@ from pydantic import Field
 
 from hybrid_grpo.config.flags import Command
 from hybrid_grpo.config.group import SettingsGroup
+from hybrid_grpo.errors import UserError
+from hybrid_grpo.files import write_atomically
 from hybrid_grpo.reporting.report.page import render
 from hybrid_grpo.reporting.run_folder import ARGS, LOG
-from hybrid_grpo.runtime.disk import write_whole
-from hybrid_grpo.runtime.errors import UserError
 
 
 class ReportFlags(SettingsGroup):
@@ -37,7 +37,7 @@ def run(words: Sequence[str]) -> None:
             f"{error.filename or folder} can't be read ({error.strerror}). Check its permissions."
         ) from error
     try:
-        write_whole(path, page)
+        write_atomically(path, page)
     except OSError as error:
         raise UserError(f"{path} can't be written ({error.strerror}). Name another file with --output.") from error
     print(path)

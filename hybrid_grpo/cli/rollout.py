@@ -4,8 +4,9 @@ import json
 import sys
 from collections.abc import Sequence
 
+from hybrid_grpo.config.commands import RolloutSettings
+from hybrid_grpo.config.engines import api_key
 from hybrid_grpo.config.flags import Command
-from hybrid_grpo.config.server import RolloutSettings, api_key
 from hybrid_grpo.rollout.server.listening import bind, checked_address
 
 COMMAND = Command("rollout", RolloutSettings, "--model M [--vllm_tensor_parallel_size N] [flags]")
@@ -16,10 +17,10 @@ def run(words: Sequence[str]) -> None:
     key = api_key(asked.api_key)
     checked_address(asked.host, asked.port, key)
 
+    from hybrid_grpo.distributed.requirements import check_compiler
+    from hybrid_grpo.distributed.world import gpu_count
     from hybrid_grpo.models.source import ModelSource
-    from hybrid_grpo.planning.server import plan_server
-    from hybrid_grpo.runtime.requirements import check_compiler
-    from hybrid_grpo.runtime.world import gpu_count
+    from hybrid_grpo.planning.planner import plan_server
 
     if gpu_count():
         check_compiler()
@@ -31,8 +32,8 @@ def run(words: Sequence[str]) -> None:
         print(json.dumps(plan.settings.flat(), indent=2))
         return
     with bind(asked.host, asked.port, key) as bound:
-        from hybrid_grpo.resharding.origins import StoredModel
-        from hybrid_grpo.rollout.server.serve import serve
+        from hybrid_grpo.resharding.initial_weights import StoredModel
+        from hybrid_grpo.rollout.server.app import serve
 
         StoredModel.open(source)  # fetches the weights, and checks them against config.json
         serve(plan.settings, source, bound, key)

@@ -10,19 +10,18 @@ from typing import Any
 from pydantic import Field
 
 from hybrid_grpo.config.algorithm import SamplingSettings
-from hybrid_grpo.config.data import RowSettings
 from hybrid_grpo.config.flags import Command
 from hybrid_grpo.config.group import SettingsGroup
-from hybrid_grpo.config.rewards import RewardSettings
-from hybrid_grpo.data.conversation import conversation
-from hybrid_grpo.data.row import Row
-from hybrid_grpo.data.sources import RowReader
-from hybrid_grpo.reporting.stdout import prints_to_stderr
-from hybrid_grpo.rewards.built_ins import BUILT_INS
-from hybrid_grpo.rewards.reward import RewardContext
-from hybrid_grpo.rewards.scorer import Scorer
-from hybrid_grpo.runtime.errors import UserError, first_line
-from hybrid_grpo.runtime.records import Completion, Group, Prompt, ScoredGroup
+from hybrid_grpo.config.inputs import RewardSettings, RowSettings
+from hybrid_grpo.data.load import RowReader
+from hybrid_grpo.data.messages import conversation
+from hybrid_grpo.data.rows import Row
+from hybrid_grpo.errors import UserError, first_line
+from hybrid_grpo.records import Completion, Group, Prompt, ScoredGroup
+from hybrid_grpo.reporting.terminal import prints_to_stderr
+from hybrid_grpo.rewards.base import RewardContext
+from hybrid_grpo.rewards.builtin import BUILT_INS
+from hybrid_grpo.rewards.manager import RewardManager
 
 type Encode = Callable[[str], Sequence[int]]
 
@@ -55,17 +54,17 @@ def _score(flags: ScoreFlags, groups: Sequence[Group]) -> list[ScoredGroup]:
     prompts = [group.prompt for group in groups]
     columns = {name for prompt in prompts for name in prompt.columns}
     context = RewardContext(flags.model_dump(exclude={"rows", "rewards"}), columns, _device(flags.rewards))
-    with Scorer(flags.rewards, context) as scorer:
-        for notice in scorer.check(prompts):
+    with RewardManager(flags.rewards, context) as reward_manager:
+        for notice in reward_manager.check(prompts):
             print(notice)
         if _needs_tokens(flags.rewards) and not flags.model and any(map(_lacks_ids, prompts)):
             print("Where a row has no completion_ids, each word counts as a token. Give --model for its true length.")
-        scored = scorer.score(groups)
-        tally = scorer.take_tally()
-    for notice in tally.notices:
+        scored = reward_manager.score(groups)
+        reward_stats = reward_manager.take_stats()
+    for notice in reward_stats.notices:
         print(notice)
-    for metric, value in tally.metrics().items():
-        if value or metric not in tally.failures:
+    for metric, value in reward_stats.metrics().items():
+        if value or metric not in reward_stats.failures:
             print(f"{metric}: {value:g}")
     return scored
 

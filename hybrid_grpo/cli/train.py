@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -10,18 +11,29 @@ from typing import TYPE_CHECKING
 from pydantic import Field
 
 from hybrid_grpo.cli.launch import launch, parse_on_every_rank
-from hybrid_grpo.config.config_file import DRY_RUN_KEY
-from hybrid_grpo.config.flags import Command
+from hybrid_grpo.config.flags import DRY_RUN_KEY, Command
 from hybrid_grpo.config.group import SettingsGroup
 from hybrid_grpo.config.settings import Settings
-from hybrid_grpo.data.sample import sample_prompt
-from hybrid_grpo.reporting.stdout import prints_to_stderr
-from hybrid_grpo.runtime import stop
-from hybrid_grpo.runtime.node import Node, rank_variables, started_by_launcher
+from hybrid_grpo.distributed import stop
+from hybrid_grpo.distributed.node import Node, rank_variables, started_by_launcher
+from hybrid_grpo.records import Prompt
+from hybrid_grpo.reporting.terminal import prints_to_stderr
 
 if TYPE_CHECKING:
+    from hybrid_grpo.distributed.world import World
     from hybrid_grpo.job import Job
-    from hybrid_grpo.runtime.world import World
+
+
+_SHOWN_AT_EACH_END = 2000  # characters
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would obey them
+
+
+def sample_prompt(prompt: Prompt) -> str:
+    text = prompt.text
+    if (hidden := len(text) - 2 * _SHOWN_AT_EACH_END) > 0:
+        text = f"{text[:_SHOWN_AT_EACH_END]}\n[{hidden:,} more characters]\n{text[-_SHOWN_AT_EACH_END:]}"
+    text = _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+    return f"--- the first prompt ({prompt.where}; {len(prompt.ids):,} tokens) ---\n{text}\n---"
 
 
 class TrainFlags(SettingsGroup):
@@ -68,7 +80,7 @@ def _prepare(settings: Settings, world_size: int, local_ranks: int) -> "Job":
 
 def _preload(job: "Job") -> None:
     import_module("hybrid_grpo.trainer")
-    from hybrid_grpo.rollout.engines import sampler_class
+    from hybrid_grpo.rollout.base import sampler_class
 
     sampler_class(job.settings.sampler)
 

@@ -1,10 +1,13 @@
 """The settings that decide where and how fast the work runs, and never its result."""
 
+import os
+from dataclasses import dataclass
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, SecretStr
 
 from hybrid_grpo.config.group import SettingsGroup
+from hybrid_grpo.errors import UserError
 
 # Per step of vLLM. Its defaults follow the GPU's size, as if it were alone there; these bound its activations.
 VLLM_MAX_SEQUENCES = 256
@@ -98,3 +101,90 @@ class HardwareSettings(SettingsGroup):
     host_memory_gb: float | None = Field(
         None, gt=0, description="GiB of RAM per node; left out: this node's, or with --gpus unchecked"
     )
+
+
+ROWS_PER_STAGE = 4  # a pipeline needs several micro-batches per stage to keep busy
+
+
+@dataclass(frozen=True)
+class ParallelDims:
+    """The trainer's parallel sizes. Data parallelism is what remains of the ranks."""
+
+    tp: int = 1
+    pp: int = 1
+    cp: int = 1
+    ep: int = 1  # takes no ranks of its own: it divides the experts among a stage's
+
+    @classmethod
+    def given(cls, settings: ParallelSettings) -> "ParallelDims":
+        """With 1 for each size that is left out."""
+        return cls(
+            settings.tensor_model_parallel_size or 1,
+            settings.pipeline_model_parallel_size or 1,
+            settings.context_parallel_size or 1,
+            settings.expert_model_parallel_size or 1,
+        )
+
+    @property
+    def replica_ranks(self) -> int:
+        return self.tp * self.cp * self.pp
+
+    def divides(self, ranks: int) -> bool:
+        return ranks % self.replica_ranks == ranks % (self.ep * self.pp) == 0
+
+    def in_words(self, ranks: int, after_tp: str = "") -> str:
+        context, experts = f" x CP {self.cp}" * (self.cp > 1), f", EP {self.ep}" * (self.ep > 1)
+        return f"TP {self.tp}{after_tp}{context} x PP {self.pp} x DP {ranks // self.replica_ranks}{experts}"
+
+
+LOOPBACK = "127.0.0.1"
+USUAL_PORT = 8000
+KEY_VARIABLE = "VLLM_API_KEY"
+
+
+class ServerSettings(SettingsGroup):
+    """Finding the server (--vllm_mode server; its key is taken from VLLM_API_KEY)"""
+
+    vllm_server_host: str = Field(LOOPBACK, min_length=1, description="where `hybrid-grpo rollout` runs")
+    vllm_server_port: int = Field(USUAL_PORT, ge=1, le=65535, description="its --port")
+    vllm_server_timeout: float = Field(900.0, gt=0, description="seconds to wait for it to come up")
+    vllm_server_step_timeout: float = Field(
+        40.0, gt=0, description="seconds that one step of its engine may take before it counts as hung"
+    )
+
+
+def api_key(given: SecretStr | None = None) -> str | None:
+    """A trainer has no flag for it, since trackers record the command line."""
+    key = os.environ.get(KEY_VARIABLE, "") if given is None else given.get_secret_value()
+    if not (key.isascii() and key.isprintable()) or " " in key:
+        raise UserError(f"The key in {KEY_VARIABLE} or --api_key may hold only ASCII letters, digits and punctuation.")
+    return key or None
+
+
+class CompatibilitySettings(SettingsGroup):
+    """Taken from ms-swift"""
+
+    use_hf: bool = Field(True, description="models and datasets come from Hugging Face or a path, even if false")
+    infer_backend: Literal["vllm", "transformers", "pt"] | None = Field(
+        None, description="another way to set --use_vllm; pt is transformers"
+    )
+    dataloader_num_workers: int | None = Field(
+        None, ge=0, description="not needed: prompts are tokenized once, at start-up"
+    )
+
+    def use_vllm(self, given: bool | None) -> bool | None:
+        """--use_vllm, or what --infer_backend says of it."""
+        if self.infer_backend is None:
+            return given
+        if given not in (None, wanted := self.infer_backend == "vllm"):
+            raise UserError(f"--infer_backend {self.infer_backend} contradicts --use_vllm. Give one of the two.")
+        return wanted
+
+    @property
+    def notices(self) -> list[str]:
+        notices = []
+        if not self.use_hf:
+            notices.append("--use_hf false has no effect: ModelScope is not read, only Hugging Face and paths.")
+        if self.dataloader_num_workers:
+            notices.append("--dataloader_num_workers has no effect: the prompts are tokenized once, at start-up.")
+        return notices

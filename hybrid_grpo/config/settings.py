@@ -3,21 +3,84 @@
 None means "chosen for you": planning fills it in before a run starts.
 """
 
-from typing import Any
+from typing import Any, Literal
 
-from hybrid_grpo.config.algorithm import BatchSettings, LossSettings, OptimizerSettings, SamplingSettings
-from hybrid_grpo.config.checkpoints import CheckpointSettings
-from hybrid_grpo.config.compatibility import CompatibilitySettings
-from hybrid_grpo.config.data import DataSettings
-from hybrid_grpo.config.engines import HardwareSettings, MemorySettings, ParallelSettings, SamplerSettings
-from hybrid_grpo.config.episodes import EpisodeSettings
-from hybrid_grpo.config.evaluation import EvaluationSchedule, EvaluationSettings
+from pydantic import Field, field_validator
+
+from hybrid_grpo.config.algorithm import (
+    BatchSettings,
+    EvaluationSchedule,
+    EvaluationSettings,
+    LossSettings,
+    OptimizerSettings,
+    SamplingSettings,
+)
+from hybrid_grpo.config.engines import (
+    CompatibilitySettings,
+    HardwareSettings,
+    MemorySettings,
+    ParallelSettings,
+    SamplerSettings,
+    ServerSettings,
+)
 from hybrid_grpo.config.group import SettingsGroup
-from hybrid_grpo.config.health import HealthSettings
-from hybrid_grpo.config.model import ModelSettings
-from hybrid_grpo.config.output import OutputSettings
-from hybrid_grpo.config.rewards import RewardSettings
-from hybrid_grpo.config.server import ServerSettings
+from hybrid_grpo.config.inputs import DataSettings, EpisodeSettings, ModelSettings, RewardSettings
+from hybrid_grpo.errors import UserError
+
+
+class CheckpointSettings(SettingsGroup):
+    """Checkpoints"""
+
+    save_minutes: float | None = Field(None, gt=0, description="also save when the last save is this long ago")
+    save_total_limit: int | None = Field(
+        None, ge=1, description="checkpoints to keep: the newest, and the best by evaluation; left out: all"
+    )
+    save_state_limit: int | None = Field(
+        None, ge=0, description="checkpoints that keep what a resume needs; older ones keep their weights alone"
+    )
+    resume_from_checkpoint: str | None = Field(
+        None, min_length=1, description="a checkpoint's folder, or auto: the newest in --output_dir, if there is one"
+    )
+
+
+class OutputSettings(SettingsGroup):
+    """Output"""
+
+    output_dir: str | None = Field(None, min_length=1, description="the run's folder; left out: output/<model name>")
+    logging_steps: int = Field(5, ge=1, description="steps between lines of logging.jsonl")
+    save_steps: int = Field(500, ge=1, description="steps between checkpoints; the last step is always saved")
+    log_completions: bool = Field(False, description="write the completions, and send the trackers some")
+    report_to: tuple[Literal["tensorboard", "wandb", "none"], ...] = Field(
+        ("tensorboard",), description="trackers that also get the metrics"
+    )
+    run_name: str | None = Field(None, min_length=1, description="the run's name in wandb; left out: its folder's")
+
+    @field_validator("report_to")
+    @classmethod
+    def _none_stands_alone(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        if "none" in names and set(names) != {"none"}:
+            raise ValueError("give either none or trackers")
+        return names
+
+    @property
+    def trackers(self) -> list[str]:
+        return [name for name in dict.fromkeys(self.report_to) if name != "none"]
+
+
+class HealthSettings(SettingsGroup):
+    """Hangs and divergence"""
+
+    watchdog_minutes: float = Field(
+        30,
+        ge=0,
+        description="end the job, and name the stuck rank, when no rank makes progress for this long; 0: never",
+    )
+    ddp_timeout: int = Field(
+        7200, ge=1, description="seconds that a collective on weights or gradients may take; a rollout may take longer"
+    )
+    max_skipped_steps: int = Field(
+        3, ge=1, description="stop when this many steps in a row have a loss or a gradient that is not finite"
+    )
 
 
 class Settings(SettingsGroup):
@@ -63,3 +126,36 @@ class Settings(SettingsGroup):
         for flag, value in values.items():
             nested[owners[flag]][flag] = value
         return cls.model_validate(nested)
+
+
+HELD_OUT_SHARE = 0.01
+
+
+def choose_evaluation(settings: Settings, has_rows: bool) -> tuple[Settings, list[str]]:
+    """`has_rows` tells of validation rows that are in memory. Returns notices too."""
+    evaluation, schedule = settings.evaluation, settings.eval_schedule
+    ratio, notices = evaluation.split_dataset_ratio, []
+    if evaluation.val_dataset or has_rows:
+        if ratio:
+            notices.append("--split_dataset_ratio has no effect with --val_dataset: no row is held out.")
+        ratio = 0
+    elif schedule.eval_steps or schedule.eval_on_start:
+        if ratio == 0:
+            raise UserError("--split_dataset_ratio 0 leaves no rows to evaluate on. Raise it, or give --val_dataset.")
+        ratio = ratio or HELD_OUT_SHARE
+    elif not ratio:
+        fields = EvaluationSettings.model_fields.items()
+        given = [name for name, field in fields if getattr(evaluation, name) != field.default]
+        idle = [name for name in given if name != "split_dataset_ratio"]
+        return settings, [f"--{name} has no effect without --val_dataset or --eval_steps." for name in idle]
+    chosen = evaluation.chosen(settings.batch.num_generations, settings.sampling.temperature, settings.rewards.names)
+    steps = schedule.eval_steps or settings.output.save_steps
+    settings = settings.changed(**chosen, split_dataset_ratio=ratio, eval_steps=steps)
+    return settings, notices + settings.evaluation.check_sampler(bool(settings.sampler.use_vllm))
+
+
+def idle_lora_flags(model: ModelSettings) -> list[str]:
+    """Returns notices."""
+    given = model.model_dump(exclude_defaults=True) if model.tuner_type == "full" else {}
+    idle = [name for name in given if name.startswith(("lora_", "target_modules"))]
+    return [f"--{name} has no effect with --tuner_type full." for name in idle]

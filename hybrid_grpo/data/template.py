@@ -11,9 +11,9 @@ from typing import Any, Self
 
 from jinja2 import TemplateError
 
-from hybrid_grpo.data import hermes
-from hybrid_grpo.data.conversation import Message
-from hybrid_grpo.runtime.errors import UserError
+from hybrid_grpo.data.messages import Message
+from hybrid_grpo.data.tools import as_plain_turns, schemas, with_manual
+from hybrid_grpo.errors import UserError
 
 _KWARGS = "--chat_template_kwargs"
 _DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
@@ -30,11 +30,11 @@ class ChatTemplate:
         self._tokenizer, self._variables, self._now = tokenizer, variables, now
         self.eos_id: int | None = tokenizer.eos_token_id
         self.is_hermes = agent_template == "hermes"
-        self._tools: Sequence[Any] = hermes.schemas(variables.get("tools") if self.is_hermes else None, _KWARGS)
+        self._tools: Sequence[Any] = schemas(variables.get("tools") if self.is_hermes else None, _KWARGS)
 
     def with_tools(self, tools: Any, where: str) -> Self:
         """The template for a row that has these `tools`. Only an agent template shows them."""
-        if not (found := self.is_hermes and hermes.schemas(tools, where)):
+        if not (found := self.is_hermes and schemas(tools, where)):
             return self
         _ = self._template  # made once, and not by each copy
         own = copy(self)
@@ -51,11 +51,11 @@ class ChatTemplate:
         ]
 
     def render(self, messages: Sequence[Message], where: str, *, add_generation_prompt: bool = True) -> str:
-        turns, variables = hermes.as_plain_turns(messages) if self.is_hermes else list(messages), self._variables
+        turns, variables = as_plain_turns(messages) if self.is_hermes else list(messages), self._variables
         if self._tools and "<tools>" in self._template:  # the wording that the model was trained with
             variables = {**variables, "tools": self._tools}
         elif self._tools:
-            turns, variables = hermes.with_manual(turns, self._tools), {**variables, "tools": None}
+            turns, variables = with_manual(turns, self._tools), {**variables, "tools": None}
         try:
             text = self._tokenizer.apply_chat_template(
                 turns,

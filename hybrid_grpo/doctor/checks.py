@@ -1,27 +1,68 @@
-"""The checks, in their order, and what to do when each fails."""
+"""The checks: what each is given and returns, their order, and what to do when one fails."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 from pkgutil import resolve_name
+from typing import Literal
 
-from hybrid_grpo.config.doctor import LONG_CHECK_SECONDS, DoctorSettings
-from hybrid_grpo.doctor.records import Check, Finding, Visit
+from hybrid_grpo.config.commands import CHECK_SECONDS, LONG_CHECK_SECONDS, DoctorSettings
+from hybrid_grpo.distributed.world import World
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    text: str
+    verdict: Literal["ok", "note", "skipped", "FAILED"] = "ok"
+    fix: str = ""  # of a failure; left empty, its check's
+    blocks: bool = True  # a failure skips the checks that need this one
+
+    @classmethod
+    def of_errors(cls, subject: str, errors: Mapping[str, float], limits: Mapping[str, float]) -> "CheckResult":
+        over = [name for name, error in errors.items() if not error <= limits[name]]  # NaN too
+        notes = {name: f" (over {limits[name]:g})" for name in over}
+        figures = ", ".join(f"{name} {error:.0e}{notes.get(name, '')}" for name, error in errors.items())
+        return cls(f"{subject}: {figures}", "FAILED" if over else "ok")
+
+
+@dataclass
+class CheckContext:
+    settings: DoctorSettings
+    folder: Path  # the same on every rank; the disk's check makes it
+    join: Callable[[], World]
+
+    @cached_property
+    def world(self) -> World:
+        """The ranks meet when they first need to, so that the checks before that work even if they can't."""
+        return self.join()
+
+
+@dataclass(frozen=True)
+class Check:
+    function: str  # module:name, in this package. Every rank calls it with its Visit, and it yields findings
+    fix: str
+    needs: tuple[str, ...] = ()  # the checks that must have passed
+    ends_process: bool = False  # vLLM's shutdown takes the process groups with it
+    seconds: float = CHECK_SECONDS  # its time limit, unless --check_timeout is given
+
 
 _DO_NOT_TRAIN = "Mend the failures above first. If there are none, report this with the logs, and don't train here."
 CHECKS = {
-    "versions": Check("machine:check_versions", "Install hybrid-grpo into a fresh environment."),
-    "extensions": Check("machine:check_extensions", "Uninstall Transformer Engine and apex, or build them again."),
+    "versions": Check("system:check_versions", "Install hybrid-grpo into a fresh environment."),
+    "extensions": Check("system:check_extensions", "Uninstall Transformer Engine and apex, or build them again."),
     "GPUs": Check(
-        "machine:check_gpus",
+        "system:check_gpus",
         "See that `nvidia-smi` works and shows a CUDA version at least as high as torch's, and check "
         "CUDA_VISIBLE_DEVICES. Docker needs --gpus all.",
     ),
-    "memory": Check("machine:check_memory", "Enlarge /dev/shm: give Docker --shm-size 16g or --ipc host."),
+    "memory": Check("system:check_memory", "Enlarge /dev/shm: give Docker --shm-size 16g or --ipc host."),
     "ranks": Check(
-        "machine:check_ranks",
+        "system:check_ranks",
         "Start one rank per GPU. Across nodes, set GLOO_SOCKET_IFNAME to an interface that all can reach.",
     ),
     "disk": Check(
-        "machine:check_disk",
+        "system:check_disk",
         "Give an --output_dir that exists, has room, and lies on a file system that all nodes share.",
         needs=("ranks",),
     ),
@@ -49,7 +90,7 @@ CHECKS = {
     # In new processes, so that transformers has the memory that the trainer and vLLM held.
     "comparison": Check("training:check_comparison", _DO_NOT_TRAIN, needs=("training",), seconds=LONG_CHECK_SECONDS),
     "TE layers": Check(
-        "engine:check_transformer_engine",
+        "training:check_transformer_engine",
         "Train with --transformer_impl local, and report this with the logs.",
         needs=("comparison",),
         ends_process=True,
@@ -62,6 +103,6 @@ def time_limit(name: str, settings: DoctorSettings) -> float:
     return settings.check_timeout or CHECKS[name].seconds
 
 
-def function_of(name: str) -> Callable[[Visit], Iterable[Finding]]:
+def function_of(name: str) -> Callable[[CheckContext], Iterable[CheckResult]]:
     """Imported when its turn comes, so that a package which can't be imported fails only the checks that need it."""
     return resolve_name(f"{__package__}.{CHECKS[name].function}")

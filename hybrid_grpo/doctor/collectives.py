@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from hybrid_grpo.doctor.records import Finding, Visit
-from hybrid_grpo.runtime.world import World
+from hybrid_grpo.distributed.world import World
+from hybrid_grpo.doctor.checks import CheckContext, CheckResult
 
 MESSAGE_BYTES = {"cuda": 2**27, "cpu": 2**22}
 REPEATS = 3
@@ -17,10 +17,10 @@ type Message = Callable[[int], Tensor]  # what a rank sends: a row for each rank
 type Call = tuple[Callable[[], object], Tensor, Tensor]  # the collective, where its result lands, and the right result
 
 
-def check_collectives(visit: Visit) -> Iterator[Finding]:
+def check_collectives(visit: CheckContext) -> Iterator[CheckResult]:
     world = visit.world
     if world.size == 1:
-        yield Finding("one rank has nobody to talk to", "skipped")
+        yield CheckResult("one rank has nobody to talk to", "skipped")
         return
     columns = MESSAGE_BYTES[world.device.type] // 4 // world.size
     # Small whole numbers, whose sums are exact in any order.
@@ -31,10 +31,10 @@ def check_collectives(visit: Visit) -> Iterator[Finding]:
         is_right = torch.equal(result, expected)
         seconds = max(world.gather(_seconds(call, world)))
         if not is_right:
-            yield Finding(f"{name} delivered wrong values", "FAILED")
+            yield CheckResult(f"{name} delivered wrong values", "FAILED")
         else:
             speed = pattern.nbytes * passes(world.size) / seconds / 1e9
-            yield Finding(f"{name}: {speed:.3g} GB/s with {pattern.nbytes / 2**20:.0f} MiB")
+            yield CheckResult(f"{name}: {speed:.3g} GB/s with {pattern.nbytes / 2**20:.0f} MiB")
 
 
 def _seconds(call: Callable[[], object], world: World) -> float:

@@ -12,13 +12,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
-from hybrid_grpo.doctor.random_model import parameter_count
-from hybrid_grpo.models.adapters import PEFT_PREFIX, factor_name
-from hybrid_grpo.models.architecture import Architecture
 from hybrid_grpo.models.config import describe, read_config
+from hybrid_grpo.models.lora import PEFT_PREFIX, factor_name
+from hybrid_grpo.models.spec import Architecture
+from hybrid_grpo.models.tiny import parameter_count
 from hybrid_grpo.reporting.run_folder import LOG
-from hybrid_grpo.resharding.adapter_files import ADAPTER_FILE
-from hybrid_grpo.resharding.files import StoredTensor, stored_tensors, tensors_in
+from hybrid_grpo.resharding.peft_io import ADAPTER_FILE
+from hybrid_grpo.resharding.safetensors_io import StoredTensor, stored_tensors, tensors_in
 
 SAMPLER, SAMPLER_MEAN, MISSED = "worst log-probability", "mean log-probability", "update missed by the sampler"
 NORM, UPDATE = "gradient norm", "update"

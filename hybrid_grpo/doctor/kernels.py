@@ -5,13 +5,12 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from hybrid_grpo.doctor.records import Finding, Visit
-from hybrid_grpo.parallel.attention import packed_attention
-from hybrid_grpo.parallel.blocks import pattern
-from hybrid_grpo.parallel.segments import Segment, deal
+from hybrid_grpo.doctor.checks import CheckContext, CheckResult
+from hybrid_grpo.parallel.context_parallel import Segment, plan_attention, zigzag_split
+from hybrid_grpo.parallel.model.attention import packed_attention
+from hybrid_grpo_kernels.fused_loss import Head, fused_linear_loss, token_stats
 from hybrid_grpo_kernels.objectives import ClippedLoss
-from hybrid_grpo_kernels.rotary import rotate
-from hybrid_grpo_kernels.sweep import Head, sweep, token_stats
+from hybrid_grpo_kernels.rope import rotate
 from hybrid_grpo_kernels.swiglu import swiglu
 
 LIMITS = {torch.float32: 1e-4, torch.bfloat16: 2e-2}  # of a result's distance from the reference, over its norm
@@ -20,14 +19,14 @@ TEMPERATURE, CLIP, BETA = 0.7, 0.2, 0.1
 PROMPT, COMPLETIONS, HEADS, KV_HEADS, HEAD_DIM = 21, (9, 14), 4, 2, 64
 
 
-def check_kernels(visit: Visit) -> Iterator[Finding]:
+def check_kernels(visit: CheckContext) -> Iterator[CheckResult]:
     device = visit.world.device
     for dtype, limit in LIMITS.items() if device.type == "cuda" else [(torch.float32, LIMITS[torch.float32])]:
         for subject, compare in (("loss", _loss), ("attention", _attention), ("layers", _layers)):
             torch.manual_seed(0)
             errors = {name: _distance(*pair) for name, pair in compare(device, dtype).items()}
             title = f"{subject} in {str(dtype).removeprefix('torch.')}"
-            yield Finding.of_errors(title, errors, dict.fromkeys(errors, limit))
+            yield CheckResult.of_errors(title, errors, dict.fromkeys(errors, limit))
 
 
 def _loss(device: torch.device, dtype: torch.dtype) -> dict[str, tuple[Tensor, Tensor]]:
@@ -46,7 +45,7 @@ def _loss(device: torch.device, dtype: torch.dtype) -> dict[str, tuple[Tensor, T
     advantages, weights, old, reference = (each.to(device) for each in (advantages, weights, old, reference))
     inputs = hidden.to(device), Head(weight.to(device), temperature=TEMPERATURE, backend="triton"), targets.to(device)
     weight_grad = torch.zeros(VOCAB, HIDDEN, device=device)
-    result = sweep(*inputs, ClippedLoss(advantages, weights, old, reference, CLIP, CLIP, BETA), weight_grad)
+    result = fused_linear_loss(*inputs, ClippedLoss(advantages, weights, old, reference, CLIP, CLIP, BETA), weight_grad)
     return {
         "log-probabilities": (token_stats(*inputs).logprobs, logprobs),
         "entropy": (result.entropy, -(everything.exp() * everything).sum(-1)),
@@ -66,7 +65,7 @@ def _attention(device: torch.device, dtype: torch.dtype) -> dict[str, tuple[Tens
     expected = (scores.softmax(-1) @ value).transpose(0, 1)
 
     q, k, v = (each.to(device, copy=True).requires_grad_() for each in drawn)
-    output = packed_attention(q, k, v, pattern(segments, deal(segments, 1), 0, device))
+    output = packed_attention(q, k, v, plan_attention(segments, zigzag_split(segments, 1), 0, device))
     gradients = torch.autograd.grad(output, (q, k, v), upstream.to(device))
     return {
         "output": (output, expected),

@@ -10,21 +10,21 @@ from typing import Any
 import psutil
 import torch
 
-from hybrid_grpo.config.mesh import Mesh
+from hybrid_grpo.config.engines import ParallelDims
 from hybrid_grpo.config.settings import Settings
+from hybrid_grpo.distributed.world import World
+from hybrid_grpo.doctor.checks import CheckContext, CheckResult
 from hybrid_grpo.doctor.comparison import CPU, against_transformers, comparison_bytes, limits_for, read_lines
-from hybrid_grpo.doctor.random_model import DTYPE, parameter_count, write_description, write_random_weights
-from hybrid_grpo.doctor.recipe import choose_default, choose_for_recipe
-from hybrid_grpo.doctor.records import Finding, Visit
-from hybrid_grpo.doctor.trial import Trial
-from hybrid_grpo.models.adapters import Lora
-from hybrid_grpo.models.architecture import Architecture
+from hybrid_grpo.doctor.trial import Trial, choose_default, choose_for_recipe
+from hybrid_grpo.errors import UserError
 from hybrid_grpo.models.config import describe, read_config
-from hybrid_grpo.planning.cluster import GIB, node_memory
+from hybrid_grpo.models.lora import Lora
+from hybrid_grpo.models.spec import Architecture
+from hybrid_grpo.models.tiny import DTYPE, parameter_count, write_description, write_random_weights
+from hybrid_grpo.parallel.extensions import TRANSFORMER_ENGINE, extension
+from hybrid_grpo.planning.hardware import GIB, node_memory
 from hybrid_grpo.reporting.run_folder import LOG
 from hybrid_grpo.resharding.model_layouts import same_slices
-from hybrid_grpo.runtime.errors import UserError
-from hybrid_grpo.runtime.world import World
 
 PROMPT_LENGTHS = (70, 24, 41)  # tokens; none fills whole blocks of the KV cache, and a group shares some blocks
 MICRO_BATCH_TOKENS = 128  # one group, so that gradients are accumulated and a pipeline has several micro-batches
@@ -33,7 +33,7 @@ FULL_TRAINING_BYTES = 20  # per weight: those, its gradient and the reference
 SMALL_COMPARISON = 2 * GIB  # up to this, transformers runs on the CPU, which shares no fault with a GPU
 
 
-def check_job(visit: Visit) -> Iterator[Finding]:
+def check_job(visit: CheckContext) -> Iterator[CheckResult]:
     world, settings, trial = visit.world, visit.settings, Trial(visit.folder)
     if not world.is_main:
         return
@@ -44,40 +44,42 @@ def check_job(visit: Visit) -> Iterator[Finding]:
     yield from choice.findings
     architecture = write_description(trial.model, choice.config)
     sizes = (choice.flags.get(f"{kind}_parallel_size", 1) for kind in ("tensor_model", "pipeline_model", "context"))
-    groups = world.size // Mesh(*sizes).replica_ranks + 1  # every replica has work, and one has more
+    groups = world.size // ParallelDims(*sizes).replica_ranks + 1  # every replica has work, and one has more
     flags = choice.flags | {"micro_batch_tokens": MICRO_BATCH_TOKENS}
     trial.write_job(architecture.dims.hidden, groups, PROMPT_LENGTHS, flags)
     _check_room(trial, architecture, world)
     write_random_weights(trial.model, architecture)
 
 
-def check_training(visit: Visit) -> Iterator[Finding]:
+def check_training(visit: CheckContext) -> Iterator[CheckResult]:
     yield from train_on_all_ranks(visit.world, Trial(visit.folder).read_flags())
 
 
-def check_comparison(visit: Visit) -> Iterator[Finding]:
+def check_comparison(visit: CheckContext) -> Iterator[CheckResult]:
     if (world := visit.world).is_main:
         yield compare(Trial(visit.folder).run, world.device)
 
 
-def train_on_all_ranks(world: World, flags: Mapping[str, Any]) -> Iterator[Finding]:
+def train_on_all_ranks(world: World, flags: Mapping[str, Any]) -> Iterator[CheckResult]:
     from hybrid_grpo.job import prepare
     from hybrid_grpo.trainer import train
 
-    with world.agreeing():
+    with world.sync_errors():
         job = prepare(Settings.from_flat(dict(flags)), world.size, world.local_size)
     train(world, job)
     if world.is_main:
         on_gpu = world.device.type == "cuda"
         yield describe_run(Path(flags["output_dir"]), world.size, on_gpu)
         if not on_gpu and job.settings.sampler.use_vllm:
-            yield Finding("on a CPU, vLLM compiles nothing, has no CUDA graphs, and frees no memory in sleep", "note")
+            yield CheckResult(
+                "on a CPU, vLLM compiles nothing, has no CUDA graphs, and frees no memory in sleep", "note"
+            )
 
 
-def describe_run(run: Path, ranks: int, on_gpu: bool) -> Finding:
+def describe_run(run: Path, ranks: int, on_gpu: bool) -> CheckResult:
     """Says what a run used. It has failed if it copied weights that its layout lets the sampler share."""
     settings, log = Settings.from_flat(json.loads((run / "args.json").read_text())), read_lines(run / LOG)
-    model, sampler, mesh = settings.model, settings.sampler, Mesh.given(settings.parallel)
+    model, sampler, mesh = settings.model, settings.sampler, ParallelDims.given(settings.parallel)
     architecture = describe(read_config(Path(model.model)))
     lora = Lora.of(model, architecture)
     adapters = parameter_count(lora.table) * getattr(torch, str(model.torch_dtype)).itemsize if lora else 0
@@ -94,17 +96,17 @@ def describe_run(run: Path, ranks: int, on_gpu: bool) -> Finding:
     what = f"{len(log)} steps of {'LoRA' if lora else 'full tuning'} in {model.torch_dtype} on {layout}"
     can_share = same_slices(mesh.tp, mesh.pp, sampler.replica_ranks, architecture.dims.experts, mesh.ep)
     verdict: Any = "FAILED" if copies and can_share else "ok"
-    return Finding(f"{what}; {', '.join(name for name, is_used in uses.items() if is_used)}", verdict)
+    return CheckResult(f"{what}; {', '.join(name for name, is_used in uses.items() if is_used)}", verdict)
 
 
-def compare(run: Path, rank_device: torch.device) -> Finding:
+def compare(run: Path, rank_device: torch.device) -> CheckResult:
     args = json.loads((run / "args.json").read_text())
     size = comparison_bytes(describe(read_config(Path(args["model"]))), args["tuner_type"])
     device = _comparison_device(size, rank_device)
     if size > SMALL_COMPARISON:  # the other ranks are idle
         torch.set_num_threads(len(os.sched_getaffinity(0)))
     subject = f"against transformers in float32 on the {'CPU' if device == CPU else 'GPU'}"
-    return Finding.of_errors(subject, against_transformers(run, device), limits_for(run))
+    return CheckResult.of_errors(subject, against_transformers(run, device), limits_for(run))
 
 
 def _comparison_device(size: int, rank_device: torch.device) -> torch.device:
@@ -138,3 +140,23 @@ def _require_ram(size: int, purpose: str) -> None:
             f"{purpose} needs {size / GIB:,.0f} GiB of RAM for this shape, and {free / GIB:,.0f} GiB are free. "
             "Run doctor on the nodes that will train, with all of their memory (under SLURM, --mem 0)."
         )
+
+
+def check_transformer_engine(visit: CheckContext) -> Iterator[CheckResult]:
+    world = visit.world
+    if not all(world.gather(extension(TRANSFORMER_ENGINE).is_active)):
+        yield CheckResult("Transformer Engine is not active", "skipped")
+        return
+    if visit.settings.model:
+        yield CheckResult("the trial run has used the recipe's --transformer_impl", "skipped")
+        return
+
+    from hybrid_grpo.doctor.comparison import against_run, limits_for
+    from hybrid_grpo.doctor.trial import Trial
+
+    trial, run = Trial(visit.folder), visit.folder / TRANSFORMER_ENGINE
+    flags = trial.read_flags() | {"transformer_impl": TRANSFORMER_ENGINE, "output_dir": str(run)}
+    yield from train_on_all_ranks(world, flags)
+    if world.is_main:
+        yield compare(run, world.device)
+        yield CheckResult.of_errors("against the local layers", against_run(run, trial.run), limits_for(run))

@@ -6,12 +6,27 @@ import shutil
 import string
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from hybrid_grpo.config.model import ModelSettings
+from hybrid_grpo.algorithm.validate import choose_algorithm
+from hybrid_grpo.config.commands import DoctorSettings
+from hybrid_grpo.config.engines import ParallelDims
+from hybrid_grpo.config.flags import flags_of, validated
+from hybrid_grpo.config.inputs import ModelSettings
+from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.doctor import reward
+from hybrid_grpo.doctor.checks import CheckResult
 from hybrid_grpo.doctor.comparison import COMPARED_STEPS
+from hybrid_grpo.errors import UserError
+from hybrid_grpo.models.config import describe, read_json_object
+from hybrid_grpo.models.source import ModelSource
+from hybrid_grpo.models.spec import Architecture
+from hybrid_grpo.models.tiny import tiny_config
+from hybrid_grpo.planning.defaults import prompt_limit, with_defaults
+from hybrid_grpo.planning.hardware import Cluster
+from hybrid_grpo.planning.planner import Plan, plan_run
 
 GRADIENT_NORM = 1e-3  # every gradient is clipped to this, so the learning rate alone sets an update's norm
 # An update's norm over the square root of the hidden size. At any width, it moves the log-probabilities of the next
@@ -77,3 +92,112 @@ def _rate(flags: Mapping[str, Any], hidden: int) -> float:
     model = ModelSettings(**{name: flags[name] for name in ModelSettings.model_fields if name in flags})
     scale = model.lora_alpha / model.lora_rank if model.tuner_type == "lora" else 1
     return UPDATE_SIZES[model.tuner_type] * hidden**0.5 / scale / GRADIENT_NORM
+
+
+LEAST_LAYERS = 2
+ASSUMED_PROMPT_TOKENS = 2048  # as `hybrid-grpo plan` assumes
+# What the trial takes from a recipe, besides the layout.
+KEPT = (
+    *("torch_dtype", "tuner_type", "lora_rank", "lora_alpha", "target_modules", "transformer_impl", "loss_backend"),
+    *("use_vllm", "vllm_enforce_eager", "router_replay", "sync_bucket_mb"),
+)
+# The plan's choices that follow from the lengths of the real data.
+SIZES = ("micro_batch_tokens", "vllm_kv_cache_gb", "vllm_gpu_memory_utilization")
+
+
+@dataclass(frozen=True)
+class Choice:
+    config: dict[str, Any]  # the trial model's config.json
+    flags: dict[str, Any]
+    findings: list[CheckResult]
+
+
+def choose_default(settings: DoctorSettings, local_ranks: int) -> Choice:
+    """Returns the README's job on a tiny model. vLLM's LoRA kernels take no float32, so that tunes all weights."""
+    has_vllm, dtype = find_spec("vllm") is not None, settings.torch_dtype or "bfloat16"
+    tp_size = 2 if has_vllm and local_ranks % 2 == 0 else 1
+    flags: dict[str, Any] = {
+        "torch_dtype": dtype,
+        "tuner_type": settings.tuner_type or ("lora" if dtype == "bfloat16" else "full"),
+        "tensor_model_parallel_size": tp_size,
+        "pipeline_model_parallel_size": 1,
+        "sequence_parallel": tp_size > 1,
+        "gradient_checkpointing": True,
+        "use_vllm": has_vllm,
+    }
+    if has_vllm:
+        flags |= {"vllm_tensor_parallel_size": tp_size, "vllm_kv_cache_gb": 0.05, "sleep_level": 1}
+        flags["vllm_enforce_eager"] = settings.vllm_enforce_eager
+    config = tiny_config("qwen2", hidden_size=256, num_attention_heads=4, num_key_value_heads=2)  # heads of 64
+    findings = [CheckResult(f"a tiny Qwen2 with {config.num_hidden_layers} layers and random weights")]
+    if settings.recipe.values:
+        findings.append(CheckResult("--config names no model, so its layout is not tried. Add --model", "note"))
+    return Choice(config.to_dict(), flags, findings)
+
+
+def choose_for_recipe(settings: DoctorSettings, ranks: int, local_ranks: int) -> Choice:
+    """Plans the whole model for these ranks, as `train` would, and returns that layout with a few of its layers."""
+    asked = _recipe(settings)
+    source = ModelSource.open(asked.model.model)
+    layers, findings = source.architecture.dims.layers, []
+    kept = {name: value for name, value in asked.flat().items() if name in KEPT}
+    try:
+        plan = _plan(asked, source, source.architecture, Cluster.of(asked.hardware, ranks, local_ranks, dry_run=False))
+        whose = f"the layout planned for all {layers} layers and prompts of {plan.work.prompt_tokens:,} tokens"
+    except UserError as error:
+        # Only the shape can still be tried. If the mistake was not the layout or the size, it is raised again here.
+        alone = Settings.from_flat(kept | {"model": source.name, "reward_funcs": ["format"]})
+        alone = alone.changed(max_completion_length=1, max_length=1)
+        few = describe(type(source.config)(**_with_layers(source, LEAST_LAYERS)))
+        plan = _plan(alone, source, few, Cluster.of(alone.hardware, ranks, local_ranks, dry_run=False))
+        whose = "a layout that these ranks allow, which is not the recipe's"
+        text = f"the recipe can't run on {ranks} rank{'s' * (ranks > 1)} here: {error}"
+        fix = "Start doctor on as many GPUs and nodes as will train, or change the recipe."
+        findings.append(CheckResult(text, "FAILED", fix, blocks=False))
+    if plan.settings.sampler.uses_server:
+        findings.append(
+            CheckResult("the recipe's server is not tried: vLLM runs in the trainer's ranks instead", "note")
+        )
+    flags = kept | {name: value for name, value in plan.flags.items() if name not in SIZES}
+    flags["torch_dtype"] = plan.settings.model.torch_dtype
+    if not asked.loss.beta:
+        flags["beta"] = 0
+    if asked.model.tuner_type == "full":  # a checkpoint takes 14 bytes per weight
+        flags["save_steps"] = COMPARED_STEPS
+    config = _with_layers(source, max(LEAST_LAYERS, ParallelDims.given(plan.settings.parallel).pp))
+    text = f"{source.name}'s shape with {config['num_hidden_layers']} layers and random weights, on {whose}"
+    return Choice(config, flags, [*findings, CheckResult(text)])
+
+
+def _recipe(settings: DoctorSettings) -> Settings:
+    """Returns the recipe's settings, with vLLM as the default sampler even on a CPU."""
+    own = {
+        "model": settings.model,
+        "torch_dtype": settings.torch_dtype,
+        "tuner_type": settings.tuner_type or "lora",
+        "vllm_enforce_eager": settings.vllm_enforce_eager,
+    }
+    values: Mapping[str, Any] = settings.recipe.values
+    if not values.get("reward_funcs") and not values.get("reward_model"):  # they may come with train's command
+        values = {**values, "reward_funcs": ["format"], "reward_weights": [1]}
+    labels = {flag.name: f"--{flag.name}" for flag in flags_of(Settings)} | settings.recipe.labels
+    asked = validated(Settings, {**values, **own}, labels)
+    use_vllm = asked.compatibility.use_vllm(asked.sampler.use_vllm)
+    return asked.changed(use_vllm=find_spec("vllm") is not None if use_vllm is None else use_vllm)
+
+
+def _plan(asked: Settings, source: ModelSource, architecture: Architecture, cluster: Cluster) -> Plan:
+    positions = source.config.max_position_embeddings
+    asked = asked.changed(**asked.episodes.chosen(asked.sampling, asked.sampler, positions))
+    algorithm, _ = choose_algorithm(asked, cluster.ranks)
+    settings = with_defaults(asked.changed(**algorithm), architecture.dims, cluster).settings
+    given = min(filter(None, [asked.data.max_length, asked.data.max_prompt_length]), default=ASSUMED_PROMPT_TOKENS)
+    tokens = prompt_limit(positions, settings.sampler, settings.completion_tokens, given, settings.episodes.length_flag)
+    return plan_run(settings, architecture, cluster, tokens)
+
+
+def _with_layers(source: ModelSource, layers: int) -> dict[str, Any]:
+    """Returns the model's config.json with at most that many layers, and without the code that came with it."""
+    values = read_json_object(source.folder / "config.json")
+    values = {name: value for name, value in values.items() if name not in ("layer_types", "auto_map")}
+    return values | {"num_hidden_layers": min(layers, source.architecture.dims.layers)}

@@ -5,31 +5,26 @@ from dataclasses import asdict, replace
 from datetime import datetime
 from pathlib import Path
 
-from hybrid_grpo.algorithm.batching import total_steps
-from hybrid_grpo.algorithm.choices import choose_algorithm
-from hybrid_grpo.checkpoint.continuity import changes_since, describe_start, kept_flags
+from hybrid_grpo.algorithm.schedule import total_steps
+from hybrid_grpo.algorithm.validate import choose_algorithm
 from hybrid_grpo.checkpoint.format import RunRecord
-from hybrid_grpo.checkpoint.resume import find_start
-from hybrid_grpo.config.rules import choose_evaluation, idle_lora_flags
-from hybrid_grpo.config.settings import Settings
-from hybrid_grpo.job.checks import check_gpus, check_rewards
-from hybrid_grpo.job.inputs import Inputs
-from hybrid_grpo.job.records import CheckedJob, InMemory, Job
-from hybrid_grpo.models.adapters import Lora
-from hybrid_grpo.models.hub import Snapshot, is_hub_id
-from hybrid_grpo.models.source import ModelSource
-from hybrid_grpo.planning.cluster import Cluster
+from hybrid_grpo.checkpoint.resume import changes_since, describe_start, find_resume_point, kept_flags
+from hybrid_grpo.config.settings import Settings, choose_evaluation, idle_lora_flags
+from hybrid_grpo.distributed.requirements import check_compiler
+from hybrid_grpo.errors import UserError
+from hybrid_grpo.job.inputs import CheckedJob, InMemory, Inputs, Job, check_gpus, check_rewards
+from hybrid_grpo.models.lora import Lora
+from hybrid_grpo.models.source import ModelSource, Snapshot, is_hub_id
+from hybrid_grpo.parallel.extensions import check_extensions
 from hybrid_grpo.planning.defaults import with_defaults
+from hybrid_grpo.planning.hardware import Cluster
 from hybrid_grpo.planning.planner import plan_run
 from hybrid_grpo.reporting.run_folder import RunFolder
 from hybrid_grpo.reporting.summary import describe_ranks, describe_run, summary
 from hybrid_grpo.reporting.trackers import check_installed
-from hybrid_grpo.resharding.adapter_files import AdapterFolder
-from hybrid_grpo.resharding.origins import Origins, StoredModel, reference_source
-from hybrid_grpo.rewards.reward import Classifier, RewardContext
-from hybrid_grpo.runtime.errors import UserError
-from hybrid_grpo.runtime.extensions import check_extensions
-from hybrid_grpo.runtime.requirements import check_compiler
+from hybrid_grpo.resharding.initial_weights import InitialWeights, StoredModel, reference_source
+from hybrid_grpo.resharding.peft_io import AdapterFolder
+from hybrid_grpo.rewards.base import Classifier, RewardContext
 
 
 def prepare(asked: Settings, world_size: int, local_ranks: int, given: InMemory | None = None) -> Job:
@@ -37,13 +32,15 @@ def prepare(asked: Settings, world_size: int, local_ranks: int, given: InMemory 
     given = given or InMemory()
     job = check(asked, world_size, local_ranks, given, dry_run=False)
     architecture, checkpoint = job.source.architecture, job.start.checkpoint
-    origins = Origins(
+    initial_weights = InitialWeights(
         StoredModel.open(job.source),
         StoredModel.open(job.reference) if job.reference else None,
         checkpoint.open(architecture, Lora.of(job.settings.model, architecture)) if checkpoint else None,
     )
     job.folder.create()
-    return Job(**vars(job), origins=origins, rewards=replace(given.rewards, hub_commits=job.record.hub_commits))
+    return Job(
+        **vars(job), initial_weights=initial_weights, rewards=replace(given.rewards, hub_commits=job.record.hub_commits)
+    )
 
 
 def check(asked: Settings, world_size: int, local_ranks: int, given: InMemory, *, dry_run: bool) -> CheckedJob:
@@ -55,7 +52,7 @@ def check(asked: Settings, world_size: int, local_ranks: int, given: InMemory, *
     check_installed(asked.output)
     output_dir = asked.output.output_dir or str(Path("output") / Path(asked.model.model).absolute().name)
     folder = RunFolder(Path(output_dir).expanduser())
-    start = find_start(asked.checkpoints.resume_from_checkpoint, folder)
+    start = find_resume_point(asked.checkpoints.resume_from_checkpoint, folder)
     source = _open_model(asked, start.hub_commits)
     kept = kept_flags(start, asked.flat(), asdict(cluster))
     wanted = asked.changed(**kept, output_dir=output_dir)
@@ -101,7 +98,7 @@ def check(asked: Settings, world_size: int, local_ranks: int, given: InMemory, *
         source=source,
         tokenizer=inputs.tokenizer,
         prompts=train,
-        demonstrations=inputs.demonstrations.rows,
+        sft_examples=inputs.sft_examples.rows,
         validation=inputs.validation(settings, cluster.ranks),
         sampling=inputs.sampling,
         episodes=inputs.episodes,

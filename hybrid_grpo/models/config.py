@@ -11,9 +11,9 @@ import torch
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from hybrid_grpo.errors import UserError
 from hybrid_grpo.models import families
-from hybrid_grpo.models.architecture import Architecture, Dimensions, Experts
-from hybrid_grpo.runtime.errors import UserError
+from hybrid_grpo.models.spec import Architecture, Dimensions, Experts
 
 # The other kinds change their frequencies with the sequence's length, so packing would change the result.
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from hybrid_grpo.models.architecture import EMBEDDING, HEAD, Dimensions, Experts, Split, TensorSpec
+from hybrid_grpo.models.spec import EMBEDDING, HEAD, Dimensions, Experts, Split, TensorSpec
 
 # Within a layer. Each stack has its experts' rows one after the other, which engines view as [experts, rows, columns].
 ROUTER, GATE_UP_STACK, DOWN_STACK = "mlp.gate.weight", "mlp.experts.gate_up_proj", "mlp.experts.down_proj"

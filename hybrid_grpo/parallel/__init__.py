@@ -3,7 +3,7 @@
 import logging
 import warnings
 
-from hybrid_grpo.runtime.extensions import extensions
+from hybrid_grpo.parallel.extensions import extensions
 
 extensions()  # before Megatron looks for them
 

@@ -7,10 +7,10 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from hybrid_grpo.resharding.weights import Weights
+from hybrid_grpo.resharding.layout import Weights
 
 
-class Releasable:
+class FreeableStorage:
     """The storages of some tensors. A regrown one is at a new address, so never use it on weights that vLLM shares."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
@@ -35,11 +35,11 @@ class Releasable:
         self.is_released = False
 
 
-class HostCopy:
+class CpuOffload:
     """Weights that wait on the host while something else has the device."""
 
     def __init__(self, weights: Weights) -> None:
-        self._device = Releasable(weights.tensors.values())
+        self._device = FreeableStorage(weights.tensors.values())
         self._host = {storage: _pinned(size, storage.device) for storage, size in self._device.sizes.items()}
         self._version: int | None = None
         # What offload() last saved, laid out as on the device.

@@ -8,11 +8,10 @@ from itertools import compress, groupby
 import torch
 from torch import Tensor
 
-from hybrid_grpo.parallel.blocks import Pattern, pattern
-from hybrid_grpo.parallel.segments import Segment, deal
-from hybrid_grpo.runtime.records import Demonstration, Sample
+from hybrid_grpo.parallel.context_parallel import AttentionPlan, Segment, plan_attention, zigzag_split
+from hybrid_grpo.records import Sample, SFTExample
 
-type Example = Sample | Demonstration | Routed
+type Example = Sample | SFTExample | Routed
 type Span = tuple[Example | None, range]  # positions in an example's prompt and completion, or in the padding
 type _Place = tuple[int, int]  # a segment, and an offset within it
 
@@ -35,7 +34,7 @@ class PackedRow:
     length: int  # of the whole row
     target_count: int  # the whole row's unmasked completion tokens
     spans: tuple[Span, ...]  # where the part's tokens come from, in order
-    pattern: Pattern
+    pattern: AttentionPlan
     tokens: Tensor  # [part]
     positions: Tensor  # [part], within each token's own sequence
     predictors: Tensor  # [own targets], the index in the part of the hidden state that predicts each
@@ -73,7 +72,7 @@ def pack(examples: Sequence[Example], multiple: int, device: torch.device, rank:
     The parts are equally long, and never empty. Their length divides by `multiple`.
     """
     segments, sources, predictors = _segments(examples, multiple * ranks)
-    dealt, length = deal(segments, ranks), sum(segment.length for segment in segments)
+    dealt, length = zigzag_split(segments, ranks), sum(segment.length for segment in segments)
     spans = tuple(
         (sources[index][0], sources[index][1][offsets.start : offsets.stop]) for index, offsets, _ in dealt.parts[rank]
     )
@@ -85,7 +84,7 @@ def pack(examples: Sequence[Example], multiple: int, device: torch.device, rank:
     own = [list(compress(values, is_own)) for values in (places, targets, range(len(targets)))]
     columns = tokens, positions, *own, *_sharing(own[0])
     tensors = (torch.tensor(values, dtype=torch.int64, device=device) for values in columns)
-    return PackedRow(length, len(targets), spans, pattern(segments, dealt, rank, device), *tensors)
+    return PackedRow(length, len(targets), spans, plan_attention(segments, dealt, rank, device), *tensors)
 
 
 def _sharing(predictors: Sequence[int]) -> tuple[list[int], list[int]]:

@@ -1,40 +1,82 @@
 """The model under training: a batch goes in, and the weights take one optimizer step."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from itertools import chain
+from typing import Any
 
 import torch
-from torch import Tensor
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from torch import Tensor, nn
 
-from hybrid_grpo.algorithm.idle import COMPARISONS, idle_entropy, samplers_logprobs, without_idle
-from hybrid_grpo.algorithm.objectives import completion_weights, token_metrics
-from hybrid_grpo.algorithm.ratios import TokenTerms
+from hybrid_grpo.algorithm.advantages import COMPARISONS, rollout_logprobs, skipped_entropy, without_zero_advantage
+from hybrid_grpo.algorithm.importance import TokenTerms
+from hybrid_grpo.algorithm.losses import completion_weights, token_metrics
 from hybrid_grpo.algorithm.schedule import chord_mu
 from hybrid_grpo.config.algorithm import LossSettings
-from hybrid_grpo.parallel.grid import Grid
-from hybrid_grpo.parallel.head import FusedHead
-from hybrid_grpo.parallel.micro_batches import MicroBatch, own_micro_batches
-from hybrid_grpo.parallel.model import PackedGPT
+from hybrid_grpo.distributed import progress
+from hybrid_grpo.distributed.memory import Phase, explaining_memory
+from hybrid_grpo.parallel.balance import MicroBatch, own_micro_batches
+from hybrid_grpo.parallel.groups import ParallelState
+from hybrid_grpo.parallel.lm_head import FusedLMHead
+from hybrid_grpo.parallel.model.build import PackedGPT
+from hybrid_grpo.parallel.model.layers import RowParams
 from hybrid_grpo.parallel.optimizer import Optimizer
-from hybrid_grpo.parallel.packing import Example
-from hybrid_grpo.parallel.passes import run_pass
+from hybrid_grpo.parallel.packing import Example, PackedRow
 from hybrid_grpo.parallel.router_replay import without_routes
-from hybrid_grpo.runtime.records import Demonstration, Metrics, Sample
+from hybrid_grpo.records import Metrics, Sample, SFTExample, derive_seed
+
+# (the row's index, its final hidden states, the output weight) -> (a loss to back-propagate, a result to keep)
+type Finish[T] = Callable[[int, Tensor, Tensor], tuple[Tensor, T]]
+
+
+@explaining_memory(Phase.PASS)
+def run_pass[T](
+    model: nn.Module, rows: Sequence[PackedRow], finish: Finish[T], *, backward: bool, step: int = 0
+) -> list[T]:
+    """One micro-batch per row. Only the last stage gets results. Dropout needs `backward`, and follows from `step`."""
+
+    def forward(indices: Iterator[int], model: nn.Module) -> tuple[Tensor, Callable[[Tensor], tuple[Any, ...]]]:
+        progress.advance()
+        index = next(indices)
+        row, kept = rows[index], []
+
+        def head(*, hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None, **_: Any) -> Tensor:
+            loss, result = finish(index, hidden_states, output_layer.weight if output_weight is None else output_weight)
+            kept.append(result)
+            return loss
+
+        params = RowParams(row, derive_seed(step, index) if backward else None)
+        output = model(row.tokens[None], row.positions[None], None, packed_seq_params=params, output_processor=head)
+        # The token count is part of Megatron's protocol; nothing is divided by it.
+        return output, lambda loss: (loss, torch.tensor(0, dtype=torch.int), kept[0])
+
+    # Set here whatever it was: a reward plugin may have turned gradients off for the whole process.
+    with torch.set_grad_enabled(backward):
+        return get_forward_backward_func()(
+            forward_step_func=forward,
+            data_iterator=iter(range(len(rows))),
+            model=model,
+            num_microbatches=len(rows),
+            seq_length=max(len(row.tokens) for row in rows),  # stages tell each other the real lengths
+            micro_batch_size=1,
+            forward_only=not backward,
+        )
+
 
 type Logprobs = list[tuple[float, ...]]  # for each sample, one per token that has a loss
 
 
 @dataclass(frozen=True)
-class Update:
+class StepResult:
     metrics: Metrics
     samples: Sequence[Sample]  # with the log-probabilities that later steps on them need
 
 
 @dataclass(frozen=True)
-class Outcome:
+class MicroBatchResult:
     """Of one micro-batch. It stays on the device until the pass is over."""
 
     shares: dict[str, Tensor]  # a metric is the sum of all micro-batches' shares
@@ -45,11 +87,11 @@ class Outcome:
 class Policy:
     """Every rank makes the same calls with the step's whole batch, and gets the same results."""
 
-    grid: Grid
+    grid: ParallelState
     model: PackedGPT
     # Lends the reference for a pass: with LoRA, `model` with its adapters off. Use it before zero_grad().
     reference: Callable[[], AbstractContextManager[PackedGPT]] | None
-    head: FusedHead
+    head: FusedLMHead
     optimizer: Optimizer
     settings: LossSettings
     micro_batch_tokens: int | None
@@ -59,7 +101,9 @@ class Policy:
     def with_old_logprobs(self, samples: Sequence[Sample]) -> Sequence[Sample]:
         """Call while the weights are still those that sampled."""
         # With a reference they either go into the reward, before there are advantages, or no sample is idle.
-        return _with_old(samples, self._logprobs(self.model, samples if self.reference else without_idle(samples)))
+        return _with_old(
+            samples, self._logprobs(self.model, samples if self.reference else without_zero_advantage(samples))
+        )
 
     def with_ref_logprobs(self, samples: Sequence[Sample]) -> Sequence[Sample]:
         if self.reference is None or all(sample.ref_logprobs is not None for sample in samples):
@@ -68,22 +112,22 @@ class Policy:
             logprobs = self._logprobs(reference, without_routes(samples))
         return [replace(sample, ref_logprobs=values) for sample, values in zip(samples, logprobs, strict=True)]
 
-    def update(
-        self, samples: Sequence[Sample], learning_rate: float, demonstrations: Sequence[Demonstration] = ()
-    ) -> Update:
+    def train_step(
+        self, samples: Sequence[Sample], learning_rate: float, sft_examples: Sequence[SFTExample] = ()
+    ) -> StepResult:
         samples = self.with_ref_logprobs(samples)
-        computed = samples if self._with_kl else without_idle(samples)
+        computed = samples if self._with_kl else without_zero_advantage(samples)
         compared = {} if _unmasked(computed) else self._spot_check(samples)
         micro_batches = self._micro_batches(computed)
-        outcomes = self._backpropagate(samples, computed, micro_batches, demonstrations)
-        of_the_idle = {"loss": 0.0, "entropy": idle_entropy(samples, computed) / max(_unmasked(samples), 1)}
+        outcomes = self._backpropagate(samples, computed, micro_batches, sft_examples)
+        of_the_idle = {"loss": 0.0, "entropy": skipped_entropy(samples, computed) / max(_unmasked(samples), 1)}
         metrics = self._metrics(outcomes, of_the_idle)
         grad_norm = self.optimizer.step(learning_rate, metrics["loss"])
         self.version += 1
         if samples[0].old_logprobs is None and len(samples[0].steps) > 1:
             # This pass was on-policy, so it has measured the old policy for the steps to come.
             samples = _with_old(samples, self._by_sample(samples, micro_batches, [each.logprobs for each in outcomes]))
-        return Update(metrics | compared | {"grad_norm": grad_norm, "learning_rate": learning_rate}, samples)
+        return StepResult(metrics | compared | {"grad_norm": grad_norm, "learning_rate": learning_rate}, samples)
 
     @property
     def _with_kl(self) -> bool:
@@ -104,18 +148,18 @@ class Policy:
         samples: Sequence[Sample],
         computed: Sequence[Sample],
         micro_batches: Sequence[MicroBatch],
-        demonstrations: Sequence[Demonstration],
-    ) -> list[Outcome]:
+        sft_examples: Sequence[SFTExample],
+    ) -> list[MicroBatchResult]:
         """The demonstrations' rows follow the samples' in the same pass."""
-        mu = chord_mu(self.settings, self.version) if demonstrations else 0.0
+        mu = chord_mu(self.settings, self.version) if sft_examples else 0.0
         weights = [(1 - mu) * each for each in completion_weights(samples, self.max_completion_length, self.settings)]
         device = self.grid.world.device
         terms = [TokenTerms.of(samples, weights, micro.indices, self._with_kl, device) for micro in micro_batches]
         rows = [micro.row for micro in micro_batches]
-        rows += [micro.row for micro in self._micro_batches(demonstrations, least=0)]
-        tokens, compared, supervised_tokens = (max(_unmasked(each), 1) for each in (samples, computed, demonstrations))
+        rows += [micro.row for micro in self._micro_batches(sft_examples, least=0)]
+        tokens, compared, supervised_tokens = (max(_unmasked(each), 1) for each in (samples, computed, sft_examples))
 
-        def finish(index: int, hidden: Tensor, weight: Tensor) -> tuple[Tensor, Outcome]:
+        def finish(index: int, hidden: Tensor, weight: Tensor) -> tuple[Tensor, MicroBatchResult]:
             if index < len(terms):
                 output = self.head.loss(hidden, weight, rows[index], terms[index])
                 by_token = {"entropy": output.entropy, **token_metrics(output.logprobs, terms[index], self.settings)}
@@ -124,7 +168,7 @@ class Policy:
                 output = self.head.supervised_loss(hidden, weight, rows[index], mu / supervised_tokens)
                 shares = {"chord/sft_loss": -output.logprobs.sum() / supervised_tokens}
             shares |= {"loss": output.loss.detach(), "train/tokens": torch.tensor(rows[index].length)}
-            return output.loss, Outcome(shares, output.logprobs)
+            return output.loss, MicroBatchResult(shares, output.logprobs)
 
         self.optimizer.zero_grad()
         return run_pass(self.optimizer.ddp, rows, finish, backward=True, step=self.version)
@@ -153,7 +197,7 @@ class Policy:
         everyone = dict(self._from_replicas(list(mine.items())))
         return [everyone.get(i, ()) for i in range(len(samples))]
 
-    def _metrics(self, outcomes: Sequence[Outcome], skipped: Metrics) -> Metrics:
+    def _metrics(self, outcomes: Sequence[MicroBatchResult], skipped: Metrics) -> Metrics:
         mine = [(name, float(share)) for outcome in outcomes for name, share in outcome.shares.items()]
         totals: Metrics = defaultdict(float, skipped)
         for name, share in self._from_replicas(mine):
@@ -168,7 +212,7 @@ class Policy:
 def _with_old(samples: Sequence[Sample], logprobs: Logprobs) -> list[Sample]:
     """A skipped sample gets the sampler's, in case a resume adds a KL term while it still has steps to come."""
     pairs = zip(samples, logprobs, strict=True)
-    return [replace(sample, old_logprobs=values or samplers_logprobs(sample)) for sample, values in pairs]
+    return [replace(sample, old_logprobs=values or rollout_logprobs(sample)) for sample, values in pairs]
 
 
 def _unmasked(examples: Sequence[Example]) -> int:

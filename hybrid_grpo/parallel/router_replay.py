@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from hybrid_grpo.config.engines import VLLM_BLOCK_TOKENS
-from hybrid_grpo.models.architecture import Dimensions
+from hybrid_grpo.models.spec import Dimensions
 from hybrid_grpo.parallel.packing import Example, PackedRow, Routed
-from hybrid_grpo.runtime.records import Sample
+from hybrid_grpo.records import Sample
 
 OWN_CHOICE = -1  # for padding, and for tokens that no sampler has read
 

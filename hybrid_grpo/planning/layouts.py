@@ -4,13 +4,12 @@ from collections.abc import Iterable
 from itertools import product, starmap
 from math import gcd
 
-from hybrid_grpo.config.engines import ParallelSettings
-from hybrid_grpo.config.mesh import Mesh
+from hybrid_grpo.config.engines import ParallelDims, ParallelSettings
 from hybrid_grpo.config.settings import Settings
-from hybrid_grpo.models.architecture import Dimensions
-from hybrid_grpo.planning.cluster import Cluster
+from hybrid_grpo.errors import UserError
+from hybrid_grpo.models.spec import Dimensions
+from hybrid_grpo.planning.hardware import Cluster
 from hybrid_grpo.resharding.model_layouts import padded_vocab
-from hybrid_grpo.runtime.errors import UserError
 
 LEAST_CONTEXT_PART = 4096  # tokens of a sequence on a rank; the planner splits none further by itself
 
@@ -48,7 +47,9 @@ def may_split(settings: Settings) -> bool:
     return (settings.parallel.deepspeed or "zero3").startswith("zero3")
 
 
-def layouts(settings: Settings, dims: Dimensions, cluster: Cluster, sequence_tokens: int) -> list[tuple[Mesh, int]]:
+def layouts(
+    settings: Settings, dims: Dimensions, cluster: Cluster, sequence_tokens: int
+) -> list[tuple[ParallelDims, int]]:
     """Each mesh and sampler's TP that keep the given sizes. TP leaves a node only if it is told to."""
     parallel = settings.parallel
     sampler_tp = 1 if settings.sampler.uses_server else settings.sampler.vllm_tensor_parallel_size
@@ -67,7 +68,7 @@ def layouts(settings: Settings, dims: Dimensions, cluster: Cluster, sequence_tok
     )
     return [
         (mesh, size)
-        for mesh in starmap(Mesh, sizes)
+        for mesh in starmap(ParallelDims, sizes)
         if mesh.divides(cluster.ranks)
         for size in sampler_tp_sizes
         if cluster.ranks % size == 0 and (sampler_tp or size == mesh.tp or cluster.ranks_per_node % size == 0)
@@ -75,7 +76,7 @@ def layouts(settings: Settings, dims: Dimensions, cluster: Cluster, sequence_tok
 
 
 def check_trainer_layout(dims: Dimensions, world_size: int, settings: ParallelSettings) -> None:
-    mesh = Mesh.given(settings)
+    mesh = ParallelDims.given(settings)
     _check_tensor_parallel("--tensor_model_parallel_size", mesh.tp, tensor_parallel_sizes(dims), dims)
     if mesh.pp > dims.layers:
         raise UserError(

@@ -5,14 +5,14 @@ from dataclasses import dataclass, fields, replace
 from math import ceil
 
 from hybrid_grpo.planning.activations import Passes
-from hybrid_grpo.planning.overheads import (
+from hybrid_grpo.planning.hardware import (
     FRAGMENTS,
     HOST_BYTES_PER_RANK,
     process_bytes,
     trainer_communication_bytes,
     usable_bytes,
 )
-from hybrid_grpo.planning.workload import Arrangement, Workload
+from hybrid_grpo.planning.workload import Candidate, Workload
 
 FLOAT32 = 4
 
@@ -39,7 +39,7 @@ class Parts:
 
 @dataclass(frozen=True)
 class Estimate:
-    arrangement: Arrangement
+    arrangement: Candidate
     phases: Mapping[str, Parts]  # each on the pipeline stage where it is fullest
     weights: int  # the most that one GPU holds of the policy, counting each copy of its base weights
     kv_cache: int
@@ -50,7 +50,7 @@ class Estimate:
         return max(parts.total for parts in self.phases.values())
 
 
-def estimate(work: Workload, way: Arrangement) -> Estimate:
+def estimate(work: Workload, way: Candidate) -> Estimate:
     # A middle stage holds no more than the first: no more layers, no embedding, and fewer rows in flight.
     stages = [Stage(work, way, index) for index in sorted({0, way.pp - 1})]
     phases = [stage.phases() for stage in stages]
@@ -73,7 +73,7 @@ def checkpoint_bytes(work: Workload) -> int:
 class Stage:
     """One rank of a pipeline stage."""
 
-    def __init__(self, work: Workload, way: Arrangement, index: int) -> None:
+    def __init__(self, work: Workload, way: Candidate, index: int) -> None:
         self._work, self._way, self._passes = work, way, Passes(work, way, index)
         self._trained = work.trained.on_trainer(way, index)
         self._trained_experts = work.trained.experts(way, index)
@@ -145,13 +145,13 @@ class Stage:
         return replace(resident, weights=self._weights - self._offloaded, activations=scratch)
 
 
-def _lasting_overheads(work: Workload, way: Arrangement) -> int:
+def _lasting_overheads(work: Workload, way: Candidate) -> int:
     """Returns the overheads that no sleep releases."""
     trainer = trainer_communication_bytes(work.cluster, work.dims, way, way.remote)
     return process_bytes(work.cluster) + trainer + work.sampler.communication(way.sampler_tp) + work.sampler.graphs()
 
 
-def _owned(work: Workload, way: Arrangement, stage: int) -> int:
+def _owned(work: Workload, way: Candidate, stage: int) -> int:
     """By a rank's optimizer. The ranks that hold the same parameters divide them."""
     ranks, trained = work.cluster.ranks // way.pp, work.trained
     return ceil(trained.dense(way, stage) * way.tp / ranks) + ceil(trained.experts(way, stage) * way.ep / ranks)

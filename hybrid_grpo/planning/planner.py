@@ -1,19 +1,26 @@
-"""Fills in the layout and the memory settings that were left out, or refuses a job that can't fit."""
+"""Chooses the layout and the memory settings, for training, evaluation or a server, and refuses what can't fit."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from hybrid_grpo.config.commands import RolloutSettings
+from hybrid_grpo.config.engines import VLLM_MAX_SEQUENCES, HardwareSettings, SamplerSettings
 from hybrid_grpo.config.settings import Settings
-from hybrid_grpo.models.architecture import Architecture
+from hybrid_grpo.distributed.world import gpu_count
+from hybrid_grpo.errors import UserError
+from hybrid_grpo.models.lora import SLOT_RANKS, slot_rank
+from hybrid_grpo.models.source import ModelSource
+from hybrid_grpo.models.spec import Architecture
 from hybrid_grpo.planning import search
-from hybrid_grpo.planning.advice import refusal
-from hybrid_grpo.planning.cluster import GIB, Cluster
+from hybrid_grpo.planning.defaults import Choices, default_dtype, prompt_limit, sampler_defaults
+from hybrid_grpo.planning.explain import brief, refusal
+from hybrid_grpo.planning.hardware import GIB, Cluster, process_bytes, usable_bytes
+from hybrid_grpo.planning.layouts import inside_a_node, sampler_sizes
 from hybrid_grpo.planning.memory import Estimate
 from hybrid_grpo.planning.reward_models import RewardModels
-from hybrid_grpo.planning.text import brief
-from hybrid_grpo.planning.workload import Workload
-from hybrid_grpo.runtime.errors import UserError
+from hybrid_grpo.planning.rollout_memory import CPU_CACHE_BYTES, SamplerLoad
+from hybrid_grpo.planning.workload import ITEMSIZES, Workload, shards_of
 
 WORTH_A_LOWER_SHARE = 15  # points
 
@@ -136,3 +143,82 @@ def _with_a_lower_share(work: Workload, chosen: Estimate | None) -> Plan | None:
     if chosen and search.points(work, chosen) - search.points(lower, found) <= WORTH_A_LOWER_SHARE:
         return None
     return Plan(lower, found, search.fits_host(lower, found), asked)
+
+
+def plan_sampler(
+    load: SamplerLoad,
+    architecture: Architecture,
+    reward_models: Sequence[str] = (),
+    trust_remote_code: bool = False,
+    positions: int | None = None,
+) -> SamplerSettings:
+    """The smallest TP with cache for half the batch, else the largest. `load.settings` come from `sampler_defaults`."""
+    settings, cluster = load.settings, load.cluster
+    if not settings.use_vllm:
+        return settings
+    rewards = RewardModels.sized(reward_models if cluster.on_gpu else (), trust_remote_code)
+    judging = load.itemsize * (rewards.parameters + rewards.scoring(load.sequence_tokens))
+    given = settings.vllm_tensor_parallel_size
+    sizes = [given] if given else inside_a_node(sampler_sizes(load.dims), cluster) if cluster.on_gpu else [1]
+    for tp in sizes:
+        own = load.own_bytes(tp, shards_of(architecture).on_sampler(tp) * load.itemsize)
+        room = usable_bytes(cluster) - process_bytes(cluster) - load.communication(tp) - judging - own
+        cache = load.cache(tp, room, own)
+        if room >= max(cache, load.batch_cache(tp) // 2):
+            break
+    if cache < load.least_cache(tp) or (cluster.on_gpu and room < load.least_cache(tp)):
+        raise UserError(
+            f"At --vllm_tensor_parallel_size {tp}, vLLM needs {own / GIB:.1f} GiB per rank, and is left too small a KV "
+            f"cache for one sequence ({load.least_cache(tp) / GIB:.3g} GiB). Split it over more GPUs, and raise or "
+            "leave out --vllm_kv_cache_gb and --vllm_gpu_memory_utilization."
+        )
+    return settings.model_copy(
+        update={
+            "vllm_tensor_parallel_size": tp,
+            "vllm_kv_cache_gb": None if settings.vllm_gpu_memory_utilization else cache / GIB,
+            "vllm_max_model_len": load.max_model_len(tp, cache, positions),
+        }
+    )
+
+
+GPU_SHARE = 0.9  # the rest is for the weight channel and its bucket
+
+
+def plan_server(asked: RolloutSettings, source: ModelSource) -> Choices[RolloutSettings]:
+    """Left out, the longest sequence stays None: vLLM fits it to the cache."""
+    dims, positions = source.architecture.dims, source.config.max_position_embeddings
+    tp, gpus = asked.sampler.vllm_tensor_parallel_size or 1, gpu_count()
+    if asked.compatibility.use_vllm(asked.sampler.use_vllm) is False:
+        raise UserError("The server runs vLLM. Leave out --use_vllm false and --infer_backend, or set them to vLLM.")
+    if 0 < gpus < tp and not asked.dry_run:
+        raise UserError(
+            f"--vllm_tensor_parallel_size {tp} needs {tp} GPUs, and {gpus} are visible. Lower it, or widen "
+            "CUDA_VISIBLE_DEVICES."
+        )
+    if asked.vllm_max_lora_rank > SLOT_RANKS[-1]:
+        raise UserError(f"--vllm_max_lora_rank is above {SLOT_RANKS[-1]}, the most that vLLM serves. Lower it.")
+    cluster = Cluster.of(HardwareSettings.model_validate({}), tp, tp, dry_run=False)
+    here = {"use_vllm": True, "vllm_mode": "colocate", "vllm_device": None, "vllm_tensor_parallel_size": tp}
+    chosen = sampler_defaults(asked.sampler.model_copy(update=here), 1.0, dims, cluster)
+    sampler, notices, dtype = chosen.settings, list(chosen.notices), default_dtype(asked.torch_dtype, cluster)
+    longest = prompt_limit(positions, sampler, 1, None) + 1
+    has_lora = asked.vllm_max_lora_rank > 0 and not (cluster.on_gpu and dtype == "float32")  # no such kernels
+    if cluster.on_gpu:
+        if not (sampler.vllm_kv_cache_gb or sampler.vllm_gpu_memory_utilization):
+            sampler = sampler.model_copy(update={"vllm_gpu_memory_utilization": GPU_SHARE})
+        if not asked.dry_run:  # refuses weights that leave no room for the shortest sequence that is wanted
+            load = SamplerLoad(sampler, dims, cluster, ITEMSIZES[dtype], 1, 1, 1, 1, has_lora)
+            plan_sampler(load, source.architecture)
+    elif not sampler.vllm_kv_cache_gb:
+        load = SamplerLoad(sampler, dims, cluster, ITEMSIZES[dtype], 0, longest, VLLM_MAX_SEQUENCES, 1)
+        least = load.least_cache(tp) if sampler.vllm_max_model_len else 0
+        sampler = sampler.model_copy(
+            update={"vllm_kv_cache_gb": max(min(load.batch_cache(tp), CPU_CACHE_BYTES), least) / GIB}
+        )
+    if gpus > tp:
+        notices.append(f"The server uses {tp} of the {gpus} visible GPUs; --vllm_tensor_parallel_size sets that.")
+    if asked.sampler.vllm_device is not None:
+        notices.append("--vllm_device has no effect on a server: CUDA_VISIBLE_DEVICES chooses its GPUs.")
+    rank = slot_rank(asked.vllm_max_lora_rank) if has_lora else 0
+    planned = asked.model_copy(update={"sampler": sampler, "torch_dtype": dtype, "vllm_max_lora_rank": rank})
+    return Choices(planned, (*notices, *asked.compatibility.notices))

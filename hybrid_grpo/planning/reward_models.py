@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from hybrid_grpo.runtime.errors import UserError, first_line, remote_code_fix
+from hybrid_grpo.errors import UserError, first_line, remote_code_fix
 
 TOKENS_PER_PASS = 16384  # padding included, and at least one text
 

@@ -5,11 +5,11 @@ from functools import partial
 from itertools import product
 from math import inf, log2
 
-from hybrid_grpo.config.mesh import ROWS_PER_STAGE, Mesh
+from hybrid_grpo.config.engines import ROWS_PER_STAGE, ParallelDims
+from hybrid_grpo.planning.hardware import usable_bytes
 from hybrid_grpo.planning.layouts import layouts
 from hybrid_grpo.planning.memory import Estimate, estimate
-from hybrid_grpo.planning.overheads import usable_bytes
-from hybrid_grpo.planning.workload import Arrangement, Workload
+from hybrid_grpo.planning.workload import Candidate, Workload
 
 # A point stands for about a hundredth of a step's time. They are judgements, not measurements.
 PER_TP_DOUBLING = 8
@@ -57,9 +57,9 @@ def leanest(work: Workload) -> Estimate:
 def plain(work: Workload) -> Estimate:
     """For the CPU, where nothing is split, put to sleep or offloaded unless a flag says so."""
     parallel, memory, sampler = work.settings.parallel, work.settings.memory, work.settings.sampler
-    mesh, rows = Mesh.given(parallel), work.settings.batch.per_device_train_batch_size
+    mesh, rows = ParallelDims.given(parallel), work.settings.batch.per_device_train_batch_size
     sampler_tp = (sampler.vllm_tensor_parallel_size or mesh.tp) if sampler.use_vllm else 1
-    way = Arrangement(
+    way = Candidate(
         **vars(mesh),
         sampler_tp=sampler_tp,
         shared=work.shares(mesh, sampler_tp),
@@ -95,11 +95,11 @@ def points(work: Workload, found: Estimate) -> float:
     return _points(work, way) + PER_KV_CACHE_HALVING * halvings + CRAMPED_AWAKE * cramped
 
 
-def _layouts(work: Workload) -> list[tuple[Mesh, int]]:
+def _layouts(work: Workload) -> list[tuple[ParallelDims, int]]:
     return layouts(work.settings, work.dims, work.cluster, work.sequence_tokens)
 
 
-def _arrangements(work: Workload, mesh: Mesh, sampler_tp: int) -> list[Arrangement]:
+def _arrangements(work: Workload, mesh: ParallelDims, sampler_tp: int) -> list[Candidate]:
     """The last needs the least of a GPU."""
     parallel, memory, shared = work.settings.parallel, work.settings.memory, work.shares(mesh, sampler_tp)
     # Level 1 keeps frozen weights from being sent again. Trained ones are sent anyway, so level 2 drops them.
@@ -112,7 +112,7 @@ def _arrangements(work: Workload, mesh: Mesh, sampler_tp: int) -> list[Arrangeme
         _given_or(memory.offload_optimizer, [False, True]),
     )
     return [
-        Arrangement(
+        Candidate(
             **vars(mesh),
             sampler_tp=sampler_tp,
             shared=shared,
@@ -128,7 +128,7 @@ def _arrangements(work: Workload, mesh: Mesh, sampler_tp: int) -> list[Arrangeme
     ]
 
 
-def _layout_points(work: Workload, mesh: Mesh, sampler_tp: int) -> float:
+def _layout_points(work: Workload, mesh: ParallelDims, sampler_tp: int) -> float:
     return (
         PER_TP_DOUBLING * log2(mesh.tp)
         + PER_PP_DOUBLING * log2(mesh.pp)
@@ -140,7 +140,7 @@ def _layout_points(work: Workload, mesh: Mesh, sampler_tp: int) -> float:
     )
 
 
-def _points(work: Workload, way: Arrangement) -> float:
+def _points(work: Workload, way: Candidate) -> float:
     """All but the KV cache's."""
     halvings = log2(_micro_batch_sizes(work, way)[0] / way.micro_batch_tokens)
     return (
@@ -153,7 +153,7 @@ def _points(work: Workload, way: Arrangement) -> float:
     )
 
 
-def _micro_batch_sizes(work: Workload, mesh: Mesh) -> list[int]:
+def _micro_batch_sizes(work: Workload, mesh: ParallelDims) -> list[int]:
     """Largest first."""
     useful = work.replica_tokens(mesh) // (ROWS_PER_STAGE * mesh.pp if mesh.pp > 1 else 1)
     return list(dict.fromkeys(max(min(size * mesh.cp, useful), work.sequence_tokens) for size in MICRO_BATCH_TOKENS))

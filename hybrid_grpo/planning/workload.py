@@ -1,26 +1,63 @@
-"""What is to run, and one way to run it."""
+"""What is to run, one way to run it, and how many parameters a rank then holds."""
 
 from dataclasses import dataclass
-from functools import cached_property
-from math import ceil
+from functools import cached_property, lru_cache
+from math import ceil, prod
 
-from hybrid_grpo.algorithm.batching import prompts_per_generation, prompts_per_step
-from hybrid_grpo.config.mesh import Mesh
+from hybrid_grpo.algorithm.schedule import prompts_per_generation, prompts_per_step
+from hybrid_grpo.config.engines import ParallelDims
 from hybrid_grpo.config.settings import Settings
-from hybrid_grpo.models.adapters import ALL_LINEAR, Lora
-from hybrid_grpo.models.architecture import Architecture, Dimensions
-from hybrid_grpo.planning.cluster import Cluster
+from hybrid_grpo.models.lora import ALL_LINEAR, Lora, slot_rank
+from hybrid_grpo.models.spec import Architecture, Dimensions
+from hybrid_grpo.planning.hardware import Cluster
 from hybrid_grpo.planning.reward_models import RewardModels
-from hybrid_grpo.planning.sampler_memory import NoLoad, SamplerLoad
-from hybrid_grpo.planning.shards import Shards, shards_of
-from hybrid_grpo.planning.vllm_lora import slot_rank
-from hybrid_grpo.resharding.model_layouts import same_slices
+from hybrid_grpo.planning.rollout_memory import NoLoad, SamplerLoad
+from hybrid_grpo.resharding.model_layouts import ShardSpec, pipeline_stages, same_slices, sharded_layout
+
+
+class Shards:
+    """Experts are counted apart: they are most of a table, every layer has the same, and they divide evenly."""
+
+    def __init__(self, table: Architecture) -> None:
+        self._dims = table.dims
+        self._dense = Architecture(table.dims, tuple(tensor for tensor in table.tensors if tensor.expert is None))
+        self._experts = sum(prod(tensor.shape) for tensor in table.tensors if tensor.expert is not None)
+        self._counted: dict[tuple[int, int, int], int] = {}
+        # In a checkpoint: no padding, and no copies.
+        self.whole = self._experts + sum(prod(tensor.shape) for tensor in self._dense.tensors)
+
+    def on_sampler(self, tp: int) -> int:
+        """vLLM splits each expert over its TP ranks."""
+        return self.dense(ParallelDims(tp), 0) + self._experts // tp
+
+    def on_trainer(self, mesh: ParallelDims, stage: int) -> int:
+        """All the ranks of a stage hold equally many."""
+        return self.dense(mesh, stage) + self.experts(mesh, stage)
+
+    def dense(self, mesh: ParallelDims, stage: int) -> int:
+        if (key := (mesh.tp, mesh.pp, stage)) not in self._counted:
+            shard_spec = ShardSpec(0, mesh.tp, self._layers(mesh, stage), mesh.pp > 1 and stage == mesh.pp - 1)
+            self._counted[key] = sum(map(prod, sharded_layout(self._dense, [shard_spec]).local_shapes[0].values()))
+        return self._counted[key]
+
+    def experts(self, mesh: ParallelDims, stage: int) -> int:
+        return self._experts and self._experts // self._dims.layers * len(self._layers(mesh, stage)) // mesh.ep
+
+    def _layers(self, mesh: ParallelDims, stage: int) -> range:
+        return pipeline_stages(self._dims.layers, mesh.pp)[stage]
+
+
+@lru_cache(maxsize=8)
+def shards_of(table: Architecture) -> Shards:
+    """Advice plans one model many times over."""
+    return Shards(table)
+
 
 ITEMSIZES = {"bfloat16": 2, "float32": 4}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Arrangement(Mesh):
+class Candidate(ParallelDims):
     """The planner's choices, but for the KV cache's size."""
 
     sampler_tp: int
@@ -115,17 +152,17 @@ class Workload:
         """In a step's batch."""
         return prompts_per_step(self.settings.batch, self.cluster.ranks)
 
-    def shares(self, mesh: Mesh, sampler_tp: int) -> bool:
+    def shares(self, mesh: ParallelDims, sampler_tp: int) -> bool:
         remote = self.settings.sampler.uses_server
         return remote or same_slices(mesh.tp, mesh.pp, sampler_tp, self.dims.experts, mesh.ep)
 
-    def replicas(self, mesh: Mesh) -> int:
+    def replicas(self, mesh: ParallelDims) -> int:
         return self.cluster.ranks // mesh.replica_ranks
 
-    def replica_groups(self, mesh: Mesh) -> int:
+    def replica_groups(self, mesh: ParallelDims) -> int:
         return ceil(self.groups / self.replicas(mesh))
 
-    def replica_tokens(self, mesh: Mesh) -> int:
+    def replica_tokens(self, mesh: ParallelDims) -> int:
         """The most that one data-parallel replica trains on in a step, with each group's prompt packed once."""
         completions = self.settings.batch.num_generations * self.settings.completion_tokens
         return self.replica_groups(mesh) * (self.prompt_tokens + completions)

@@ -14,10 +14,10 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO, Any
 
-from hybrid_grpo.reporting.eval_metrics import RowResult
-from hybrid_grpo.runtime.disk import flush, write_whole
-from hybrid_grpo.runtime.errors import UserError
-from hybrid_grpo.runtime.records import Sample
+from hybrid_grpo.errors import UserError
+from hybrid_grpo.files import flush, write_atomically
+from hybrid_grpo.records import Sample
+from hybrid_grpo.reporting.metrics import RowResult
 
 ARGS, LOG, COMPLETIONS, EVAL_ROWS = "args.json", "logging.jsonl", "completions.jsonl", "eval_completions.jsonl"
 RESUMES, WARNINGS, RANK_LOGS, LOCK = "resumes.jsonl", "warnings.jsonl", "logs", ".lock"
@@ -54,7 +54,7 @@ class RunFolder:
 
     def write_args(self, values: Mapping[str, Any]) -> None:
         with self._writing(ARGS):
-            write_whole(self.path / ARGS, json.dumps(values, indent=2) + "\n")
+            write_atomically(self.path / ARGS, json.dumps(values, indent=2) + "\n")
 
     def lock(self) -> IO[bytes]:
         """Keeps other runs out until the result is closed, or this process ends."""

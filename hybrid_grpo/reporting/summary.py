@@ -3,13 +3,11 @@
 from collections.abc import Iterable
 from math import prod
 
-from hybrid_grpo.algorithm.choices import describe_algorithm
-from hybrid_grpo.config.algorithm import BatchSettings
-from hybrid_grpo.config.engines import SamplerSettings
-from hybrid_grpo.config.evaluation import EvaluationSettings
-from hybrid_grpo.config.mesh import Mesh
+from hybrid_grpo.algorithm.validate import describe_algorithm
+from hybrid_grpo.config.algorithm import BatchSettings, EvaluationSettings
+from hybrid_grpo.config.engines import ParallelDims, SamplerSettings
 from hybrid_grpo.config.settings import Settings
-from hybrid_grpo.models.architecture import Architecture
+from hybrid_grpo.models.spec import Architecture
 from hybrid_grpo.reporting.run_folder import RANK_LOGS
 
 type Line = tuple[str, str]  # a label and its text
@@ -27,7 +25,7 @@ def describe_ranks(settings: Settings, architecture: Architecture, ranks: int, o
     return [
         ("model", f"{model.model}, {parameters:,} parameters, {model.torch_dtype}, {tuning}"),
         ("ranks", f"{ranks}, on {'GPUs' if on_gpu else 'the CPU'}"),
-        ("trainer", f"Megatron-Core at {Mesh.given(parallel).in_words(ranks, split)}"),
+        ("trainer", f"Megatron-Core at {ParallelDims.given(parallel).in_words(ranks, split)}"),
         _server(settings) if settings.sampler.uses_server else describe_sampler(settings.sampler, ranks),
     ]
 

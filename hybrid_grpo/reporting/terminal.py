@@ -1,8 +1,10 @@
-"""A run's progress: one bar on a terminal, and plain lines anywhere else."""
+"""What a run prints: a progress bar on a terminal, plain lines anywhere else, and nothing on stdout."""
 
+import os
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout
 
 from tqdm import tqdm
 
@@ -51,3 +53,18 @@ def say(text: str) -> None:
 def _figures(metrics: Values, names: tuple[str, ...]) -> list[str]:
     values = {LABELS[name]: metrics[name] for name in names if name in metrics}
     return [f"{label} {'not finite' if value is None else f'{value:.4g}'}" for label, value in values.items()]
+
+
+@contextmanager
+def prints_to_stderr() -> Iterator[None]:
+    """Sends to stderr all that a plugin, a library or a child process prints."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)

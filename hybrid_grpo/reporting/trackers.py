@@ -7,8 +7,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Protocol
 
-from hybrid_grpo.config.output import OutputSettings
-from hybrid_grpo.runtime.errors import UserError
+from hybrid_grpo.config.settings import OutputSettings
+from hybrid_grpo.errors import UserError
 
 type Lines = Sequence[Mapping[str, Any]]
 

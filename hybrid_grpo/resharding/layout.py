@@ -104,3 +104,20 @@ def describe_difference(expected: Mapping[str, Shape], found: Mapping[str, Shape
         if found.get(name, shape) != shape
     ]
     return "; ".join(faults[:3]) + (f"; and {len(faults) - 3} more" if len(faults) > 3 else "")
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Where the trainer and the samplers meet. The tensors are the live ones, by local name, not copies."""
+
+    layout: Layout
+    rank: int
+    tensors: Mapping[str, torch.Tensor]
+
+    def __post_init__(self) -> None:
+        self.layout.check(self.rank, self.tensors)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """A rank may hold no part of the optimizer's state, which is float32."""
+        return next((tensor.dtype for tensor in self.tensors.values()), torch.float32)

@@ -1,23 +1,124 @@
-"""A user's function of a batch, called with ms-swift's and TRL's keyword arguments."""
+"""A user's reward function of a batch: which arguments it gets, how it is called, and what follows if it raises."""
 
 import inspect
 import json
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from copy import deepcopy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean
 from types import SimpleNamespace
 from typing import Any
 
-from hybrid_grpo.config.rewards import RewardSettings
-from hybrid_grpo.rewards.awaiting import begin
-from hybrid_grpo.rewards.batch import Attempt, BatchReward
-from hybrid_grpo.rewards.results import finite_numbers, listed, outcome_of
-from hybrid_grpo.rewards.reward import Outcome, RewardContext, RewardError, pairs, place
-from hybrid_grpo.rewards.signature import Signature, call_by_name
-from hybrid_grpo.runtime.records import Completion, Group, Prompt
+from hybrid_grpo.config.inputs import RewardSettings
+from hybrid_grpo.errors import did_you_mean
+from hybrid_grpo.plugins.loader import begin
+from hybrid_grpo.records import Completion, Group, Prompt
+from hybrid_grpo.rewards.base import (
+    Failure,
+    RewardContext,
+    RewardError,
+    RewardResult,
+    finite_numbers,
+    listed,
+    missing_column,
+    outcome_of,
+    pairs,
+    place,
+    raised,
+    retried,
+)
+
+
+@dataclass(frozen=True)
+class Signature:
+    named: tuple[str, ...]
+    required: tuple[str, ...]
+    takes_all: bool
+
+    @classmethod
+    def of(cls, function: Callable[..., Any]) -> "Signature":
+        parameters = inspect.signature(function).parameters.values()
+        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        return cls(
+            tuple(p.name for p in named),
+            tuple(p.name for p in named if p.default is p.empty),
+            any(p.kind is p.VAR_KEYWORD for p in parameters),
+        )
+
+    def taken(self, offered: Iterable[str]) -> list[str]:
+        return [name for name in dict.fromkeys(offered) if self.takes_all or name in self.named]
+
+    def check(self, reward: str, prompts: Sequence[Prompt], arguments: Collection[str]) -> None:
+        """A required parameter is one of `arguments`, or a column of every row."""
+        columns = [name for name in self.required if name not in arguments]
+        for prompt in prompts:
+            for name in columns:
+                if name not in prompt.columns:
+                    fix = (
+                        "Add the column, or rename the parameter or give it a default. Besides columns, a function "
+                        f"can take {', '.join(arguments)}.{did_you_mean(name, [*prompt.columns, *arguments])}"
+                    )
+                    raise missing_column(reward, name, prompt, fix)
+
+
+def call_by_name(function: Callable[..., Any], /, **values: Any) -> Any:
+    """Even if some parameters are positional only."""
+    parameters = inspect.signature(function).parameters.values()
+    positional = [values.pop(p.name, p.default) for p in parameters if p.kind is p.POSITIONAL_ONLY]
+    return function(*positional, **values)
+
+
+type Attempt = Callable[[], list[RewardResult]]
+
+
+class BatchReward(ABC):
+    in_workers = False
+
+    def __init__(self, name: str, settings: RewardSettings) -> None:
+        self.name = name
+        self._settings = settings
+
+    @abstractmethod
+    def begin(self, groups: Sequence[Group]) -> Attempt:
+        """Returns a function that waits for the outcomes. Only that function raises."""
+
+    def submit(self, groups: Sequence[Group]) -> Iterable[RewardResult]:
+        return self._collect(self.begin(groups), groups)
+
+    def _collect(self, attempt: Attempt, groups: Sequence[Group]) -> Iterator[RewardResult]:
+        result = retried(
+            self._finish(attempt, groups),
+            lambda result: isinstance(result, Failure),
+            lambda: self._finish(self.begin(groups), groups),
+            self._settings.reward_retries,
+        )
+        if isinstance(result, Failure) and len(groups) > 1:
+            yield from self._group_by_group(groups, result)
+        else:
+            yield from _outcomes(result, groups)
+
+    def _group_by_group(self, groups: Sequence[Group], failure: Failure) -> Iterator[RewardResult]:
+        """Finds the rows at fault and saves the others' scores. A function may compare a group, so none is split."""
+        for group in groups:
+            yield from _outcomes(self._finish(self.begin([group]), [group]), [group])
+        if self._settings.reward_on_error == "stop":  # no row fails by itself
+            yield RewardResult(failure=failure)
+
+    def _finish(self, attempt: Attempt, groups: Sequence[Group]) -> list[RewardResult] | Failure:
+        try:
+            return attempt()
+        except RewardError:
+            raise
+        except (Exception, SystemExit) as error:  # a plugin's sys.exit(0) must not pass for a finished run
+            batch = f"a batch of {len(groups)} rows, the first of them " if len(groups) > 1 else ""
+            return raised(self.name, batch + place(groups[0].prompt), error)
+
+
+def _outcomes(result: list[RewardResult] | Failure, groups: Sequence[Group]) -> list[RewardResult]:
+    return [RewardResult(failure=result)] * len(pairs(groups)) if isinstance(result, Failure) else result
 
 
 def has_text_prompt(prompt: Prompt) -> bool:
@@ -88,7 +189,7 @@ class FunctionReward(BatchReward):
         whole = self._begin_call(groups, single_values=False)
         return whole if self._single_values is False else partial(self._settle, whole, groups)
 
-    def _settle(self, whole: Attempt, groups: Sequence[Group]) -> list[Outcome]:
+    def _settle(self, whole: Attempt, groups: Sequence[Group]) -> list[RewardResult]:
         """Some functions are written as if a column were one value, and not a list."""
         try:
             outcomes = whole()
@@ -100,7 +201,7 @@ class FunctionReward(BatchReward):
         self._single_values = False
         return outcomes
 
-    def _with_single_values(self, groups: Sequence[Group]) -> list[Outcome]:
+    def _with_single_values(self, groups: Sequence[Group]) -> list[RewardResult]:
         first, *rest = self._begin_each(groups)()
         self._single_values = True
         notice = (
@@ -147,7 +248,7 @@ class FunctionReward(BatchReward):
 
         return {name: value(name) for name in self._signature.taken([*self._entries, *columns, *others])}
 
-    def _outcomes(self, result: Any, groups: Sequence[Group], log: "_Log") -> list[Outcome]:
+    def _outcomes(self, result: Any, groups: Sequence[Group], log: "_Log") -> list[RewardResult]:
         batch = pairs(groups)
         values = listed(self.name, result, len(batch))
         outcomes = (
@@ -171,7 +272,7 @@ class _Log:
     def extra(self, column: str, values: Any) -> None:
         self._extras.setdefault(column, []).extend(json.loads(json.dumps(list(values), default=_plain)))
 
-    def added_to(self, outcome: Outcome, index: int) -> Outcome:
+    def added_to(self, outcome: RewardResult, index: int) -> RewardResult:
         for column, values in self._extras.items():
             if len(values) != self._count:
                 raise RewardError(
@@ -187,5 +288,5 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
-def _raise(error: BaseException) -> list[Outcome]:
+def _raise(error: BaseException) -> list[RewardResult]:
     raise error

@@ -11,16 +11,14 @@ from jinja2 import TemplateError
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
-from hybrid_grpo.config.rewards import RewardSettings
-from hybrid_grpo.models.hub import is_hub_id
+from hybrid_grpo.config.inputs import RewardSettings
+from hybrid_grpo.distributed import progress
+from hybrid_grpo.errors import UserError, first_line, remote_code_fix
+from hybrid_grpo.models.source import is_hub_id
 from hybrid_grpo.planning.reward_models import TOKENS_PER_PASS
-from hybrid_grpo.rewards.batch import Attempt, BatchReward
-from hybrid_grpo.rewards.function import conversation, has_text_prompt
-from hybrid_grpo.rewards.results import outcome_of
-from hybrid_grpo.rewards.reward import Classifier, Outcome, RewardContext, pairs, place
-from hybrid_grpo.runtime import progress
-from hybrid_grpo.runtime.errors import UserError, first_line, remote_code_fix
-from hybrid_grpo.runtime.records import Completion, Group, Prompt
+from hybrid_grpo.records import Completion, Group, Prompt
+from hybrid_grpo.rewards.base import Classifier, RewardContext, RewardResult, outcome_of, pairs, place
+from hybrid_grpo.rewards.function import Attempt, BatchReward, conversation, has_text_prompt
 
 
 class ModelReward(BatchReward):
@@ -66,7 +64,7 @@ class ModelReward(BatchReward):
     def begin(self, groups: Sequence[Group]) -> Attempt:
         return partial(self._score, groups)
 
-    def _score(self, groups: Sequence[Group]) -> list[Outcome]:
+    def _score(self, groups: Sequence[Group]) -> list[RewardResult]:
         batch = pairs(groups)
         texts = [self._text(*pair) for pair in batch]
         rows = self._tokenizer(texts, add_special_tokens=False, padding=False, verbose=False)["input_ids"]
@@ -134,7 +132,7 @@ class ModelReward(BatchReward):
 
     def _read_weights(self) -> Any:
         dtype = self._context.flags.get("torch_dtype") or ("float32" if self._context.device == "cpu" else "bfloat16")
-        with self._loading(), progress.excused():
+        with self._loading(), progress.paused():
             model, report = AutoModelForSequenceClassification.from_pretrained(
                 self._source,
                 revision=self._commit,

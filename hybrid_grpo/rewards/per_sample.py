@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from hybrid_grpo.rewards.plugins import Plugins
-from hybrid_grpo.rewards.reward import missing_column
-from hybrid_grpo.rewards.signature import Signature, call_by_name
-from hybrid_grpo.runtime.records import Completion, Prompt
+from hybrid_grpo.plugins.loader import Plugins
+from hybrid_grpo.records import Completion, Prompt
+from hybrid_grpo.rewards.base import missing_column
+from hybrid_grpo.rewards.function import Signature, call_by_name
 
 MARK = "solution_str"  # the parameter that tells this form from a batch function
 
@@ -30,7 +30,7 @@ _ARGUMENTS: dict[str, Callable[[Prompt, Completion], Any]] = {
 
 
 @dataclass(frozen=True)
-class PluginChecker:
+class PluginReward:
     name: str
     files: tuple[str, ...]
     signature: Signature

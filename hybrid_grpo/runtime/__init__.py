@@ -1,1 +1,1 @@
-"""Ranks, the device, errors, and the records that the parts hand each other."""
+"""Keeps `hybrid_grpo.runtime.errors.UserError` importable, as released."""

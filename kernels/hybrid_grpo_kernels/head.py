@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from hybrid_grpo_kernels.backends import resolve_backend
-from hybrid_grpo_kernels.scratch import default_chunk_tokens
+from hybrid_grpo_kernels.backend import resolve_backend
+from hybrid_grpo_kernels.tuning import default_chunk_tokens
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 

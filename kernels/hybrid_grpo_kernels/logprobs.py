@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from hybrid_grpo_kernels.fused_loss import Head, fused_linear_loss, token_stats, unit_sweep
 from hybrid_grpo_kernels.objectives import linear
-from hybrid_grpo_kernels.sweep import Head, sweep, token_stats, unit_sweep
 
 
 def token_logprobs(
@@ -57,5 +57,5 @@ class _Trainable(torch.autograd.Function):
         hidden, weight, targets = ctx.saved_tensors
         head = Head(weight, temperature=ctx.temperature, backend=ctx.backend)
         weight_grad = weight.new_zeros(weight.shape, dtype=torch.float32)
-        hidden_grad = sweep(hidden, head, targets, linear(upstream), weight_grad).hidden_grad
+        hidden_grad = fused_linear_loss(hidden, head, targets, linear(upstream), weight_grad).hidden_grad
         return hidden_grad, weight_grad.to(weight.dtype), None, None

@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from hybrid_grpo_kernels.clipped_triton import clipped_loss
+from hybrid_grpo_kernels.clipped_loss import clipped_loss
 
 
 class Objective(Protocol):

@@ -8,8 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hybrid_grpo_kernels.backends import resolve_backend
-from hybrid_grpo_kernels.launch import launch
+from hybrid_grpo_kernels.backend import launch, resolve_backend
 
 BLOCK = 1024  # columns
 

@@ -3,7 +3,7 @@ import pytest
 
 from hybrid_grpo.algorithm.advantages import ESTIMATORS, advantages
 from hybrid_grpo.config.algorithm import LossSettings
-from hybrid_grpo.runtime.records import Score
+from hybrid_grpo.records import Score
 
 VARIANTS = [(name, scaling) for name in ESTIMATORS for scaling in ("group", "batch", "none")] + [("grpo", "gdpo")]
 

@@ -1,6 +1,6 @@
 import pytest
 
-from hybrid_grpo.algorithm.batching import batches_per_generation, prompts_per_step, total_steps
+from hybrid_grpo.algorithm.schedule import batches_per_generation, prompts_per_step, total_steps
 from hybrid_grpo.config.algorithm import BatchSettings
 
 

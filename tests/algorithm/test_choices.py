@@ -1,8 +1,8 @@
 import pytest
 
-from hybrid_grpo.algorithm.choices import choose_algorithm, describe_algorithm
+from hybrid_grpo.algorithm.validate import choose_algorithm, describe_algorithm
 from hybrid_grpo.config.settings import Settings
-from hybrid_grpo.runtime.errors import UserError
+from hybrid_grpo.errors import UserError
 
 
 def asked(**flags):

@@ -3,8 +3,8 @@ import math
 import pytest
 import torch
 
-from hybrid_grpo.algorithm.objectives import token_losses, token_metrics
-from hybrid_grpo.algorithm.ratios import TokenTerms
+from hybrid_grpo.algorithm.importance import TokenTerms
+from hybrid_grpo.algorithm.losses import token_losses, token_metrics
 from hybrid_grpo.config.algorithm import LossSettings
 from hybrid_grpo_kernels.objectives import ClippedLoss
 

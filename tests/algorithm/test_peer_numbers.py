@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from hybrid_grpo.algorithm.advantages import advantages
-from hybrid_grpo.algorithm.objectives import completion_weights, token_losses
-from hybrid_grpo.algorithm.ratios import TokenTerms
+from hybrid_grpo.algorithm.importance import TokenTerms
+from hybrid_grpo.algorithm.losses import completion_weights, token_losses
 from hybrid_grpo.algorithm.schedule import chord_mu
 from hybrid_grpo.config.algorithm import LossSettings
-from hybrid_grpo.runtime.records import Score
+from hybrid_grpo.records import Score
 from tests.support.samples import sample
 
 NUMBERS = json.loads(Path(__file__).with_name("peer_numbers.json").read_text())

@@ -8,10 +8,16 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from hybrid_grpo.checkpoint.continuity import check_nodes_agree, claim_folder, kept_flags
-from hybrid_grpo.checkpoint.resume import Checkpoint, Start, find_start
+from hybrid_grpo.checkpoint.resume import (
+    Checkpoint,
+    ResumePoint,
+    check_nodes_agree,
+    claim_folder,
+    find_resume_point,
+    kept_flags,
+)
+from hybrid_grpo.errors import CollectiveError, UserError
 from hybrid_grpo.reporting.run_folder import RunFolder
-from hybrid_grpo.runtime.errors import AgreedError, UserError
 from tests.support.command import hybrid_grpo, layout, read_lines, train, train_words
 from tests.support.ranks import run_ranks
 from tests.support.replay import assert_replays
@@ -78,8 +84,8 @@ def test_a_resumed_run_equals_the_whole_one_bit_for_bit(model, tmp_path, name):
             "def mostly_flat(completion_ids): return [float(ids[0] % 7 == 0) for ids in completion_ids]"
         )
         rows = (json.dumps({"prompt": "Count", "response": str(number)}) + "\n" for number in range(5))
-        (demonstrations := tmp_path / "sft.jsonl").write_text("".join(rows))
-        flags = flags | {"external_plugins": plugin, "chord_sft_dataset": demonstrations}
+        (sft_examples := tmp_path / "sft.jsonl").write_text("".join(rows))
+        flags = flags | {"external_plugins": plugin, "chord_sft_dataset": sft_examples}
     whole = train(model, tmp_path, **ADAM | flags, max_steps=4, output_dir=tmp_path / "whole").with_name("whole")
     for steps in [*stops, 4]:
         pieces = train(model, tmp_path, **ADAM | flags | AUTO, max_steps=steps)
@@ -154,7 +160,7 @@ def test_a_branch_with_no_step_left_is_refused(model, finished, tmp_path):
 
 def test_a_start_that_another_job_has_overtaken_leaves_the_folder_alone(folder):
     (run := folder / "run").joinpath("checkpoint-2").rename(folder / "later")
-    start = find_start("auto", RunFolder(run))
+    start = find_resume_point("auto", RunFolder(run))
     (folder / "later").rename(run / "checkpoint-2")
     with pytest.raises(UserError, match="Another job saved"):
         claim_folder(RunFolder(run), start, {}, {})
@@ -165,15 +171,15 @@ def test_a_checkpoint_that_cannot_be_read_is_not_taken_for_damaged(folder):
     (path := folder / "run/checkpoint-2/model.safetensors").unlink()
     path.symlink_to(path)  # an error other than a missing file, even for root
     with pytest.raises(UserError, match=f"{path} can't be read"):
-        find_start("auto", RunFolder(folder / "run"))
+        find_resume_point("auto", RunFolder(folder / "run"))
 
 
 def disagreement(world, folders, checkpoints, digests):
     checkpoint = Checkpoint.read(checkpoints[world.rank])
     record = replace(checkpoint.record, data={"rows": digests[world.rank]})
     try:
-        check_nodes_agree(replace(world, local_size=1), RunFolder(folders[world.rank]), Start(checkpoint), record)
-    except AgreedError as error:
+        check_nodes_agree(replace(world, local_size=1), RunFolder(folders[world.rank]), ResumePoint(checkpoint), record)
+    except CollectiveError as error:
         return str(error)
     return "none"
 
@@ -201,7 +207,7 @@ def test_nodes_that_see_different_files_are_refused(folder, other, step, digest,
 def test_the_plan_is_kept_on_other_nodes_of_the_same_kind(finished, change, kept):
     checkpoint = Checkpoint.read(finished / "run/checkpoint-2")
     record = replace(checkpoint.record, machines=checkpoint.record.machines | {"host_bytes": 2**40})
-    flags = kept_flags(Start(replace(checkpoint, record=record)), record.asked, record.machines | change)
+    flags = kept_flags(ResumePoint(replace(checkpoint, record=record)), record.asked, record.machines | change)
     assert ("micro_batch_tokens" in flags) == kept
 
 

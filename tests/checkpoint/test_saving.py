@@ -12,14 +12,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from hybrid_grpo.checkpoint.manifest import Manifest
-from hybrid_grpo.checkpoint.metadata import copy_metadata
-from hybrid_grpo.checkpoint.shelf import checkpoints_in, prune
-from hybrid_grpo.checkpoint.weights import write_weights
-from hybrid_grpo.config.checkpoints import CheckpointSettings
+from hybrid_grpo.checkpoint.folder import Manifest, checkpoints_in, prune
+from hybrid_grpo.checkpoint.write import copy_metadata, write_weights
+from hybrid_grpo.config.settings import CheckpointSettings
 from hybrid_grpo.models.source import ModelSource
-from hybrid_grpo.resharding.model_layouts import sharded_layout, trainer_seats
-from hybrid_grpo.resharding.weights import Weights
+from hybrid_grpo.resharding.layout import Weights
+from hybrid_grpo.resharding.model_layouts import sharded_layout, trainer_shard_specs
 from tests.support.allocations import Allocations
 from tests.support.command import hybrid_grpo, read_lines, run_here, train, train_words
 from tests.support.ranks import in_fresh_process, run_ranks
@@ -56,9 +54,9 @@ def model(tmp_path_factory):
 
 def write_small_files(world, model, folder, file_bytes):
     architecture = ModelSource.open(str(model)).architecture
-    seats = trainer_seats(architecture.dims, world.size, 2, 2)
-    tensors = shard_by_hand(dict(load(model).named_parameters()), architecture.dims, seats[world.rank])
-    weights = Weights(sharded_layout(architecture, seats), world.rank, tensors)
+    shard_specs = trainer_shard_specs(architecture.dims, world.size, 2, 2)
+    tensors = shard_by_hand(dict(load(model).named_parameters()), architecture.dims, shard_specs[world.rank])
+    weights = Weights(sharded_layout(architecture, shard_specs), world.rank, tensors)
     with Allocations() as live:
         write_weights(folder, weights, world, bucket_bytes=10_000, file_bytes=file_bytes)
     return live.peak

@@ -75,13 +75,13 @@ def test_the_torchrun_script_keeps_a_signal_that_comes_before_its_ranks(model, t
 
 FAILING_RANK = """
 import os, time
-from hybrid_grpo.runtime import launched_rank, ranks
-from hybrid_grpo.runtime.node import Node, started_by_launcher
+from hybrid_grpo.distributed.launch import run_as_rank, start_ranks
+from hybrid_grpo.distributed.node import Node, started_by_launcher
 
 def main(world):
     time.sleep(3600) if world.rank == 0 else 1 / 0
 
-launched_rank.run_as_rank(main) if started_by_launcher() else ranks.start_ranks(Node.from_environment(os.environ), main)
+run_as_rank(main) if started_by_launcher() else start_ranks(Node.from_environment(os.environ), main)
 """
 
 

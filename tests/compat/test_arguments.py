@@ -12,9 +12,9 @@ from peft import IA3Config, LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from hybrid_grpo import GRPOConfig, GRPOTrainer
-from hybrid_grpo.compat import names
-from hybrid_grpo.compat.translation import FLAGS, KNOWN
-from hybrid_grpo.runtime.errors import UserError
+from hybrid_grpo.compat import trl_config
+from hybrid_grpo.compat.trl_config import FLAGS, KNOWN
+from hybrid_grpo.errors import UserError
 from tests.support.rewards import checksum
 from tests.support.tiny import tiny_config
 
@@ -182,4 +182,4 @@ def test_each_reward_keeps_its_weight_and_gets_a_name_of_its_own():
 def test_the_page_names_every_argument_that_is_no_flag():
     page = (Path(__file__).parents[2] / "docs/migrating.md").read_text()
     assert [name for name in sorted(KNOWN - FLAGS.keys()) if f"`{name}" not in page] == []
-    assert not FLAGS.keys() & {*names.RENAMED, *names.CHOICES, *names.FIXED, *names.NO_EFFECT}
+    assert not FLAGS.keys() & {*trl_config.RENAMED, *trl_config.CHOICES, *trl_config.FIXED, *trl_config.NO_EFFECT}

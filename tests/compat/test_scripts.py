@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from hybrid_grpo import GRPOConfig, GRPOTrainer
-from hybrid_grpo.runtime.errors import UserError
+from hybrid_grpo.errors import UserError
 from tests.support.command import read_lines
 from tests.support.ranks import in_fresh_process
 from tests.support.replay import assert_replays, load, load_checkpoint

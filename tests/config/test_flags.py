@@ -6,7 +6,7 @@ from runpy import run_path
 import pytest
 
 from hybrid_grpo.cli.train import COMMAND
-from hybrid_grpo.runtime.errors import UserError
+from hybrid_grpo.errors import UserError
 
 REQUIRED = "--model m --dataset d --reward_funcs accuracy format"
 

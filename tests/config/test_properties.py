@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from hybrid_grpo.cli.main import COMMANDS
 from hybrid_grpo.config.flags import flags_of
-from hybrid_grpo.runtime.errors import UserError
+from hybrid_grpo.errors import UserError
 
 SEEDED = settings(
     derandomize=True, database=None, deadline=None, max_examples=300, suppress_health_check=list(HealthCheck)

@@ -1,8 +1,7 @@
 from pathlib import Path
 
-from hybrid_grpo.config.data import DataSettings
-from hybrid_grpo.data.sources import DatasetReader
-from hybrid_grpo.data.spec import DatasetSpec
+from hybrid_grpo.config.inputs import DataSettings
+from hybrid_grpo.data.load import DatasetReader, DatasetSpec
 
 
 def read(name, content=None, **flags):

@@ -4,11 +4,11 @@ from itertools import groupby
 
 import pytest
 
-from hybrid_grpo.config.data import DataSettings
-from hybrid_grpo.data.demonstrations import load_demonstrations
-from hybrid_grpo.data.sources import DatasetReader
+from hybrid_grpo.config.inputs import DataSettings
+from hybrid_grpo.data.load import DatasetReader
+from hybrid_grpo.data.sft import load_sft_dataset
 from hybrid_grpo.data.template import ChatTemplate
-from hybrid_grpo.runtime.errors import UserError
+from hybrid_grpo.errors import UserError
 from tests.support.tiny import TEMPLATE, tiny_tokenizer
 
 ASKED = "<|im_start|>user\nhi<|im_end|>\n<|im_start|>assistant\n"
@@ -28,7 +28,7 @@ def load(tmp_path):
         (path := tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
         tokenizer = tiny_tokenizer()
         tokenizer.chat_template = template
-        loaded = load_demonstrations(
+        loaded = load_sft_dataset(
             [str(path)],
             DatasetReader(DataSettings(**flags)),
             ChatTemplate(tokenizer, {}, datetime.now()),

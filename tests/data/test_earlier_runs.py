@@ -5,7 +5,7 @@ from datetime import datetime
 from pathlib import Path
 
 from hybrid_grpo.cli.train import COMMAND
-from hybrid_grpo.data.order import Order
+from hybrid_grpo.data.dataset import ShuffledOrder
 from hybrid_grpo.job import InMemory
 from hybrid_grpo.job.inputs import Inputs
 from hybrid_grpo.models.source import ModelSource
@@ -27,7 +27,7 @@ def test_the_same_rows_are_drawn_dropped_held_out_and_taken_first(tmp_path):
         "a.jsonl": "00f9fa370194aadec96c5a8a3985c69d",
     }
     assert [prompt.row for prompt in inputs.splits.validation] == [24, 18, 24]
-    first = Order(inputs.splits.train, 42, "prompt order").take(0, 6)
+    first = ShuffledOrder(inputs.splits.train, 42, "prompt order").take(0, 6)
     assert [prompt.row for prompt in first] == [21, 28, 25, 22, 6, 15]
 
 

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 from pyarrow.parquet import write_table
 
-from hybrid_grpo.runtime.errors import UserError
+from hybrid_grpo.errors import UserError
 from tests.data.reading import read
 
 WRITERS = {

@@ -5,12 +5,11 @@ from datetime import datetime
 import pytest
 from tokenizers.processors import TemplateProcessing
 
-from hybrid_grpo.config.data import DataSettings
-from hybrid_grpo.config.evaluation import EvaluationSettings
-from hybrid_grpo.data.prompts import PromptMaker
-from hybrid_grpo.data.sources import DatasetReader
-from hybrid_grpo.data.splits import load_splits
-from hybrid_grpo.runtime.errors import UserError
+from hybrid_grpo.config.algorithm import EvaluationSettings
+from hybrid_grpo.config.inputs import DataSettings
+from hybrid_grpo.data.dataset import PromptMaker, load_splits
+from hybrid_grpo.data.load import DatasetReader
+from hybrid_grpo.errors import UserError
 from tests.support.tiny import tiny_tokenizer
 
 

@@ -13,14 +13,12 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from pyarrow.parquet import write_table
 
-from hybrid_grpo.config.data import DataSettings
-from hybrid_grpo.config.evaluation import EvaluationSettings
-from hybrid_grpo.data.demonstrations import load_demonstrations
-from hybrid_grpo.data.digests import digests
-from hybrid_grpo.data.prompts import PromptMaker
-from hybrid_grpo.data.sources import DatasetReader
-from hybrid_grpo.data.splits import load_splits
-from hybrid_grpo.runtime.errors import UserError
+from hybrid_grpo.config.algorithm import EvaluationSettings
+from hybrid_grpo.config.inputs import DataSettings
+from hybrid_grpo.data.dataset import PromptMaker, digests, load_splits
+from hybrid_grpo.data.load import DatasetReader
+from hybrid_grpo.data.sft import load_sft_dataset
+from hybrid_grpo.errors import UserError
 from tests.data.reading import read
 from tests.support.tiny import tiny_tokenizer
 
@@ -58,7 +56,7 @@ def load(name, tokenizer, **flags):
         digests((prompt.dataset, prompt.row, prompt.columns) for prompt in prompts)
         reader.finish()
     with suppress(UserError):
-        shown = load_demonstrations([name], DatasetReader(data), maker.template, [], 99).rows
+        shown = load_sft_dataset([name], DatasetReader(data), maker.template, [], 99).rows
         assert all(any(row.loss_mask) for row in shown)
 
 

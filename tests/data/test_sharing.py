@@ -9,14 +9,13 @@ from types import ModuleType
 
 import pytest
 
-from hybrid_grpo.config.data import DataSettings
-from hybrid_grpo.config.evaluation import EvaluationSettings
-from hybrid_grpo.data.prompts import PromptMaker
-from hybrid_grpo.data.sources import DatasetReader
-from hybrid_grpo.data.splits import load_splits
-from hybrid_grpo.runtime.errors import AgreedError, UserError
-from hybrid_grpo.runtime.once_per_node import once_per_node
-from hybrid_grpo.runtime.shared_file import SharedFile
+from hybrid_grpo.config.algorithm import EvaluationSettings
+from hybrid_grpo.config.inputs import DataSettings
+from hybrid_grpo.data.dataset import PromptMaker, load_splits
+from hybrid_grpo.data.load import DatasetReader
+from hybrid_grpo.distributed.launch import once_per_node
+from hybrid_grpo.errors import CollectiveError, UserError
+from hybrid_grpo.files import SharedFile
 from tests.support.ranks import run_ranks
 from tests.support.tiny import tiny_tokenizer
 
@@ -35,7 +34,7 @@ def on_two_nodes(world):
 
     shared = once_per_node(world, lambda: prompts([row]))
     own = once_per_node(world, lambda: prompts([row | {"check": lambda: world.rank}]))
-    with pytest.raises(AgreedError, match="on the second node"):
+    with pytest.raises(CollectiveError, match="on the second node"):
         once_per_node(world, refuse)
     return shared[0].columns["prompt"], own[0].columns["check"]()
 

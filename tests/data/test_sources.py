@@ -4,11 +4,10 @@ from collections import Counter
 
 import pytest
 
-from hybrid_grpo.config.data import DataSettings
-from hybrid_grpo.data.sources import DatasetReader
-from hybrid_grpo.data.spec import DatasetSpec
-from hybrid_grpo.data.splits import VALIDATION_SPLITS
-from hybrid_grpo.runtime.errors import UserError
+from hybrid_grpo.config.inputs import DataSettings
+from hybrid_grpo.data.dataset import VALIDATION_SPLITS
+from hybrid_grpo.data.load import DatasetReader, DatasetSpec
+from hybrid_grpo.errors import UserError
 
 TWO_ROWS = '{"q": "caf\u00e9\u2028x", "a": 4}\n{"q": "b", "a": "1/2"}\n'
 

@@ -8,8 +8,8 @@ import pytest
 from pyarrow.parquet import write_table
 
 from hybrid_grpo.cli.main import main
-from hybrid_grpo.data.conversation import conversation
-from hybrid_grpo.runtime.errors import UserError
+from hybrid_grpo.data.messages import conversation
+from hybrid_grpo.errors import UserError
 from tests.data.reading import read
 
 CLEAN = 'Question,answer\n"Café, or ""tea""?",007\n"Two\nlines; NA",1e3\n'

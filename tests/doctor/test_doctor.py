@@ -12,12 +12,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from hybrid_grpo.doctor.checks import CHECKS
+from hybrid_grpo.doctor.checks import CHECKS, CheckResult
 from hybrid_grpo.doctor.comparison import LIMITS, against_run
 from hybrid_grpo.doctor.kernels import check_kernels
-from hybrid_grpo.doctor.records import Finding
-from hybrid_grpo_kernels import rotary, swiglu
-from hybrid_grpo_kernels.launch import launch
+from hybrid_grpo_kernels import rope, swiglu
+from hybrid_grpo_kernels.backend import launch
 from tests.cli.test_launchers import MEETING, enter_private_network, run
 from tests.support.command import hybrid_grpo, run_here
 from tests.support.ranks import in_fresh_process
@@ -85,13 +84,13 @@ def test_under_torchrun_a_failed_check_skips_only_those_that_need_it(tmp_path):
 
 def with_faults(folder):
     """The ranks are forked, and so inherit them."""
-    from hybrid_grpo.doctor import collectives, kernels, machine
-    from hybrid_grpo.parallel import linears
+    from hybrid_grpo.doctor import collectives, kernels, system
+    from hybrid_grpo.parallel.model import layers as linears
 
     (older := folder / "site/megatron_core-0.1.dist-info").mkdir(parents=True)
     (older / "METADATA").write_text("Name: megatron-core\nVersion: 0.1\n")
     sys.path.insert(0, str(older.parent))
-    machine.node_memory = lambda: os.kill(os.getpid(), signal.SIGSEGV) if os.environ["RANK"] == "1" else 1
+    system.node_memory = lambda: os.kill(os.getpid(), signal.SIGSEGV) if os.environ["RANK"] == "1" else 1
     attention, accumulate = kernels.packed_attention, linears._accumulate
     kernels.packed_attention = lambda *inputs: attention(*inputs) * (1 + 1e-3 * int(os.environ["RANK"]))
     collectives.dist = SimpleNamespace(**vars(torch.distributed) | {"all_to_all_single": torch.Tensor.copy_})
@@ -118,7 +117,7 @@ def test_each_fault_is_found_with_what_to_do_and_the_other_checks_still_run(tmp_
     assert against_run(kept, again)["update"] > LIMITS["float32"]["update"]
 
 
-@pytest.mark.parametrize(("module", "name"), [(swiglu, "SwiGLU"), (rotary, "rotary")], ids=["SwiGLU", "rotary"])
+@pytest.mark.parametrize(("module", "name"), [(swiglu, "SwiGLU"), (rope, "rotary")], ids=["SwiGLU", "rotary"])
 def test_a_layers_triton_kernel_that_is_slightly_wrong_is_found(monkeypatch, module, name):
     def launch_askew(kernel, grid, first, second, result, *rest, **options):
         launch(kernel, grid, first, second, result, *rest, **options)
@@ -131,10 +130,10 @@ def test_a_layers_triton_kernel_that_is_slightly_wrong_is_found(monkeypatch, mod
 
 
 def with_a_hang():
-    from hybrid_grpo.doctor import machine
+    from hybrid_grpo.doctor import system
 
     only("memory", "ranks")
-    machine.node_memory = lambda: time.sleep(3600 * int(os.environ["RANK"])) or 1
+    system.node_memory = lambda: time.sleep(3600 * int(os.environ["RANK"])) or 1
     return run_here(["doctor", "--check_timeout", "8"], {"NPROC_PER_NODE": "2"})
 
 
@@ -145,7 +144,7 @@ def test_a_rank_that_hangs_is_named_and_replaced():
 
 
 def test_nan_is_over_every_limit():
-    assert Finding.of_errors("run", {"update": float("nan")}, {"update": 1.0}).verdict == "FAILED"
+    assert CheckResult.of_errors("run", {"update": float("nan")}, {"update": 1.0}).verdict == "FAILED"
 
 
 @pytest.mark.gpu

@@ -9,11 +9,11 @@ import pytest
 import yaml
 
 from hybrid_grpo.cli.doctor import COMMAND
-from hybrid_grpo.doctor import recipe, training
+from hybrid_grpo.doctor import training, trial
 from hybrid_grpo.doctor.checks import CHECKS, time_limit
 from hybrid_grpo.doctor.comparison import CPU, MISSED, NORM, SAMPLER_MEAN, UPDATE
-from hybrid_grpo.planning.cluster import GIB
-from hybrid_grpo.runtime.errors import UserError
+from hybrid_grpo.errors import UserError
+from hybrid_grpo.planning.hardware import GIB
 from tests.doctor.test_doctor import failed, lines, only
 from tests.planning.published import QWEN_30B_A3B, QWEN_72B, write_config
 from tests.support.command import run_here
@@ -44,13 +44,13 @@ def write_recipe(folder, family="qwen2", **keys):
 
 
 def keep_the_first_adapter():
-    from hybrid_grpo.rollout.vllm_adapters import AdapterSlot
+    from hybrid_grpo.rollout.vllm.weights import AdapterSlot
 
     AdapterSlot.scale_written = lambda slot: [factor.data.zero_() for factor in slot.factors.tensors.values()]
 
 
 def scale_the_samplers_adapter_a_fifth_too_little():
-    from hybrid_grpo.rollout.vllm_adapters import AdapterSlot
+    from hybrid_grpo.rollout.vllm.weights import AdapterSlot
 
     def scale_written(slot):
         original(slot)
@@ -61,7 +61,7 @@ def scale_the_samplers_adapter_a_fifth_too_little():
 
 
 def lose_a_tenth_of_the_gradient():
-    from hybrid_grpo.parallel.adapters import _LinearAdapters
+    from hybrid_grpo.parallel.model.lora import _LinearAdapters
 
     def add(*args):
         outputs, bias = original(*args)
@@ -88,9 +88,9 @@ def test_the_bfloat16_limits_find_a_fault(tmp_path, fault, over):
 
 
 def copy_the_weights():
-    from hybrid_grpo import colocation
+    from hybrid_grpo import engines
 
-    colocation._shares_weights = lambda *_: False
+    engines._shares_weights = lambda *_: False
 
 
 def test_a_run_that_copies_weights_which_it_could_share_fails(tmp_path):
@@ -130,7 +130,7 @@ def test_a_recipe_with_too_few_ranks_fails_and_its_shape_is_still_tried(tmp_path
 @pytest.fixture
 def on_gpus(monkeypatch):
     """Plans for as many 80 GiB GPUs as there are ranks."""
-    monkeypatch.setattr(recipe.Cluster, "of", lambda _, ranks, local, dry_run: recipe.Cluster(ranks, local, 80 * GIB))
+    monkeypatch.setattr(trial.Cluster, "of", lambda _, ranks, local, dry_run: trial.Cluster(ranks, local, 80 * GIB))
 
 
 @pytest.mark.parametrize(
@@ -144,7 +144,7 @@ def on_gpus(monkeypatch):
 )
 def test_the_layout_is_planned_for_the_whole_model(tmp_path, on_gpus, name, ranks, layout):
     model = write_config(tmp_path, *((QWEN_72B,) if "72b" in name else (QWEN_30B_A3B, "qwen3_moe")))
-    choice = recipe.choose_for_recipe(
+    choice = trial.choose_for_recipe(
         COMMAND.parse(["--config", str(RECIPES / f"{name}.yaml"), "--model", str(model)]), ranks, min(ranks, 8)
     )
     assert [each.verdict for each in choice.findings] == ["ok"] and layout.items() <= choice.flags.items()
@@ -153,7 +153,7 @@ def test_the_layout_is_planned_for_the_whole_model(tmp_path, on_gpus, name, rank
 
 
 def test_a_model_that_does_not_fit_one_gpu_is_tried_there_with_a_failure(tmp_path, on_gpus):
-    choice = recipe.choose_for_recipe(COMMAND.parse(["--model", str(write_config(tmp_path, QWEN_72B))]), 1, 1)
+    choice = trial.choose_for_recipe(COMMAND.parse(["--model", str(write_config(tmp_path, QWEN_72B))]), 1, 1)
     assert [each.verdict for each in choice.findings] == ["FAILED", "ok"] and choice.config["hidden_size"] == 8192
 
 
@@ -176,18 +176,18 @@ def test_a_shape_that_would_fill_the_machine_is_refused_before_weights_are_writt
 def test_a_mistake_in_a_recipe_is_named_by_its_line(tmp_path):
     settings = COMMAND.parse(["--config", str(write_recipe(tmp_path, lora_rank=0))])
     with pytest.raises(UserError, match=r"recipe.yaml, line \d: lora_rank can't be"):
-        recipe.choose_for_recipe(settings, 1, 1)
+        trial.choose_for_recipe(settings, 1, 1)
 
 
 def test_a_file_of_doctors_own_flags_still_sets_them_and_flags_win(tmp_path):
     (path := tmp_path / "doctor.yaml").write_text("torch_dtype: float32\nvllm_enforce_eager: true\ncheck_timeout: 9\n")
     settings = COMMAND.parse(["--config", str(path), "--check_timeout", "7"])
-    flags = recipe.choose_default(settings, 1).flags
+    flags = trial.choose_default(settings, 1).flags
     assert (flags["torch_dtype"], flags["tuner_type"], flags["vllm_enforce_eager"]) == ("float32", "full", True)
     assert {time_limit(name, settings) for name in CHECKS} == {7}
 
 
 def test_by_default_vllm_compiles_and_has_the_time_for_it():
     settings = COMMAND.parse([])
-    assert recipe.choose_default(settings, 1).flags["vllm_enforce_eager"] is False
+    assert trial.choose_default(settings, 1).flags["vllm_enforce_eager"] is False
     assert (time_limit("memory", settings), time_limit("training", settings)) == (300, 1200)

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from hybrid_grpo_kernels.fused_loss import fused_linear_loss
 from hybrid_grpo_kernels.objectives import ClippedLoss
-from hybrid_grpo_kernels.sweep import sweep
 
 both_backends = pytest.mark.parametrize("backend", ["torch", "triton"])
 
@@ -54,7 +54,7 @@ def dense_sweep(hidden, weight, targets, loss, temperature=1.0):
 
 def fused_sweep(hidden, head, targets, objective):
     weight_grad = head.weight.new_zeros(head.weight.shape, dtype=torch.float32)
-    return sweep(hidden, head, targets, objective, weight_grad)._asdict() | {"weight_grad": weight_grad}
+    return fused_linear_loss(hidden, head, targets, objective, weight_grad)._asdict() | {"weight_grad": weight_grad}
 
 
 def assert_close(actual, expected, tolerance=2e-5):

@@ -12,10 +12,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import hybrid_grpo_kernels
-from hybrid_grpo_kernels import chunk_triton, clipped_triton, rotary, swiglu, token_logprobs
+from hybrid_grpo_kernels import clipped_loss, rope, softmax_triton, swiglu, token_logprobs
+from hybrid_grpo_kernels.fused_loss import Head, fused_linear_loss, token_stats
 from hybrid_grpo_kernels.objectives import ClippedLoss
-from hybrid_grpo_kernels.sweep import Head, sweep, token_stats
-from hybrid_grpo_kernels.tilings import choose_tiling
+from hybrid_grpo_kernels.tuning import choose_tiling
 from tests.kernels.reference import inputs
 
 SHARED_KIB = {80: 163, 86: 99, 90: 227, 100: 227, 120: 99}  # the most that one program may have
@@ -49,16 +49,16 @@ def compile_sweep(monkeypatch, tmp_path):
         with monkeypatch.context() as patch:
             patch.setattr(triton.runtime.driver, "_active", driver)
             patch.setattr(torch.cuda, "get_device_capability", lambda device: divmod(capability, 10))
-            patch.setattr(chunk_triton, "choose_tiling", lambda _, dtype: choose_tiling(torch.device("cuda"), dtype))
-            patch.setattr("hybrid_grpo_kernels.sweep.matmul", lambda left, right: 0)  # would read gigabytes
-            for module in (chunk_triton, clipped_triton, rotary, swiglu):
+            patch.setattr(softmax_triton, "choose_tiling", lambda _, dtype: choose_tiling(torch.device("cuda"), dtype))
+            patch.setattr("hybrid_grpo_kernels.fused_loss.matmul", lambda left, right: 0)  # would read gigabytes
+            for module in (softmax_triton, clipped_loss, rope, swiglu):
                 patch.setattr(module, "launch", warm_up)
             hidden, weight = (torch.empty(count, shape[0], dtype=dtype) for count in (tokens, shape[1]))
             arguments = hidden, Head(weight, backend="triton"), torch.zeros(tokens, dtype=torch.int64)
             loss = ClippedLoss(*torch.zeros(4, tokens), 0.2, 0.2, beta)
-            sweep(*arguments, loss, None) if gradients else token_stats(*arguments)
+            fused_linear_loss(*arguments, loss, None) if gradients else token_stats(*arguments)
             heads = torch.empty(tokens, 16, 128, dtype=dtype, requires_grad=True)
-            output = swiglu.swiglu(rotary.rotate(heads[:, :12], torch.empty(tokens, 128), "triton"), "triton")
+            output = swiglu.swiglu(rope.rotate(heads[:, :12], torch.empty(tokens, 128), "triton"), "triton")
             output.backward(torch.empty_like(output))
         return kernels
 

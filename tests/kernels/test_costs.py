@@ -9,11 +9,11 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from hybrid_grpo_kernels import chunk_triton, interpreter, scratch, token_logprobs
-from hybrid_grpo_kernels.launch import launch
+from hybrid_grpo_kernels import interpreter, softmax_triton, token_logprobs, tuning
+from hybrid_grpo_kernels.backend import launch
+from hybrid_grpo_kernels.fused_loss import Head, coupled_linear_loss, fused_linear_loss, token_stats
 from hybrid_grpo_kernels.objectives import from_function
-from hybrid_grpo_kernels.scratch import GPU_CHUNK_BYTES, MAX_CHUNK_TOKENS, default_chunk_tokens, scratch_bytes
-from hybrid_grpo_kernels.sweep import Head, coupled_sweep, sweep, token_stats
+from hybrid_grpo_kernels.tuning import GPU_CHUNK_BYTES, MAX_CHUNK_TOKENS, default_chunk_tokens, scratch_bytes
 from tests.kernels.reference import both_backends, inputs
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
@@ -31,8 +31,8 @@ def without_grad(hidden, head, targets, buffer):
 
 
 PATHS = {
-    "sweep": lambda hidden, head, targets, buffer: sweep(hidden, head, targets, LOSS, buffer),
-    "coupled_sweep": lambda hidden, head, targets, buffer: coupled_sweep(hidden, head, targets, LOSS, buffer),
+    "sweep": lambda hidden, head, targets, buffer: fused_linear_loss(hidden, head, targets, LOSS, buffer),
+    "coupled_sweep": lambda hidden, head, targets, buffer: coupled_linear_loss(hidden, head, targets, LOSS, buffer),
     "token_stats": lambda hidden, head, targets, buffer: token_stats(hidden, head, targets),
     "token_logprobs": backward,
     "token_logprobs under no_grad": without_grad,
@@ -96,8 +96,8 @@ def measure(monkeypatch, request):
         launch(*arguments, **options)
         gc.collect(0)
 
-    monkeypatch.setattr(chunk_triton, "launch", launch_and_collect)
-    monkeypatch.setattr(scratch, "MAX_CHUNK_TOKENS", 32)
+    monkeypatch.setattr(softmax_triton, "launch", launch_and_collect)
+    monkeypatch.setattr(tuning, "MAX_CHUNK_TOKENS", 32)
     gc.disable()  # keeps that cycle in the youngest generation, which is quick to collect
     request.addfinalizer(gc.enable)
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from hybrid_grpo_kernels import token_logprobs
+from hybrid_grpo_kernels.fused_loss import Head, VocabShard, coupled_linear_loss, fused_linear_loss, token_stats
 from hybrid_grpo_kernels.objectives import ClippedLoss
-from hybrid_grpo_kernels.scratch import scratch_bytes
-from hybrid_grpo_kernels.sweep import Head, VocabShard, coupled_sweep, sweep, token_stats
+from hybrid_grpo_kernels.tuning import scratch_bytes
 from tests.kernels.reference import (
     assert_accurate,
     both_backends,
@@ -75,7 +75,7 @@ def test_repeats_bit_for_bit_without_a_host_sync(backend):
     torch.cuda.set_sync_debug_mode("error")
     try:
         second, stats = fused_sweep(hidden, head, targets, loss), token_stats(hidden, head, targets)
-        coupled = coupled_sweep(hidden, head, targets, loss, None)
+        coupled = coupled_linear_loss(hidden, head, targets, loss, None)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert all(torch.equal(first[name], second[name]) for name in first)
@@ -90,7 +90,7 @@ def test_scratch_bytes_is_a_close_upper_bound(backend, gradients):
     arguments = hidden, Head(weight, backend=backend), targets
     for _ in range(2):  # cuBLAS allocates its workspace on first use.
         torch.cuda.reset_peak_memory_stats()
-        result = sweep(*arguments, loss, buffer) if gradients else token_stats(*arguments)
+        result = fused_linear_loss(*arguments, loss, buffer) if gradients else token_stats(*arguments)
         measured = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
         del result
     estimate = scratch_bytes(10_000, VOCABULARY, 896, torch.bfloat16, hidden.device, backend, gradients)

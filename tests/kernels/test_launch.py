@@ -8,7 +8,7 @@ from triton.runtime import interpreter
 from triton.runtime.errors import InterpreterError
 
 from hybrid_grpo_kernels import token_logprobs
-from hybrid_grpo_kernels.launch import launch
+from hybrid_grpo_kernels.backend import launch
 from tests.kernels.reference import inputs
 
 

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from transformers.models.llama.modeling_llama import rotate_half
 
-from hybrid_grpo_kernels.rotary import rotate
+from hybrid_grpo_kernels.rope import rotate
 from hybrid_grpo_kernels.swiglu import swiglu
 
 pytestmark = [

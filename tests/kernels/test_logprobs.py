@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from hybrid_grpo_kernels import token_logprobs
-from hybrid_grpo_kernels.backends import resolve_backend
+from hybrid_grpo_kernels.backend import resolve_backend
 from tests.kernels.reference import assert_close, both_backends, dense_stats, inputs, relative_error
 
 

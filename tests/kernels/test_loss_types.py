@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from hybrid_grpo.algorithm.objectives import LOSS_TYPES, token_losses
-from hybrid_grpo.algorithm.ratios import CORRECTIONS, TokenTerms, couples_tokens
+from hybrid_grpo.algorithm.importance import CORRECTIONS, TokenTerms, couples_tokens
+from hybrid_grpo.algorithm.losses import LOSS_TYPES, token_losses
 from hybrid_grpo.config.algorithm import LossSettings
+from hybrid_grpo_kernels.fused_loss import Head, coupled_linear_loss, fused_linear_loss
 from hybrid_grpo_kernels.objectives import from_function
-from hybrid_grpo_kernels.sweep import Head, coupled_sweep, sweep
 from tests.kernels.reference import assert_close, dense_stats, inputs
 
 LENGTHS, TEMPERATURE = (3, 3, 3, 3), 0.7
@@ -31,7 +31,7 @@ def problem(weights):
 
 
 def fused(hidden, weight, targets, terms, settings, buffer):
-    run = coupled_sweep if couples_tokens(terms, settings) else sweep
+    run = coupled_linear_loss if couples_tokens(terms, settings) else fused_linear_loss
     objective = from_function(lambda logprobs, rows: token_losses(logprobs, terms[rows], settings))
     return run(hidden, Head(weight, None, TEMPERATURE, "triton", chunk_tokens=7), targets, objective, buffer)
 

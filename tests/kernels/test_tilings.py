@@ -5,10 +5,10 @@ import torch
 import triton
 from triton.runtime.interpreter import InterpreterBuilder
 
-from hybrid_grpo_kernels import chunk_triton, tilings
-from hybrid_grpo_kernels.chunk_triton import MERGED_TILES, TritonChunk
-from hybrid_grpo_kernels.sweep import Head, token_stats
-from hybrid_grpo_kernels.tilings import AMPERE, FLOAT32, HOPPER, PORTABLE, choose_tiling
+from hybrid_grpo_kernels import softmax_triton, tuning
+from hybrid_grpo_kernels.fused_loss import Head, token_stats
+from hybrid_grpo_kernels.softmax_triton import MERGED_TILES, TritonChunk
+from hybrid_grpo_kernels.tuning import AMPERE, FLOAT32, HOPPER, PORTABLE, choose_tiling
 from tests.kernels.reference import assert_accurate, dense_sweep, fused_sweep, inputs, off_policy_loss, relative_error
 from tests.support.ranks import in_fresh_process
 
@@ -22,7 +22,7 @@ GRADIENT_TOLERANCES = {torch.bfloat16: 5e-3, torch.float16: 1e-3, torch.float32:
 def tiled(request, monkeypatch):
     """Bands are lowered, so that a few hundred tokens make a whole one and a part of another."""
     tiling, dtype = request.param
-    monkeypatch.setattr(chunk_triton, "choose_tiling", lambda *_: tiling._replace(group=2))
+    monkeypatch.setattr(softmax_triton, "choose_tiling", lambda *_: tiling._replace(group=2))
     return tiling, dtype
 
 
@@ -72,7 +72,7 @@ def test_inputs_that_wide_loads_cannot_read(tiled, layout):
 
 
 def test_more_tiles_than_are_merged_at_once(monkeypatch):
-    monkeypatch.setattr(chunk_triton, "choose_tiling", lambda *_: PORTABLE._replace(tokens=16, columns=16))
+    monkeypatch.setattr(softmax_triton, "choose_tiling", lambda *_: PORTABLE._replace(tokens=16, columns=16))
     hidden, weight, targets = inputs(3, 64, 16 * MERGED_TILES + 20)
     hidden[:, 0], weight[:, 0] = torch.tensor([1, -1, 0]), torch.linspace(0, 9, len(weight))  # rising and falling peaks
     check(hidden, weight, targets)
@@ -92,13 +92,13 @@ def test_the_card_and_the_dtype_choose_the_tiling(capability, expected, monkeypa
 
 
 def test_every_tiling_keeps_the_bounds_that_the_memory_estimate_assumes():
-    for tiling in (*tilings.BY_CAPABILITY.values(), PORTABLE, FLOAT32):
-        assert tilings.MIN_COLUMNS <= tiling.columns <= tilings.MAX_COLUMNS and tilings.MAX_DEPTH % tiling.depth == 0
+    for tiling in (*tuning.BY_CAPABILITY.values(), PORTABLE, FLOAT32):
+        assert tuning.MIN_COLUMNS <= tiling.columns <= tuning.MAX_COLUMNS and tuning.MAX_DEPTH % tiling.depth == 0
 
 
 def last_tile_error(tokens, hidden_size, rows):
     """Runs each kernel's last program alone. Only the pages that it touches take memory."""
-    launch, set_index = chunk_triton.launch, InterpreterBuilder.set_grid_idx
+    launch, set_index = softmax_triton.launch, InterpreterBuilder.set_grid_idx
 
     def launch_last(kernel, grid, *arguments, **options):
         def become_last(builder, *_):
@@ -108,13 +108,13 @@ def last_tile_error(tokens, hidden_size, rows):
         InterpreterBuilder.set_grid_idx = become_last
         launch(kernel, (1,), *arguments, **options)
 
-    chunk_triton.launch = launch_last
+    softmax_triton.launch = launch_last
     hidden, weight = (torch.empty(count, hidden_size, dtype=torch.bfloat16) for count in (tokens, rows))
     hidden[-128:], weight[-128:], _ = inputs(128, hidden_size, 128)
     chunk = TritonChunk(hidden, weight, torch.full((tokens,), -1), 1.0, True, PORTABLE)
     zeros = torch.zeros(tokens)
     grad = chunk.logits_grad(zeros, zeros - 1)
-    count = chunk_triton.BLOCK_TOKENS
+    count = softmax_triton.BLOCK_TOKENS
     return relative_error(grad[-count:, -128:], (hidden[-count:].double() @ weight[-128:].double().T).exp())
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from hybrid_grpo_kernels.sweep import Head, VocabShard, coupled_sweep, token_stats
+from hybrid_grpo_kernels.fused_loss import Head, VocabShard, coupled_linear_loss, token_stats
 from tests.kernels.reference import assert_close, dense_sweep, fused_sweep, inputs, off_policy_loss
 from tests.support.ranks import run_ranks
 
@@ -30,7 +30,7 @@ def sweep_every_case(world):
         real = weight[world.rank * ROWS :][:ROWS]
         padded = torch.cat([real, torch.full((ROWS - len(real), 16), torch.nan)])
         head = Head(padded, VocabShard(world.rank * ROWS, len(real), dist.group.WORLD), 0.7, backend, 3)
-        frozen = coupled_sweep(hidden, head, targets, loss, None)
+        frozen = coupled_linear_loss(hidden, head, targets, loss, None)
         outcomes[backend, name] = fused_sweep(hidden, head, targets, loss), token_stats(hidden, head, targets), frozen
     return outcomes
 

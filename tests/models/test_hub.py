@@ -18,7 +18,7 @@ from tests.support.tiny import write_tiny_model
 POLICY, REFERENCE, JUDGE = "tests/policy", "tests/reference", "tests/judge"
 OPEN = f"""
 from hybrid_grpo.models.source import ModelSource
-from hybrid_grpo.resharding.origins import StoredModel
+from hybrid_grpo.resharding.initial_weights import StoredModel
 source = ModelSource.open({POLICY!r})
 StoredModel.open(source)
 print(type(source.load_tokenizer(trust_remote_code=True)).__name__)

@@ -4,9 +4,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from hybrid_grpo.errors import UserError
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.resharding.model_layouts import checkpoint_shapes
-from hybrid_grpo.runtime.errors import UserError
 from tests.support.tiny import FAMILIES, STOP_IDS, VOCAB, tiny_config, tiny_tokenizer, write_tiny_model
 
 

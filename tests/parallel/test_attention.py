@@ -4,11 +4,11 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from hybrid_grpo.parallel import attention, cpu_shim
-from hybrid_grpo.parallel.attention import packed_attention
-from hybrid_grpo.parallel.attention_kernels import CpuFlash, MemoryEfficient, Result, VariableLengthFlash
-from hybrid_grpo.parallel.blocks import pattern
-from hybrid_grpo.parallel.segments import Segment, deal
+from hybrid_grpo.parallel import cpu_shim
+from hybrid_grpo.parallel.context_parallel import Segment, plan_attention, zigzag_split
+from hybrid_grpo.parallel.model import attention
+from hybrid_grpo.parallel.model.attention import packed_attention
+from hybrid_grpo.parallel.model.flash import CpuFlash, MemoryEfficient, Result, VariableLengthFlash
 from tests.support.ranks import run_ranks
 
 SEGMENTS = [Segment(70), Segment(1, 0), Segment(147, 0), Segment(33, 0), Segment(1), Segment(9, 4), Segment(3)]
@@ -32,12 +32,12 @@ def dense_attention(query, key, value, segments):
 
 
 def pattern_of(segments, device, rank=0, ranks=1):
-    return pattern(segments, deal(segments, ranks), rank, torch.device(device))
+    return plan_attention(segments, zigzag_split(segments, ranks), rank, torch.device(device))
 
 
 def gathered_order(ranks):
     """For each place in the gathered row, the token of the row that is there."""
-    return torch.tensor([place for places in deal(SEGMENTS, ranks).places for place in places]).argsort()
+    return torch.tensor([place for places in zigzag_split(SEGMENTS, ranks).places for place in places]).argsort()
 
 
 def random_inputs(length, width, device, dtype):
@@ -79,9 +79,9 @@ def test_the_blocks_that_a_gpu_is_given_cover_the_mask_exactly_once(ranks):
         launches = [(own, own + rank * part, found.diagonal), *(vars(launch).values() for launch in found.below)]
         assert len(launches) <= (2 if ranks == 1 else 4)
         for queries, keys, blocks in launches:
-            assert len(queries.unique()) == len(queries) == blocks.query_edges[-1]
-            assert len(keys.unique()) == len(keys) == blocks.key_edges[-1]
-            runs = queries.split(blocks.query_edges.diff().tolist()), keys.split(blocks.key_edges.diff().tolist())
+            assert len(queries.unique()) == len(queries) == blocks.cu_seqlens_q[-1]
+            assert len(keys.unique()) == len(keys) == blocks.cu_seqlens_k[-1]
+            runs = queries.split(blocks.cu_seqlens_q.diff().tolist()), keys.split(blocks.cu_seqlens_k.diff().tolist())
             for rows, columns in zip(*runs, strict=True):
                 block = torch.ones(len(rows), len(columns))
                 assert block.numel() and (len(rows) == len(columns) or not blocks.is_causal)

@@ -11,10 +11,11 @@ from pathlib import Path
 
 import pytest
 
-from hybrid_grpo.parallel import layers, linears
-from hybrid_grpo.parallel.experts import with_experts
-from hybrid_grpo.parallel.stock import FUSED_NORMS, LAYER_NAMES, unfused
-from hybrid_grpo.runtime.extensions import PACKAGES
+from hybrid_grpo.parallel.extensions import PACKAGES
+from hybrid_grpo.parallel.megatron_names import FUSED_NORMS, LAYER_NAMES, unfused
+from hybrid_grpo.parallel.model import layers
+from hybrid_grpo.parallel.model import layers as linears
+from hybrid_grpo.parallel.model.moe import with_experts
 from tests.support.command import hybrid_grpo, train_words
 from tests.support.tiny import write_tiny_model
 
@@ -108,7 +109,7 @@ def test_another_package_called_apex_is_recognised_and_never_imported(tmp_path):
     (tmp_path / "apex/__init__.py").write_text("raise TypeError('Class advice impossible in Python3')")
     script = """
 import hybrid_grpo.parallel, megatron.core.optimizer as optimizer
-from hybrid_grpo.runtime.extensions import extension
+from hybrid_grpo.parallel.extensions import extension
 print(extension("apex").state, optimizer.USING_PYTORCH_OPTIMIZER)
 """
     variables = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ["PYTHONPATH"]])}

@@ -7,9 +7,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from hybrid_grpo.config.algorithm import LossSettings
 from hybrid_grpo.config.engines import ParallelSettings
 from hybrid_grpo.models.source import ModelSource
-from hybrid_grpo.parallel.grid import Grid
-from hybrid_grpo.parallel.head import FusedHead
-from hybrid_grpo.parallel.model import PackedGPT
+from hybrid_grpo.parallel.groups import ParallelState
+from hybrid_grpo.parallel.lm_head import FusedLMHead
+from hybrid_grpo.parallel.model.build import PackedGPT
 from hybrid_grpo.parallel.packing import pack
 from tests.support.ranks import run_ranks
 from tests.support.samples import sample
@@ -51,7 +51,7 @@ def whole_numbers(*shape):
 
 def start_grid(world, tp=1, ep=1):
     sizes = {"tensor_model_parallel_size": tp, "pipeline_model_parallel_size": 1, "expert_model_parallel_size": ep}
-    return Grid.start(world, ParallelSettings(**sizes, sequence_parallel=tp > 1), seed=0)
+    return ParallelState.start(world, ParallelSettings(**sizes, sequence_parallel=tp > 1), seed=0)
 
 
 def wrong_sums_of_experts(world, folder, tp, ep):
@@ -79,7 +79,7 @@ def test_a_tokens_experts_and_their_gradients_are_summed_exactly_with_no_host_sy
 
 
 def wrong_gradients_of_predictors(world):
-    head = FusedHead(start_grid(world), 16, 1.0, LossSettings())
+    head = FusedLMHead(start_grid(world), 16, 1.0, LossSettings())
     prompts = [[5, 6, 7]] * 16 + [[8]] + [[9, 10]] * 8
     examples, wrong = [sample(0, prompt, [1, 2, 3], 1.0) for prompt in prompts], []
     torch.manual_seed(0)

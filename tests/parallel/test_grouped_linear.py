@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from hybrid_grpo.parallel.experts import grouped_linear
+from hybrid_grpo.parallel.model.moe import grouped_linear
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -5,8 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from hybrid_grpo.checkpoint.metadata import copy_metadata
-from hybrid_grpo.checkpoint.weights import write_weights
+from hybrid_grpo.checkpoint.write import copy_metadata, write_weights
 from hybrid_grpo.cli.train import COMMAND
 from hybrid_grpo.job import prepare
 from tests.support.command import train_words
@@ -31,15 +30,15 @@ def model(tmp_path_factory):
 
 
 def start(world, words):
-    from hybrid_grpo.parallel.trainee import Trainee
+    from hybrid_grpo.parallel.train_engine import TrainEngine
 
     job = prepare(COMMAND.parse(words[1:]).settings, world.size, world.size)
-    return job, Trainee(world, job.settings, job.origins, lends_weights=False).policy
+    return job, TrainEngine(world, job.settings, job.initial_weights, share_weights=False).policy
 
 
 def update_once(world, words, batch):
     job, policy = start(world, words)
-    outcome = policy.update(batch, learning_rate=0.1).metrics
+    outcome = policy.train_step(batch, learning_rate=0.1).metrics
     if world.is_main:
         copy_metadata(job.source.folder, job.folder.path)
     write_weights(job.folder.path, policy.model.weights, world, 2**20)
@@ -123,8 +122,8 @@ def count_passes(world, words):
         reference.register_forward_hook(lambda *_: passes.append("reference"))
     policy.model.register_forward_hook(lambda *_: passes.append("policy"))
     samples = [replace(each, steps=(1, 2)) for each in BATCH]
-    first = policy.update(samples, 0.1).samples
-    return passes, first, policy.update(first, 0.1).samples
+    first = policy.train_step(samples, 0.1).samples
+    return passes, first, policy.train_step(first, 0.1).samples
 
 
 def test_a_reused_batch_takes_its_old_and_reference_logprobs_once_and_with_no_extra_pass(model, tmp_path):

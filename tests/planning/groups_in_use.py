@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from hybrid_grpo.runtime.world import PATIENT
+from hybrid_grpo.distributed.world import NO_TIMEOUT
 
 
 def notes_groups(completion_ids):
@@ -15,7 +15,7 @@ def notes_groups(completion_ids):
     found = [
         group.group_desc
         for group in dist.distributed_c10d._world.pg_map
-        if group.size() > 1 and group._get_sequence_number_for_group() and group.group_desc != PATIENT
+        if group.size() > 1 and group._get_sequence_number_for_group() and group.group_desc != NO_TIMEOUT
         if not group.group_desc.endswith("GLOO")
     ]
     # vLLM makes its own at once, for each group that has a device communicator.

@@ -3,10 +3,10 @@
 import json
 
 from hybrid_grpo.config.settings import Settings
-from hybrid_grpo.models.architecture import Architecture, Dimensions, Experts
 from hybrid_grpo.models.decoder import decoder_tensors
-from hybrid_grpo.planning.cluster import GIB, Cluster
+from hybrid_grpo.models.spec import Architecture, Dimensions, Experts
 from hybrid_grpo.planning.defaults import with_defaults
+from hybrid_grpo.planning.hardware import GIB, Cluster
 from hybrid_grpo.planning.planner import plan_run
 
 

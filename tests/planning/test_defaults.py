@@ -3,9 +3,9 @@ from dataclasses import replace
 import pytest
 
 from hybrid_grpo.config.engines import HardwareSettings, SamplerSettings
-from hybrid_grpo.planning.cluster import Cluster, node_memory
+from hybrid_grpo.errors import UserError
 from hybrid_grpo.planning.defaults import prompt_limit, with_defaults
-from hybrid_grpo.runtime.errors import UserError
+from hybrid_grpo.planning.hardware import Cluster, node_memory
 from tests.planning.published import QWEN_7B, QWEN_30B_A3B, cpus, gpus, settings
 
 

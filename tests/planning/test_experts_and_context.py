@@ -3,12 +3,12 @@ from math import prod
 
 import pytest
 
-from hybrid_grpo.config.mesh import Mesh
-from hybrid_grpo.models.architecture import Experts
+from hybrid_grpo.config.engines import ParallelDims
+from hybrid_grpo.errors import UserError
+from hybrid_grpo.models.spec import Experts
 from hybrid_grpo.planning.layouts import check_sampler_layout
-from hybrid_grpo.planning.shards import shards_of
-from hybrid_grpo.resharding.model_layouts import sampler_seats, sharded_layout, trainer_seats
-from hybrid_grpo.runtime.errors import UserError
+from hybrid_grpo.planning.workload import shards_of
+from hybrid_grpo.resharding.model_layouts import sampler_shard_specs, sharded_layout, trainer_shard_specs
 from tests.planning.published import QWEN_7B, QWEN_30B_A3B, QWEN_30B_A3B_PARAMETERS, QWEN_72B, cpus, gpus, planned
 
 WHOLE = {"tensor_model_parallel_size": 1, "pipeline_model_parallel_size": 1}
@@ -16,13 +16,13 @@ STAYING = {"offload_model": False, "offload_optimizer": False, "gradient_checkpo
 
 
 def test_a_ranks_parameters_are_those_of_its_layout():
-    def held(seat):
-        return sum(map(prod, sharded_layout(QWEN_30B_A3B, [seat]).local_shapes[0].values()))
+    def held(shard_spec):
+        return sum(map(prod, sharded_layout(QWEN_30B_A3B, [shard_spec]).local_shapes[0].values()))
 
     shards, dims = shards_of(QWEN_30B_A3B), QWEN_30B_A3B.dims
     assert shards.whole == QWEN_30B_A3B_PARAMETERS
-    assert shards.on_trainer(Mesh(tp=2, pp=5, ep=4), 4) == held(trainer_seats(dims, 20, 2, 5, 4)[-1])
-    assert shards.on_sampler(8) == held(sampler_seats(dims, 8, 8)[3])
+    assert shards.on_trainer(ParallelDims(tp=2, pp=5, ep=4), 4) == held(trainer_shard_specs(dims, 20, 2, 5, 4)[-1])
+    assert shards.on_sampler(8) == held(sampler_shard_specs(dims, 8, 8)[3])
 
 
 @pytest.mark.parametrize(

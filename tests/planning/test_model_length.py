@@ -3,9 +3,9 @@
 import pytest
 
 from hybrid_grpo.config.engines import SamplerSettings
-from hybrid_grpo.planning.cluster import GIB
-from hybrid_grpo.planning.sampler_alone import plan_sampler
-from hybrid_grpo.planning.sampler_memory import SamplerLoad
+from hybrid_grpo.planning.hardware import GIB
+from hybrid_grpo.planning.planner import plan_sampler
+from hybrid_grpo.planning.rollout_memory import SamplerLoad
 from tests.planning.published import QWEN_7B, cpus, gpus, planned
 
 TOKEN_BYTES = 2 * 28 * 4 * 128 * 2

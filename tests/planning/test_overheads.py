@@ -10,8 +10,8 @@ import torch
 
 from hybrid_grpo.config.engines import VLLM_MAX_BATCHED_TOKENS, VLLM_MAX_SEQUENCES
 from hybrid_grpo.models.config import describe, read_config
-from hybrid_grpo.planning import overheads
-from hybrid_grpo.planning.cluster import GIB
+from hybrid_grpo.planning import hardware
+from hybrid_grpo.planning.hardware import GIB
 from tests.planning.published import QWEN_7B, QWEN_30B_A3B, QWEN_72B, gpus, planned
 from tests.support.command import layout, train
 from tests.support.ranks import in_fresh_process
@@ -25,7 +25,7 @@ AWAKE = {"sleep_level": 0, "offload_model": False, "offload_optimizer": False, "
 def overhead(model, cluster, phase="start-up", **flags):
     """Without the allocator's gaps."""
     parts = planned(model, cluster, **flags).estimate.phases[phase]
-    return parts.overheads - int(overheads.FRAGMENTS * (parts.activations + parts.head_scratch))
+    return parts.overheads - int(hardware.FRAGMENTS * (parts.activations + parts.head_scratch))
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,7 @@ def test_nccl_gets_room_for_each_group_that_a_run_uses(tmp_path, monkeypatch, fa
     flags = {"context_parallel_size": 1, "expert_model_parallel_size": 1} | flags
     architecture, cluster = describe(read_config(model)), gpus(flags.pop("ranks"))
     budget = overhead(architecture, cluster, **flags)
-    monkeypatch.setattr(overheads, "COMMUNICATOR_BYTES", 0)
+    monkeypatch.setattr(hardware, "COMMUNICATOR_BYTES", 0)
     assert budget - overhead(architecture, cluster, **flags) == len(used) * GIB // 2, used
 
 
@@ -59,8 +59,7 @@ def test_a_lone_rank_has_a_communicator_only_for_a_server():
 
 
 def vllms_own_figures(vocab, hidden, intermediate, per_token):
-    from hybrid_grpo.rollout.vllm_environment import prepare_environment
-    from hybrid_grpo.rollout.vllm_import import import_vllm
+    from hybrid_grpo.rollout.vllm.setup import import_vllm, prepare_environment
 
     prepare_environment()
     import_vllm()
@@ -98,7 +97,7 @@ def vllm():
 
 
 def test_vllms_tables_stay_while_it_is_awake_and_only_its_all_reduce_buffers_while_it_sleeps(vllm, monkeypatch):
-    monkeypatch.setattr(overheads, "COMMUNICATOR_BYTES", 0)
+    monkeypatch.setattr(hardware, "COMMUNICATOR_BYTES", 0)
     flags = AWAKE | {"vllm_tensor_parallel_size": 2, "vllm_enforce_eager": True}
     awake, asleep = (
         overhead(QWEN_30B_A3B, gpus(2, 900), "training", **flags | {"sleep_level": level}) for level in (0, 1)
@@ -123,7 +122,7 @@ def test_lora_doubles_the_cuda_graphs(vllm):
 def test_the_cuda_graphs_and_the_tables_come_out_of_vllms_share():
     flags = {"tuner_type": "lora", "vllm_gpu_memory_utilization": 0.3}
     captured, eager = (planned(QWEN_72B, gpus(4), **flags, vllm_enforce_eager=x).estimate for x in (False, True))
-    assert eager.kv_cache - captured.kv_cache == 2 * 80 * overheads.GRAPH_BYTES_PER_LAYER
+    assert eager.kv_cache - captured.kv_cache == 2 * 80 * hardware.GRAPH_BYTES_PER_LAYER
     sampling = eager.phases["sampling"]
     rest = 24 * GIB - sampling.kv_cache - sampling.sampler_weights - sampling.activations
     assert rest == pytest.approx(153 * MIB, rel=0.01)

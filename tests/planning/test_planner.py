@@ -3,10 +3,10 @@ import re
 import pytest
 
 from hybrid_grpo.config.engines import SamplerSettings
-from hybrid_grpo.planning.cluster import GIB
-from hybrid_grpo.planning.sampler_alone import plan_sampler
-from hybrid_grpo.planning.sampler_memory import SamplerLoad
-from hybrid_grpo.runtime.errors import UserError
+from hybrid_grpo.errors import UserError
+from hybrid_grpo.planning.hardware import GIB
+from hybrid_grpo.planning.planner import plan_sampler
+from hybrid_grpo.planning.rollout_memory import SamplerLoad
 from tests.planning.published import (
     LLAMA_70B,
     QWEN_7B,

@@ -6,8 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from hybrid_grpo.checkpoint.manifest import Manifest
-from hybrid_grpo.checkpoint.shelf import checkpoints_in
+from hybrid_grpo.checkpoint.folder import Manifest, checkpoints_in
 from tests.support.command import hybrid_grpo, train, train_words
 from tests.support.tiny import write_tiny_model
 

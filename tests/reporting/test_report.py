@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from hybrid_grpo.cli.main import main
-from hybrid_grpo.reporting.report import groups
+from hybrid_grpo.reporting.report import data as groups
 from tests.reporting.browser import chromium
 
 RELEASED = Path(__file__).parents[1] / "checkpoint/format_1/full"

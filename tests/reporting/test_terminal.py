@@ -13,7 +13,7 @@ import time
 import warnings
 from contextlib import suppress
 
-from hybrid_grpo.reporting.chatter import chatter_to
+from hybrid_grpo.reporting.library_logs import redirect_library_logs
 from hybrid_grpo.reporting.terminal import Progress, say
 from tests.support.command import hybrid_grpo, read_lines, train_words
 from tests.support.ranks import in_fresh_process
@@ -62,7 +62,7 @@ def draw_on_a_terminal(log):
     ours, theirs = pty.openpty()
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 100, 0, 0))
     os.dup2(theirs, 2)
-    with chatter_to(log):
+    with redirect_library_logs(log):
         progress = Progress(done=1, steps=3)
         for step in (2, 3):
             progress.step_done(metrics := {"reward": step / 4, "loss": 1.0})
@@ -91,14 +91,14 @@ def script_that_goes_on(folder):
     with (folder / "stderr").open("a") as output:
         os.dup2(output.fileno(), 2)
     before = streams_and_hooks()
-    with suppress(ZeroDivisionError), chatter_to(folder / "log"):
+    with suppress(ZeroDivisionError), redirect_library_logs(folder / "log"):
         logging.getLogger("script").addHandler(logging.StreamHandler())
         raise ZeroDivisionError
     assert streams_and_hooks() == before
     logging.getLogger("script").warning("logged later")
     os.write(2, b"[W1225 written later\n")
     if not os.fork():
-        with chatter_to(folder / "log"):
+        with redirect_library_logs(folder / "log"):
             os.write(2, b"last words with no newline")
             os.kill(os.getpid(), signal.SIGKILL)
     os.wait()

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from hybrid_grpo.config.output import OutputSettings
+from hybrid_grpo.config.settings import OutputSettings
 from hybrid_grpo.reporting.trackers import start_trackers
 from tests.support.command import hybrid_grpo, read_lines, train, train_words
 from tests.support.ranks import in_fresh_process

@@ -6,11 +6,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+from hybrid_grpo.errors import UserError
 from hybrid_grpo.models.source import ModelSource
-from hybrid_grpo.resharding.files import StoredTensor, WeightFiles
-from hybrid_grpo.resharding.model_layouts import sharded_layout, trainer_seats
-from hybrid_grpo.resharding.weights import Weights
-from hybrid_grpo.runtime.errors import UserError
+from hybrid_grpo.resharding.layout import Weights
+from hybrid_grpo.resharding.model_layouts import sharded_layout, trainer_shard_specs
+from hybrid_grpo.resharding.safetensors_io import StoredTensor, WeightFiles
 from tests.support.sharding import PADDING, shard_by_hand
 from tests.support.tiny import write_tiny_model
 
@@ -23,10 +23,10 @@ def test_a_rank_reads_its_own_slices_of_sharded_files_and_no_others(tmp_path, mo
     model = AutoModelForCausalLM.from_pretrained(write_tiny_model(tmp_path / "whole"))
     model.save_pretrained(tmp_path / "sharded", max_shard_size="300KB")
     architecture = ModelSource.open(str(tmp_path / "sharded")).architecture
-    seats = trainer_seats(architecture.dims, 4, 2, 2)
-    expected = shard_by_hand(model.state_dict(), architecture.dims, seats[3])
+    shard_specs = trainer_shard_specs(architecture.dims, 4, 2, 2)
+    expected = shard_by_hand(model.state_dict(), architecture.dims, shard_specs[3])
     weights = Weights(
-        sharded_layout(architecture, seats), 3, {n: torch.full_like(t, PADDING) for n, t in expected.items()}
+        sharded_layout(architecture, shard_specs), 3, {n: torch.full_like(t, PADDING) for n, t in expected.items()}
     )
 
     shapes, read = [], StoredTensor.__getitem__

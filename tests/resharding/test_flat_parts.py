@@ -3,8 +3,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hybrid_grpo.models.config import describe
-from hybrid_grpo.resharding.flat_parts import flat_layout, flat_views
-from hybrid_grpo.resharding.model_layouts import sharded_layout, trainer_seats, whole_layout
+from hybrid_grpo.resharding.model_layouts import (
+    flat_layout,
+    flat_views,
+    sharded_layout,
+    trainer_shard_specs,
+    unsharded_layout,
+)
 from hybrid_grpo.resharding.plan import plan
 from tests.support.sharding import numbered_checkpoint, shard_by_hand
 from tests.support.tiny import tiny_config
@@ -15,10 +20,10 @@ ARCHITECTURE = describe(tiny_config(num_hidden_layers=1, hidden_size=16, interme
 @given(st.data())
 @settings(max_examples=25, deadline=None, derandomize=True)
 def test_runs_cut_anywhere_add_up_to_the_checkpoint(data):
-    whole, seats = numbered_checkpoint(ARCHITECTURE), trainer_seats(ARCHITECTURE.dims, 6, 2, 1)
-    layout = sharded_layout(ARCHITECTURE, seats)
-    spans, views = [{} for _ in seats], []
-    local = [shard_by_hand(whole, ARCHITECTURE.dims, seat) for seat in seats]
+    whole, shard_specs = numbered_checkpoint(ARCHITECTURE), trainer_shard_specs(ARCHITECTURE.dims, 6, 2, 1)
+    layout = sharded_layout(ARCHITECTURE, shard_specs)
+    spans, views = [{} for _ in shard_specs], []
+    local = [shard_by_hand(whole, ARCHITECTURE.dims, shard_spec) for shard_spec in shard_specs]
     for name, tensor in local[0].items():
         cuts = [0, *sorted(data.draw(st.integers(0, tensor.numel())) for _ in range(2)), tensor.numel()]
         for rank in range(6):
@@ -29,7 +34,7 @@ def test_runs_cut_anywhere_add_up_to_the_checkpoint(data):
         views.append(flat_views(layout.local_shapes[rank], held, runs))
 
     joined = {name: torch.full_like(tensor, torch.nan) for name, tensor in whole.items()}
-    for copy in plan(flat_layout(layout, spans), whole_layout(layout.shapes, {0: whole})):
+    for copy in plan(flat_layout(layout, spans), unsharded_layout(layout.shapes, {0: whole})):
         joined[copy.target.name][copy.target.box.index] = views[copy.source.rank][copy.source.name][
             copy.source.box.index
         ]

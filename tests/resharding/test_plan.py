@@ -9,19 +9,19 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hybrid_grpo.models.architecture import Architecture, Dimensions, Experts
 from hybrid_grpo.models.decoder import decoder_tensors
+from hybrid_grpo.models.spec import Architecture, Dimensions, Experts
 from hybrid_grpo.planning.layouts import expert_parallel_sizes, tensor_parallel_sizes
-from hybrid_grpo.resharding.executor import rounds
 from hybrid_grpo.resharding.layout import EVERY_RANK, Box, Layout, LayoutError, Shard
 from hybrid_grpo.resharding.model_layouts import (
     checkpoint_shapes,
-    sampler_seats,
+    sampler_shard_specs,
     sharded_layout,
-    trainer_seats,
-    whole_layout,
+    trainer_shard_specs,
+    unsharded_layout,
 )
 from hybrid_grpo.resharding.plan import Copy, Region, plan
+from hybrid_grpo.resharding.transfer import rounds
 from tests.support.sharding import PADDING, numbered_checkpoint, shard_by_hand
 
 SEEDED = settings(max_examples=150, derandomize=True, database=None, deadline=None)
@@ -63,12 +63,16 @@ def placed_models(draw):
     def place(kind):
         if kind in ("files", "whole"):
             holders = [EVERY_RANK] if kind == "files" else range(ranks)
-            return whole_layout(shapes, dict.fromkeys(holders, shapes)), [checkpoint] * ranks
+            return unsharded_layout(shapes, dict.fromkeys(holders, shapes)), [checkpoint] * ranks
         tp = draw(st.sampled_from([size for size in tensor_parallel_sizes(dims) if ranks % size == 0]))
         pp = draw(st.sampled_from([size for size in range(1, dims.layers + 1) if ranks // tp % size == 0]))
         ep = draw(st.sampled_from(expert_parallel_sizes(dims, ranks // pp)))
-        seats = trainer_seats(dims, ranks, tp, pp, ep) if kind == "trainer" else sampler_seats(dims, ranks, tp)
-        return sharded_layout(architecture, seats), [shard_by_hand(checkpoint, dims, seat) for seat in seats]
+        shard_specs = (
+            trainer_shard_specs(dims, ranks, tp, pp, ep) if kind == "trainer" else sampler_shard_specs(dims, ranks, tp)
+        )
+        return sharded_layout(architecture, shard_specs), [
+            shard_by_hand(checkpoint, dims, shard_spec) for shard_spec in shard_specs
+        ]
 
     kinds = ["trainer", "sampler", "whole"]
     return place(draw(st.sampled_from([*kinds, "files"]))), place(draw(st.sampled_from(kinds)))
@@ -125,8 +129,8 @@ def test_72b_from_tp4_pp2_to_tp8_sends_no_rank_more_than_it_keeps():
     architecture = architecture_of(QWEN_72B, qkv_bias=True)
     assert sum(map(prod, checkpoint_shapes(architecture).values())) == 72_706_203_648
     started = time.process_time()  # not the clock, which a busy machine would move
-    source = sharded_layout(architecture, trainer_seats(QWEN_72B, 8, 4, 2))
-    target = sharded_layout(architecture, sampler_seats(QWEN_72B, 8, 8))
+    source = sharded_layout(architecture, trainer_shard_specs(QWEN_72B, 8, 4, 2))
+    target = sharded_layout(architecture, sampler_shard_specs(QWEN_72B, 8, 8))
     copies = plan(source, target)
     assert time.process_time() - started < 5
 
@@ -139,8 +143,8 @@ def test_72b_from_tp4_pp2_to_tp8_sends_no_rank_more_than_it_keeps():
 
 def test_equal_seats_exchange_nothing():
     architecture = architecture_of(replace(QWEN_72B, layers=2, kv_heads=2, vocab=32003))
-    source = sharded_layout(architecture, trainer_seats(architecture.dims, 8, 4, 1))
-    target = sharded_layout(architecture, sampler_seats(architecture.dims, 8, 4))
+    source = sharded_layout(architecture, trainer_shard_specs(architecture.dims, 8, 4, 1))
+    target = sharded_layout(architecture, sampler_shard_specs(architecture.dims, 8, 4))
     assert all(copy.source == copy.target for copy in plan(source, target))
 
 
@@ -150,16 +154,16 @@ def test_equal_seats_exchange_nothing():
 )
 def test_a_misnamed_or_misshapen_tensor_is_an_error(shapes, message):
     with pytest.raises(LayoutError, match=message):
-        plan(whole_layout(shapes, {0: shapes}), whole_layout({"a": (4,)}, {0: ["a"]}))
+        plan(unsharded_layout(shapes, {0: shapes}), unsharded_layout({"a": (4,)}, {0: ["a"]}))
 
 
 @pytest.mark.parametrize(("spans", "message"), [([(0, 3)], "lacks part of a"), ([(0, 2), (1, 2)], "overlap")])
 def test_a_source_with_a_gap_is_an_error_even_if_its_sizes_add_up(spans, message):
     shards = tuple(Shard(0, Box((start,), (size,)), "a", (0,)) for start, size in spans)
     with pytest.raises(LayoutError, match=message):
-        plan(Layout({"a": (4,)}, {"a": shards}, {}), whole_layout({"a": (4,)}, {0: ["a"]}))
+        plan(Layout({"a": (4,)}, {"a": shards}, {}), unsharded_layout({"a": (4,)}, {0: ["a"]}))
 
 
 def test_tensors_that_differ_from_their_layout_are_an_error():
     with pytest.raises(LayoutError, match="a is missing; b is unknown"):
-        whole_layout({"a": (4,)}, {0: ["a"]}).check(0, {"b": torch.zeros(4)})
+        unsharded_layout({"a": (4,)}, {0: ["a"]}).check(0, {"b": torch.zeros(4)})

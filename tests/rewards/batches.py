@@ -1,4 +1,4 @@
-from hybrid_grpo.runtime.records import Completion, Group, Prompt
+from hybrid_grpo.records import Completion, Group, Prompt
 
 HI = {"role": "user", "content": "hi"}
 FIRST = Prompt("a.jsonl", 0, (HI,), {"prompt": "hi", "tags": ["x"]}, "", (), "a.jsonl, line 1")
@@ -9,8 +9,8 @@ GROUPS = [
 ]
 
 
-def totals(scorer, groups=GROUPS):
-    return [score.total for group in scorer.score(groups) for score in group.scores]
+def totals(reward_manager, groups=GROUPS):
+    return [score.total for group in reward_manager.score(groups) for score in group.scores]
 
 
 def groups_of(*texts, **columns):

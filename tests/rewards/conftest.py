@@ -4,10 +4,10 @@ from textwrap import dedent
 
 import pytest
 
-from hybrid_grpo.config.rewards import RewardSettings
-from hybrid_grpo.rewards import swift
-from hybrid_grpo.rewards.reward import RewardContext
-from hybrid_grpo.rewards.scorer import Scorer
+from hybrid_grpo.config.inputs import RewardSettings
+from hybrid_grpo.plugins import swift
+from hybrid_grpo.rewards.base import RewardContext
+from hybrid_grpo.rewards.manager import RewardManager
 
 
 @pytest.fixture(autouse=True)
@@ -18,15 +18,15 @@ def no_plugin_left_behind(monkeypatch):
 
 
 @pytest.fixture
-def scorer(tmp_path):
+def reward_manager(tmp_path):
     """Makes a Scorer from a plugin's source."""
     with ExitStack() as scorers:
 
-        def scorer(source, *names, more=(), context=None, **flags):
+        def reward_manager(source, *names, more=(), context=None, **flags):
             path = tmp_path / "plugin.py"
             path.write_text(dedent(source))
             plugins = tuple(map(str, (path, *more)))
             settings = RewardSettings(reward_funcs=names or ("f",), external_plugins=plugins, **flags)
-            return scorers.enter_context(Scorer(settings, RewardContext(**context or {})))
+            return scorers.enter_context(RewardManager(settings, RewardContext(**context or {})))
 
-        yield scorer
+        yield reward_manager

@@ -1,11 +1,11 @@
 import pytest
 
-from hybrid_grpo.config.rewards import RewardSettings
-from hybrid_grpo.rewards.built_ins import BUILT_INS, with_lengths
-from hybrid_grpo.rewards.reward import RewardContext
-from hybrid_grpo.rewards.scorer import Scorer
-from hybrid_grpo.runtime.errors import UserError
-from hybrid_grpo.runtime.records import Completion, Group, Prompt
+from hybrid_grpo.config.inputs import RewardSettings
+from hybrid_grpo.errors import UserError
+from hybrid_grpo.records import Completion, Group, Prompt
+from hybrid_grpo.rewards.base import RewardContext
+from hybrid_grpo.rewards.builtin import BUILT_INS, with_lengths
+from hybrid_grpo.rewards.manager import RewardManager
 
 
 def prompt(columns, text="", line=1):
@@ -70,18 +70,18 @@ def test_answer_is_the_gold_only_where_solution_gives_none(solution, expected):
 
 
 def test_the_check_counts_golds_that_cannot_be_parsed():
-    scorer = Scorer(RewardSettings(reward_funcs=("accuracy", "format")))
+    reward_manager = RewardManager(RewardSettings(reward_funcs=("accuracy", "format")))
     prompts = [prompt({"answer": gold}, line=line) for line, gold in enumerate([4, "1/2", None, "Lima"], start=1)]
-    [notice] = scorer.check(prompts)
+    [notice] = reward_manager.check(prompts)
     assert "2 of 4 rows" in notice
     assert "a.jsonl, line 3" in notice
-    assert scorer.check(prompts[:2]) == []
+    assert reward_manager.check(prompts[:2]) == []
 
 
 def test_the_check_names_a_row_with_no_gold_column():
     prompts = [prompt({"answer": 1}), prompt({"question": "q", "label": 1}, line=3)]
     with pytest.raises(UserError, match=r"a.jsonl, line 3: .*solution or answer. Columns found: question, label"):
-        Scorer(RewardSettings(reward_funcs=("accuracy",))).check(prompts)
+        RewardManager(RewardSettings(reward_funcs=("accuracy",))).check(prompts)
 
 
 @pytest.mark.parametrize(
@@ -168,8 +168,8 @@ def test_the_workers_give_every_built_in_its_flags_and_the_length_limit():
     settings = RewardSettings(reward_funcs=tuple(BUILT_INS)[:5], reward_weights=weights, repetition_n_grams=1)
     completion = Completion((1,) * 9, (), "stop", r"<think> so so </think><answer>\sqrt{12}</answer>", 0)
     groups = [Group(0, prompt({"answer": gold}), (completion,)) for gold in (r"2\sqrt{3}", None)]
-    with Scorer(settings, RewardContext({"max_completion_length": 10})) as scorer:
-        (right,), (no_gold,) = (group.scores for group in scorer.score(groups))
+    with RewardManager(settings, RewardContext({"max_completion_length": 10})) as reward_manager:
+        (right,), (no_gold,) = (group.scores for group in reward_manager.score(groups))
     expected = {"accuracy": 1, "format": 1, "cosine": 0.51223587, "repetition": -0.25, "soft_overlong": -0.5}
     assert right.rewards == pytest.approx(expected)
     assert right.total == pytest.approx(1 + 2 + 3 * 0.51223587 - 1 - 2.5)
@@ -179,18 +179,18 @@ def test_the_workers_give_every_built_in_its_flags_and_the_length_limit():
 def test_an_answer_that_sympy_cannot_finish_is_counted_as_a_timeout():
     settings = RewardSettings(reward_funcs=("accuracy",), reward_timeout=2, reward_workers=1)
     group = Group(0, prompt({"answer": "1/3"}), (Completion((), (), "stop", r"\boxed{9^{9^{9^{9}}}}", 0),))
-    with Scorer(settings) as scorer:
-        assert scorer.score([group])[0].scores[0].total == 0
-        assert scorer.take_tally().metrics()["rewards/accuracy/timeouts"] == 1
+    with RewardManager(settings) as reward_manager:
+        assert reward_manager.score([group])[0].scores[0].total == 0
+        assert reward_manager.take_stats().metrics()["rewards/accuracy/timeouts"] == 1
 
 
 def test_a_penalty_that_would_start_at_the_first_token_is_refused():
     settings = RewardSettings(reward_funcs=("soft_overlong",), soft_cache_length=64)
     with pytest.raises(UserError, match="Make it less than 64, or raise --max_completion_length"):
-        Scorer(settings, RewardContext({"max_completion_length": 64}))
+        RewardManager(settings, RewardContext({"max_completion_length": 64}))
 
 
 def test_a_flag_of_a_reward_that_is_not_in_use_gets_a_notice():
     settings = RewardSettings(reward_funcs=("repetition",), repetition_n_grams=2, soft_cache_length=4)
-    [notice] = Scorer(settings).check([])
+    [notice] = RewardManager(settings).check([])
     assert "--soft_cache_length is for the reward soft_overlong" in notice

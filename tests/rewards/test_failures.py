@@ -6,8 +6,8 @@ import time
 import psutil
 import pytest
 
-from hybrid_grpo.rewards.reward import RewardError
-from hybrid_grpo.rewards.tally import RewardWatch, Tally
+from hybrid_grpo.rewards.base import RewardError
+from hybrid_grpo.rewards.manager import RewardStats, RewardWarnings
 from tests.rewards.batches import GROUPS, groups_of, totals
 
 OBEYS = """
@@ -28,8 +28,10 @@ RAISES_ON_C = {
 }
 
 
-def failures(scorer):
-    return {name.removeprefix("rewards/f/"): count for name, count in scorer.take_tally().metrics().items() if count}
+def failures(reward_manager):
+    return {
+        name.removeprefix("rewards/f/"): count for name, count in reward_manager.take_stats().metrics().items() if count
+    }
 
 
 def is_running(pid):
@@ -46,9 +48,9 @@ def wait_until(condition):
         time.sleep(0.05)
 
 
-def test_a_checker_that_hangs_costs_one_score_and_dies_with_its_children(scorer, tmp_path):
+def test_a_checker_that_hangs_costs_one_score_and_dies_with_its_children(reward_manager, tmp_path):
     pids = tmp_path / "pids"
-    hanging = scorer(OBEYS, reward_timeout=2, reward_workers=1, reward_on_error="skip")
+    hanging = reward_manager(OBEYS, reward_timeout=2, reward_workers=1, reward_on_error="skip")
     assert totals(hanging, groups_of("2", "hang", "3", pids=str(pids))) == [2, 0, 3]
     assert failures(hanging) == {"timeouts": 1}
     wait_until(lambda: not any(map(is_running, pids.read_text().split())))
@@ -57,23 +59,23 @@ def test_a_checker_that_hangs_costs_one_score_and_dies_with_its_children(scorer,
 @pytest.mark.parametrize(
     ("death", "phrase"), [("os._exit(3)", "exited with status 3"), ("os.kill(os.getpid(), 9)", "was killed")]
 )
-def test_a_checker_that_dies_costs_one_score(scorer, death, phrase):
-    dying = scorer(OBEYS, reward_workers=1)
+def test_a_checker_that_dies_costs_one_score(reward_manager, death, phrase):
+    dying = reward_manager(OBEYS, reward_workers=1)
     assert totals(dying, groups_of("2", death, "3")) == [2, 0, 3]
-    tally = dying.take_tally()
-    assert tally.metrics() == {"rewards/f/timeouts": 0, "rewards/f/crashes": 1, "rewards/f/errors": 0}
-    assert phrase in tally.notices[0] and "a.jsonl, row 2" in tally.notices[0]
+    reward_stats = dying.take_stats()
+    assert reward_stats.metrics() == {"rewards/f/timeouts": 0, "rewards/f/crashes": 1, "rewards/f/errors": 0}
+    assert phrase in reward_stats.notices[0] and "a.jsonl, row 2" in reward_stats.notices[0]
 
 
-def test_a_worker_that_died_while_idle_costs_nothing(scorer):
-    one = scorer(OBEYS, reward_workers=1)
+def test_a_worker_that_died_while_idle_costs_nothing(reward_manager):
+    one = reward_manager(OBEYS, reward_workers=1)
     [pid] = totals(one, groups_of("os.getpid()"))
     psutil.Process(int(pid)).kill()
     wait_until(lambda: not is_running(pid))
     assert (totals(one, groups_of("5")), failures(one)) == ([5], {})
 
 
-def test_a_worker_outlasts_the_signals_that_ask_for_a_save_and_can_still_end_its_own_children(scorer):
+def test_a_worker_outlasts_the_signals_that_ask_for_a_save_and_can_still_end_its_own_children(reward_manager):
     source = """
         import multiprocessing, os, signal, time
         def f(solution_str):
@@ -87,29 +89,31 @@ def test_a_worker_outlasts_the_signals_that_ask_for_a_save_and_can_still_end_its
             child.join()
             return -child.exitcode
     """
-    assert totals(scorer(source, reward_workers=1), groups_of("SIGINT", "SIGTERM", "SIGUSR1")) == [15] * 3
+    assert totals(reward_manager(source, reward_workers=1), groups_of("SIGINT", "SIGTERM", "SIGUSR1")) == [15] * 3
 
 
-def test_a_slow_import_does_not_count_against_the_time_limit(scorer):
-    slow = scorer("import time; time.sleep(1.5)\ndef f(solution_str): return 1", reward_timeout=1, reward_workers=1)
+def test_a_slow_import_does_not_count_against_the_time_limit(reward_manager):
+    slow = reward_manager(
+        "import time; time.sleep(1.5)\ndef f(solution_str): return 1", reward_timeout=1, reward_workers=1
+    )
     assert totals(slow, groups_of("")) == [1]
 
 
 @pytest.mark.parametrize(
     ("ending", "phrase"), [("os._exit(4)", "status 4 while it started"), ("1 / 0", "ZeroDivision")]
 )
-def test_a_worker_that_cannot_start_stops_the_run(scorer, ending, phrase):
+def test_a_worker_that_cannot_start_stops_the_run(reward_manager, ending, phrase):
     source = f"import os, sys\nif 'pytest' not in sys.modules: {ending}\ndef f(solution_str): return 1"
     with pytest.raises(RewardError, match=phrase):
-        scorer(source, reward_on_error="zero").score(GROUPS)
+        reward_manager(source, reward_on_error="zero").score(GROUPS)
 
 
-def test_a_worker_imports_only_its_functions_file(scorer, tmp_path):
+def test_a_worker_imports_only_its_functions_file(reward_manager, tmp_path):
     (heavy := tmp_path / "heavy.py").write_text("import sys\nassert 'pytest' in sys.modules")
-    assert totals(scorer("def f(solution_str): return 1", more=[heavy])) == [1, 1, 1]
+    assert totals(reward_manager("def f(solution_str): return 1", more=[heavy])) == [1, 1, 1]
 
 
-def test_workers_start_when_there_is_work_share_it_and_end_on_close(scorer, tmp_path):
+def test_workers_start_when_there_is_work_share_it_and_end_on_close(reward_manager, tmp_path):
     source = f"""
         import os, pathlib, sys, time
         def f(solution_str):
@@ -121,15 +125,15 @@ def test_workers_start_when_there_is_work_share_it_and_end_on_close(scorer, tmp_
             return os.getpid()
     """
     before = set(psutil.Process().children())
-    three = scorer(source, reward_workers=3)
+    three = reward_manager(source, reward_workers=3)
     assert three.score([]) == [] and set(psutil.Process().children()) <= before
     assert len(set(totals(three) + totals(three))) == 3
     three.close()
     assert set(psutil.Process().children()) <= before
 
 
-def test_a_stuck_worker_and_its_children_do_not_outlive_a_killed_parent(scorer, tmp_path):
-    scorer(OBEYS)
+def test_a_stuck_worker_and_its_children_do_not_outlive_a_killed_parent(reward_manager, tmp_path):
+    reward_manager(OBEYS)
     pids, rows = tmp_path / "pids", tmp_path / "rows.jsonl"
     rows.write_text(f'{{"completion": "hang", "pids": "{pids}"}}')
     flags = ["--external_plugins", tmp_path / "plugin.py", "--reward_funcs", "f", "--reward_timeout", "600"]
@@ -140,9 +144,9 @@ def test_a_stuck_worker_and_its_children_do_not_outlive_a_killed_parent(scorer, 
 
 
 @pytest.mark.parametrize("form", RAISES_ON_C)
-def test_an_exception_stops_the_run_with_the_plugins_traceback_and_the_row(scorer, form):
+def test_an_exception_stops_the_run_with_the_plugins_traceback_and_the_row(reward_manager, form):
     with pytest.raises(RewardError) as raised:
-        scorer(RAISES_ON_C[form]).score(GROUPS)
+        reward_manager(RAISES_ON_C[form]).score(GROUPS)
     title, _, first_frame, *rest = str(raised.value).splitlines()
     assert title == "The reward f raised an exception on b.jsonl, line 3:"
     assert "plugin.py" in first_frame
@@ -151,13 +155,13 @@ def test_an_exception_stops_the_run_with_the_plugins_traceback_and_the_row(score
 
 @pytest.mark.parametrize("form", RAISES_ON_C)
 @pytest.mark.parametrize(("action", "value"), [("zero", 0), ("skip", None)])
-def test_an_exception_can_cost_only_its_own_row(scorer, form, action, value):
-    lenient = scorer(RAISES_ON_C[form], reward_on_error=action)
+def test_an_exception_can_cost_only_its_own_row(reward_manager, form, action, value):
+    lenient = reward_manager(RAISES_ON_C[form], reward_on_error=action)
     assert (totals(lenient), failures(lenient)) == ([1, 1, value], {"errors": 1})
 
 
 @pytest.mark.parametrize(("parameter", "result"), [("completions", "[7]"), ("solution_str", "7")])
-def test_an_exception_is_retried_as_often_as_asked(scorer, parameter, result):
+def test_an_exception_is_retried_as_often_as_asked(reward_manager, parameter, result):
     source = f"""
         calls = []
         def f({parameter}):
@@ -165,64 +169,64 @@ def test_an_exception_is_retried_as_often_as_asked(scorer, parameter, result):
             assert len(calls) == 3
             return {result}
     """
-    patient = scorer(source, reward_retries=2, reward_workers=1)
+    patient = reward_manager(source, reward_retries=2, reward_workers=1)
     assert (totals(patient, groups_of("")), failures(patient)) == ([7], {})
     with pytest.raises(RewardError, match="AssertionError"):
-        scorer(source, reward_retries=1, reward_workers=1).score(groups_of(""))
+        reward_manager(source, reward_retries=1, reward_workers=1).score(groups_of(""))
 
 
-def test_an_exception_that_no_single_row_causes_still_stops_the_run(scorer):
+def test_an_exception_that_no_single_row_causes_still_stops_the_run(reward_manager):
     with pytest.raises(RewardError, match=r"a batch of 2 rows, the first of them a\.jsonl, line 1"):
-        scorer("def f(completions): assert len(completions) < 3; return [1] * len(completions)").score(GROUPS)
+        reward_manager("def f(completions): assert len(completions) < 3; return [1] * len(completions)").score(GROUPS)
 
 
 @pytest.mark.parametrize("keyword", ["def", "async def"])
-def test_a_function_that_exits_does_not_pass_for_a_finished_run(scorer, keyword):
+def test_a_function_that_exits_does_not_pass_for_a_finished_run(reward_manager, keyword):
     with pytest.raises(RewardError, match="SystemExit"):
-        scorer(f"{keyword} f(): raise SystemExit(0)").score(GROUPS)
+        reward_manager(f"{keyword} f(): raise SystemExit(0)").score(GROUPS)
 
 
-def test_a_bad_result_from_a_worker_names_the_row(scorer):
+def test_a_bad_result_from_a_worker_names_the_row(reward_manager):
     with pytest.raises(RewardError, match=r"returned \{'acc': 1\} for a completion of a.jsonl, row 2"):
-        scorer(OBEYS).score(groups_of("1", "{'acc': 1}"))
+        reward_manager(OBEYS).score(groups_of("1", "{'acc': 1}"))
 
 
-def test_a_reward_that_keeps_failing_stops_the_run_whatever_the_action(scorer):
+def test_a_reward_that_keeps_failing_stops_the_run_whatever_the_action(reward_manager):
     bad, half = groups_of(*"c" * 29, "a"), groups_of(*"ac" * 15)
-    lenient = scorer(RAISES_ON_C["batch"], reward_on_error="zero")
+    lenient = reward_manager(RAISES_ON_C["batch"], reward_on_error="zero")
     for groups in (bad, bad, half, bad, bad):
         lenient.score(groups)
     with pytest.raises(RewardError, match=r"(?s)failed on 87 of the last 90 .*ZeroDivisionError"):
         lenient.score(bad)
-    unlimited = scorer(RAISES_ON_C["batch"], reward_on_error="zero", reward_max_failure_rate=1)
+    unlimited = reward_manager(RAISES_ON_C["batch"], reward_on_error="zero", reward_max_failure_rate=1)
     assert [sum(totals(unlimited, bad)) for _ in range(4)] == [1] * 4
 
 
-def test_a_time_limit_that_applies_to_no_reward_gets_a_notice(scorer):
-    [notice] = scorer(RAISES_ON_C["batch"], reward_timeout=5).check([])
+def test_a_time_limit_that_applies_to_no_reward_gets_a_notice(reward_manager):
+    [notice] = reward_manager(RAISES_ON_C["batch"], reward_timeout=5).check([])
     assert notice.startswith("--reward_timeout is for built-in and per-sample rewards")
 
 
-def test_tallies_of_ranks_add_up_to_that_of_one_process(scorer):
-    lenient = scorer(
+def test_tallies_of_ranks_add_up_to_that_of_one_process(reward_manager):
+    lenient = reward_manager(
         "def f(completions): return [{'score': 1, 'n': int(n)} for n in completions]", reward_on_error="skip"
     )
-    tallies = []
+    all_reward_stats = []
     for texts in (["1", "2", "x"], [], ["9", "y"]):
         lenient.score(groups_of(*texts))
-        tallies.append(pickle.loads(pickle.dumps(lenient.take_tally())))
-    total = Tally.merged(tallies)
+        all_reward_stats.append(pickle.loads(pickle.dumps(lenient.take_stats())))
+    total = RewardStats.merged(all_reward_stats)
     assert total.metrics() == {"rewards/f/n/mean": 4, "rewards/f/errors": 2}
-    watch = RewardWatch()
+    watch = RewardWarnings()
     assert [len(watch.notices(total)) for _ in range(2)] == [1, 0]
 
 
 @pytest.mark.parametrize(
     ("steps", "warned_at"), [(["00"] * 25, [10]), (["01"] * 12, []), (["00"] * 9 + ["11"] * 10, [19])]
 )
-def test_a_reward_that_is_constant_for_ten_steps_gets_one_warning(scorer, steps, warned_at):
-    digits, watch, warned = scorer("def f(completions): return [*map(int, completions)]"), RewardWatch(), []
+def test_a_reward_that_is_constant_for_ten_steps_gets_one_warning(reward_manager, steps, warned_at):
+    digits, watch, warned = reward_manager("def f(completions): return [*map(int, completions)]"), RewardWarnings(), []
     for step, texts in enumerate(steps, start=1):
         digits.score(groups_of(*texts))
-        warned += [step for notice in watch.notices(digits.take_tally()) if "f has been constant" in notice]
+        warned += [step for notice in watch.notices(digits.take_stats()) if "f has been constant" in notice]
     assert warned == warned_at

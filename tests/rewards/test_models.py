@@ -7,11 +7,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForSequenceClassification, BertConfig
 
-from hybrid_grpo.config.rewards import RewardSettings
-from hybrid_grpo.rewards.reward import Classifier, RewardContext, RewardError
-from hybrid_grpo.rewards.scorer import Scorer
-from hybrid_grpo.runtime import progress
-from hybrid_grpo.runtime.errors import UserError
+from hybrid_grpo.config.inputs import RewardSettings
+from hybrid_grpo.distributed import progress
+from hybrid_grpo.errors import UserError
+from hybrid_grpo.rewards.base import Classifier, RewardContext, RewardError
+from hybrid_grpo.rewards.manager import RewardManager
 from tests.rewards.batches import FIRST, GROUPS, HI, groups_of, totals
 from tests.support.command import read_lines, train
 from tests.support.tiny import VOCAB, tiny_config, tiny_tokenizer, write_tiny_model
@@ -54,9 +54,9 @@ def test_batched_scores_equal_those_of_each_text_alone(tmp_path, monkeypatch, ki
     monkeypatch.setattr("hybrid_grpo.rewards.model.TOKENS_PER_PASS", 200)  # two passes
     folder = write_classifier(tmp_path, kind)
     context = RewardContext({"torch_dtype": "float32"}, device=device)
-    scorer = Scorer(RewardSettings(reward_model=(folder,)), context)
-    assert len(scorer.check([FIRST])) == (kind == "encoder")  # which has two logits
-    assert totals(scorer, groups_of(*TEXTS)) == pytest.approx(alone(folder, map(chat, TEXTS)), abs=1e-3)
+    reward_manager = RewardManager(RewardSettings(reward_model=(folder,)), context)
+    assert len(reward_manager.check([FIRST])) == (kind == "encoder")  # which has two logits
+    assert totals(reward_manager, groups_of(*TEXTS)) == pytest.approx(alone(folder, map(chat, TEXTS)), abs=1e-3)
 
 
 def test_the_watchdog_sees_progress_while_a_reward_model_downloads_and_no_longer(tmp_path, monkeypatch):
@@ -72,7 +72,7 @@ def test_the_watchdog_sees_progress_while_a_reward_model_downloads_and_no_longer
         return load(*args, **options)
 
     monkeypatch.setattr(AutoModelForSequenceClassification, "from_pretrained", download)
-    Scorer(RewardSettings(reward_model=(folder,))).start()
+    RewardManager(RewardSettings(reward_model=(folder,))).start()
     assert [*seen, is_advancing()] == [True, False]
 
 
@@ -81,9 +81,9 @@ def test_a_scripts_loaded_model_keeps_its_place_and_reads_text_prompts_as_trl_do
     model = AutoModelForSequenceClassification.from_pretrained(folder)
     given = {"judge": Classifier(model, None), "ones": lambda completions: [1] * len(completions)}
     settings = RewardSettings(reward_funcs=("judge", "ones"), reward_weights=(2, 0))
-    scorer = Scorer(settings, RewardContext(given=given, trl_shapes=True))
+    reward_manager = RewardManager(settings, RewardContext(given=given, trl_shapes=True))
     expected = [2 * logit for logit in alone(folder, ["hia", "hibb", chat("ccc")])]
-    assert totals(scorer, GROUPS) == pytest.approx(expected, abs=1e-3)
+    assert totals(reward_manager, GROUPS) == pytest.approx(expected, abs=1e-3)
     assert model.config.pad_token_id is None
 
 
@@ -91,16 +91,16 @@ def test_weights_are_read_only_by_a_rank_that_scores_and_must_be_whole(tmp_path)
     folder = write_classifier(tmp_path)
     tensors = load_file(tmp_path / "model.safetensors")
     save_file({name: tensors[name] for name in tensors.keys() - {"score.weight"}}, tmp_path / "model.safetensors")
-    scorer = Scorer(RewardSettings(reward_model=(folder,)))
-    assert scorer.check([FIRST]) == scorer.score([]) == []
+    reward_manager = RewardManager(RewardSettings(reward_model=(folder,)))
+    assert reward_manager.check([FIRST]) == reward_manager.score([]) == []
     with pytest.raises(UserError, match=r"lacks score\.weight"):
-        scorer.start()
+        reward_manager.start()
 
 
 def test_a_text_past_an_encoders_positions_is_an_error_of_its_row(tmp_path):
-    scorer = Scorer(RewardSettings(reward_model=(write_classifier(tmp_path, "encoder"),)))
+    reward_manager = RewardManager(RewardSettings(reward_model=(write_classifier(tmp_path, "encoder"),)))
     with pytest.raises(RewardError, match=r"(?s)a.jsonl, row 2.*the model takes 100"):
-        scorer.score(groups_of("short", "long " * 30))
+        reward_manager.score(groups_of("short", "long " * 30))
 
 
 def without_tokenizer(folder):
@@ -127,7 +127,7 @@ def test_a_model_that_cannot_score_is_refused_before_training(tmp_path, write, m
     write(tmp_path)
     prompts = [replace(FIRST, messages=({"role": "system", "content": "Be brief."}, HI)), FIRST]
     with pytest.raises(UserError, match=message):
-        Scorer(RewardSettings(reward_model=(str(tmp_path),))).check(prompts)
+        RewardManager(RewardSettings(reward_model=(str(tmp_path),))).check(prompts)
 
 
 def test_a_run_weighs_the_reward_model_last(tmp_path):

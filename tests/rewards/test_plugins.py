@@ -3,11 +3,11 @@ from dataclasses import replace
 import pytest
 from pydantic import ValidationError
 
-from hybrid_grpo.config.rewards import RewardSettings
-from hybrid_grpo.rewards.reward import RewardContext, RewardError
-from hybrid_grpo.rewards.scorer import Scorer
-from hybrid_grpo.runtime.errors import UserError
-from hybrid_grpo.runtime.records import Score
+from hybrid_grpo.config.inputs import RewardSettings
+from hybrid_grpo.errors import UserError
+from hybrid_grpo.records import Score
+from hybrid_grpo.rewards.base import RewardContext, RewardError
+from hybrid_grpo.rewards.manager import RewardManager
 from tests.rewards.batches import FIRST, GROUPS, HI, SECOND, groups_of, totals
 
 
@@ -19,7 +19,9 @@ def arguments(groups=GROUPS, **context):
         seen.update(given)
         return [0] * len(given["completions"])
 
-    Scorer(RewardSettings(reward_funcs=("format",)), RewardContext(given={"format": record}, **context)).score(groups)
+    RewardManager(RewardSettings(reward_funcs=("format",)), RewardContext(given={"format": record}, **context)).score(
+        groups
+    )
     return seen
 
 
@@ -44,35 +46,39 @@ def test_a_function_gets_the_arguments_of_both_peers_and_every_column():
     }
 
 
-def test_a_function_gets_only_what_its_signature_takes(scorer):
-    assert totals(scorer("def f(completions, /, scale=2): return [scale * len(c) for c in completions]")) == [2, 4, 6]
+def test_a_function_gets_only_what_its_signature_takes(reward_manager):
+    assert totals(reward_manager("def f(completions, /, scale=2): return [scale * len(c) for c in completions]")) == [
+        2,
+        4,
+        6,
+    ]
 
 
-def test_a_column_of_few_rows_is_passed_in_a_batch_that_has_none_of_them(scorer):
-    sparse = scorer(
+def test_a_column_of_few_rows_is_passed_in_a_batch_that_has_none_of_them(reward_manager):
+    sparse = reward_manager(
         "def f(**given): return [level is None for level in given['level']]", context={"columns": ["level"]}
     )
     assert totals(sparse, GROUPS[:1]) == [1, 1]
 
 
-def test_a_function_cannot_change_the_rows(scorer):
+def test_a_function_cannot_change_the_rows(reward_manager):
     source = """
         def f(tags, messages):
             tags[0].clear()
             messages[0][0]["content"] = "changed"
             return [0, 0, 0]
     """
-    scorer(source).score(GROUPS)
+    reward_manager(source).score(GROUPS)
     assert (FIRST.columns["tags"], FIRST.messages[0]["content"]) == (["x"], "hi")
 
 
-def test_the_total_weighs_the_rewards_that_apply(scorer):
+def test_the_total_weighs_the_rewards_that_apply(reward_manager):
     source = """
         import numpy
         def f(): return [1, None, None]
         def g(): return numpy.array([0.5, 2, numpy.nan])
     """
-    scored = scorer(source, "f", "g", reward_weights=(3, -2)).score(GROUPS)
+    scored = reward_manager(source, "f", "g", reward_weights=(3, -2)).score(GROUPS)
     assert [group.group for group in scored] == GROUPS
     assert [group.scores for group in scored] == [
         (Score({"f": 1, "g": 0.5}, 2), Score({"f": None, "g": 2}, -4)),
@@ -80,11 +86,11 @@ def test_the_total_weighs_the_rewards_that_apply(scorer):
     ]
 
 
-def test_no_groups_call_no_function(scorer):
-    assert scorer("def f(): raise AssertionError").score([]) == []
+def test_no_groups_call_no_function(reward_manager):
+    assert reward_manager("def f(): raise AssertionError").score([]) == []
 
 
-def test_async_functions_run_together_on_a_loop_that_lasts(scorer):
+def test_async_functions_run_together_on_a_loop_that_lasts(reward_manager):
     source = """
         import asyncio
         both = asyncio.Barrier(2)
@@ -93,7 +99,7 @@ def test_async_functions_run_together_on_a_loop_that_lasts(scorer):
             return [len(text) for text in completions]
         g = lambda completions: f(completions)
     """
-    together = scorer(source, "f", "g")
+    together = reward_manager(source, "f", "g")
     assert totals(together) == totals(together) == [2, 4, 6]
 
 
@@ -107,21 +113,21 @@ def test_async_functions_run_together_on_a_loop_that_lasts(scorer):
         ("[[1], [1], [1]]", r"\[1\] for"),
     ],
 )
-def test_a_bad_result_names_the_function(scorer, result, message):
+def test_a_bad_result_names_the_function(reward_manager, result, message):
     with pytest.raises(RewardError, match=f"reward f returned {message}"):
-        scorer(f"def f(): return {result}", reward_on_error="zero").score(GROUPS)
+        reward_manager(f"def f(): return {result}", reward_on_error="zero").score(GROUPS)
 
 
-def test_the_check_names_the_row_that_lacks_a_required_column(scorer):
-    needs_tags = scorer("def f(completions, tags, level=None, **others): pass")
+def test_the_check_names_the_row_that_lacks_a_required_column(reward_manager):
+    needs_tags = reward_manager("def f(completions, tags, level=None, **others): pass")
     assert needs_tags.check([FIRST, replace(SECOND, columns={"tags": None})]) == []
     with pytest.raises(UserError, match=r"b.jsonl, line 3: .* f needs the column tags. Columns found: messages, level"):
         needs_tags.check([FIRST, SECOND])
 
 
-def test_a_plugin_imports_its_neighbours(scorer, tmp_path):
+def test_a_plugin_imports_its_neighbours(reward_manager, tmp_path):
     (tmp_path / "plugin_neighbour.py").write_text("def f(): return [7, 8, 9]")
-    assert totals(scorer("from plugin_neighbour import f")) == [7, 8, 9]
+    assert totals(reward_manager("from plugin_neighbour import f")) == [7, 8, 9]
 
 
 @pytest.mark.parametrize(
@@ -136,18 +142,18 @@ def test_a_plugin_imports_its_neighbours(scorer, tmp_path):
         ("raise SystemExit(0)", ["f"], "failed to import"),
     ],
 )
-def test_a_reward_that_cannot_be_loaded_says_why(scorer, source, names, message):
+def test_a_reward_that_cannot_be_loaded_says_why(reward_manager, source, names, message):
     with pytest.raises(UserError, match=message):
-        scorer(source, *names)
+        reward_manager(source, *names)
 
 
-def test_a_second_plugin_must_exist_and_may_not_redefine_a_reward(scorer, tmp_path):
+def test_a_second_plugin_must_exist_and_may_not_redefine_a_reward(reward_manager, tmp_path):
     other = tmp_path / "other.py"
     with pytest.raises(UserError, match=r"--external_plugins .*other.py: no such file"):
-        scorer("def f(): pass", more=[other])
+        reward_manager("def f(): pass", more=[other])
     other.write_text("def f(): pass")
     with pytest.raises(UserError, match=r"f is defined in .*plugin.py and in .*other.py"):
-        scorer("def f(): pass", more=[other])
+        reward_manager("def f(): pass", more=[other])
 
 
 @pytest.mark.parametrize(
@@ -175,7 +181,7 @@ def test_the_trainer_state_counts_the_steps_that_are_done():
     assert (state.global_step, state.max_steps) == (7, 9)
 
 
-def test_what_a_function_logs_reaches_the_metrics_and_the_scores(scorer):
+def test_what_a_function_logs_reaches_the_metrics_and_the_scores(reward_manager):
     source = """
         import numpy
         def f(completions, log_metric, log_extra):
@@ -184,15 +190,15 @@ def test_what_a_function_logs_reaches_the_metrics_and_the_scores(scorer):
             log_extra("size", [numpy.int64(len(text)) for text in completions])
             return [0] * len(completions)
     """
-    logging = scorer(source)
+    logging = reward_manager(source)
     sizes = [score.extras["size"] for group in logging.score(GROUPS) for score in group.scores]
-    assert (sizes, logging.take_tally().metrics()["parsed"]) == ([1, 2, 3], 0.75)
+    assert (sizes, logging.take_stats().metrics()["parsed"]) == ([1, 2, 3], 0.75)
     with pytest.raises(RewardError, match="gave log_extra 1 values of size for 3"):
-        scorer("def f(log_extra): log_extra('size', [1]); return [0, 0, 0]").score(GROUPS)
+        reward_manager("def f(log_extra): log_extra('size', [1]); return [0, 0, 0]").score(GROUPS)
 
 
 @pytest.mark.parametrize("module", ["swift.plugin.orm", "swift.plugin", "swift.rewards"])
-def test_an_orm_is_built_with_the_settings_and_gets_the_completions_first(scorer, module):
+def test_an_orm_is_built_with_the_settings_and_gets_the_completions_first(reward_manager, module):
     source = f"""
         from {module} import ORM, orms
         class Share(ORM):
@@ -200,12 +206,12 @@ def test_an_orm_is_built_with_the_settings_and_gets_the_completions_first(scorer
                 return [len(text) / self.args.max_completion_length for text in texts]
         orms["share"] = Share
     """
-    shares = scorer(source, "share", context={"flags": {"max_completion_length": 4}})
+    shares = reward_manager(source, "share", context={"flags": {"max_completion_length": 4}})
     assert shares.check([FIRST]) == []
     assert totals(shares) == [0.25, 0.5, 0.75]
 
 
-def test_orms_holds_classes_with_constructors_of_their_own_and_functions(scorer):
+def test_orms_holds_classes_with_constructors_of_their_own_and_functions(reward_manager):
     source = """
         from swift.rewards import AsyncORM, orms
         class Plain(AsyncORM):
@@ -216,27 +222,27 @@ def test_orms_holds_classes_with_constructors_of_their_own_and_functions(scorer)
             def __call__(self, completions): return [self.n] * 3
         orms.update(plain=Plain, older=Older, accuracy=lambda completions: [100] * 3)
     """
-    mixed = scorer(source, "plain", "older", "accuracy")
+    mixed = reward_manager(source, "plain", "older", "accuracy")
     assert totals(mixed) == [113] * 3
     assert mixed.check([FIRST]) == ["The reward accuracy is a plugin's entry in orms, not the built-in."]
 
 
-def test_a_function_written_for_single_values_is_called_per_group_with_a_notice(scorer):
-    single = scorer("def f(completions, word=None, **others): return [word in text for text in completions]")
+def test_a_function_written_for_single_values_is_called_per_group_with_a_notice(reward_manager):
+    single = reward_manager("def f(completions, word=None, **others): return [word in text for text in completions]")
     groups = [*groups_of("a cat", "a dog", word="cat"), *groups_of("a dog", word="dog")]
     assert totals(single, groups) == totals(single, groups) == [1, 0, 1]
-    [notice] = single.take_tally().notices
+    [notice] = single.take_stats().notices
     assert "once per prompt" in notice
 
 
-def test_a_type_error_after_the_first_batch_is_an_error(scorer):
-    late = scorer("def f(completions, word): return [text == 'ok' or word in text for text in completions]")
+def test_a_type_error_after_the_first_batch_is_an_error(reward_manager):
+    late = reward_manager("def f(completions, word): return [text == 'ok' or word in text for text in completions]")
     assert totals(late, groups_of("ok", word="cat")) == [1]
     with pytest.raises(RewardError, match="TypeError"):
         late.score(groups_of("a cat", word="cat"))
 
 
-def test_compute_score_gets_verls_columns_and_its_other_numbers_become_metrics(scorer):
+def test_compute_score_gets_verls_columns_and_its_other_numbers_become_metrics(reward_manager):
     source = """
         async def compute_score(data_source, solution_str, ground_truth, extra_info=None, level=1):
             right = solution_str == ground_truth
@@ -244,9 +250,9 @@ def test_compute_score_gets_verls_columns_and_its_other_numbers_become_metrics(s
     """
     verl = {"data_source": "gsm", "reward_model": {"ground_truth": "4"}, "extra_info": {"bonus": 0.5}, "answer": "5"}
     groups = [*groups_of("4", "5", **verl), *groups_of("5", "6", answer="5", level=3)]
-    per_sample = scorer(source, "compute_score")
+    per_sample = reward_manager(source, "compute_score")
     assert totals(per_sample, groups) == [1.5, 0.5, 3, 0]
-    numbers = {name: mean for name, mean in per_sample.take_tally().metrics().items() if name.endswith("mean")}
+    numbers = {name: mean for name, mean in per_sample.take_stats().metrics().items() if name.endswith("mean")}
     assert numbers == {"rewards/compute_score/source/mean": (len("gsm") + len("a.jsonl")) / 2}
     assert per_sample.check([group.prompt for group in groups]) == []
     assert "None as the ground truth of 1 of 1 rows" in per_sample.check([FIRST])[0]

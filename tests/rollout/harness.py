@@ -10,11 +10,11 @@ import transformers
 
 from hybrid_grpo.config.engines import SamplerSettings
 from hybrid_grpo.models.source import ModelSource
-from hybrid_grpo.resharding.files import WeightFiles
-from hybrid_grpo.resharding.model_layouts import sharded_layout, trainer_seats
-from hybrid_grpo.resharding.weights import Weights
-from hybrid_grpo.rollout.sampler import Request, SamplingOptions
-from hybrid_grpo.rollout.transformers_sampler import TransformersSampler
+from hybrid_grpo.resharding.layout import Weights
+from hybrid_grpo.resharding.model_layouts import sharded_layout, trainer_shard_specs
+from hybrid_grpo.resharding.safetensors_io import WeightFiles
+from hybrid_grpo.rollout.base import Request, SamplingOptions
+from hybrid_grpo.rollout.hf_engine import TransformersSampler
 from tests.support.tiny import STOP_IDS
 
 needs_vllm = pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")
@@ -27,7 +27,7 @@ def build(world, engine, folder, tp_size=1, dtype=torch.float32, kv_cache_bytes=
     source = ModelSource.open(str(folder))
     if engine == "transformers":
         return TransformersSampler(source, dtype, world, **parts)
-    from hybrid_grpo.rollout.vllm_sampler import VllmSampler
+    from hybrid_grpo.rollout.vllm.engine import VllmSampler
 
     settings = SamplerSettings(vllm_tensor_parallel_size=tp_size)
     return VllmSampler(source, dtype, world, settings, 96, kv_cache_bytes, sleep_level=sleep_level, **parts)
@@ -35,7 +35,7 @@ def build(world, engine, folder, tp_size=1, dtype=torch.float32, kv_cache_bytes=
 
 def trainer_weights(world, architecture, tp_size, dtype):
     """Parameters that are views of one flat buffer, as under Megatron's DDP."""
-    layout = sharded_layout(architecture, trainer_seats(architecture.dims, world.size, tp_size, 1))
+    layout = sharded_layout(architecture, trainer_shard_specs(architecture.dims, world.size, tp_size, 1))
     shapes = layout.local_shapes[world.rank]
     sizes = [prod(shape) for shape in shapes.values()]
     parts = torch.zeros(sum(sizes), dtype=dtype, device=world.device).split(sizes)

@@ -6,8 +6,8 @@ import pytest
 import torch
 import transformers
 
-from hybrid_grpo.rollout.groups import complete
-from hybrid_grpo.rollout.sampler import Request, SamplingOptions
+from hybrid_grpo.rollout.base import Request, SamplingOptions
+from hybrid_grpo.rollout.generate import complete
 from tests.rollout.harness import build, load, needs_vllm
 from tests.support.ranks import run_ranks
 from tests.support.tiny import tiny_config

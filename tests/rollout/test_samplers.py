@@ -9,8 +9,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from hybrid_grpo.models.architecture import EMBEDDING, HEAD
-from hybrid_grpo.rollout.groups import complete
+from hybrid_grpo.models.spec import EMBEDDING, HEAD
+from hybrid_grpo.rollout.generate import complete
 from tests.rollout.harness import (
     build,
     error_of,

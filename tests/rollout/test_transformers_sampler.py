@@ -4,9 +4,9 @@ import sys
 import pytest
 import torch
 
-from hybrid_grpo.rollout import kv_batch
-from hybrid_grpo.rollout.groups import complete
-from hybrid_grpo.runtime.world import World
+from hybrid_grpo.distributed.world import World
+from hybrid_grpo.rollout import hf_engine
+from hybrid_grpo.rollout.generate import complete
 from tests.rollout.harness import PROMPTS, build, largest_error, load, reference_model, requests
 from tests.support.tiny import write_tiny_model
 
@@ -29,7 +29,7 @@ def test_each_prompt_is_prefilled_once_and_finished_rows_leave(folder):
 
 
 def test_a_cache_that_grows_while_rows_join_and_leave_gives_transformers_logprobs(folder, monkeypatch):
-    monkeypatch.setattr(kv_batch, "GROWTH", 2)
+    monkeypatch.setattr(hf_engine, "GROWTH", 2)
     sampler, asked, responses = build(ALONE, "transformers", folder), requests(copies=2), []
     load(ALONE, sampler, folder)
     for request in asked:
@@ -37,7 +37,7 @@ def test_a_cache_that_grows_while_rows_join_and_leave_gives_transformers_logprob
         responses += sampler.step()
     while len(responses) < len(asked):
         responses += sampler.step()
-    assert max(len(response.ids) for response in responses) > 3 * kv_batch.GROWTH
+    assert max(len(response.ids) for response in responses) > 3 * hf_engine.GROWTH
     responses.sort(key=lambda response: response.request_id)
     assert largest_error(reference_model(folder), asked, responses) < 1e-4
 

@@ -2,16 +2,16 @@ import os
 
 import pytest
 
-from hybrid_grpo.rollout import vllm_environment
 from hybrid_grpo.rollout.cpu_plugin import SWITCH, register
+from hybrid_grpo.rollout.vllm import setup
 
 
 @pytest.fixture
 def prepare(monkeypatch):
     def prepare(gpus, **variables):
         monkeypatch.setattr(os, "environ", variables)
-        monkeypatch.setattr(vllm_environment, "gpu_count", lambda: gpus)
-        vllm_environment.prepare_environment()
+        monkeypatch.setattr(setup, "gpu_count", lambda: gpus)
+        setup.prepare_environment()
         return variables
 
     return prepare

@@ -10,10 +10,10 @@ from typing import get_args
 import pytest
 import torch
 
+from hybrid_grpo.errors import UserError
+from hybrid_grpo.models.lora import SLOT_RANKS, check_vllm_lora, slot_rank
 from hybrid_grpo.models.source import ModelSource
-from hybrid_grpo.planning.vllm_lora import SLOT_RANKS, check_vllm_lora, slot_rank
-from hybrid_grpo.rollout.groups import complete
-from hybrid_grpo.runtime.errors import UserError
+from hybrid_grpo.rollout.generate import complete
 from tests.rollout.harness import build, error_of, load, needs_vllm, requests, trainer_weights
 from tests.support.ranks import in_fresh_process, run_ranks
 from tests.support.tiny import write_tiny_model
@@ -137,7 +137,7 @@ def test_start_up_fails_if_it_cannot_share_everything(folder, fault):
 
 
 def warnings_of_a_compilation():
-    import hybrid_grpo.rollout.vllm_sampler  # noqa: F401
+    import hybrid_grpo.rollout.vllm.engine  # noqa: F401
 
     # isort: split
     from vllm.utils import jit_monitor
@@ -156,7 +156,7 @@ def test_vllm_does_not_warn_that_the_trainer_compiles_its_kernels():
 
 
 def gpu_facts():
-    import hybrid_grpo.rollout.vllm_sampler  # noqa: F401
+    import hybrid_grpo.rollout.vllm.engine  # noqa: F401
 
     # isort: split
     from vllm.config.lora import MaxLoRARanks

@@ -11,7 +11,7 @@ import torch
 
 from hybrid_grpo.config.engines import SamplerSettings
 from hybrid_grpo.models.source import ModelSource
-from hybrid_grpo.rollout.groups import complete
+from hybrid_grpo.rollout.generate import complete
 from tests.rollout.harness import build, error_of, largest_error, load, needs_vllm, reference_model, requests
 from tests.support.ranks import in_fresh_process, run_ranks
 from tests.support.tiny import write_tiny_model
@@ -60,7 +60,7 @@ def test_a_release_that_would_free_nothing_on_a_gpu_raises(misused):
 
 
 def sample_under_pressure(world, folder):
-    from hybrid_grpo.rollout import vllm_engine
+    from hybrid_grpo.rollout.vllm import args as vllm_engine
 
     vllm_engine.VLLM_MAX_SEQUENCES, vllm_engine.VLLM_MAX_BATCHED_TOKENS = 8, 16
     sampler = build(world, "vllm", folder, kv_cache_bytes=8 * 16 * 1536)  # 8 blocks
@@ -126,8 +126,8 @@ PROGRAM = """
 import sys
 from pathlib import Path
 from tests.rollout.harness import build, load, requests
-from hybrid_grpo.rollout.groups import complete
-from hybrid_grpo.runtime.world import World
+from hybrid_grpo.rollout.generate import complete
+from hybrid_grpo.distributed.world import World
 
 world = World.join(sys.argv[1])
 sampler = build(world, "vllm", Path(sys.argv[2]))
@@ -147,7 +147,7 @@ def test_a_fresh_interpreter_needs_no_variable_and_exits_in_silence(folders, tmp
 
 
 def bad_starts(world, folder):
-    from hybrid_grpo.rollout.vllm_sampler import VllmSampler
+    from hybrid_grpo.rollout.vllm.engine import VllmSampler
 
     def start(share, kv_cache_bytes):
         settings = SamplerSettings(vllm_tensor_parallel_size=1, vllm_gpu_memory_utilization=share)
@@ -166,7 +166,7 @@ def test_the_cache_is_sized_one_way_and_on_a_cpu_in_bytes(folders):
 def gpu_memory_arguments(world):
     from dataclasses import replace
 
-    from hybrid_grpo.rollout.vllm_engine import _device_arguments
+    from hybrid_grpo.rollout.vllm.args import _device_arguments
 
     # isort: split
     from vllm.config import CacheConfig
@@ -194,7 +194,7 @@ def test_vllms_free_memory_check_passes_beside_a_trainer_or_the_user_learns_what
 def all_reduces_in_use(world, visible_gpus):
     from dataclasses import replace
 
-    from hybrid_grpo.rollout import vllm_engine
+    from hybrid_grpo.rollout.vllm import args as vllm_engine
 
     # isort: split
     from vllm import EngineArgs, envs
@@ -216,7 +216,7 @@ def test_a_rank_that_cannot_see_its_peers_gpus_reduces_through_nccl_alone(visibl
 
 
 def gpu_sampler_signatures():
-    import hybrid_grpo.rollout.vllm_sampler  # noqa: F401
+    import hybrid_grpo.rollout.vllm.engine  # noqa: F401
 
     # isort: split
     from vllm.v1.worker.gpu.sample.sampler import Sampler, SamplingStates

@@ -23,26 +23,26 @@ def after(owner, method, action):
 
 
 def leave_rope_on_the_cpu():
-    from hybrid_grpo.parallel.model import PackedGPT
+    from hybrid_grpo.parallel.model.build import PackedGPT
 
     after(PackedGPT, "__init__", lambda model: setattr(model, "frequencies", model.frequencies.cpu()))
 
 
 def reduce_a_cpu_tensor():
-    from hybrid_grpo.parallel.trainee import Trainee
+    from hybrid_grpo.parallel.train_engine import TrainEngine
 
-    after(Trainee, "__init__", lambda trainee: dist.all_reduce(torch.ones(1)))
+    after(TrainEngine, "__init__", lambda train_engine: dist.all_reduce(torch.ones(1)))
 
 
 def move_the_weights():
     """As Megatron's offload would. The trainer's and vLLM's tensors move together, so only the graphs can tell."""
-    from hybrid_grpo.colocation import Colocation
+    from hybrid_grpo.engines import ColocatedEngines
 
     def move(engines):
         storage = next(iter(engines.policy.model.weights.tensors.values())).untyped_storage()
         storage.resize_(storage.nbytes() + 64)
 
-    after(Colocation, "__init__", move)
+    after(ColocatedEngines, "__init__", move)
 
 
 @pytest.mark.parametrize(

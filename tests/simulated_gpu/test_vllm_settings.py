@@ -46,10 +46,10 @@ def model(tmp_path_factory):
 def resolve(model, has_toolkit=False, capability=(9, 0)):
     """Return vLLM's configuration for LoRA at TP 2, without starting an engine."""
     from hybrid_grpo.config.engines import SamplerSettings
-    from hybrid_grpo.models.adapters import Lora
+    from hybrid_grpo.distributed.world import World
+    from hybrid_grpo.models.lora import Lora
     from hybrid_grpo.models.source import ModelSource
-    from hybrid_grpo.rollout import vllm_engine
-    from hybrid_grpo.runtime.world import World
+    from hybrid_grpo.rollout.vllm import args as vllm_engine
 
     # isort: split
     from vllm.platforms import current_platform
@@ -97,8 +97,8 @@ def test_attention_needs_no_nvcc_on_any_gpu(model, capability):
 
 
 def sample_one_group(world, model):
-    from hybrid_grpo.rollout.groups import complete
-    from hybrid_grpo.runtime import progress
+    from hybrid_grpo.distributed import progress
+    from hybrid_grpo.rollout.generate import complete
     from tests.rollout.harness import OPTIONS, Request, build, load
 
     # isort: split

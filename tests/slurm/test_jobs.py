@@ -174,8 +174,8 @@ def test_a_requeued_job_leaves_the_named_checkpoint_once_it_has_saved(cluster, t
 
 RANKS = """
 import os, signal, time
-from hybrid_grpo.runtime.node import started_by_launcher
-from hybrid_grpo.runtime.launched_rank import run_as_rank
+from hybrid_grpo.distributed.node import started_by_launcher
+from hybrid_grpo.distributed.launch import run_as_rank
 
 def main(world):
     places = world.gather((world.rank, world.local_size, int(os.environ["LOCAL_RANK"])))
@@ -199,7 +199,7 @@ def test_the_tasks_of_a_bare_srun_meet_and_all_end_when_one_is_killed(cluster):
 
 COUNT_TASKS = """#!{python}
 import os, sys
-from hybrid_grpo.runtime.srun import task_count
+from hybrid_grpo.distributed.node import task_count
 with open("{folder}/" + os.environ["CASE"], "a") as file:
     print(task_count(os.environ), *(name for name in os.environ if name == "SLURM_CPU_BIND"), file=file)
 """

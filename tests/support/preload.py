@@ -8,14 +8,14 @@ import transformers.models.llama.modeling_llama
 import transformers.models.qwen2.modeling_qwen2
 import transformers.models.qwen3.modeling_qwen3  # noqa: F401
 
-from hybrid_grpo.runtime.world import gpu_count
+from hybrid_grpo.distributed.world import gpu_count
 
 if not gpu_count():  # ranks on a GPU are spawned, and import these themselves
-    import hybrid_grpo.rollout.transformers_sampler
+    import hybrid_grpo.rollout.hf_engine
     import hybrid_grpo.trainer
 
     if find_spec("vllm"):
-        import hybrid_grpo.rollout.vllm_sampler  # noqa: F401
+        import hybrid_grpo.rollout.vllm.engine  # noqa: F401
 
 # vLLM's shutdown would thaw all that was imported and walk it, for two seconds in every rank of every test.
 gc.unfreeze = lambda: None

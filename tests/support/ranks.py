@@ -8,8 +8,8 @@ import traceback
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from hybrid_grpo.runtime.node import Node
-from hybrid_grpo.runtime.ranks import start_ranks
+from hybrid_grpo.distributed.launch import start_ranks
+from hybrid_grpo.distributed.node import Node
 
 SERVER = multiprocessing.get_context("forkserver")
 SERVER.set_forkserver_preload(["tests.support.preload"])

@@ -41,7 +41,7 @@ def records(folder, kind):
 
 
 def _watch_vllm(note):
-    from hybrid_grpo.rollout.cpu_plugin.experts import PlainExperts
+    from hybrid_grpo.rollout.cpu_plugin.layers import PlainExperts
     from hybrid_grpo.rollout.cpu_plugin.worker import PlainWorker
 
     apply, execute, layers = PlainExperts.apply, PlainWorker.execute_model, []

@@ -1,4 +1,4 @@
-from hybrid_grpo.runtime.records import Completion, Prompt, Sample, Score
+from hybrid_grpo.records import Completion, Prompt, Sample, Score
 
 
 def sample(group, prompt_ids, completion_ids, advantage=0.0, *, mask=None, logprobs=None, **fields):

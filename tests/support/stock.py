@@ -13,7 +13,7 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.transformer.transformer_config import TransformerConfig
 
 from hybrid_grpo.config.engines import ParallelSettings
-from hybrid_grpo.parallel.grid import Grid
+from hybrid_grpo.parallel.groups import ParallelState
 
 
 def stock_model(world, model_folder, tp_size, pp_size=1, dtype=torch.float32, ep_size=1):
@@ -24,7 +24,7 @@ def stock_model(world, model_folder, tp_size, pp_size=1, dtype=torch.float32, ep
         "pipeline_model_parallel_size": pp_size,
         "expert_model_parallel_size": ep_size,
     }
-    grid = Grid.start(world, ParallelSettings(**sizes), 0)
+    grid = ParallelState.start(world, ParallelSettings(**sizes), 0)
     # Megatron's cache of angles names a CUDA device.
     RotaryEmbedding._get_cached_emb = lambda self, length, offset, *_: self._get_emb_and_scale(length, offset)
     config = TransformerConfig(

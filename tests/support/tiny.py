@@ -1,6 +1,6 @@
 """The tiny models that `hybrid-grpo doctor` makes."""
 
-from hybrid_grpo.doctor.tiny import STOP_IDS, TEMPLATE, VOCAB, tiny_config, tiny_tokenizer, write_tiny_model
+from hybrid_grpo.models.tiny import STOP_IDS, TEMPLATE, VOCAB, tiny_config, tiny_tokenizer, write_tiny_model
 
 __all__ = ["FAMILIES", "STOP_IDS", "TEMPLATE", "VOCAB", "tiny_config", "tiny_tokenizer", "write_tiny_model"]
 

@@ -1,33 +1,84 @@
 """One conversion: find out what the source is, check all of it, then write the target."""
 
+import errno
+import glob
 import json
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from secrets import token_hex
 
 import torch
 
 from hybrid_grpo.checkpoint.convert.megatron import TRACKER, find_checkpoint, read_megatron, write_megatron
-from hybrid_grpo.checkpoint.convert.merge import Rounding, merged
-from hybrid_grpo.checkpoint.convert.stream import RANK, Source
-from hybrid_grpo.checkpoint.convert.target import check_unused, drafting
-from hybrid_grpo.checkpoint.manifest import MANIFEST, Manifest, saved_commit
-from hybrid_grpo.checkpoint.metadata import copy_metadata
-from hybrid_grpo.checkpoint.shelf import checkpoints_in
-from hybrid_grpo.config.convert import ConvertSettings
-from hybrid_grpo.models.architecture import EMBEDDING
+from hybrid_grpo.checkpoint.convert.source import RANK, Rounding, WeightSource, merged
+from hybrid_grpo.checkpoint.folder import MANIFEST, Manifest, checkpoints_in, saved_commit
+from hybrid_grpo.checkpoint.write import copy_metadata
+from hybrid_grpo.config.commands import ConvertSettings
+from hybrid_grpo.errors import UserError
+from hybrid_grpo.files import publish, temporary_path
 from hybrid_grpo.models.config import read_json_object
-from hybrid_grpo.models.hub import Snapshot, is_hub_id
-from hybrid_grpo.models.source import ModelSource, local_folder
-from hybrid_grpo.resharding.adapter_files import ADAPTER_CONFIG, ADAPTER_FILE, AdapterFolder
-from hybrid_grpo.resharding.file_writer import FILE_BYTES, FileWriter, model_files, write_index
-from hybrid_grpo.resharding.files import WeightFiles, stored_tensors
+from hybrid_grpo.models.source import ModelSource, Snapshot, is_hub_id, local_folder
+from hybrid_grpo.models.spec import EMBEDDING
+from hybrid_grpo.resharding.initial_weights import StoredModel
 from hybrid_grpo.resharding.layout import Shape
-from hybrid_grpo.resharding.model_layouts import whole_layout
-from hybrid_grpo.resharding.origins import StoredModel
-from hybrid_grpo.runtime.errors import UserError
+from hybrid_grpo.resharding.model_layouts import unsharded_layout
+from hybrid_grpo.resharding.peft_io import ADAPTER_CONFIG, ADAPTER_FILE, AdapterFolder
+from hybrid_grpo.resharding.safetensors_io import (
+    FILE_BYTES,
+    FileWriter,
+    WeightFiles,
+    model_files,
+    stored_tensors,
+    write_index,
+)
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def check_unused(folder: Path) -> None:
+    """An empty folder will do, unless a rename can't take its place or would pull it from under the user's shell."""
+    with _explaining(folder):
+        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise UserError(f"{folder} already exists, and convert never overwrites. Give a new folder.")
+        if folder.is_mount() or folder == Path.cwd():
+            raise UserError(f"{folder} is a mount point or the current folder. Give a new folder inside it.")
+
+
+@contextmanager
+def drafting(folder: Path, needed_bytes: int) -> Iterator[Path]:
+    """Yields a draft of its own, so that of two conversions to one folder the first to finish wins."""
+    prefix = f"{temporary_path(folder).name}-"
+    draft = folder.with_name(prefix + token_hex(4))
+    with _explaining(folder):
+        for other in folder.parent.glob(f"{glob.escape(prefix)}*"):
+            print(f"{other} is another conversion's draft. Delete it if that one was killed.", file=sys.stderr)
+        draft.mkdir(parents=True)
+        try:
+            space = shutil.disk_usage(draft)
+            if space.total and space.free < needed_bytes:  # some network file systems report no size
+                raise UserError(
+                    f"{folder} needs {needed_bytes / 2**20:,.0f} MiB, and its disk has {space.free / 2**20:,.0f} MiB "
+                    "free. Free some space, or write to another disk."
+                )
+            yield draft
+            check_unused(folder)
+            publish(draft, folder)  # a rename fails on a folder that has gained a file since
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+
+@contextmanager
+def _explaining(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        fix = "Free some space, or write to another disk" if error.errno in NO_ROOM else "Check that path"
+        raise UserError(f"Can't write {folder}: {error}. {fix}.") from error
+
 
 CONFIGS = ("config.json", "generation_config.json")
 DTYPE_KEYS = ("dtype", "torch_dtype")
@@ -38,7 +89,7 @@ class Input:
     """A whole model, checked and not yet read."""
 
     model: ModelSource
-    weights: Source
+    weights: WeightSource
     tokenizer_folder: Path
     notes: tuple[str, ...] = ()
     rounding: Rounding | None = None
@@ -135,8 +186,8 @@ def _merge(adapter: AdapterFolder, base: str | None, dtype: torch.dtype | None) 
     return Input(model, merged(weights, lora, factors, rounding), tokenizer_folder, (note,), rounding)
 
 
-def _hf_weights(model: ModelSource) -> Source:
-    return Source.of(StoredModel.open(model).files)
+def _hf_weights(model: ModelSource) -> WeightSource:
+    return WeightSource.of(StoredModel.open(model).files)
 
 
 def _check_adapter_flags(settings: ConvertSettings) -> None:
@@ -147,18 +198,18 @@ def _check_adapter_flags(settings: ConvertSettings) -> None:
 
 def _strip_adapter(adapter: AdapterFolder, target: Path, dtype: torch.dtype | None) -> None:
     stored = {tensor.name: tensor for tensor in stored_tensors(adapter.path / ADAPTER_FILE)}
-    weights = Source.of(WeightFiles.of(stored)).cast(dtype)
+    weights = WeightSource.of(WeightFiles.of(stored)).cast(dtype)
     with drafting(target, weights.total_bytes) as draft:
         copy_metadata(adapter.path, draft)
         shutil.copyfile(adapter.path / ADAPTER_CONFIG, draft / ADAPTER_CONFIG)
         _write_safetensors(draft, weights, {ADAPTER_FILE: dict(weights.layout.shapes)})
 
 
-def _write_safetensors(folder: Path, weights: Source, files: dict[str, dict[str, Shape]]) -> None:
+def _write_safetensors(folder: Path, weights: WeightSource, files: dict[str, dict[str, Shape]]) -> None:
     writers: dict[str, FileWriter] = {}
     for file, shapes in files.items():
         writers |= dict.fromkeys(shapes, FileWriter(folder / file, shapes, weights.dtypes))
-    for name, tensor in weights.stream(whole_layout(weights.layout.shapes, {RANK: writers})):
+    for name, tensor in weights.stream(unsharded_layout(weights.layout.shapes, {RANK: writers})):
         writers[name].append(name, tensor)
 
 

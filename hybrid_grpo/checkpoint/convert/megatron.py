@@ -10,12 +10,12 @@ from pathlib import Path
 
 import torch
 
-from hybrid_grpo.checkpoint.convert.stream import RANK, Source
+from hybrid_grpo.checkpoint.convert.source import RANK, WeightSource
 from hybrid_grpo.checkpoint.convert.torch_dist import INDEX, ChunkedTensor, Writer, read_index
-from hybrid_grpo.models.architecture import Architecture, Dimensions
-from hybrid_grpo.parallel.stock import FUSED_NORMS, stock_layout, stock_name
+from hybrid_grpo.errors import UserError
+from hybrid_grpo.models.spec import Architecture, Dimensions
+from hybrid_grpo.parallel.megatron_names import FUSED_NORMS, megatron_layout, megatron_name
 from hybrid_grpo.resharding.layout import EVERY_RANK, Box, describe_difference
-from hybrid_grpo.runtime.errors import UserError
 
 TRACKER = "latest_checkpointed_iteration.txt"
 RELEASE = "release"  # in place of an iteration: Megatron-LM then looks for no optimizer or generator state
@@ -43,13 +43,13 @@ def find_checkpoint(folder: Path) -> Path | None:
     return folder
 
 
-def read_megatron(folder: Path, architecture: Architecture) -> tuple[Source, int]:
+def read_megatron(folder: Path, architecture: Architecture) -> tuple[WeightSource, int]:
     """The weights, and how many rows their padded vocabulary has. Checks them against the model's table."""
     saved = {key: tensor for key, tensor in read_index(folder).items() if not NOT_A_WEIGHT.search(key)}
     found = _with_halves_joined(_by_parameter(saved))
-    embedding = found.get(stock_name(architecture.tensors[0]))
+    embedding = found.get(megatron_name(architecture.tensors[0]))
     vocab_rows = max(embedding.shape[0] if embedding else 0, architecture.dims.vocab)
-    layout = stock_layout(architecture, vocab_rows, EVERY_RANK)
+    layout = megatron_layout(architecture, vocab_rows, EVERY_RANK)
     if difference := describe_difference(layout.local_shapes[EVERY_RANK], {k: t.shape for k, t in found.items()}):
         raise UserError(
             f"The weights in {folder} don't match the model's config.json: {difference}. "
@@ -57,15 +57,15 @@ def read_megatron(folder: Path, architecture: Architecture) -> tuple[Source, int
         )
     for name, tensor in found.items():
         tensor.check(name, folder)
-    dtypes = {tensor.name: found[stock_name(tensor)].dtype for tensor in architecture.tensors}
-    return Source(layout, _OneAtATime(found), dtypes), vocab_rows
+    dtypes = {tensor.name: found[megatron_name(tensor)].dtype for tensor in architecture.tensors}
+    return WeightSource(layout, _OneAtATime(found), dtypes), vocab_rows
 
 
-def write_megatron(folder: Path, source: Source, architecture: Architecture) -> None:
+def write_megatron(folder: Path, source: WeightSource, architecture: Architecture) -> None:
     dims = architecture.dims
     (folder / RELEASE).mkdir()
     writer = Writer(folder / RELEASE)
-    layout = stock_layout(architecture, -(-dims.vocab // VOCAB_MULTIPLE) * VOCAB_MULTIPLE, RANK)
+    layout = megatron_layout(architecture, -(-dims.vocab // VOCAB_MULTIPLE) * VOCAB_MULTIPLE, RANK)
     for name, tensor in source.stream(layout):
         _write_parameter(writer, name, tensor, dims)
     # Megatron names an object for its offset and the shape of its grid, and saves it in a list.

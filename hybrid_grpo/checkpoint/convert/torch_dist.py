@@ -16,8 +16,8 @@ from torch.distributed.checkpoint import metadata as dcp
 # Private, but a part of the format: every index pickles this class by name.
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
+from hybrid_grpo.errors import UserError
 from hybrid_grpo.resharding.layout import Box, Shape
-from hybrid_grpo.runtime.errors import UserError
 
 INDEX = ".metadata"
 FORMAT_VERSION = "1.0.0"

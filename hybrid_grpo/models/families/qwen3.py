@@ -1,7 +1,7 @@
 """Dense Qwen3."""
 
-from hybrid_grpo.models.architecture import Dimensions, TensorSpec
 from hybrid_grpo.models.decoder import decoder_tensors
+from hybrid_grpo.models.spec import Dimensions, TensorSpec
 
 REQUIRED = {"hidden_act": "silu", "attention_bias": False}
 

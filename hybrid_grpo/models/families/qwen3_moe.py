@@ -2,8 +2,8 @@
 
 from transformers import PreTrainedConfig
 
-from hybrid_grpo.models.architecture import Dimensions, Experts, TensorSpec
 from hybrid_grpo.models.decoder import decoder_tensors
+from hybrid_grpo.models.spec import Dimensions, Experts, TensorSpec
 
 REQUIRED = {
     "hidden_act": "silu",

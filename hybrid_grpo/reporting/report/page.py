@@ -9,9 +9,17 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from hybrid_grpo.reporting.report.curves import Curves
-from hybrid_grpo.reporting.report.groups import EVALUATION, TRAINING, as_script_data, cut, read_groups
-from hybrid_grpo.reporting.report.lines import Reader, number, spread_out
+from hybrid_grpo.reporting.report.data import (
+    EVALUATION,
+    TRAINING,
+    Curves,
+    Reader,
+    as_script_data,
+    cut,
+    number,
+    read_groups,
+    spread_out,
+)
 from hybrid_grpo.reporting.run_folder import ARGS, COMPLETIONS, EVAL_ROWS, LOG, RESUMES, WARNINGS
 
 MOST_WARNINGS = 100

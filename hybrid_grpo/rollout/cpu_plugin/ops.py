@@ -12,7 +12,7 @@ from torch import Tensor
 from vllm import _cpu_ops
 from vllm.model_executor.layers import utils as linear_dispatch
 
-from hybrid_grpo.rollout.draws import draw
+from hybrid_grpo.rollout.sampling import draw
 
 
 def install() -> None:

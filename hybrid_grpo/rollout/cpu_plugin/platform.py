@@ -22,11 +22,11 @@ class PlainCpuPlatform(CpuPlatform):
 
     @classmethod
     def get_attn_backend_cls(cls, *args: object, **kwargs: object) -> str:
-        return f"{__package__}.attention.PlainBackend"
+        return f"{__package__}.layers.PlainBackend"
 
     @classmethod
     def get_punica_wrapper(cls) -> str:
-        return f"{__package__}.lora.PlainLora"
+        return f"{__package__}.layers.PlainLora"
 
     def is_sleep_mode_available(self) -> bool:
         return True

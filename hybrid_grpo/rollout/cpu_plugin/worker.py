@@ -3,15 +3,42 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from vllm.distributed.aux_output_connector.worker import get_aux_output_connector
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from hybrid_grpo.rollout.cpu_plugin import experts, ops
-from hybrid_grpo.rollout.cpu_plugin.routes import RoutesRunner
-from hybrid_grpo.rollout.vllm_loader import SHARED_FORMAT
-from hybrid_grpo.rollout.wakefulness import CACHE, WEIGHTS
+from hybrid_grpo.rollout.base import CACHE, WEIGHTS
+from hybrid_grpo.rollout.cpu_plugin import layers, ops
+from hybrid_grpo.rollout.vllm.weights import SHARED_FORMAT
+
+
+class RoutesRunner(StandaloneCPUModelRunner):
+    def initialize_kv_cache(self, kv_cache_config: Any, *args: Any, **kwargs: Any) -> None:
+        super().initialize_kv_cache(kv_cache_config, *args, **kwargs)
+        self._connector = get_aux_output_connector(self.model, self.vllm_config)
+        self._connector.initialize_output_storage(kv_cache_config)
+
+    def execute_model(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
+        self._connector.begin_step(scheduler_output.aux_output_connector_metadata)
+        return super().execute_model(scheduler_output, *args, **kwargs)
+
+    def sample_tokens(self, grammar_output: Any) -> Any:
+        state = self.execute_model_state
+        pending = state and self._connector.prepare_output(state.input_batch)
+        output = super().sample_tokens(grammar_output)
+        if pending:
+            sampled = np.array([len(ids) for ids in output.sampled_token_ids])
+            pending.enqueue_cpu_copy(num_sampled=sampled, num_rejected=np.zeros_like(sampled))
+            output.aux_output_connector_output = pending.process_output()
+        return output
+
+    def shutdown(self) -> None:
+        self._connector.close()
+        super().shutdown()
+
 
 LORA_BUFFERS = ("lora_a_stacked", "lora_b_stacked")
 
@@ -21,7 +48,7 @@ class PlainWorker(Worker):
 
     def init_device(self) -> None:
         ops.install()
-        experts.install()
+        layers.install()
         self.device = torch.device("cpu")
         self._backups: list[tuple[torch.Tensor, torch.Tensor]] = []
         init_worker_distributed_environment(

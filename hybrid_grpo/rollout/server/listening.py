@@ -4,8 +4,8 @@ import socket
 from ipaddress import ip_address
 from typing import Any
 
-from hybrid_grpo.config.server import KEY_VARIABLE
-from hybrid_grpo.runtime.errors import UserError
+from hybrid_grpo.config.engines import KEY_VARIABLE
+from hybrid_grpo.errors import UserError
 
 
 def is_loopback(address: str) -> bool:

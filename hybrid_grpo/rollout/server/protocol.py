@@ -1,12 +1,14 @@
 """All that a trainer and its server say to each other. It is JSON, and weights are raw values."""
 
 import json
+from dataclasses import dataclass
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from hybrid_grpo.errors import UserError
 from hybrid_grpo.models.source import ModelSource
-from hybrid_grpo.rollout.sampler import Request, Response
+from hybrid_grpo.rollout.base import Request, Response
 
 PROTOCOL = 1
 PREFIX = "/trainer"
@@ -20,7 +22,7 @@ INCIDENTAL = (
     *("bos_token_id", "eos_token_id", "pad_token_id"),
 )
 
-type Piece = tuple[str, int, int]  # a checkpoint tensor's name, a first row, and a number of rows
+type TensorRows = tuple[str, int, int]  # a checkpoint tensor's name, a first row, and a number of rows
 
 
 class Message(BaseModel):
@@ -33,7 +35,7 @@ class Adapter(Message):
     targets: tuple[str, ...] = Field(min_length=1)
 
 
-class Hello(Message):
+class ConnectRequest(Message):
     """What a trainer needs of a server."""
 
     protocol: int
@@ -46,48 +48,95 @@ class Hello(Message):
     router_replay: bool = False
 
 
-class Ticket(Message):
+class SessionMessage(Message):
     session: str
 
 
-class Welcome(Ticket):
+class ConnectResponse(SessionMessage):
     workers: int
     your_address: str  # as the server sees it
 
 
-class Join(Ticket):
+class InitWeightTransfer(SessionMessage):
     nccl_id: str | None  # in hex
 
 
-class Entry(Ticket):
+class StoreEntry(SessionMessage):
     """Of the store in which gloo's ranks leave their addresses. The value is in hex; None asks for it, or lacks it."""
 
     key: str
     value: str | None = None
 
 
-class Bucket(Ticket):
-    pieces: tuple[Piece, ...] = Field(min_length=1)
+class Bucket(SessionMessage):
+    pieces: tuple[TensorRows, ...] = Field(min_length=1)
 
 
-class Finish(Ticket):
+class FinishWeightUpdate(SessionMessage):
     policy_version: int
 
 
-class Submission(Ticket):
+class SubmitRequest(SessionMessage):
     rank: int
     policy_version: int
     requests: tuple[Request, ...]
 
 
-class Collection(Ticket):
+class CollectRequest(SessionMessage):
     rank: int
 
 
-class Finished(Message):
+class CollectResponse(Message):
     responses: tuple[Response, ...]
 
 
 def comparable_config(source: ModelSource) -> dict[str, Any]:
     values = json.loads(source.config.to_json_string(use_diff=False))
     return {key: value for key, value in values.items() if key not in INCIDENTAL}
+
+
+PLACES = {"cpu": "the CPU", "cuda": "GPUs"}
+
+
+@dataclass(frozen=True)
+class ServerInfo:
+    model: str
+    config: dict[str, Any]
+    dtype: str
+    device: str
+    max_model_len: int
+    lora_rank: int
+    workers: int
+    router_replay: bool = False
+
+    def check(self, hello: ConnectRequest) -> None:
+        """Each message follows "The sampling server at ..."."""
+        if hello.protocol != PROTOCOL:
+            raise UserError("runs another version of hybrid-grpo. Install the same one on both sides.")
+        # A key that one side lacks comes from another version of transformers. Another family shows in model_type.
+        differences = [
+            f"{key} is {value!r} there and {hello.config[key]!r} here"
+            for key, value in self.config.items()
+            if hello.config.get(key, value) != value
+        ]
+        if differences:
+            raise UserError(
+                f"runs {self.model}, whose config.json is not this model's: {'; '.join(differences[:3])}. Give both "
+                "the same --model."
+            )
+        if hello.device != self.device:
+            raise UserError(f"runs on {PLACES[self.device]}, and this trainer doesn't. Run both on GPUs, or neither.")
+        if hello.dtype != self.dtype:
+            raise UserError(f"holds {self.dtype} weights. Start it with --torch_dtype {hello.dtype}, as the trainer.")
+        if hello.max_model_len > self.max_model_len:
+            raise UserError(
+                f"takes sequences of up to {self.max_model_len} tokens, and this run needs {hello.max_model_len}. "
+                f"Start it with --vllm_max_model_len {hello.max_model_len}, or lower --max_completion_length."
+            )
+        if hello.router_replay != self.router_replay:
+            raise UserError(f"has --router_replay {str(self.router_replay).lower()}. Give both sides the same value.")
+        if hello.adapter and hello.adapter.rank > self.lora_rank:
+            raise UserError(
+                f"has room for adapters of rank {self.lora_rank} at most. Start it with --vllm_max_lora_rank "
+                f"{hello.adapter.rank}, or lower --lora_rank."
+            )

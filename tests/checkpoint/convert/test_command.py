@@ -7,9 +7,9 @@ import torch
 from safetensors.torch import save_file
 
 from benchmarks.convert_memory import CONVERSIONS, compare
-from hybrid_grpo.checkpoint.convert.target import drafting
-from hybrid_grpo.resharding.file_writer import FileWriter
-from hybrid_grpo.runtime.errors import UserError
+from hybrid_grpo.checkpoint.convert.conversion import drafting
+from hybrid_grpo.errors import UserError
+from hybrid_grpo.resharding.safetensors_io import FileWriter
 from tests.checkpoint.convert.folders import assert_same_bits, convert, tensors_of
 from tests.support.command import hybrid_grpo, train
 from tests.support.ranks import in_fresh_process

@@ -6,8 +6,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from hybrid_grpo.checkpoint.convert import conversion, megatron, stream, torch_dist
-from hybrid_grpo.runtime.errors import UserError
+from hybrid_grpo.checkpoint.convert import conversion, megatron, source, torch_dist
+from hybrid_grpo.errors import UserError
 from tests.checkpoint.convert.folders import TOKENS, assert_same_bits, convert, logits_of, tensors_of
 from tests.support.ranks import run_ranks
 from tests.support.replay import load
@@ -22,7 +22,7 @@ def small_pieces(monkeypatch):
     monkeypatch.setattr(conversion, "FILE_BYTES", 300_000)
     monkeypatch.setattr(torch_dist, "FILE_BYTES", 300_000)
     monkeypatch.setattr(megatron, "CHUNK_BYTES", 50_000)
-    monkeypatch.setattr(stream, "BUCKET_BYTES", 7_000)
+    monkeypatch.setattr(source, "BUCKET_BYTES", 7_000)
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import save_file
 
-from hybrid_grpo.checkpoint.convert import stream
-from hybrid_grpo.runtime.errors import UserError
+from hybrid_grpo.checkpoint.convert import source
+from hybrid_grpo.errors import UserError
 from tests.checkpoint.convert.folders import TOKENS, assert_same_bits, convert, logits_of, tensors_of
 from tests.support.command import train
 from tests.support.ranks import in_fresh_process
@@ -52,7 +52,7 @@ def logprobs_from_vllm(folder):
     ],
 )
 def test_a_merged_model_gives_the_logits_of_peft(tmp_path, monkeypatch, family, options):
-    monkeypatch.setattr(stream, "BUCKET_BYTES", 7_000)
+    monkeypatch.setattr(source, "BUCKET_BYTES", 7_000)
     model = write_tiny_model(tmp_path / "hf", family, tie_word_embeddings=family == "qwen2")
     adapter = write_adapter(tmp_path / "adapter", model, **options)
     expected = peft_logits(model, adapter)

@@ -3,16 +3,14 @@
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
+from hybrid_grpo.distributed.world import World
 from hybrid_grpo.models.source import ModelSource
-from hybrid_grpo.resharding.model_layouts import checkpoint_shapes, whole_layout
-from hybrid_grpo.resharding.weights import Weights
-from hybrid_grpo.rollout.sampler import Request, SamplingOptions
-from hybrid_grpo.rollout.server.connection import Address, Connection
-from hybrid_grpo.rollout.server.protocol import PROTOCOL, Hello, comparable_config
-from hybrid_grpo.rollout.server.sampler import ServerSampler
-from hybrid_grpo.rollout.server.sender import Sender, gatherings
-from hybrid_grpo.rollout.server.session import Heartbeat, shake_hands
-from hybrid_grpo.runtime.world import World
+from hybrid_grpo.resharding.layout import Weights
+from hybrid_grpo.resharding.model_layouts import checkpoint_shapes, unsharded_layout
+from hybrid_grpo.rollout.base import Request, SamplingOptions
+from hybrid_grpo.rollout.server.client import Address, Connection, Heartbeat, ServerSampler, open_session
+from hybrid_grpo.rollout.server.protocol import PROTOCOL, ConnectRequest, comparable_config
+from hybrid_grpo.rollout.server.weight_sender import WeightSender, weight_buckets
 from tests.support.replay import load
 
 
@@ -20,14 +18,14 @@ def hello_for(model, **changes):
     config = comparable_config(ModelSource.open(str(model)))
     values = {"protocol": PROTOCOL, "dtype": "float32", "device": "cpu", "max_model_len": 64, "adapter": None}
     values["step_timeout"] = 40
-    return Hello(config=config, **values | changes)
+    return ConnectRequest(config=config, **values | changes)
 
 
 def buckets_of(model):
     shapes = checkpoint_shapes(ModelSource.open(str(model)).architecture)
     state = load(model).state_dict()
-    weights = Weights(whole_layout(shapes, {0: shapes}), 0, {name: state[name] for name in shapes})
-    return gatherings(weights, weights.dtype, World.alone(), 2**19)
+    weights = Weights(unsharded_layout(shapes, {0: shapes}), 0, {name: state[name] for name in shapes})
+    return weight_buckets(weights, weights.dtype, World.alone(), 2**19)
 
 
 def requests(count, max_tokens, temperature=0.7, top_k=0, stop_ids=()):
@@ -37,7 +35,7 @@ def requests(count, max_tokens, temperature=0.7, top_k=0, stop_ids=()):
 
 @dataclass
 class Client:
-    sender: Sender
+    sender: WeightSender
     sampler: ServerSampler
 
     def sample(self, requests):
@@ -55,10 +53,10 @@ def connect(server, key=None):
 @contextmanager
 def holding(server, key=None, **changes):
     with connect(server, key) as connection:
-        welcome = shake_hands(connection, hello_for(server.model, **changes), 100, lambda: False)
+        welcome = open_session(connection, hello_for(server.model, **changes), 100, lambda: False)
         heartbeat = Heartbeat(connection, welcome.session)
         try:
-            with closing(Sender(connection, welcome, World.alone())) as sender:
+            with closing(WeightSender(connection, welcome, World.alone())) as sender:
                 yield Client(sender, ServerSampler(connection, welcome.session, World.alone()))
         finally:
             heartbeat.end()

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
+from hybrid_grpo.errors import CollectiveError, UserError
 from hybrid_grpo.rollout.server.protocol import PREFIX
-from hybrid_grpo.runtime.errors import AgreedError, UserError
 from tests.rollout.server.client import buckets_of, holding, requests
 from tests.support.command import hybrid_grpo, read_lines, train, train_words
 from tests.support.replay import assert_replays
@@ -102,7 +102,7 @@ def test_a_broadcast_to_frozen_workers_fails_within_a_minute_and_the_server_reco
     with holding(server) as client:
         since = time.monotonic()
         try:
-            with pytest.raises(AgreedError, match="Lost the sampling server"):
+            with pytest.raises(CollectiveError, match="Lost the sampling server"):
                 client.sender.push(freezing(), 0)
         finally:
             server.command.signal_all(signal.SIGCONT)

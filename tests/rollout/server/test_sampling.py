@@ -5,8 +5,8 @@ import threading
 import pytest
 import torch
 
+from hybrid_grpo.errors import UserError
 from hybrid_grpo.rollout.server.protocol import Adapter
-from hybrid_grpo.runtime.errors import UserError
 from tests.rollout.server.client import buckets_of, connect, hello_for, holding, requests
 from tests.support.command import hybrid_grpo, train_words
 from tests.support.replay import chosen, distributions, load

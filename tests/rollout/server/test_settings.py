@@ -8,12 +8,12 @@ import pytest
 
 from hybrid_grpo.cli.main import main
 from hybrid_grpo.config.engines import SamplerSettings
-from hybrid_grpo.planning.cluster import GIB, Cluster
-from hybrid_grpo.planning.placement import place_sampler, server_gpus
-from hybrid_grpo.rollout.server.buckets import into_buckets
+from hybrid_grpo.errors import UserError
+from hybrid_grpo.planning.defaults import place_sampler, server_gpus
+from hybrid_grpo.planning.hardware import GIB, Cluster
 from hybrid_grpo.rollout.server.listening import bind, listen
-from hybrid_grpo.rollout.server.own_server import visible_devices
-from hybrid_grpo.runtime.errors import UserError
+from hybrid_grpo.rollout.server.spawn import visible_devices
+from hybrid_grpo.rollout.server.transport import into_buckets
 from tests.support.tiny import tiny_config
 
 

@@ -5,9 +5,9 @@ from math import prod
 
 import pytest
 
-from hybrid_grpo.models.adapters import Lora
+from hybrid_grpo.distributed.world import gpu_count
+from hybrid_grpo.models.lora import Lora
 from hybrid_grpo.models.source import ModelSource
-from hybrid_grpo.runtime.world import gpu_count
 from tests.support.command import layout, read_lines, train, train_words
 from tests.support.replay import assert_replays
 from tests.support.server import Command, runs, until

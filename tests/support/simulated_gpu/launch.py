@@ -18,7 +18,7 @@ from tests.support.simulated_gpu import COUNT_VARIABLE, REPORT_VARIABLE, install
 GPUS = 2
 SLOW_IMPORTS = (
     "hybrid_grpo.trainer",
-    "hybrid_grpo.rollout.vllm_sampler",
+    "hybrid_grpo.rollout.vllm.engine",
     "vllm.v1.worker.gpu_worker",
     "vllm.v1.worker.gpu.model_runner",
     "vllm.model_executor.models.transformers",

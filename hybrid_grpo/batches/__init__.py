@@ -1,1 +1,0 @@
-"""What each optimizer step trains on."""

@@ -1,0 +1,148 @@
+"""A checkpoint's folder: its manifest, its place in the run's folder, and which checkpoints are kept."""
+
+import json
+import re
+import shutil
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from hybrid_grpo.config.settings import CheckpointSettings
+from hybrid_grpo.errors import UserError
+from hybrid_grpo.files import temporary_path, write_atomically
+
+MANIFEST = "hybrid_grpo.json"
+FORMAT_VERSION = 1
+TRAINING_STATE = "training_state"  # the subfolder with all that only a resume needs
+
+
+class DamagedCheckpoint(UserError):
+    """A file of it is missing or cut short."""
+
+
+def unreadable(error: OSError, path: Path) -> UserError:
+    """A denied or failed read says nothing about the checkpoint, so it is no reason to take an older one."""
+    if isinstance(error, FileNotFoundError | NotADirectoryError):
+        return DamagedCheckpoint(f"{path} is missing.")
+    return UserError(f"{path} can't be read ({error.strerror}). Check its permissions and its file system.")
+
+
+@dataclass(frozen=True)
+class Manifest:
+    step: int
+    files: dict[str, int]  # bytes, by path within the checkpoint
+    eval_reward: float | None = None
+    hub_commits: dict[str, str] = field(default_factory=dict)  # of the run's models, by hub id
+
+    @classmethod
+    def of(cls, folder: Path, step: int) -> "Manifest":
+        paths = sorted(path for path in folder.rglob("*") if path.is_file() and path.name != MANIFEST)
+        return cls(step, {str(path.relative_to(folder)): path.stat().st_size for path in paths})
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        path = folder / MANIFEST
+        try:
+            values = json.loads(path.read_bytes())
+            if (version := values["format_version"]) > FORMAT_VERSION:
+                raise UserError(
+                    f"{folder} has checkpoint format version {version}, and this hybrid-grpo reads up to version "
+                    f"{FORMAT_VERSION}. Upgrade hybrid-grpo."
+                )
+            return cls(
+                values["step"], values.get("files", {}), values.get("eval_reward"), values.get("hub_commits", {})
+            )
+        except OSError as error:
+            raise unreadable(error, path) from error
+        except (ValueError, KeyError, TypeError) as error:
+            raise DamagedCheckpoint(f"{path} is cut short or was edited ({error!r}).") from error
+
+    @property
+    def is_resumable(self) -> bool:
+        return any(map(_is_training_state, self.files))
+
+    def without_training_state(self) -> "Manifest":
+        files = {name: size for name, size in self.files.items() if not _is_training_state(name)}
+        return replace(self, files=files)
+
+    def check(self, folder: Path) -> None:
+        """Sizes, not checksums: a full 72B checkpoint is 1 TB."""
+        for name, size in self.files.items():
+            path = folder / name
+            try:
+                found = path.stat().st_size
+            except OSError as error:
+                raise unreadable(error, path) from error
+            # Users do edit a config or a template, and a resume reads neither.
+            if (name.endswith(".safetensors") or _is_training_state(name)) and found != size:
+                raise DamagedCheckpoint(f"{path} has {found:,} bytes, and was saved with {size:,}.")
+
+    def write(self, folder: Path) -> None:
+        """Replaces an earlier one in a single move."""
+        values = {
+            "format_version": FORMAT_VERSION,
+            "step": self.step,
+            "contents": ["weights", *[TRAINING_STATE] * self.is_resumable],
+            "eval_reward": self.eval_reward,
+            "hub_commits": self.hub_commits,
+            "files": self.files,
+        }
+        write_atomically(folder / MANIFEST, json.dumps(values, indent=2) + "\n")
+
+
+def saved_commit(checkpoint: Path, model: str) -> str | None:
+    """Return the hub commit of `model` that the checkpoint was trained with, if it records one."""
+    return Manifest.read(checkpoint).hub_commits.get(model) if (checkpoint / MANIFEST).exists() else None
+
+
+def _is_training_state(name: str) -> bool:
+    return name.startswith(f"{TRAINING_STATE}/")
+
+
+def checkpoint_path(run_folder: Path, step: int) -> Path:
+    return run_folder / f"checkpoint-{step}"
+
+
+def checkpoints_in(run_folder: Path) -> dict[int, Path]:
+    """By step, the newest first."""
+    names = (re.fullmatch(r"checkpoint-([1-9]\d*)", path.name) for path in run_folder.glob("checkpoint-*"))
+    steps = sorted((int(name[1]) for name in names if name), reverse=True)
+    return {step: checkpoint_path(run_folder, step) for step in steps}
+
+
+def remove_temporary_folders(run_folder: Path) -> None:
+    """Those of a save that failed, or of a run that was killed while it saved or pruned."""
+    for draft in run_folder.glob(temporary_path(Path("checkpoint-*")).name):
+        shutil.rmtree(draft, ignore_errors=True)  # NFS keeps a file that is open elsewhere; the next save tries again
+
+
+def set_aside(checkpoint: Path) -> None:
+    """Frees a damaged checkpoint's name, and keeps what is left of it."""
+    taken = len(list(checkpoint.parent.glob(f"damaged-*{checkpoint.name}")))
+    checkpoint.rename(checkpoint.with_name(f"damaged-{f'{taken + 1}-' if taken else ''}{checkpoint.name}"))
+
+
+def prune(run_folder: Path, settings: CheckpointSettings, in_use: Collection[Path] = ()) -> None:
+    """Call once the newest is published. Leaves alone those in use, links to other places, and any it can't read."""
+    manifests = {}
+    for path in checkpoints_in(run_folder).values():
+        if not path.is_symlink() and path.resolve() not in in_use:
+            with suppress(UserError):
+                manifests[path] = Manifest.read(path)
+    rewards = {path: manifest.eval_reward for path, manifest in manifests.items() if manifest.eval_reward is not None}
+    spared = [*list(manifests)[:1], *([max(rewards, key=rewards.__getitem__)] if rewards else [])]
+    limit = max(settings.save_total_limit or len(manifests), len(set(spared)))
+    kept = list(dict.fromkeys([*spared, *manifests]))[:limit]
+    for age, (path, manifest) in enumerate(manifests.items()):
+        if path not in kept:
+            shutil.rmtree(path.rename(temporary_path(path)))  # no half-removed checkpoint keeps its name
+        elif settings.save_state_limit is not None and age >= max(settings.save_state_limit, 1):  # a stop saves it
+            _drop_training_state(path, manifest)
+
+
+def _drop_training_state(checkpoint: Path, manifest: Manifest) -> None:
+    if manifest.is_resumable:
+        manifest.without_training_state().write(checkpoint)
+    if (checkpoint / TRAINING_STATE).exists():
+        shutil.rmtree(checkpoint / TRAINING_STATE)

@@ -1,0 +1,206 @@
+"""Decides when to save, and saves so that a checkpoint appears whole or not at all."""
+
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+
+from hybrid_grpo.checkpoint.folder import (
+    TRAINING_STATE,
+    Manifest,
+    checkpoint_path,
+    checkpoints_in,
+    prune,
+    remove_temporary_folders,
+)
+from hybrid_grpo.checkpoint.format import RunRecord
+from hybrid_grpo.checkpoint.write import read_metadata, write_files, write_metadata, write_weights, writing
+from hybrid_grpo.config.settings import Settings
+from hybrid_grpo.distributed import progress
+from hybrid_grpo.distributed.stop import stop_requested
+from hybrid_grpo.distributed.world import World
+from hybrid_grpo.errors import CollectiveError, Stopped
+from hybrid_grpo.files import publish, temporary_path
+from hybrid_grpo.models.source import ModelSource
+from hybrid_grpo.parallel.optimizer import Diverged
+from hybrid_grpo.parallel.train_engine import TrainEngine
+from hybrid_grpo.reporting.logger import RunLogger
+from hybrid_grpo.resharding.initial_weights import MASTER
+from hybrid_grpo.resharding.peft_io import ADAPTER_FILE, write_adapter_config
+
+
+def write_model(
+    folder: Path,
+    train_engine: TrainEngine,
+    metadata: Mapping[str, bytes],
+    base_model: str,
+    world: World,
+    bucket_bytes: int,
+) -> None:
+    """What transformers or PEFT loads. All ranks call this together."""
+    lora, trained = train_engine.lora, train_engine.policy.optimizer.trained
+    with writing(world, folder):
+        if world.is_main:
+            # Beside a config.json, transformers would look for whole weights and not for the adapter's base.
+            write_metadata(metadata, folder, leave_out=["config.json"] if lora else [])
+            if lora:
+                write_adapter_config(folder, lora, base_model)
+    if lora:
+        write_files(folder, {ADAPTER_FILE: trained.layout.shapes}, trained, world, bucket_bytes)
+    else:
+        write_weights(folder, trained, world, bucket_bytes)
+
+
+def write_training_state(
+    folder: Path, train_engine: TrainEngine, record: RunRecord, world: World, bucket_bytes: int
+) -> None:
+    """The optimizer's tensors are whole and under the checkpoint's names, so that any layout can load them."""
+    optimizer = train_engine.policy.optimizer
+    kinds = optimizer.state.for_saving()
+    if optimizer.trained.dtype == torch.float32:
+        del kinds[MASTER]
+    with writing(world, folder):
+        if world.is_main:
+            for kind in kinds:
+                (folder / TRAINING_STATE / kind).mkdir(parents=True)
+            record.write(folder)
+    for kind, state in kinds.items():
+        write_weights(folder / TRAINING_STATE / kind, state, world, bucket_bytes)
+
+
+class Stateful(Protocol):
+    """A part of the loop that a resume puts back as it was. The main rank's state is the one saved."""
+
+    def state(self) -> dict[str, Any]: ...
+
+    def restore(self, state: Mapping[str, Any]) -> None: ...
+
+
+class Settling(Stateful, Protocol):
+    def settle(self) -> None:
+        """Ends the work under way, so that the state is whole. All ranks call this together."""
+
+
+@dataclass
+class Checkpointer:
+    """Building it puts the loop back where `record` says that it was. All ranks make the same calls, between steps."""
+
+    world: World
+    settings: Settings
+    source: ModelSource
+    record: RunRecord
+    train_engine: TrainEngine
+    batches: Settling
+    logger: RunLogger
+
+    def __post_init__(self) -> None:
+        self._saved_step, self._saved_at = self.train_engine.policy.version, time.monotonic()
+        self._folder = self.logger.folder  # the same one on every node
+        # Read now: the source may be another run's checkpoint, which that run can prune.
+        self._metadata = read_metadata(self.source.folder) if self.world.is_main else {}
+        self._base_model = self.source.portable_name
+        self._skips = self.train_engine.policy.optimizer.skips
+        self._save_is_due, self._prune_is_due = False, True
+        self._parts: dict[str, Stateful] = {"batches": self.batches, "reporter": self.logger, "skips": self._skips}
+        for name, state in self.record.progress.items():
+            self._parts[name].restore(state)
+
+    @contextmanager
+    def saving_on_error(self) -> Iterator[None]:
+        """An error that all ranks agree on, such as a reward's, comes between two updates: keep what was learnt."""
+        try:
+            yield
+        except Diverged:
+            raise
+        except CollectiveError:
+            self._save(resumable=True)
+            raise
+
+    def after_step(self) -> None:
+        """Saves if that is due. If a stop has been requested, saves and raises Stopped.
+
+        A checkpoint displaces older ones only once a finite step has followed it, or the run ends with one.
+        """
+        step, last = self.train_engine.policy.version, self.settings.batch.max_steps
+        if self._skips.in_a_row:
+            self._skips.check(self.settings.health.max_skipped_steps, step, checkpoints_in(self._folder.path))
+        self._prune_if_sound()
+        stopping = step != last and stop_requested(self.world)
+        self._save_is_due |= step % self.settings.output.save_steps == 0 or self._is_time()
+        if stopping or step == last or (self._save_is_due and not self._skips.in_a_row):
+            self._save(resumable=stopping or self.settings.checkpoints.save_state_limit != 0)
+        if stopping or step == last:
+            self._prune_if_sound()
+        if stopping:
+            raise Stopped(
+                f"Stopped on request after step {step} of {last}. Carry on with --resume_from_checkpoint auto."
+            )
+
+    def note_evaluation(self, reward: float | None) -> None:
+        """In this step's checkpoint, if it has one."""
+        if reward is None:
+            return
+        path = checkpoint_path(self._folder.path, self.train_engine.policy.version)
+        with writing(self.world, path):
+            if self.world.is_main and path.is_dir():
+                self._folder.flush()
+                replace(Manifest.read(path), eval_reward=reward).write(path)
+                self._prune_is_due = True
+                if self.train_engine.policy.version == self.settings.batch.max_steps:
+                    self._prune_if_sound()
+
+    def _save(self, resumable: bool) -> None:
+        """Unless the weights are saved already. A step whose save failed is not tried again."""
+        step = self.train_engine.policy.version
+        if step == self._saved_step:
+            return
+        self._saved_step, path = step, checkpoint_path(self._folder.path, step)
+        try:
+            with progress.phase("save", step):
+                self._write(path, step, resumable)
+        except CollectiveError as error:
+            if self.world.is_main:
+                remove_temporary_folders(self._folder.path)
+            self.world.barrier()
+            raise CollectiveError(
+                f"{path.name} was not saved. {error} Earlier checkpoints are whole: make room (--save_total_limit and "
+                "--save_state_limit keep fewer), and carry on with --resume_from_checkpoint auto."
+            ) from error
+        self._saved_at, self._save_is_due, self._prune_is_due = time.monotonic(), False, True
+        self.logger.say(f"saved {path}")
+
+    def _prune_if_sound(self) -> None:
+        if not (self.world.is_main and self._prune_is_due) or self._skips.in_a_row:
+            return
+        self._prune_is_due = False
+        models = (self.settings.model.model, self.settings.model.ref_model)
+        in_use = [Path(name).expanduser().resolve() for name in models if name]
+        try:
+            prune(self._folder.path, self.settings.checkpoints, in_use)
+        except OSError as error:
+            self.logger.say(f"An older checkpoint can't be pruned, and the run goes on: {error}")
+
+    def _is_time(self) -> bool:
+        minutes = self.settings.checkpoints.save_minutes
+        return minutes is not None and any(self.world.gather(time.monotonic() - self._saved_at >= 60 * minutes))
+
+    def _write(self, path: Path, step: int, resumable: bool) -> None:
+        world, draft, bucket_bytes = self.world, temporary_path(path), self.settings.sampler.bucket_bytes
+        with writing(world, draft):
+            if world.is_main:
+                remove_temporary_folders(self._folder.path)
+                draft.mkdir()
+        write_model(draft, self.train_engine, self._metadata, self._base_model, world, bucket_bytes)
+        if resumable:
+            self.batches.settle()
+            states = {name: part.state() for name, part in self._parts.items()} if world.is_main else {}
+            write_training_state(draft, self.train_engine, replace(self.record, progress=states), world, bucket_bytes)
+        with writing(world, draft):
+            if world.is_main:
+                self._folder.flush()  # so that no crash leaves a checkpoint whose steps the logs lack
+                replace(Manifest.of(draft, step), hub_commits=self.record.hub_commits).write(draft)
+                publish(draft, path)

@@ -1,0 +1,77 @@
+"""Writes the files of one checkpoint. Ranks write in parallel, and each holds a bucket or one tensor at a time."""
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import batched, zip_longest
+from pathlib import Path
+
+import torch
+
+from hybrid_grpo.distributed.world import World
+from hybrid_grpo.errors import UserError
+from hybrid_grpo.models.source import METADATA_FILES, tokenizer_files
+from hybrid_grpo.resharding.layout import Shape, Weights
+from hybrid_grpo.resharding.model_layouts import unsharded_layout
+from hybrid_grpo.resharding.plan import plan
+from hybrid_grpo.resharding.safetensors_io import FILE_BYTES, FileWriter, bundles, model_files, write_index
+from hybrid_grpo.resharding.transfer import Transfer
+
+
+def read_metadata(source: Path) -> dict[str, bytes]:
+    """Byte for byte, so that whatever read the source reads a copy alike."""
+    paths = [path for pattern in METADATA_FILES for path in source.glob(pattern)]
+    paths += [source / name for name in tokenizer_files(source)]
+    return {str(path.relative_to(source)): path.read_bytes() for path in paths if path.is_file()}
+
+
+def write_metadata(files: Mapping[str, bytes], folder: Path, leave_out: Collection[str] = ()) -> None:
+    for name in files.keys() - leave_out:
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(files[name])
+
+
+def copy_metadata(source: Path, folder: Path, leave_out: Collection[str] = ()) -> None:
+    write_metadata(read_metadata(source), folder, leave_out)
+
+
+def write_weights(
+    folder: Path, weights: Weights, world: World, bucket_bytes: int, file_bytes: int = FILE_BYTES
+) -> None:
+    """As a Hugging Face model's files. All ranks call this together."""
+    files = model_files(weights.layout.shapes, weights.dtype, file_bytes)
+    write_files(folder, files, weights, world, bucket_bytes)
+    with writing(world, folder):
+        if world.is_main:
+            write_index(folder, files, dict.fromkeys(weights.layout.shapes, weights.dtype))
+
+
+def write_files(
+    folder: Path, files: Mapping[str, Mapping[str, Shape]], weights: Weights, world: World, bucket_bytes: int
+) -> None:
+    """A file has one writer: shared file systems don't keep the writes of two nodes to one page apart."""
+    dtype = weights.dtype
+    for turn in batched(files, world.size):
+        with writing(world, folder):
+            if world.rank < len(turn):
+                shapes = files[turn[world.rank]]
+                writer = FileWriter(folder / turn[world.rank], shapes, dict.fromkeys(shapes, dtype))
+        for parts in zip_longest(
+            *(bundles(files[file], bucket_bytes // dtype.itemsize) for file in turn), fillvalue=()
+        ):
+            target = unsharded_layout(weights.layout.shapes, dict(enumerate(parts)))
+            mine = {name: torch.empty(s, dtype=dtype) for name, s in target.local_shapes.get(world.rank, {}).items()}
+            copies = plan(weights.layout.only(target.shapes), target)
+            Transfer(copies, world, dtype, bucket_bytes).run(weights.tensors, mine)
+            with writing(world, folder):
+                for name in list(mine):
+                    writer.append(name, mine.pop(name))
+
+
+@contextmanager
+def writing(world: World, folder: Path) -> Iterator[None]:
+    """If any rank can't write, all raise. The block runs no collective."""
+    with world.sync_errors():
+        try:
+            yield
+        except OSError as error:
+            raise UserError(f"Rank {world.rank} can't write to {folder}: {error.strerror or error}.") from error

@@ -1,0 +1,308 @@
+"""`GRPOTrainer`, which makes a script's own process one rank of a run."""
+
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sized
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from signal import SIGINT
+from statistics import fmean
+from tempfile import TemporaryDirectory
+from typing import Any, ClassVar
+
+import torch
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase
+from transformers.trainer_callback import TrainerState
+from transformers.trainer_utils import TrainOutput
+
+from hybrid_grpo.algorithm.schedule import total_steps
+from hybrid_grpo.checkpoint.folder import checkpoints_in
+from hybrid_grpo.checkpoint.write import copy_metadata
+from hybrid_grpo.compat import trl_objects
+from hybrid_grpo.compat.trl_config import GRPOConfig, Translation, lora_flags
+from hybrid_grpo.compat.trl_objects import ScriptRewards
+from hybrid_grpo.config.settings import Settings
+from hybrid_grpo.distributed import stop
+from hybrid_grpo.distributed.environment import prepare_rank
+from hybrid_grpo.distributed.launch import once_per_node, run_as_rank
+from hybrid_grpo.distributed.node import Node, rank_variables, started_by_launcher
+from hybrid_grpo.distributed.world import World
+from hybrid_grpo.errors import Stopped, UserError, show_error
+from hybrid_grpo.job import InMemory, Job, prepare
+from hybrid_grpo.models.source import ModelSource
+from hybrid_grpo.reporting.run_folder import LOG
+from hybrid_grpo.reporting.summary import summary
+from hybrid_grpo.resharding.peft_io import AdapterFolder
+from hybrid_grpo.rewards.base import RewardContext
+
+ALONE = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
+ACCELERATE_PLUGINS = ("ACCELERATE_USE_DEEPSPEED", "ACCELERATE_USE_FSDP", "ACCELERATE_USE_MEGATRON_LM")
+
+
+def run_here(work: Callable[[World], object]) -> None:
+    """Alone, errors reach the caller. Under a launcher they end the process, so that no rank waits for another."""
+    with stop.listening():
+        if started_by_launcher():
+            run_as_rank(work)
+            return
+        try:
+            with stop.interruptible(SIGINT), _alone() as world:
+                work(world)
+        except Stopped as stopped:
+            raise SystemExit(show_error(stopped)) from None
+
+
+def launcher_notices() -> list[str]:
+    used = [name for name in ACCELERATE_PLUGINS if os.environ.get(name, "").lower() == "true"]
+    used += ["mixed_precision"] * (os.environ.get("ACCELERATE_MIXED_PRECISION", "no") != "no")
+    return [f"accelerate's {name} has no effect: it only starts the ranks, and GRPOConfig decides." for name in used]
+
+
+@contextmanager
+def _alone() -> Iterator[World]:
+    if (ranks := Node.from_environment(os.environ).world_size) > 1:
+        raise UserError(
+            f"NPROC_PER_NODE and NNODES ask for {ranks} ranks, and a script can't start copies of itself. "
+            "Run it with torchrun or accelerate launch."
+        )
+    earlier, threads = {name: os.environ[name] for name in ALONE if name in os.environ}, torch.get_num_threads()
+    os.environ.update(ALONE)
+    try:
+        prepare_rank()
+        with TemporaryDirectory(prefix="hybrid-grpo-") as scratch:
+            world = World.join(f"file://{scratch}/rendezvous")
+            try:
+                yield world
+            finally:
+                world.leave()
+    finally:
+        for name in ALONE:
+            del os.environ[name]
+        os.environ.update(earlier)
+        torch.set_num_threads(threads)
+
+
+AS_TRL_READS_ROWS = {"prompt_column": "prompt", "use_chat_template": False}
+
+
+@dataclass(frozen=True)
+class Script:
+    model_name: str
+    model_dtype: torch.dtype | None  # of a loaded model
+    args: GRPOConfig
+    reward_funcs: Any
+    reward_processing_classes: Any
+    train_dataset: Any
+    eval_dataset: Any
+    processing_class: Any
+    peft_config: Any
+
+    def translated(self, resume: Any, ranks: int) -> tuple[Settings, InMemory, list[str]]:
+        """Returns notices too."""
+        asked = self._arguments(resume)
+        rewards = ScriptRewards.of(self.reward_funcs, self.reward_processing_classes, asked.flags)
+        settings = asked.settings(self._defaults(asked), model=self.model_name, **rewards.flags)
+        self._check_data(asked, settings)
+        if asked.once_an_epoch:
+            epoch = settings.changed(num_train_epochs=1, max_steps=None).batch
+            steps = total_steps(epoch, ranks, len(self.train_dataset))
+            settings = settings.changed(**dict.fromkeys(asked.once_an_epoch, steps))
+        if self.eval_dataset is not None and not asked.evaluates:
+            asked.notices.append("eval_dataset has no effect without eval_strategy or eval_on_start.")
+        held = self.eval_dataset if asked.evaluates else None
+        return settings, InMemory(self.train_dataset, held, self.processing_class, rewards.context), asked.notices
+
+    def _arguments(self, resume: Any) -> Translation:
+        if not isinstance(self.args, GRPOConfig):
+            raise UserError(f"args is a {type(self.args).__module__} object. Import GRPOConfig from hybrid_grpo.")
+        asked = Translation(self.args.to_dict() | ({} if resume is None else {"resume_from_checkpoint": resume}))
+        if self.peft_config is not None:
+            for flag, value in lora_flags(self.peft_config, bool(asked.choice("disable_dropout"))).items():
+                asked.set(flag, value, f"peft_config's {flag}")
+        return asked
+
+    def _defaults(self, asked: Translation) -> dict[str, Any]:
+        """As in TRL, bf16=False only turns mixed precision off, and weights in bfloat16 stay so."""
+        loaded = "bfloat16" if self.model_dtype == torch.bfloat16 else asked.choice("dtype")
+        dtype = loaded or ("float32" if asked.choice("bf16") is False else None)
+        return {"torch_dtype": dtype} | ({} if self.train_dataset is None else AS_TRL_READS_ROWS)
+
+    def _check_data(self, asked: Translation, settings: Settings) -> None:
+        if self.train_dataset is None and (asked.once_an_epoch or not settings.data.dataset):
+            raise UserError("train_dataset is required. Give a datasets.Dataset, or a list of dicts, with a prompt.")
+        held = self.eval_dataset.values() if isinstance(self.eval_dataset, Mapping) else [self.eval_dataset]
+        if any(rows is not None and not isinstance(rows, Sized) for rows in (self.train_dataset, *held)):
+            raise UserError("A streamed dataset is not supported: all rows are read first. Give list(dataset.take(N)).")
+        evaluation = settings.evaluation
+        has_rows = self.eval_dataset is not None or evaluation.val_dataset or evaluation.split_dataset_ratio
+        if asked.evaluates and not has_rows:
+            raise UserError("There are no rows to evaluate on. Give eval_dataset, or split_dataset_ratio.")
+        if not isinstance(self.processing_class, PreTrainedTokenizerBase | None):
+            raise UserError(f"processing_class is a {type(self.processing_class).__name__}. Give a tokenizer.")
+
+
+# What TRL's loop calls, and this one doesn't.
+TRL_HOOKS = (
+    *("compute_loss", "_compute_loss", "training_step", "prediction_step", "_prepare_inputs", "log"),
+    *("_generate", "_generate_and_score_completions", "_calculate_rewards", "_save_checkpoint"),
+    *("create_optimizer", "create_scheduler", "get_train_dataloader", "_get_train_sampler"),
+)
+CPU = torch.device("cpu")
+
+
+class GRPOTrainer:
+    """Runs a TRL script on the loop of `hybrid-grpo train`. docs/migrating.md has the differences."""
+
+    _process_has_trained: ClassVar[bool] = False
+
+    def __init__(
+        self,
+        model: Any,
+        reward_funcs: Any = None,
+        args: GRPOConfig | None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        reward_processing_classes: Any = None,
+        *,
+        peft_config: Any = None,
+        **unsupported: Any,
+    ) -> None:
+        self._refuse(unsupported)
+        is_named = isinstance(model, str | Path)
+        self._name = str(model) if is_named else getattr(model, "name_or_path", "")
+        self._model = None if is_named else model
+        self._peft_config, self._rewards = peft_config, (reward_funcs, reward_processing_classes)
+        self._job: Job | None = None
+        self._unread: Path | None = None  # a checkpoint that is newer than the model's object
+        self._device = CPU
+        self.args = args or GRPOConfig(f"{Path(self._name).name or 'model'}-GRPO")
+        self.train_dataset, self.eval_dataset, self.processing_class = train_dataset, eval_dataset, processing_class
+        self.state = TrainerState()
+        settings, _, _ = self._script().translated(None, ranks=1)
+        if not is_named:
+            trl_objects.check_trainable(model, lora=settings.model.tuner_type == "lora")
+
+    @property
+    def model(self) -> Any:
+        """After train(), the trained model. One that was given by name is loaded now, on the CPU."""
+        if self._model is None:
+            self._model = self._load()
+        if self._unread:
+            self._model, self._unread = trl_objects.with_trained_weights(self._model, self._unread), None
+        return self._model
+
+    def train(self, resume_from_checkpoint: str | Path | bool | None = None) -> TrainOutput:
+        """`True` resumes from the newest checkpoint in output_dir, if there is one."""
+        if GRPOTrainer._process_has_trained:
+            raise UserError(
+                "This process has trained already, and Megatron-Core and vLLM can start only once in a process. "
+                "Start a new one: train(resume_from_checkpoint=True) there carries the run on."
+            )
+        if self._model is not None:
+            trl_objects.move(self._model, CPU)
+        try:
+            run_here(lambda world: self._train(world, resume_from_checkpoint))
+        finally:
+            self._read_results()
+        if self._model is not None:
+            trl_objects.move(self.model, self._device)
+        losses = [line["loss"] for line in self.state.log_history if "loss" in line]
+        loss = fmean(losses) if losses else 0.0
+        return TrainOutput(self.state.global_step, loss, {"train_loss": loss})
+
+    def save_model(self, output_dir: str | Path | None = None) -> None:
+        """Writes the model, or its adapter, and the tokenizer. Only the first rank does."""
+        if self.is_world_process_zero():
+            folder = Path(output_dir or self.args.output_dir).expanduser()
+            self.model.save_pretrained(folder)
+            self._tokenizer().save_pretrained(folder)
+
+    def is_world_process_zero(self) -> bool:
+        return not started_by_launcher() or int(rank_variables()["RANK"]) == 0
+
+    def _refuse(self, unsupported: Mapping[str, Any]) -> None:
+        for name, value in unsupported.items():
+            if value not in (None, [], (None, None)):
+                fix = "Call it processing_class" if name == "tokenizer" else "Leave it out"
+                raise UserError(f"GRPOTrainer has no argument {name}, or doesn't support it. {fix}.")
+        if hooks := [name for name in TRL_HOOKS if hasattr(self, name)]:
+            raise UserError(
+                f"{type(self).__name__}.{hooks[0]} would never be called: the loop is not TRL's. Remove it."
+            )
+
+    def _script(self) -> Script:
+        """The arguments as they are now: a script may change them until it calls train()."""
+        model = self._name or trl_objects.COPY, getattr(self._model, "dtype", None)
+        data = self.train_dataset, self.eval_dataset, self.processing_class
+        return Script(*model, self.args, *self._rewards, *data, self._peft_config)
+
+    def _load(self) -> Any:
+        """Whole weights come straight from the checkpoint, so that those which they replace are never read."""
+        source = ModelSource.open(self._name, self._job.source.commit if self._job else None)
+        name = source.portable_name
+        if self._unread and not AdapterFolder.at(self._unread):
+            name, self._unread = str(self._unread), None
+        dtype = self._job.settings.model.torch_dtype if self._job else "auto"
+        return AutoModelForCausalLM.from_pretrained(name, revision=source.commit, dtype=dtype, trust_remote_code=False)
+
+    def _tokenizer(self) -> Any:
+        if self.processing_class is None:
+            if not self._name:
+                raise UserError("The model has no name to find its tokenizer by. Give processing_class=.")
+            trusted = Translation(self.args.to_dict()).flags.get("trust_remote_code") is True
+            source = self._job.source if self._job else ModelSource.open(self._name)
+            self.processing_class = source.load_tokenizer(trusted)
+        return self.processing_class
+
+    def _train(self, world: World, resume: Any) -> None:
+        with world.sync_errors():
+            settings, given, notices = self._script().translated(resume, world.size)
+            name, saved = self._name, list[str]()
+            if world.is_main and self._model is not None:  # as under DDP, the first rank's weights count
+                trl_objects.check_trainable(self._model, lora=settings.model.tuner_type == "lora")
+                name, saved = trl_objects.on_disk(self._model, self._tokenizer(), settings)
+        settings = settings.changed(model=world.gather(name)[0])
+        with TemporaryDirectory(prefix="hybrid-grpo-") as scratch:
+            job = _prepared(world, settings, given)
+            if world.is_main:
+                more = summary([], [*notices, *saved, *launcher_notices()])
+                print(f"{job.summary}\n{more}".rstrip(), file=sys.stderr)
+                if given.tokenizer is not None:
+                    job = _saving_tokenizer(job, Path(scratch))
+            self._job, self._device, self.processing_class = job, world.device, job.tokenizer
+            GRPOTrainer._process_has_trained = True
+
+            from hybrid_grpo.trainer import train  # imports Megatron
+
+            train(world, job)
+
+    def _read_results(self) -> None:
+        """Also after an error, so that `model` is the last that was saved."""
+        if self._job is None:
+            return
+        folder, start = self._job.folder.path, self._job.start
+        saved = {step: path for step, path in checkpoints_in(folder).items() if path not in start.damaged}
+        saved |= {start.step: start.checkpoint.path} if start.checkpoint else {}
+        step = max(saved, default=0)
+        lines = (folder / LOG).read_text(encoding="ascii").split("\n")[:-1] if (folder / LOG).exists() else []
+        self._unread = saved.get(step)
+        self.state = TrainerState(global_step=step, max_steps=self._job.steps, log_history=[*map(json.loads, lines)])
+
+
+def _prepared(world: World, settings: Settings, given: InMemory) -> Job:
+    """The node's first rank prepares it. Each keeps its own reward functions and tokenizer."""
+    job = once_per_node(
+        world, lambda: replace(prepare(settings, world.size, world.local_size, given), rewards=RewardContext())
+    )
+    rewards = replace(given.rewards, hub_commits=job.record.hub_commits)
+    return replace(job, rewards=rewards, tokenizer=job.tokenizer if given.tokenizer is None else given.tokenizer)
+
+
+def _saving_tokenizer(job: Job, folder: Path) -> Job:
+    """Checkpoints copy the files of the job's source, and the script may have changed its tokenizer."""
+    copy_metadata(job.source.folder, folder)
+    job.tokenizer.save_pretrained(folder)
+    return replace(job, source=replace(job.source, folder=folder))

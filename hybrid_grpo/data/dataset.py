@@ -1,0 +1,234 @@
+"""Turns rows into tokenized prompts, and splits, orders and fingerprints them."""
+
+import hashlib
+import json
+import random
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from fractions import Fraction
+from functools import lru_cache
+from itertools import batched
+from typing import Any
+
+import numpy as np
+
+from hybrid_grpo.config.algorithm import EvaluationSettings
+from hybrid_grpo.config.inputs import DataSettings
+from hybrid_grpo.data.load import DatasetReader, DatasetSpec, RowSource, Table, Tables
+from hybrid_grpo.data.messages import conversation, has_plain_prompt, system_prompt
+from hybrid_grpo.data.rows import Row
+from hybrid_grpo.data.store import Item, PromptWriter, StoredPrompts
+from hybrid_grpo.data.template import ChatTemplate
+from hybrid_grpo.errors import UserError
+from hybrid_grpo.records import Prompt, derive_seed
+
+ROWS_PER_BATCH = 256
+
+
+@dataclass(frozen=True)
+class PromptSet:
+    prompts: StoredPrompts[Prompt]
+    notices: tuple[str, ...] = ()
+
+
+class PromptMaker:
+    def __init__(self, settings: DataSettings, tokenizer: Any, limit: int, now: datetime | None = None) -> None:
+        """No prompt will have over `limit` tokens. `now` is the date that a template shows; left out: today's."""
+        now = now or datetime.now()
+        self.template = ChatTemplate(tokenizer, settings.chat_template_kwargs, now, settings.agent_template)
+        self._settings, self._tokenizer, self._limit = settings, tokenizer, limit
+        self._system = system_prompt(settings.system)
+        self._cut_at = settings.max_prompt_length
+        if settings.truncation_strategy == "left":
+            self._cut_at = min(limit, self._cut_at or limit)
+
+    def make(self, source: RowSource, store: PromptWriter) -> PromptSet:
+        lengths = array("L")  # before any cut
+        shortest: Prompt | None = None
+
+        def fitting() -> Iterator[Item[Prompt]]:
+            nonlocal shortest
+            for whole in self._render(source):
+                lengths.append(len(whole.ids))
+                if not whole.ids:
+                    raise UserError(f"{whole.where}: the prompt has no tokens. Check the model's tokenizer.")
+                if len((prompt := self._cut(whole)).ids) <= self._limit:
+                    yield prompt, prompt.row, prompt.ids, prompt.columns
+                elif shortest is None or len(prompt.ids) < len(shortest.ids):
+                    shortest = prompt
+
+        kept = store.write(fitting())
+        if shortest and not kept:
+            raise UserError(
+                f"Every prompt of {source.name} is over the limit of {self._limit} tokens; the shortest "
+                f"({shortest.where}) has {len(shortest.ids)}. Raise --max_length or --vllm_max_model_len, lower "
+                "--max_completion_length, or pass --truncation_strategy left."
+            )
+        notices, share = [], f"of the {len(lengths):,} prompts of {source.name}"
+        if dropped := len(lengths) - len(kept):
+            notices.append(f"Dropped {dropped:,} {share}, which have over {self._limit} tokens.")
+        elif cut := int((kept.lengths < lengths).sum()):
+            notices.append(f"Cut the start off {cut:,} {share}, to leave {self._cut_at} tokens.")
+        return PromptSet(kept, tuple(notices))
+
+    def _render(self, source: RowSource) -> Iterator[Prompt]:
+        for batch in batched(source.rows, ROWS_PER_BATCH):
+            chats, texts = zip(*(self._text(row) for _, row in batch), strict=True)
+            for (index, row), chat, text, ids in zip(batch, chats, texts, self.template.encode(texts), strict=True):
+                yield Prompt(source.name, index, chat, row.columns, text, tuple(ids), row.where)
+
+    def _text(self, row: Row) -> tuple[Sequence[Any], str]:
+        column = self._settings.prompt_column
+        if self._settings.use_chat_template or not has_plain_prompt(row, column):
+            chat = conversation(row, self._system, column)
+            return chat, self.template.with_tools(row.columns.get("tools"), row.where).render(chat, row.where)
+        if self._system is not None:
+            raise UserError(
+                f"{row.where}: --use_chat_template false leaves no place for --system. Put its text in the prompts."
+            )
+        turn = conversation(row, None, column)[-1]
+        return (turn,), self.template.plain(turn["content"], row.where)
+
+    def _cut(self, prompt: Prompt) -> Prompt:
+        if self._cut_at is None or len(prompt.ids) <= self._cut_at:
+            return prompt
+        ids = prompt.ids[-self._cut_at :]
+        return replace(prompt, ids=ids, text=self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+
+
+VALIDATION_SPLITS = ("validation", "test", "train")
+
+
+@dataclass(frozen=True)
+class Splits:
+    train: StoredPrompts[Prompt]
+    validation: StoredPrompts[Prompt]
+    notices: tuple[str, ...]
+
+
+def load_splits(
+    maker: PromptMaker,
+    reader: DatasetReader,
+    evaluation: EvaluationSettings,
+    train_rows: Table | None = None,
+    validation_rows: Tables | None = None,
+) -> Splits:
+    """Rows in memory come after the datasets that the settings name."""
+    data, store = reader.settings, PromptWriter()
+    train = validation = store.write(list[Item[Prompt]]())
+    notices = maker.template.notices
+    splits: list[str | None] = []
+    for source in _training_sources(reader, train_rows):
+        made = maker.make(source, store)
+        kept, held = _hold_out(source.name, made.prompts, evaluation.split_dataset_ratio or 0, data.data_seed)
+        train += kept
+        validation += held
+        splits.append(source.split)
+        notices += made.notices
+    for source in _validation_sources(reader, evaluation, validation_rows):
+        made = maker.make(source, store)
+        validation += made.prompts
+        splits.append(source.split)
+        notices += made.notices
+        if source.split and not source.name.partition("#")[0].endswith(f"@{source.split}"):
+            notices.append(f"--val_dataset {source.name} is its {source.split} split. Add @name for another.")
+    if data.dataset_num_proc > 1 and not any(splits):
+        notices.append("--dataset_num_proc has no effect: it unpacks Hugging Face datasets, and none is named.")
+    once = validation.select([*{(prompt.dataset, prompt.row): at for at, prompt in enumerate(validation)}.values()])
+    if len(once) < len(validation):
+        notices.append(f"Left out {len(validation) - len(once):,} repeats: evaluation counts each row once.")
+    return Splits(train, once, (*notices, *_overlap(train, once)))
+
+
+def _training_sources(reader: DatasetReader, rows: Table | None) -> Iterator[RowSource]:
+    for text in reader.settings.dataset:
+        yield reader.read(DatasetSpec.parse("--dataset", text))
+    if rows is not None:
+        yield reader.in_memory("train_dataset", rows)
+
+
+def _validation_sources(
+    reader: DatasetReader, evaluation: EvaluationSettings, rows: Tables | None
+) -> Iterator[RowSource]:
+    for text in evaluation.val_dataset:
+        yield reader.read(DatasetSpec.parse("--val_dataset", text), VALIDATION_SPLITS)
+    if isinstance(rows, Mapping):
+        yield from (reader.in_memory(str(name), table) for name, table in rows.items())
+    elif rows is not None:
+        yield reader.in_memory("eval_dataset", rows)
+
+
+def _hold_out(
+    name: str, prompts: StoredPrompts[Prompt], ratio: float, seed: int
+) -> tuple[StoredPrompts[Prompt], StoredPrompts[Prompt]]:
+    """A row that #N repeats is held out with all its copies."""
+    if not ratio:
+        return prompts, prompts[:0]
+    rows, places = np.unique(prompts.rows, return_index=True)
+    count = max(int(Fraction(str(ratio)) * len(rows)), 1)  # in floats, 0.29 x 100 is under 29
+    if count == len(rows):
+        raise UserError(f"{name} has one usable row, so none can be held out for evaluation. Give --val_dataset.")
+    # By a hash of each, so that the order of two rows depends neither on the others nor on Python's version.
+    held = np.sort(np.fromiter((derive_seed(seed, "hold out", int(row)) for row in rows), np.int64).argsort()[:count])
+    return prompts.select(~np.isin(prompts.rows, rows[held])), prompts.select(places[held])
+
+
+def _overlap(train: StoredPrompts[Prompt], validation: StoredPrompts[Prompt]) -> list[str]:
+    held = {prompt.text for prompt in validation}
+    seen = {prompt.text for prompt in train if prompt.text in held} if held else set()
+    if not (both := [prompt.where for prompt in validation if prompt.text in seen]):
+        return []
+    return [f"{len(both):,} of the {len(validation):,} validation prompts are trained on too (first: {both[0]})."]
+
+
+@dataclass(frozen=True)
+class ShuffledOrder[T]:
+    """An endless stream of shuffled epochs. It has no state, so a resume needs only a position."""
+
+    rows: Sequence[T]
+    seed: int
+    name: str  # streams of one seed differ by their names
+
+    def take(self, position: int, count: int) -> list[T]:
+        places = (divmod(each, len(self.rows)) for each in range(position, position + count))
+        rows = (_permutation(len(self.rows), self.seed, self.name, epoch).item(index) for epoch, index in places)
+        return [self.rows[row] for row in rows]
+
+
+@lru_cache(maxsize=6)
+def _permutation(size: int, seed: int, name: str, epoch: int) -> np.ndarray:
+    # Python keeps random() the same between versions, but not shuffle(), and a resume may follow an upgrade.
+    generator = random.Random(derive_seed(seed, name, epoch))
+    return np.fromiter((generator.random() for _ in range(size)), float, size).argsort(kind="stable")
+
+
+class Digests:
+    """From each row's dataset, place and columns: how the file spells them makes no difference."""
+
+    def __init__(self) -> None:
+        self._hashes: defaultdict[str, hashlib.blake2b] = defaultdict(lambda: hashlib.blake2b(digest_size=16))
+        self._encoder = json.JSONEncoder(skipkeys=True, default=_text)
+
+    def add(self, dataset: str, index: int, columns: Mapping[str, Any]) -> None:
+        ordered = sorted(columns.items(), key=lambda column: column[0])
+        self._hashes[dataset].update(self._encoder.encode([index, ordered]).encode())
+
+    @property
+    def by_dataset(self) -> dict[str, str]:
+        return {name: found.hexdigest() for name, found in self._hashes.items()}
+
+
+def digests(rows: Iterable[tuple[str, int, Mapping[str, Any]]]) -> dict[str, str]:
+    found = Digests()
+    for row in rows:
+        found.add(*row)
+    return found.by_dataset
+
+
+def _text(value: object) -> str:
+    """Arrow's other scalars by value. Any other object's text may hold its address."""
+    return str(value) if isinstance(value, bytes | date | time | timedelta | Decimal) else type(value).__name__

@@ -1,0 +1,260 @@
+"""Reads the rows that a dataset's name stands for: a file, a folder, a Hub dataset or a table in memory."""
+
+import heapq
+import os
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import cycle, islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from hybrid_grpo.config.inputs import DataSettings, RowSettings
+from hybrid_grpo.data.messages import PROMPT_COLUMNS, ColumnMap
+from hybrid_grpo.data.readers import READERS, read_json, reader_of
+from hybrid_grpo.data.rows import Reading, Row, progress
+from hybrid_grpo.errors import UserError, did_you_mean
+from hybrid_grpo.records import derive_seed
+
+_FORM = "Write name[:subset][@split][#rows], as in openai/gsm8k:main@test#100."
+_PARTS = re.compile(r"(?P<name>.+?)(?::(?P<subsets>[^:@]+))?(?:@(?P<split>[^:@/]+))?")
+
+
+@dataclass(frozen=True)
+class DatasetSpec:
+    flag: str
+    text: str  # as the user typed it
+    name: str
+    subsets: tuple[str, ...] = ()
+    split: str | None = None
+    count: int | None = None
+
+    @classmethod
+    def parse(cls, flag: str, text: str) -> "DatasetSpec":
+        """A path that exists is taken whole, whatever signs it holds."""
+        if text.startswith("ms::"):
+            raise UserError(f"{flag} {text}: ModelScope is not read. Give the Hugging Face name, or download it first.")
+        name, count = os.path.expanduser(text.removeprefix("hf::")), None  # noqa: PTH111 (Path's raises on ~unknown)
+        if not _exists(name) and "#" in Path(name).name:
+            name, _, digits = name.rpartition("#")
+            if not digits.isdecimal() or not (count := int(digits)):
+                raise UserError(f"{flag} {text}: a number of rows over 0 must follow the #. {_FORM}")
+        if not name.strip():
+            raise UserError(f"{flag} has an empty value. Give a JSONL file or a Hugging Face dataset.")
+        parts = _PARTS.fullmatch(name)
+        if parts is None or _exists(name):
+            return cls(flag, text, name, count=count)
+        subsets = tuple(parts["subsets"].split("/")) if parts["subsets"] else ()
+        return cls(flag, text, parts["name"], subsets, parts["split"], count)
+
+    def __str__(self) -> str:
+        return f"{self.flag} {self.text}"
+
+
+def _exists(name: str) -> bool:
+    return os.path.exists(name)  # noqa: PTH110 (Path's raises on a name that is too long)
+
+
+_SAVED = ("state.json", "dataset_dict.json")  # by save_to_disk
+_CARD_SAYS_HOW = ("features", "field", "names", "column_names")
+
+
+def read_hub(spec: DatasetSpec, splits: Sequence[str], processes: int) -> tuple[Any, str]:
+    """A datasets.Dataset, and its split: the one in `spec`, or else the first of `splits` that exists."""
+    import datasets
+
+    with _explained(spec):
+        if _is_saved(spec):
+            saved = datasets.load_from_disk(spec.name)
+            subsets = [saved if isinstance(saved, dict) else {"train": saved}]
+        else:
+            workers = processes if processes > 1 else None
+            subsets = [datasets.load_dataset(_place(spec), name, num_proc=workers) for name in spec.subsets or [None]]
+    split = _split(spec, splits, subsets)
+    try:
+        return datasets.concatenate_datasets([subset[split] for subset in subsets]), split
+    except ValueError as error:
+        raise UserError(f"{spec}: these subsets' columns differ in type. Name each as a dataset of its own.") from error
+
+
+def folder_files(spec: DatasetSpec, splits: Sequence[str], notices: list[str]) -> tuple[list[Path], str] | None:
+    """The JSON or CSV files of a folder's split, which `datasets` would guess types for. None for other folders."""
+    import datasets
+
+    if _is_saved(spec):
+        return None
+    with _explained(spec), TemporaryDirectory() as empty:  # a cache's guessed features would pass for the card's
+        names = spec.subsets or [None]
+        builders = [datasets.load_dataset_builder(_place(spec), name, cache_dir=empty) for name in names]
+    subsets = [builder.config.data_files or {} for builder in builders]
+    if all(len(builder.builder_configs) == 1 for builder in builders):
+        notices += _unread(spec, {Path(name).resolve() for split in subsets[0].values() for name in split})
+    split = _split(spec, splits, subsets)
+    files = [Path(name) for subset in subsets for name in subset[split]]
+    plain = all(
+        builder.name in ("json", "csv")
+        and not builder.info.features
+        and not any(getattr(builder.config, name, None) for name in _CARD_SAYS_HOW)
+        for builder in builders
+    )
+    return (files, str(split)) if plain and all(map(reader_of, files)) else None
+
+
+def _unread(spec: DatasetSpec, read: Collection[Path]) -> list[str]:
+    """`datasets` passes over a file that is named for no split, or is not of the commonest format."""
+    names = [path.relative_to(spec.name) for path in sorted(Path(spec.name).rglob("*")) if path.resolve() not in read]
+    unread = [name for name in names if reader_of(name) and not any(part.startswith(".") for part in name.parts)]
+    if not unread:
+        return []
+    more = f" and {len(unread) - 1} more" if unread[1:] else ""
+    return [f"{spec}: {unread[0]}{more} is in none of the folder's splits, and is not read. Name it by itself."]
+
+
+def _place(spec: DatasetSpec) -> str:
+    """`datasets` would take a folder that is called json or parquet for that format, and read the working folder."""
+    return str(Path(spec.name).absolute()) if Path(spec.name).is_dir() else spec.name
+
+
+def _is_saved(spec: DatasetSpec) -> bool:
+    return not spec.subsets and any(Path(spec.name, name).is_file() for name in _SAVED)
+
+
+def _split(spec: DatasetSpec, splits: Sequence[str], subsets: Sequence[Collection[str]]) -> str:
+    found = [str(name) for name in subsets[0] if all(name in subset for subset in subsets)]
+    wanted = [spec.split] if spec.split else splits
+    split = next((name for name in wanted if name in found), None)
+    if split is None:
+        raise UserError(f"{spec} has no {' or '.join(wanted)} split. Add @ and one of: {', '.join(found)}.")
+    return split
+
+
+@contextmanager
+def _explained(spec: DatasetSpec) -> Iterator[None]:
+    import datasets
+
+    try:
+        yield
+    except Exception as error:  # datasets, the hub's client, its HTTP library and Arrow share no base class
+        cause = error.__cause__ if isinstance(error, datasets.exceptions.DatasetGenerationError) else None
+        if Path(spec.name).is_dir():
+            problem, fix = "the folder did not load as a dataset", "Check the subset, or name the files in it."
+        else:
+            problem = "no such file, and it did not load from the Hugging Face hub"
+            fix = "Check the name, the subset (name:subset), the network and, for a private dataset, HF_TOKEN."
+        raise UserError(f"{spec}: {problem} ({cause or error}). {fix}") from error
+
+
+type Table = Iterable[Mapping[str, Any]]  # such as a datasets.Dataset, or a list of dicts
+type Tables = Table | Mapping[str, Table]  # one, or several by name
+type Numbered = Iterable[tuple[int, Row]]  # each after its place in the whole dataset, from 0
+
+# A hub name may hold a dot too (org/set-v0.1), so only these endings mark a file.
+_FILE_SUFFIXES = {*READERS, ".txt", ".arrow", ".xlsx", ".gz", ".zst", ".zip"}
+
+
+@dataclass(frozen=True)
+class RowSource:
+    name: str  # as the user gave it
+    rows: Numbered  # read as they are asked for, once
+    split: str | None = None  # of a hub dataset
+
+
+class RowReader:
+    """Keeps rows within the limits, and gives them the names of --columns."""
+
+    def __init__(self, settings: RowSettings, wanted: Iterable[str]) -> None:
+        """`wanted` are the columns by which a table's header is known."""
+        names = frozenset(name.strip().lower() for name in [*wanted, *settings.columns])
+        self._reading, self._columns = Reading(settings.max_row_mb, names), ColumnMap(settings.columns)
+
+    def finish(self) -> list[str]:
+        """Once every dataset has been read. Returns the notices."""
+        self._columns.check_found()
+        return [*dict.fromkeys(self._reading.notices), *self._columns.notices]
+
+    def read_file(self, path: Path) -> Iterator[Row]:
+        """As JSON, unless its name says otherwise."""
+        return map(self._finished, (reader_of(path) or read_json)(path, self._reading))
+
+    def _finished(self, row: Row) -> Row:
+        self._reading.check(row)
+        return self._columns.apply(row)
+
+
+class DatasetReader(RowReader):
+    def __init__(self, settings: DataSettings, *, typed_folders: bool = False) -> None:
+        """With `typed_folders`, `datasets` reads a folder's JSON and CSV files, and guesses their types."""
+        super().__init__(settings, [settings.prompt_column] if settings.prompt_column else PROMPT_COLUMNS)
+        self.settings, self._typed_folders = settings, typed_folders
+
+    def read(self, spec: DatasetSpec, splits: Sequence[str] = ("train",)) -> RowSource:
+        """`splits` are those of a hub dataset to take if `spec` names none, the best first."""
+        path, is_folder = Path(spec.name), os.path.isdir(spec.name)  # noqa: PTH112 (Path's raises on a long name)
+        if os.path.exists(path) and not is_folder:  # noqa: PTH110
+            _check_file(spec, path)
+            return RowSource(spec.text, self._from_files(spec, [path]))
+        if not is_folder and _is_path(spec.text.removeprefix("hf::"), path):
+            raise UserError(f"{spec}: no such file or folder (looked for {path.absolute()}).{_nearest(path)}")
+        if is_folder and not self._typed_folders and (found := folder_files(spec, splits, self._reading.notices)):
+            return RowSource(spec.text, self._from_files(spec, found[0]), found[1])
+        table, split = read_hub(spec, splits, self.settings.dataset_num_proc)
+        if table.info.builder_name == "csv" and not is_folder:
+            notice = f"{spec} is CSV, whose types `datasets` guesses: 007 may be 7. Download the file to keep its text."
+            self._reading.notices.append(notice)
+        indices: Sequence[int] = range(len(table))
+        if spec.count and indices:
+            indices = [index for index, _ in self._drawn(spec.count, enumerate(indices))]
+            table = table.select(indices)
+        rows = zip(indices, progress(spec.text, table), strict=True)
+        return RowSource(spec.text, _some(spec, self._from_table(spec.text, rows)), split)
+
+    def in_memory(self, name: str, table: Table) -> RowSource:
+        return RowSource(name, _some(name, self._from_table(name, enumerate(progress(name, table)))))
+
+    def _from_files(self, spec: DatasetSpec, files: Sequence[Path]) -> Numbered:
+        rows: Numbered = enumerate(row for path in files for row in self.read_file(path))
+        yield from _some(spec, progress(spec.text, self._drawn(spec.count, rows)) if spec.count else rows)
+
+    def _from_table(self, name: str, rows: Iterable[tuple[int, Any]]) -> Numbered:
+        for index, columns in rows:
+            where = f"{name}, row {index + 1}"
+            if not isinstance(columns, Mapping):
+                fix = "Give one split, or a list of dicts."
+                raise UserError(f"{where} is {columns!r:.40}, not a dict of columns. {fix}")
+            yield index, self._finished(Row(dict(columns), where))
+
+    def _drawn[T](self, count: int, rows: Iterable[tuple[int, T]]) -> list[tuple[int, T]]:
+        """No row is drawn twice until all have been drawn. Only those that are drawn are kept in memory."""
+        first = heapq.nsmallest(count, rows, key=lambda row: derive_seed(self.settings.data_seed, "draw", row[0]))
+        return sorted(islice(cycle(first), count), key=lambda row: row[0])
+
+
+def _some(name: object, rows: Numbered) -> Numbered:
+    row = None
+    for row in rows:
+        yield row
+    if row is None:
+        raise UserError(f"{name} has no rows. Give a dataset with at least one prompt.")
+
+
+def _is_path(typed: str, path: Path) -> bool:
+    return typed.startswith((".", "/", "~")) or len(path.parts) > 2 or path.suffix.lower() in _FILE_SUFFIXES
+
+
+def _nearest(path: Path) -> str:
+    try:
+        return did_you_mean(path.name, (neighbour.name for neighbour in path.parent.iterdir()))
+    except (OSError, ValueError):
+        return ""
+
+
+def _check_file(spec: DatasetSpec, path: Path) -> None:
+    if spec.subsets or spec.split:
+        raise UserError(f"{spec}: a file has no subsets or splits. Write {path} or {path}#N.")
+    if reader_of(path) is None:
+        raise UserError(
+            f"{spec}: only {', '.join(READERS)} files are read, and .gz after those of text. "
+            "Convert it to a .jsonl file, with one JSON object on each line, or save it as CSV."
+        )

@@ -1,0 +1,239 @@
+"""Turns a row's columns into chat messages, following --columns and --system."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from hybrid_grpo.data.rows import Row
+from hybrid_grpo.errors import UserError, did_you_mean
+from hybrid_grpo.files import read_text
+
+_ABSENT = object()
+
+
+class ColumnMap:
+    """It serves all of a run's datasets, so a name need be in only one of them."""
+
+    def __init__(self, names: Mapping[str, str]) -> None:
+        self._names = names
+        self._unfound = dict.fromkeys(names)
+        self._offered: dict[str, None] = {}  # what the rows had instead
+        self._replaced: dict[str, str] = {}
+
+    @property
+    def notices(self) -> list[str]:
+        return [
+            f"--columns: {self._names[old]} replaces a column of that name with {old} (first: {where})."
+            for old, where in self._replaced.items()
+        ]
+
+    def apply(self, row: Row) -> Row:
+        """A column is renamed. A value at a dotted path is copied, and its column stays whole."""
+        if not self._names:
+            return row
+        kept, made, initial_weights = dict(row.columns), dict[str, Any](), dict[str, str]()
+        for old, new in self._names.items():
+            if (key := _key(row.columns, old)) is not None:
+                value = row.columns[key]
+                kept.pop(key, None)
+            elif (value := _nested(row.columns, old)) is _ABSENT:
+                continue
+            self._unfound.pop(old, None)
+            if is_blank(made.get(new)):
+                made[new], initial_weights[new] = value, old
+            elif not is_blank(value):
+                raise UserError(
+                    f"{row.where}: --columns makes both {initial_weights[new]} and {old} into {new}. Keep one."
+                )
+        for new, value in made.items():
+            if not is_blank(kept.get(new)) and (is_blank(value) or kept[new] != value):
+                self._replaced.setdefault(initial_weights[new], row.where)
+        if self._unfound and len(self._offered) < 100:
+            self._offered |= dict.fromkeys(_paths(row.columns))
+        return Row(kept | made, row.where)
+
+    def check_found(self) -> None:
+        for old in self._unfound:
+            raise UserError(
+                f"--columns: no row has {old}.{did_you_mean(old, self._offered)} Columns found: "
+                f'{", ".join(self._offered)}. Write each pair as "name in the file": "new name".'
+            )
+
+
+def _key(columns: Mapping[str, Any], name: str) -> str | None:
+    if name in columns:
+        return name
+    return next((key for key in columns if str(key).strip().lower() == name.strip().lower()), None)
+
+
+def _nested(value: Any, path: str) -> Any:
+    for part in path.split("."):
+        if isinstance(value, Mapping) and (key := _key(value, part)) is not None:
+            value = value[key]
+        elif isinstance(value, list) and part.removeprefix("-").isdecimal() and -len(value) <= int(part) < len(value):
+            value = value[int(part)]
+        else:
+            return _ABSENT
+    return value
+
+
+def _paths(columns: Mapping[str, Any]) -> list[str]:
+    inner = [f"{name}.{key}" for name, value in columns.items() if isinstance(value, Mapping) for key in value]
+    return [*map(str, columns), *inner]
+
+
+def system_prompt(value: str | None) -> str | None:
+    if not value:
+        return None
+    # os.path, because pathlib raises on a prompt that is too long for a file name or starts with "~word".
+    path = os.path.expanduser(value)  # noqa: PTH111
+    is_file = os.path.isfile(path)  # noqa: PTH113
+    if not value.lower().endswith(".txt"):
+        if is_file:
+            raise UserError(f"--system {value} names a file, but only .txt files are read. Rename it to end in .txt.")
+        return value.replace("\\n", "\n")
+    if not is_file:
+        raise UserError(f"--system {value}: no such file. Give an existing .txt file, or the prompt's text itself.")
+    text = read_text(Path(path))
+    if not text.strip():
+        raise UserError(f"--system {value} is empty. Write the system prompt in it, or leave the flag out.")
+    return text
+
+
+type Message = dict[str, Any]
+
+# In order of precedence. Chat datasets often keep the bare question beside the conversation made from it,
+# so only two columns of one tier are ambiguous.
+_SHAREGPT = ("conversations", "conversation")
+_PROMPT_TIERS = (("messages",), ("prompt",), ("question", "problem", "query", "instruction"), _SHAREGPT)
+PROMPT_COLUMNS = tuple(name for tier in _PROMPT_TIERS for name in tier)
+_RESPONSES = ("response", "completion", "output", "solution", "answer")
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "observation": "tool"}
+
+
+def conversation(row: Row, system: str | None, column: str | None = None) -> tuple[Message, ...]:
+    """With a `column`, no other is read."""
+    messages = _messages(row, column)
+    while messages and messages[-1]["role"] == "assistant":
+        messages.pop()
+    if not any(message["role"] == "user" and message["content"].strip() for message in messages):
+        raise UserError(f"{row.where}: the prompt has no user turn with text in it. Add one, or remove the row.")
+    if not column and (own := _filled(row, "system", "system_prompt")):
+        system = _text(row, own[0])
+    if system is not None and not any(message["role"] == "system" for message in messages):
+        messages.insert(0, {"role": "system", "content": system})
+    return tuple(messages)
+
+
+def response(row: Row) -> Message:
+    """The answer that a demonstration gives to the row's conversation."""
+    last = (_messages(row) or [{"role": None}])[-1]
+    if last["role"] != "assistant" and (found := [column for name in _RESPONSES for column in _filled(row, name)]):
+        value = row.columns[found[0]]
+        is_chat = isinstance(value, list) and len(value) == 1
+        last = _message(row, found[0], value[0]) if is_chat else {"role": "assistant", "content": _text(row, found[0])}
+    if last["role"] != "assistant" or not (last["content"].strip() or last.get("tool_calls")):
+        raise UserError(
+            f"{row.where}: there is no answer to learn from. End the messages with an assistant turn, "
+            f"or put it in one of: {', '.join(_RESPONSES)}."
+        )
+    return last
+
+
+def has_plain_prompt(row: Row, column: str | None = None) -> bool:
+    found = _prompt_column(row, column)
+    return not isinstance(row.columns[found], list) and not _holds_turns(found, column)
+
+
+def turns_in(text: str, column: str, where: str) -> list[Any]:
+    """A table's cell can hold a conversation only as JSON."""
+    try:
+        if isinstance(turns := json.loads(text), list):
+            return turns
+    except (ValueError, RecursionError):
+        pass
+    raise UserError(
+        f"{where}: {column} must be a list of turns, not {text!r:.60}. "
+        "Write it as JSON, with double quotes. For plain text, use the column prompt."
+    )
+
+
+def _holds_turns(column: str, named: str | None) -> bool:
+    """--prompt_column may name a column of text that is called conversation."""
+    return column.strip().lower() in (("messages",) if named else ("messages", *_SHAREGPT))
+
+
+def _filled(row: Row, *names: str) -> list[str]:
+    """The row's columns that have one of these names, in any case, and a value."""
+    return [name for name, value in row.columns.items() if name.strip().lower() in names and not is_blank(value)]
+
+
+def is_blank(value: Any) -> bool:
+    return value is None or value == "" or value != value  # pandas writes NaN for an empty cell
+
+
+def _prompt_column(row: Row, named: str | None = None) -> str:
+    tiers = ((named.strip().lower(),),) if named else _PROMPT_TIERS
+    for tier in tiers:
+        if found := _filled(row, *tier):
+            break
+    if len(found) == 1:
+        return found[0]
+    columns = f"Columns found: {', '.join(row.columns) or 'none'}."
+    if found:
+        raise UserError(
+            f"{row.where}: {' and '.join(found)} could each be the prompt. {columns} Name one with --prompt_column."
+        )
+    known = ", ".join(name for tier in tiers for name in tier)
+    raise UserError(
+        f"{row.where}: the prompt is missing or empty. {columns} Put it in one of: {known}. "
+        """--columns '{"its name": "prompt"}' renames a column."""
+    )
+
+
+def _messages(row: Row, named: str | None = None) -> list[Message]:
+    column = _prompt_column(row, named)
+    value, kind = row.columns[column], column.strip().lower()
+    if _holds_turns(column, named) and not isinstance(value, list):
+        value = turns_in(str(value), column, row.where)
+    if isinstance(value, list):
+        return [_message(row, column, turn) for turn in value]
+    parts = [column, *_filled(row, "input")] if kind == "instruction" else [column]
+    return [{"role": "user", "content": "\n".join(_text(row, part) for part in parts)}]
+
+
+def _text(row: Row, column: str) -> str:
+    value = row.columns[column]
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        raise UserError(f"{row.where}: {column} must be text, not {value!r:.60}. Write it as a string.")
+    return str(value)
+
+
+def _message(row: Row, column: str, written: Any) -> Message:
+    turn = _in_openai_form(written) if isinstance(written, dict) and written.get("role") not in _ROLES else written
+    # Templates skip a role that they don't know, and print a list of content parts as Python code.
+    if isinstance(turn, dict) and turn.get("role") in _ROLES:
+        content = "" if turn.get("content") is None and turn.get("tool_calls") else turn.get("content")
+        if isinstance(content, list) and all(_is_text_part(part) for part in content):
+            content = "".join(part["text"] for part in content)
+        if isinstance(content, str):
+            # Arrow gives every turn the keys of all turns, and templates test whether a key is there.
+            return {key: value for key, value in turn.items() if value is not None} | {"content": content}
+    raise UserError(
+        f"{row.where}: {column} has the turn {written!r:.80}. "
+        f'Write each turn as {{"role": ..., "content": "text"}}, with a role among {", ".join(_ROLES)}.'
+    )
+
+
+def _in_openai_form(turn: Message) -> Message:
+    role = str(turn.get("role") or turn.get("from")).strip().lower()
+    others = {key: value for key, value in turn.items() if key not in ("from", "value")}
+    content = turn.get("value") if turn.get("content") is None else turn["content"]
+    return others | {"role": _SHAREGPT_ROLES.get(role, role), "content": content}
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, dict) and isinstance(part.get("text"), str)

@@ -1,0 +1,237 @@
+"""Reads rows from CSV, TSV, JSON, JSON Lines and Parquet files."""
+
+import csv
+import json
+import re
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from hybrid_grpo.data.messages import turns_in
+from hybrid_grpo.data.rows import Reading, Row, progress, size_of, too_deep
+from hybrid_grpo.errors import UserError, first_line
+
+HEADER_WITHIN = 50  # lines
+_SEPARATORS = {",": "comma", ";": "semicolon", "\t": "tab", "|": "bar"}
+_TURNS = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_DECIMAL_COMMA = re.compile(r"\s*-?\d[\d.\s]*,\d+\s*")
+_TOTAL = re.compile(r"\s*(grand |sub)?totals?:?\s*", re.IGNORECASE)
+
+
+def read_csv(path: Path, reading: Reading) -> Iterator[Row]:
+    csv.field_size_limit(sys.maxsize)  # --max_row_mb is the limit
+    lines = reading.lines(path)
+    head: list[str] = []
+    for line in islice(lines, HEADER_WITHIN):
+        reading.check_size(size_of(line), f"{path}, line {len(head) + 1}")
+        head.append(line)
+    start, separator = _find_header(path, head, reading)
+    records = _records(path, chain(head[start:], lines), start + 1, separator, reading)
+    top, header = next(records, ("", []))
+    names, cells, look_for_comma = _names(top, header), header, separator == ";"
+    look_for_join = separator == "\t"  # such files are often written with no quoting
+    for where, cells in records:
+        if len(cells) != len(names):
+            raise UserError(
+                f"{where}: the row has {len(cells)} cells, and the header has {len(names)}. Give it one for each "
+                f"column, with double quotes round any that holds a {_SEPARATORS[separator]} or a line break."
+            )
+        if cells == header or cells[0].startswith("\ufeff"):
+            raise UserError(f"{where} repeats the header. Remove it, or name each of the joined files by itself.")
+        if look_for_comma and (number := next(filter(_DECIMAL_COMMA.fullmatch, cells), None)):
+            look_for_comma = False
+            reading.notices.append(f"{where}: {number} stays text. If that is a decimal comma, rewards need a point.")
+        if look_for_join and _are_whole_rows(cells):
+            look_for_join = False
+            reading.notices.append(f"{where}: quotes join several full lines into one row. Remove them if stray.")
+        named = zip(names, header, cells, strict=True)
+        columns = {name: cell for name, written, cell in named if cell or written.strip()}
+        chats = {name for name, cell in columns.items() if name.lower() in reading.names and _TURNS.match(cell)}
+        yield Row(columns | {name: turns_in(columns[name], name, where) for name in chats}, where)
+    if cells is not header and _TOTAL.fullmatch(cells[0]):
+        reading.notices.append(f"{where} starts with {cells[0]!r}, and is read as a row. Remove it if it is a sum.")
+
+
+def _find_header(path: Path, head: Sequence[str], reading: Reading) -> tuple[int, str]:
+    """The first line that names a column which is looked for, and the separator that makes it do so."""
+    usual = "\t" if ".tsv" in path.name.lower() else ","
+    filled = [index for index, line in enumerate(head) if line.strip()]
+
+    def fit(line: str, separator: str) -> tuple[bool, int, bool]:
+        cells = _filled_cells(line, separator)
+        return any(cell.lower() in reading.names for cell in cells), len(cells), separator == usual
+
+    fits = {index: max((fit(head[index], each), each) for each in _SEPARATORS) for index in filled}
+    start = next((index for index, ((named, _, _), _) in fits.items() if named), None)
+    below = next((index for index in filled if start is not None and index > start), None)
+    if start in fits and below in fits and fits[start][0][1] == 1 < fits[below][0][1] and fits[below][0][0]:
+        start = below  # the title is a column's name too
+    if start is None:  # the rows will be refused, with the columns that the fullest line names
+        start = max(fits, key=lambda index: min(fits[index][0][1], 2), default=0)
+    if start not in fits:
+        return 0, usual
+    (_, width, _), separator = fits[start]
+    if above := [index for index in filled if index < start and _filled_cells(head[index], separator)]:
+        if above[-1] == start - 1 and len(_filled_cells(head[start - 1], separator)) >= width > 1:
+            raise UserError(
+                f"{path}, line {start + 1} looks like the header, but so does the line above it. "
+                "Remove what stands above the header, or name the prompt's column with --prompt_column."
+            )
+        reading.notices.append(f"{path}: line {start + 1} is the header, so the text above it is not read.")
+    return start, separator
+
+
+def _are_whole_rows(cells: Sequence[str]) -> bool:
+    """Whether each of a record's several lines has a cell for every column."""
+    lines = "\t".join(cells).split("\n")
+    return len(lines) > 1 and all(line.count("\t") == len(cells) - 1 > 0 for line in lines)
+
+
+def _filled_cells(line: str, separator: str) -> list[str]:
+    cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+    return [cell.strip() for cell in cells if cell.strip()]
+
+
+def _records(
+    path: Path, lines: Iterable[str], first: int, separator: str, reading: Reading
+) -> Iterator[tuple[str, list[str]]]:
+    """Those with any text, each after the line that it starts on."""
+    lines, where, size = iter(lines), f"{path}, line {first}", 0
+    header = next(lines, "")
+
+    def measured() -> Iterator[str]:
+        nonlocal size
+        for line in chain([header], lines):
+            cause = " A quote in it may be left open." if size else ""
+            reading.check_size(size := size + size_of(line), where, cause)
+            yield line
+
+    # A space belongs to its cell, unless the header shows that this file has one after each separator.
+    reader = csv.reader(measured(), delimiter=separator, skipinitialspace=f"{separator} " in header, strict=True)
+    try:
+        for cells in reader:
+            if any(map(str.strip, cells)):
+                yield where, cells
+            where, size = f"{path}, line {first + reader.line_num}", 0
+    except csv.Error as error:
+        raise UserError(
+            f"{where}: a cell starts with a double quote, and doesn't end with one. "
+            'Put quotes round the whole cell, and double each quote inside it: """Hi"" is short".'
+        ) from error
+
+
+def _names(where: str, header: Sequence[str]) -> list[str]:
+    names = [cell.strip() or f"column {number}" for number, cell in enumerate(header, start=1)]
+    if twice := [name for name, count in Counter(names).items() if count > 1]:
+        raise UserError(f"{where}: the header has the column {twice[0]} twice. Rename one.")
+    return names
+
+
+_FIX = "Write one JSON object on each line, or one JSON array of objects."
+_SPACE = re.compile(r"[ \t\n]*")
+_DECODER = json.JSONDecoder()
+
+
+def read_json(path: Path, reading: Reading) -> Iterator[Row]:
+    lines, head = reading.lines(path), [""]
+    while not head[-1].strip() and (line := next(lines, "")):
+        head.append(line)
+    first = head[-1].strip()
+    if first.startswith("[") or first == "{":
+        values = _items(path, "".join(chain(head, lines)), reading)
+    else:
+        values = _lines(path, chain(head[1:], lines), reading)
+    for where, value in values:
+        if not isinstance(value, dict):
+            found = "a list" if isinstance(value, list) else f"{json.dumps(value):.40}"
+            raise UserError(f"{where}: a row must be a JSON object, not {found}. {_FIX}")
+        yield Row(value, where)
+
+
+def _lines(path: Path, lines: Iterable[str], reading: Reading) -> Iterator[tuple[str, Any]]:
+    for number, line in enumerate(lines, start=1):
+        where, line = f"{path}, line {number}", line.removesuffix("\n")
+        reading.check_size(size_of(line), where)
+        line = line.removeprefix("\ufeff")  # files joined with cat keep their marks
+        if line.strip():
+            try:
+                yield where, json.loads(line)
+            except (ValueError, RecursionError) as error:
+                raise _refusal(where, error) from error
+
+
+def _items(path: Path, text: str, reading: Reading) -> Iterator[tuple[str, Any]]:
+    """One at a time, so that each has its line, and only the file's text is ever whole in memory."""
+    at, line, counted = _skip(text, 0), 1, 0
+    in_array = text.startswith("[", at)
+    at = _skip(text, at + in_array)
+    more = not (in_array and text.startswith("]", at))
+    try:
+        with progress(path.name, total=len(text), unit="B") as bar:
+            while more:
+                bar.update(at - counted)
+                line, counted = line + text.count("\n", counted, at), at
+                value, end = _DECODER.raw_decode(text, at)
+                reading.check_size(end - at, f"{path}, line {line}")
+                yield f"{path}, line {line}", value
+                at = _skip(text, end)
+                if (more := text.startswith(",", at) if in_array else at < len(text)) and in_array:
+                    at = _skip(text, at + 1)
+        if in_array and not text.startswith("]", at):
+            raise json.JSONDecodeError("Expecting ',' or ']'", text, at)
+        if in_array and (at := _skip(text, at + 1)) < len(text):
+            raise json.JSONDecodeError("Extra data", text, at)
+    except (ValueError, RecursionError) as error:
+        raise _refusal(f"{path}, line {getattr(error, 'lineno', line)}", error) from error
+
+
+def _skip(text: str, at: int) -> int:
+    return space.end() if (space := _SPACE.match(text, at)) else at
+
+
+def _refusal(where: str, error: Exception) -> UserError:
+    if isinstance(error, RecursionError):
+        return too_deep(where)
+    if isinstance(error, json.JSONDecodeError):
+        return UserError(f"{where}: invalid JSON ({error.msg}: column {error.colno}). {_FIX}")
+    return UserError(f"{where}: a number has too many digits to be read. Put quotes round it.")
+
+
+_ROWS_PER_BATCH = 64  # few, since one may be huge
+
+
+def read_parquet(path: Path, reading: Reading) -> Iterator[Row]:
+    import pyarrow as pa
+    from pyarrow.parquet import ParquetFile
+
+    try:
+        with path.open("rb") as raw, ParquetFile(raw, pre_buffer=False, buffer_size=2**20) as file:
+            if len(set(names := file.schema_arrow.names)) < len(names):
+                raise UserError(f"{path} has two columns of one name, among {', '.join(names)}. Rename one.")
+            batches = file.iter_batches(_ROWS_PER_BATCH, use_threads=False)
+            rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
+            for number, columns in enumerate(progress(path.name, rows, file.metadata.num_rows), start=1):
+                yield Row(columns, f"{path}, row {number}")
+    except (pa.ArrowException, OSError, ValueError, KeyError, OverflowError) as error:
+        raise UserError(
+            f"{path} can't be read as Parquet ({first_line(error)}). Fetch or write it again, with no gzip round it."
+        ) from error
+
+
+type FileReader = Callable[[Path, Reading], Iterator[Row]]
+
+READERS: dict[str, FileReader] = {
+    ".jsonl": read_json,
+    ".ndjson": read_json,
+    ".json": read_json,
+    ".csv": read_csv,
+    ".tsv": read_csv,
+    ".parquet": read_parquet,
+}
+
+
+def reader_of(path: Path) -> FileReader | None:
+    return READERS.get(Path(path.name.lower().removesuffix(".gz")).suffix)

@@ -1,1 +1,0 @@
-"""Sampling and scoring prompts without training on them: during a run, or as a command."""

@@ -1,0 +1,131 @@
+"""Models with random weights, for `doctor`, the benchmarks and the tests."""
+
+import json
+import os
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from hybrid_grpo.errors import UserError
+from hybrid_grpo.models.config import describe, read_config
+from hybrid_grpo.models.spec import EMBEDDING, Architecture
+from hybrid_grpo.records import derive_seed
+from hybrid_grpo.resharding.layout import Shape
+from hybrid_grpo.resharding.model_layouts import checkpoint_shapes
+from hybrid_grpo.resharding.safetensors_io import FileWriter, model_files, write_index
+
+# Small random chat models, made with no download.
+#
+# Sizes are awkward and every weight, bias and norm is random, so that a misplaced slice changes the output.
+
+
+SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+TEMPLATE = (
+    "{% for turn in messages %}{{ '<|im_start|>' + turn['role'] + '\\n' + turn['content'] + '<|im_end|>\\n' }}"
+    "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+VOCAB = 256 + len(SPECIAL_TOKENS)
+# Many stop ids make a random model's completions end at different lengths.
+STOP_IDS = [VOCAB - 1, *range(3, 256, 16)]
+
+
+def tiny_tokenizer() -> transformers.PreTrainedTokenizerFast:
+    """One token per byte."""
+    backend = Tokenizer(models.BPE({byte: i for i, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(SPECIAL_TOKENS)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<|im_end|>", pad_token="<|im_end|>", chat_template=TEMPLATE
+    )
+
+
+def tiny_config(family: str = "qwen2", **changes: Any) -> transformers.PreTrainedConfig:
+    values: dict[str, Any] = {
+        "architectures": [f"{family.title().replace('_', '')}ForCausalLM"],
+        "vocab_size": VOCAB,
+        "hidden_size": 128,
+        "intermediate_size": 96,
+        "num_hidden_layers": 3,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "max_position_embeddings": 512,
+        "rms_norm_eps": 1e-3,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 777.0},
+        "tie_word_embeddings": False,
+        "bos_token_id": None,
+        "pad_token_id": VOCAB - 1,  # the template uses it too
+        "eos_token_id": VOCAB - 1,
+    }
+    if family.startswith("qwen3"):
+        values["head_dim"] = 32  # not hidden / heads
+    if family == "qwen3_moe":
+        values |= {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 48, "norm_topk_prob": True}
+    return transformers.AutoConfig.for_model(family, **values | changes)
+
+
+def write_tiny_model(folder: Path, family: str = "qwen2", seed: int = 0, **changes: Any) -> Path:
+    """`changes` are config.json values. The generation config asks for greedy decoding, which must be ignored."""
+    generator = torch.Generator().manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_config(tiny_config(family, **changes))
+    for name, parameter in model.named_parameters():
+        parameter.data.normal_(float("norm" in name), 0.1, generator=generator)
+    model.generation_config = transformers.GenerationConfig(eos_token_id=STOP_IDS, do_sample=True, top_k=1)
+    model.save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return folder
+
+
+DTYPE = torch.bfloat16
+FILE_BYTES = 2**29
+MOST_THREADS = 8  # each writes a file
+DRAWN_AT_ONCE = 2**24  # values, in float32
+
+
+def parameter_count(architecture: Architecture) -> int:
+    return sum(prod(tensor.shape) for tensor in architecture.tensors)
+
+
+def write_description(folder: Path, config: Mapping[str, Any]) -> Architecture:
+    """Writes all but the weights: `config` as config.json, and a tokenizer with one token per byte."""
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": STOP_IDS}))
+    tiny_tokenizer().save_pretrained(folder)
+    architecture = describe(read_config(folder))
+    if architecture.dims.vocab < VOCAB:
+        raise UserError(f"--model has {architecture.dims.vocab} embeddings. The trial run needs a model with {VOCAB}.")
+    return architecture
+
+
+def write_random_weights(folder: Path, architecture: Architecture) -> None:
+    """Writes the weights. They don't depend on the number of threads."""
+
+    def write(file: str) -> None:
+        writer = FileWriter(folder / file, files[file], dict.fromkeys(files[file], DTYPE))
+        for name, shape in files[file].items():
+            writer.append(name, _draw(name, shape, architecture.dims.tied))
+
+    shapes = checkpoint_shapes(architecture)
+    files = model_files(shapes, DTYPE, FILE_BYTES)
+    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MOST_THREADS)) as pool:
+        list(pool.map(write, files))
+    write_index(folder, files, dict.fromkeys(shapes, DTYPE))
+
+
+def _draw(name: str, shape: Shape, tied: bool) -> torch.Tensor:
+    """Draws a tensor such that activations and logits are of order 1 at any width, and one set of limits holds."""
+    if len(shape) == 1:
+        mean, std = float("norm" in name), 0.1
+    else:
+        mean, std = 0.0, 1.0 if name == EMBEDDING and not tied else shape[1] ** -0.5
+    generator, tensor = torch.Generator().manual_seed(derive_seed(0, name)), torch.empty(shape, dtype=DTYPE)
+    for part in tensor.view(-1).split(DRAWN_AT_ONCE):
+        part.copy_(torch.empty(len(part)).normal_(mean, std, generator=generator))
+    return tensor

@@ -1,0 +1,102 @@
+"""NVIDIA's optional packages, Transformer Engine and apex: whether each can run here, and if not, why.
+
+Megatron takes its Adam and its gradient norm from the first of the two that imports, and then fails if that one has no
+GPU or was built without its kernels. So it is shown only those that work.
+"""
+
+import os
+import sys
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module, metadata
+from importlib.util import find_spec
+from pathlib import Path
+
+from hybrid_grpo.distributed.world import gpu_count
+from hybrid_grpo.errors import UserError, first_line
+
+TRANSFORMER_ENGINE, APEX = "transformer_engine", "apex"
+
+
+@dataclass(frozen=True)
+class _Package:
+    title: str
+    own_folder: str  # which a package of the same name from someone else lacks
+    modules: tuple[str, ...]  # that Megatron imports
+    install: str
+
+
+PACKAGES = {
+    TRANSFORMER_ENGINE: _Package(
+        "Transformer Engine",
+        "pytorch",
+        ("transformer_engine.pytorch.optimizers",),
+        'pip install --no-build-isolation "transformer-engine[core_cu13,pytorch]"',
+    ),
+    APEX: _Package(
+        "apex",
+        "multi_tensor_apply",
+        ("apex.optimizers", "amp_C", "fused_weight_gradient_mlp_cuda"),
+        "APEX_CPP_EXT=1 APEX_CUDA_EXT=1 pip install --no-build-isolation git+https://github.com/NVIDIA/apex.git",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Extension:
+    title: str
+    state: str  # completes a sentence that starts with the title
+    fix: str = ""
+    is_active: bool = False
+    is_broken: bool = False  # NVIDIA's own and beside a GPU, yet it does not load
+
+
+@cache
+def extension(name: str) -> Extension:
+    """Hides the package from this process unless it is active."""
+    package = PACKAGES[name]
+    found = _examine(name, package)
+    if not found.is_active:
+        roots = {module.partition(".")[0] for module in package.modules}
+        hidden = roots | {module for module in list(sys.modules) if module.partition(".")[0] in roots}
+        sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]  # None makes an import fail
+    return found
+
+
+def extensions() -> list[Extension]:
+    return [extension(name) for name in PACKAGES]
+
+
+def check_extensions(transformer_impl: str, *, for_other_gpus: bool) -> list[str]:
+    """Refuses layers that can't be built, unless the run is to be on another machine. Returns notices."""
+    notices = [f"{each.title} {each.state}, so it is not used. {each.fix}" for each in extensions() if each.is_broken]
+    if transformer_impl == TRANSFORMER_ENGINE and not (found := extension(TRANSFORMER_ENGINE)).is_active:
+        problem = f"--transformer_impl transformer_engine: {found.title} {found.state}."
+        if not for_other_gpus:
+            raise UserError(f"{problem} {found.fix} Or pass --transformer_impl local.")
+        notices.append(f"{problem} `hybrid-grpo doctor` checks the machine that is to train.")
+    return notices
+
+
+def keep_float32_exact() -> None:
+    """Call before the first matrix product. Transformer Engine would round float32 to TF32, whatever torch is told."""
+    os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
+
+
+def _examine(name: str, package: _Package) -> Extension:
+    title, install = package.title, f"`{package.install}`"
+    if (spec := find_spec(name)) is None:
+        return Extension(title, "is not installed", f"Install it on a machine with a GPU: {install}.")
+    if not any(Path(folder, package.own_folder).is_dir() for folder in spec.submodule_search_locations or ()):
+        fix = f"For NVIDIA's, run `pip uninstall {name}`, then {install}."
+        return Extension(title, "is an unrelated package of the same name, and is ignored", fix)
+    if not gpu_count():
+        return Extension(title, "needs a GPU, and none is visible", "Check CUDA_VISIBLE_DEVICES.")
+    try:
+        for module in package.modules:
+            import_module(module)
+    except Exception as error:  # their loaders raise OSError, RuntimeError and AssertionError too
+        fix = f"Uninstall it, or build it again for this torch: {install}."
+        return Extension(title, f"does not load ({first_line(error)})", fix, is_broken=True)
+    version = next((each.version for each in metadata.distributions(name=name)), "of an unknown version")
+    return Extension(title, f"{version} is active", is_active=True)

@@ -1,0 +1,43 @@
+"""The trainer's ranks as a TP x CP x DP x PP grid. The ranks of a stage also divide its experts among them."""
+
+from dataclasses import dataclass
+
+from megatron.core import parallel_state
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
+
+from hybrid_grpo.config.engines import ParallelSettings
+from hybrid_grpo.distributed.world import COLLECTIVE_TIMEOUT, World
+from hybrid_grpo.parallel import cpu_shim
+
+
+@dataclass(frozen=True)
+class ParallelState:
+    world: World
+    groups: ProcessGroupCollection  # `tp`, `cp`, `ep`, `dp` and `pp` each have a rank() and a size()
+    sequence_parallel: bool
+    transformer_impl: str
+
+    @classmethod
+    def start(cls, world: World, settings: ParallelSettings, seed: int) -> "ParallelState":
+        if world.device.type == "cpu":
+            cpu_shim.install()
+        parallel_state.initialize_model_parallel(
+            settings.tensor_model_parallel_size,
+            settings.pipeline_model_parallel_size,
+            context_parallel_size=settings.context_parallel_size or 1,
+            expert_model_parallel_size=settings.expert_model_parallel_size or 1,
+            expert_tensor_parallel_size=1,  # an expert is small, and stays whole
+            distributed_timeout_minutes=int(COLLECTIVE_TIMEOUT.total_seconds() // 60),
+        )
+        model_parallel_cuda_manual_seed(seed)
+        groups = ProcessGroupCollection.use_mpu_process_groups()
+        return cls(world, groups, bool(settings.sequence_parallel), settings.transformer_impl)
+
+    @property
+    def is_first_stage(self) -> bool:
+        return self.groups.pp.rank() == 0
+
+    @property
+    def is_last_stage(self) -> bool:
+        return self.groups.pp.rank() == self.groups.pp.size() - 1

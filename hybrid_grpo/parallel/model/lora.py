@@ -1,0 +1,121 @@
+"""LoRA on Megatron's tensor-parallel linears. Only A's narrow outputs cross ranks, and the base is never written."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import tensor_parallel
+from torch import Tensor, nn
+
+from hybrid_grpo.models.lora import Lora, factor_name
+from hybrid_grpo.models.spec import Split
+from hybrid_grpo.parallel.groups import ParallelState
+from hybrid_grpo.parallel.model.build import PackedGPT
+from hybrid_grpo.parallel.model.layers import is_linear, splits_inputs, weight_input
+from hybrid_grpo.records import derive_seed
+from hybrid_grpo.resharding.layout import Weights
+from hybrid_grpo.resharding.model_layouts import sharded_layout
+
+
+class Adapters:
+    """Freezes a model and adds its adapters, as PEFT starts them. Build it before DDP."""
+
+    def __init__(self, model: PackedGPT, lora: Lora, grid: ParallelState, seed: int) -> None:
+        model.requires_grad_(False)
+        self._model, self._linears = model, list[_LinearAdapters]()
+        self.weights = _factors(model, lora, grid.world.rank, seed)
+        for layer in model.decoder.layers:
+            for linear in filter(is_linear, layer.modules()):
+                projections = model.projections_in(linear.weight)
+                if any(module in lora.modules for module, _ in projections):
+                    adapters = _LinearAdapters(linear, projections, self.weights, lora, grid, seed)
+                    layer.register_forward_pre_hook(adapters.see_row, with_kwargs=True)
+                    self._linears.append(adapters)
+
+    @contextmanager
+    def off(self) -> Iterator[PackedGPT]:
+        """The model as it was before training."""
+        self._switch(on=False)
+        try:
+            yield self._model
+        finally:
+            self._switch(on=True)
+
+    def _switch(self, on: bool) -> None:
+        for linear in self._linears:
+            linear.is_on = on
+
+
+def _factors(model: PackedGPT, lora: Lora, rank: int, seed: int) -> Weights:
+    """B is 0. A is drawn whole and then cut, so it is the same on every layout."""
+    layout, like = sharded_layout(lora.table, model.shard_specs), next(model.parameters())
+    factors = {name: nn.Parameter(like.new_zeros(shape)) for name, shape in layout.local_shapes[rank].items()}
+    for tensor in lora.table.tensors:
+        if (factor := factors.get(tensor.name)) is None:
+            continue
+        if tensor.split == Split.NONE:  # under sequence parallelism, each TP rank's gradient is of its own tokens
+            factor.sequence_parallel = model.config.sequence_parallel  # type: ignore[attr-defined]
+        else:
+            tensor_parallel.set_tensor_model_parallel_attributes(factor, True, int(tensor.split == Split.COLUMNS), 1)
+    for name in {factor_name(module, "A") for module in lora.modules} & factors.keys():
+        generator = torch.Generator().manual_seed(derive_seed(seed, name))
+        whole = nn.init.kaiming_uniform_(torch.empty(layout.shapes[name]), a=5**0.5, generator=generator)
+        factors[name].data.copy_(whole[layout.shard_of(name, rank).box.index])
+    return Weights(layout, rank, factors)
+
+
+class _LinearAdapters(nn.Module):
+    """The adapters of the projections that one linear stacks, such as q, k and v, in two products for all of them."""
+
+    def __init__(
+        self,
+        linear: nn.Module,
+        projections: Sequence[tuple[str, int]],
+        factors: Weights,
+        lora: Lora,
+        grid: ParallelState,
+        seed: int,
+    ) -> None:
+        super().__init__()
+        adapted = [module for module, _ in projections if module in lora.modules]
+        self.a, self.b = (nn.ParameterList(factors.tensors[factor_name(m, f)] for m in adapted) for f in "AB")
+        self.is_on = True
+        self._blocks = [(module in adapted, rows) for module, rows in projections]
+        self._lora, self._grid = lora, grid
+        self._splits_inputs = splits_inputs(linear)
+        # TP ranks that hold the same input must drop the same values, or their copies of A would drift apart.
+        part = grid.groups.tp.rank() if self._splits_inputs or grid.sequence_parallel else 0
+        self._seed, self._row_seed = derive_seed(seed, adapted[0], grid.groups.dp_cp.rank(), part), None
+        linear.adapters = self
+        linear.register_forward_hook(self._add)
+
+    def see_row(self, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        """Recomputation calls the layer again with the same row, and so drops the same values."""
+        self._row_seed = kwargs["packed_seq_params"].dropout_seed
+
+    def _add(self, linear: nn.Module, args: tuple[Tensor], result: tuple[Tensor, Any]) -> tuple[Tensor, Any]:
+        if not self.is_on:
+            return result
+        inputs, (outputs, bias), scale = weight_input(linear, *args), result, self._lora.scale
+        if self._lora.dropout and self._row_seed is not None:
+            generator = torch.Generator(inputs.device).manual_seed(derive_seed(self._seed, self._row_seed))
+            kept = torch.empty_like(inputs, dtype=torch.bool).bernoulli_(1 - self._lora.dropout, generator=generator)
+            inputs, scale = inputs * kept, scale / (1 - self._lora.dropout)
+        inner = self._across_ranks(F.linear(inputs, torch.cat(list(self.a))))
+        factors = iter(self.b)
+        b = torch.block_diag(
+            *(next(factors) if adapted else inner.new_zeros(rows, 0) for adapted, rows in self._blocks)
+        )
+        return torch.addmm(outputs.squeeze(1), inner.squeeze(1), b.T, alpha=scale).unsqueeze(1), bias
+
+    def _across_ranks(self, inner: Tensor) -> Tensor:
+        """Does to A's output, [row, 1, ranks], what Megatron does to the linear's much wider input or output."""
+        exchange = {
+            (False, False): tensor_parallel.copy_to_tensor_model_parallel_region,
+            (False, True): tensor_parallel.gather_from_sequence_parallel_region,
+            (True, False): tensor_parallel.reduce_from_tensor_model_parallel_region,
+            (True, True): tensor_parallel.reduce_scatter_to_sequence_parallel_region,
+        }[self._splits_inputs, self._grid.sequence_parallel]
+        return exchange(inner, group=self._grid.groups.tp)

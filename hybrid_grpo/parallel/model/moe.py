@@ -1,0 +1,165 @@
+"""Megatron's mixture-of-experts layer, with a rank's experts in two stacks and a router that can be told its choices.
+
+Without Transformer Engine, Megatron's own experts are a Python loop with two parameters for each.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import tensor_parallel
+from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
+from megatron.core.transformer.moe.moe_utils import topk_routing_with_score_function
+from megatron.core.transformer.moe.router import TopKRouter
+from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
+from megatron.core.transformer.transformer_config import TransformerConfig
+from torch import Tensor, nn
+
+from hybrid_grpo.models.spec import Experts
+from hybrid_grpo.parallel.groups import ParallelState
+from hybrid_grpo.parallel.model.layers import RowParams
+from hybrid_grpo.parallel.router_replay import OWN_CHOICE
+
+# Megatron's all-to-all token dispatcher, with each token's rows summed in float32 and in the order of their experts.
+#
+# Megatron sums them in the model's dtype, on a GPU with atomics: in `unpermute`, and in the backward pass of `permute`.
+
+
+class Dispatcher(MoEAlltoAllTokenDispatcher):
+    """For layers that drop no token and have no shared expert.
+
+    Relies on `dispatch_preprocess` leaving each permuted row's token in `reversed_local_input_permutation_mapping`,
+    the input's shape in `hidden_shape`, and the router's output in `probs`.
+    """
+
+    def dispatch_preprocess(self, hidden_states: Tensor, routing_map: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
+        rows, weights = super().dispatch_preprocess(hidden_states.detach(), routing_map, probs)
+        token_of_row = self.reversed_local_input_permutation_mapping
+        self._rows_of_token = token_of_row.argsort(stable=True).view(-1, self.config.moe_router_topk)
+        return _Permute.apply(hidden_states.flatten(0, -2), rows, self._rows_of_token), weights
+
+    def combine_postprocess(self, rows: Tensor) -> Tensor:
+        self.probs = None  # or the pass's autograd graph would live until the next pass
+        tokens = _Unpermute.apply(rows, self.reversed_local_input_permutation_mapping, self._rows_of_token)
+        return tokens.view(self.hidden_shape)
+
+
+def _sum_by_token(rows: Tensor, rows_of_token: Tensor) -> Tensor:
+    """[tokens * k, hidden], [tokens, k] -> [tokens, hidden]. On a GPU, the sum makes no float32 copy of its input."""
+    return rows[rows_of_token].sum(1, dtype=torch.float32).to(rows.dtype)
+
+
+class _Permute(torch.autograd.Function):
+    """Returns `rows`, which Megatron has copied from `tokens`, and gives `tokens` their gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, tokens: Tensor, rows: Tensor, rows_of_token: Tensor) -> Tensor:
+        ctx.save_for_backward(rows_of_token)
+        return rows
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _sum_by_token(grad, *ctx.saved_tensors), None, None
+
+
+class _Unpermute(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, token_of_row: Tensor, rows_of_token: Tensor) -> Tensor:
+        ctx.save_for_backward(token_of_row)
+        return _sum_by_token(rows, rows_of_token)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return grad.index_select(0, *ctx.saved_tensors), None, None
+
+
+def expert_options(experts: Experts, grid: ParallelState) -> dict[str, Any]:
+    """For TransformerConfig. No token is dropped, and there is no auxiliary loss."""
+    return {
+        "num_moe_experts": experts.count,
+        "moe_router_topk": experts.per_token,
+        "moe_ffn_hidden_size": experts.intermediate,
+        "moe_router_pre_softmax": not experts.renormalized,
+        "moe_router_dtype": "fp32",
+        "moe_router_load_balancing_type": "none",
+        "moe_token_dispatcher_type": "alltoall",
+        "expert_model_parallel_size": grid.groups.ep.size(),
+        "expert_tensor_parallel_size": 1,
+    }
+
+
+def with_experts(block: TransformerBlockSubmodules) -> TransformerBlockSubmodules:
+    for spec in block.layer_specs:
+        spec.submodules.mlp = partial(ExpertLayer, submodules=MoESubmodules(experts=StackedExperts, router=Router))
+        spec.submodules.pre_mlp_layernorm = block.layer_norm  # there is no linear layer to fuse it into
+    return block
+
+
+class ExpertLayer(MoELayer):
+    def __init__(self, *args: Any, pg_collection: Any, **megatron_options: Any) -> None:
+        super().__init__(*args, pg_collection=pg_collection, **megatron_options)
+        # MoESubmodules has no entry for the dispatcher. Relies on MoELayer looking it up by this name in each pass.
+        self.token_dispatcher = Dispatcher(
+            self.num_local_experts, self.local_expert_indices, self.config, pg_collection
+        )
+
+
+class Router(TopKRouter):
+    def __init__(self, config: TransformerConfig, **megatron_options: Any) -> None:
+        super().__init__(config, **megatron_options)
+        self.to(_device(config))  # Megatron leaves it on the CPU until its first use, and DDP comes before that
+
+    def routing(self, logits: Tensor, *, packed_seq_params: RowParams, **_: Any) -> tuple[Tensor, Tensor]:
+        """Each token's weights, and whether it goes to each expert. Both are [tokens, experts].
+
+        Routes come with the row. Megatron's own replay queues them in global state, by the order of the passes.
+        """
+        logits, routes = logits.flatten(0, 1), packed_seq_params.routes
+        chosen = logits.detach().topk(self.topk).indices
+        if routes is not None:
+            given = routes[:, self.layer_number - 1]
+            chosen = torch.where(given == OWN_CHOICE, chosen, given)
+        return topk_routing_with_score_function(
+            logits, self.topk, use_pre_softmax=self.config.moe_router_pre_softmax, precomputed_indices=chosen
+        )
+
+
+class StackedExperts(nn.Module):
+    def __init__(self, count: int, config: TransformerConfig, **megatron_options: Any) -> None:
+        super().__init__()
+        hidden, inner = config.hidden_size, config.moe_ffn_hidden_size
+        self.gate_up_proj = _stack(count * 2 * inner, hidden, config)
+        self.down_proj = _stack(count * hidden, inner, config)
+
+    def forward(self, tokens: Tensor, counts: Tensor, weights: Tensor) -> tuple[Tensor, None]:
+        """`tokens` are in the order of their experts, and `counts`, on the host, says how many each has."""
+        gate, up = grouped_linear(tokens, self.gate_up_proj, counts).chunk(2, dim=-1)
+        inner = F.silu(gate) * up * weights.to(tokens.dtype)[:, None]
+        return grouped_linear(inner, self.down_proj, counts), None
+
+
+def grouped_linear(rows: Tensor, stack: Tensor, counts: Tensor) -> Tensor:
+    """Each run of `counts[i]` rows, times the transpose of the stack's i-th matrix."""
+    matrices = stack.unflatten(0, (len(counts), -1))
+    if not len(rows):  # the kernel takes no empty operand, and the stack still needs its gradient
+        return F.linear(rows, matrices[0])
+    if matrices.requires_grad and not counts.all():
+        # On some GPUs the kernel leaves the gradient of an expert without rows unwritten.
+        idle = (counts == 0).nonzero().view(-1).to(rows.device, non_blocking=True)
+        matrices.register_hook(lambda gradient: gradient.index_fill_(0, idle, 0))
+    ends = counts.cumsum(0, dtype=torch.int32).to(rows.device, non_blocking=True)
+    return F.grouped_mm(rows, matrices.mT, offs=ends)
+
+
+def _stack(rows: int, columns: int, config: TransformerConfig) -> nn.Parameter:
+    stack = nn.Parameter(torch.empty(rows, columns, dtype=config.params_dtype, device=_device(config)))
+    # Its gradient is summed only over the ranks that hold these experts, and the norm counts it on every TP rank.
+    stack.allreduce = False  # type: ignore[attr-defined]
+    tensor_parallel.set_tensor_model_parallel_attributes(stack, True, 0, 1)
+    return stack
+
+
+def _device(config: TransformerConfig) -> str | int:
+    return "cpu" if config.use_cpu_initialization else torch.cuda.current_device()

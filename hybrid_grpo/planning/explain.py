@@ -1,0 +1,207 @@
+"""Describes a plan, or why a job doesn't fit and the smallest changes with which it would."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, replace
+from itertools import chain, combinations, islice
+from math import ceil
+from typing import Any
+
+from hybrid_grpo.errors import UserError
+from hybrid_grpo.planning import search
+from hybrid_grpo.planning.defaults import with_defaults
+from hybrid_grpo.planning.hardware import GIB, USUAL_GPUS_PER_NODE, usable_bytes
+from hybrid_grpo.planning.layouts import may_split
+from hybrid_grpo.planning.memory import Estimate, Parts, checkpoint_bytes
+from hybrid_grpo.planning.workload import Workload
+
+
+def gib(size: int) -> str:
+    return f"{size / GIB:,.1f}"
+
+
+def largest_parts(parts: Parts, count: int = 3) -> str:
+    sizes = sorted(asdict(parts).items(), key=lambda item: -item[1])[:count]
+    return ", ".join(f"{_label(name)} {gib(size)}" for name, size in sizes)
+
+
+def as_words(flags: Mapping[str, Any]) -> str:
+    return " ".join(f"--{name} {str(value).lower()}" for name, value in flags.items())
+
+
+def kv_cache_tokens(work: Workload, found: Estimate) -> int:
+    return found.kv_cache // work.sampler.token_bytes(found.arrangement.sampler_tp)
+
+
+def brief(work: Workload, found: Estimate, flags: Mapping[str, Any]) -> list[tuple[str, str]]:
+    given = work.settings.flat()
+    chosen = {name: value for name, value in flags.items() if given[name] is None}
+    lines = [("weights", _weights(work, found))]
+    if not work.cluster.on_gpu:
+        return lines
+    peaks = ", ".join(f"{name} {gib(parts.total)}" for name, parts in found.phases.items())
+    return [
+        *lines,
+        *([("chosen", as_words(chosen))] if chosen else []),
+        ("memory", f"planned GiB per GPU, of {work.cluster.gpu_bytes / GIB:g}: {peaks}; per node {gib(found.host)}"),
+        ("cache", _cache(work, found)),
+    ]
+
+
+def full(work: Workload, found: Estimate, flags: Mapping[str, Any]) -> str:
+    cluster, way = work.cluster, found.arrangement
+    sampler = f"vLLM at TP {way.sampler_tp}" if work.settings.sampler.use_vllm else "transformers"
+    tuner = f"LoRA of rank {work.lora.rank}" if work.lora else "full fine-tuning"
+    lengths = f"{work.prompt_tokens:,} + {work.settings.completion_tokens:,} tokens"
+    above = [
+        ("model", f"{work.settings.model.model}, {work.base.whole:,} parameters, {tuner}"),
+        ("batch", f"{work.groups * work.settings.batch.num_generations} completions a step, of up to {lengths}"),
+        ("GPUs", f"{cluster.ranks} x {cluster.gpu_bytes / GIB:g} GiB, {cluster.ranks_per_node} per node"),
+        ("trainer", way.in_words(cluster.ranks)),
+        ("sampler", "a server" if way.remote else f"{cluster.ranks // way.sampler_tp} x {sampler}"),
+        ("weights", _weights(work, found)),
+    ]
+    below = [
+        ("cache", _cache(work, found)),
+        ("host", f"{gib(found.host)} GiB of RAM per node"),
+        ("disk", f"{gib(checkpoint_bytes(work))} GiB per checkpoint"),
+        ("flags", as_words(flags)),
+    ]
+    return "\n\n".join([labelled(above), _table(work, found), labelled(below)])
+
+
+def labelled(lines: list[tuple[str, str]]) -> str:
+    return "\n".join(f"{label:8} {text}" for label, text in lines)
+
+
+def _table(work: Workload, found: Estimate) -> str:
+    columns = [asdict(parts) for parts in found.phases.values()]
+    rows = [
+        ["GiB per GPU", *found.phases],
+        *([_label(name), *(gib(one[name]) if one[name] else "-" for one in columns)] for name in columns[0]),
+        ["peak", *(gib(parts.total) for parts in found.phases.values())],
+        ["usable", *[gib(usable_bytes(work.cluster))] * len(columns)],
+    ]
+    return "\n".join(f"{label:16}" + "".join(f"{cell:>11}" for cell in cells) for label, *cells in rows)
+
+
+def _weights(work: Workload, found: Estimate) -> str:
+    if found.arrangement.remote:
+        return "pushed to the server, which holds its own copy"
+    if found.arrangement.shared:
+        return "one copy, shared by the trainer and the sampler"
+    return "the trainer and the sampler have a copy each"
+
+
+def _cache(work: Workload, found: Estimate) -> str:
+    if found.arrangement.remote:
+        return "on the server"
+    tp = found.arrangement.sampler_tp
+    needed = work.sampler.batch_cache(tp) // work.sampler.token_bytes(tp)
+    return f"{kv_cache_tokens(work, found):,} tokens per sampler; its share of a batch needs up to {needed:,}"
+
+
+def _label(part: str) -> str:
+    return part.replace("_", " ").replace("kv", "KV")
+
+
+MOST_GROWTH = 32  # times the GPUs that there are
+LEAST_TOKENS = 256  # no shorter prompts or completions are offered
+
+
+def refusal(work: Workload, nearest: Estimate) -> str:
+    if not search.holds_a_sequence(work, nearest):
+        return _small_cache(work, nearest)
+    changes = islice(chain(_given_flags(work, nearest), _shorter(work), _more_gpus(work), _other_training(work)), 3)
+    offers = "".join(f"\n  - {change}" for change in changes)
+    fix = f"Any one of these fits:{offers}" if offers else "No single change makes it fit: take a smaller model."
+    return f"{_cause(work, nearest)} {fix}\nIf the plan seems too cautious, --check_memory false runs it all the same."
+
+
+def _small_cache(work: Workload, nearest: Estimate) -> str:
+    sampler, least = work.settings.sampler, work.sampler.least_cache(nearest.arrangement.sampler_tp)
+    flag = "vllm_kv_cache_gb" if sampler.vllm_kv_cache_gb else "vllm_gpu_memory_utilization"
+    return (
+        f"--{flag} {getattr(sampler, flag):g} gives the KV cache {nearest.kv_cache / GIB:.3g} GiB per rank, and one "
+        f"whole sequence needs {least / GIB:.3g} GiB. Raise it, or leave it out to have it planned."
+    )
+
+
+def _cause(work: Workload, nearest: Estimate) -> str:
+    cluster = work.cluster
+    if search.fits_gpus(work, nearest):
+        return (
+            f"This job needs {gib(nearest.host)} GiB of host RAM per node, and there are "
+            f"{gib(cluster.host_bytes or 0)} (--host_memory_gb)."
+        )
+    phase, parts = max(nearest.phases.items(), key=lambda item: item[1].total)
+    return (
+        f"This job doesn't fit on {cluster.ranks} x {cluster.gpu_bytes / GIB:g} GiB. At best a GPU needs "
+        f"{gib(parts.total)} GiB in the {phase} phase ({largest_parts(parts)}), and {gib(usable_bytes(cluster))} are "
+        "usable."
+    )
+
+
+def _fits(work: Workload, **flags: object) -> bool:
+    try:
+        settings = with_defaults(work.settings.changed(**flags), work.dims, work.cluster).settings
+    except UserError:  # the change can't be combined with another flag
+        return False
+    work = replace(work, settings=settings)
+    found = search.best(work)
+    return found is not None and search.fits_host(work, found)
+
+
+def _given_flags(work: Workload, nearest: Estimate) -> Iterator[str]:
+    """One of the flags that the planner could have chosen, else two, else all."""
+    settings = work.settings
+    flat, planned = settings.flat(), [*nearest.arrangement.flags]
+    if not settings.sampler.use_vllm:
+        planned = [name for name in planned if name not in ("vllm_tensor_parallel_size", "sleep_level")]
+    planned += ["vllm_gpu_memory_utilization", "vllm_kv_cache_gb", *([] if may_split(settings) else ["deepspeed"])]
+    given = [name for name in planned if flat[name] is not None]
+    if not given or not _fits(work, **dict.fromkeys(given)):
+        return
+    for count in (1, 2, len(given)):
+        if enough := [names for names in combinations(given, count) if _fits(work, **dict.fromkeys(names))]:
+            yield from ("leave out " + " and ".join(f"--{name}" for name in names) for names in enough[:2])
+            return
+
+
+def _shorter(work: Workload) -> Iterator[str]:
+    """Halves the longer of the prompt and the completion, as often as it takes."""
+    asked, flag = (work.prompt_tokens, work.settings.completion_tokens), work.settings.episodes.length_flag
+    prompt, completion = asked
+    while max(prompt, completion) >= 2 * LEAST_TOKENS:
+        prompt, completion = (prompt // 2, completion) if prompt > completion else (prompt, completion // 2)
+        if _fits(replace(work, prompt_tokens=prompt), **{flag: completion}):
+            lengths = zip(("max_length", flag), (prompt, completion), asked, strict=True)
+            yield " ".join(f"--{name} {length}" for name, length, before in lengths if length != before)
+            return
+
+
+def _more_gpus(work: Workload) -> Iterator[str]:
+    """A single node doubles until it is full; then the nodes do."""
+    cluster = work.cluster
+    while cluster.ranks < MOST_GROWTH * work.cluster.ranks:
+        if cluster.ranks == cluster.ranks_per_node < USUAL_GPUS_PER_NODE:
+            gpus = 2 ** cluster.ranks.bit_length()
+            cluster = replace(cluster, ranks=gpus, ranks_per_node=gpus)
+        else:
+            cluster = replace(cluster, ranks=2 * cluster.ranks)
+        if _fits(replace(work, cluster=cluster)):
+            nodes = ceil(cluster.ranks / cluster.ranks_per_node)
+            yield f"{cluster.ranks} GPUs" + (f" on {nodes} nodes" if nodes > 1 else "") + f" (--gpus {cluster.ranks})"
+            return
+
+
+def _other_training(work: Workload) -> Iterator[str]:
+    settings = work.settings
+    for name, value, effect in (
+        ("torch_dtype", "bfloat16", ""),
+        ("use_vllm", True, ", which can split the sampler"),
+        ("tuner_type", "lora", ""),
+        ("beta", 0, ", which needs no reference model"),
+    ):
+        unset = {"vllm_tensor_parallel_size": None, "sleep_level": None} if name == "use_vllm" else {}
+        if settings.flat()[name] != value and _fits(work, **{name: value}, **unset):
+            yield f"--{name} {str(value).lower()}{effect}"

@@ -1,0 +1,131 @@
+"""The hardware that a plan is made for, and the GPU memory that is in no tensor of ours."""
+
+from dataclasses import dataclass
+from math import floor
+from pathlib import Path
+
+import psutil
+import torch
+
+from hybrid_grpo.config.engines import HardwareSettings, ParallelDims
+from hybrid_grpo.distributed.requirements import check_driver, start_cuda
+from hybrid_grpo.distributed.world import gpu_count
+from hybrid_grpo.errors import UserError
+from hybrid_grpo.models.spec import Dimensions
+
+GIB = 2**30
+USUAL_GPU_GIB = 80.0
+USUAL_GPUS_PER_NODE = 8
+
+
+@dataclass(frozen=True)
+class Cluster:
+    ranks: int
+    ranks_per_node: int
+    gpu_bytes: int = 0  # per GPU; 0 where the ranks run on the CPU
+    host_bytes: int | None = None  # per node; None where it is unknown
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.gpu_bytes > 0
+
+    @classmethod
+    def of(cls, hardware: HardwareSettings, ranks: int, ranks_per_node: int, *, dry_run: bool) -> "Cluster":
+        """The ranks that were launched, on nodes like this one. With --gpus, a dry run plans for others instead."""
+        if hardware.gpus and dry_run:
+            return cls._described(hardware, hardware.gpus)
+        if hardware.gpus and not gpu_count():
+            raise UserError(f"--gpus {hardware.gpus}, but no GPU is visible. Add --dry_run true, or leave --gpus out.")
+        for name, launched in (("gpus", ranks), ("gpus_per_node", ranks_per_node)):
+            if getattr(hardware, name) not in (None, launched):
+                raise UserError(
+                    f"--{name} {getattr(hardware, name)} differs from the {launched} launched. It only describes "
+                    "hardware to `plan` and to --dry_run true --gpus N; NPROC_PER_NODE and NNODES start the ranks."
+                )
+        if not gpu_count():
+            if hardware.gpu_memory_gb or hardware.host_memory_gb:
+                raise UserError("--gpu_memory_gb and --host_memory_gb need a GPU, or --dry_run true --gpus N.")
+            return cls(ranks, ranks_per_node)
+        check_driver()
+        return cls(ranks, ranks_per_node, _gpu_bytes(hardware), _host_bytes(hardware) or node_memory())
+
+    @classmethod
+    def _described(cls, hardware: HardwareSettings, gpus: int) -> "Cluster":
+        per_node = min(hardware.gpus_per_node or USUAL_GPUS_PER_NODE, gpus)
+        if gpus % per_node:
+            raise UserError(f"--gpus {gpus} doesn't fill nodes of {per_node}. Give a --gpus_per_node that divides it.")
+        return cls(gpus, per_node, _gpu_bytes(hardware), _host_bytes(hardware))
+
+
+def node_memory(root: Path = Path("/")) -> int:
+    """The node's RAM, or less if SLURM or a container limits this process's cgroup or one above it."""
+    limits, listing = [psutil.virtual_memory().total], root / "proc/self/cgroup"
+    for line in listing.read_text().splitlines() if listing.exists() else ():
+        _, controller, group = line.split(":", 2)
+        if name := {"": "memory.max", "memory": "memory.limit_in_bytes"}.get(controller):  # versions 2 and 1
+            own = Path(group.lstrip("/"))
+            files = [root / "sys/fs/cgroup" / controller / folder / name for folder in (own, *own.parents)]
+            limits += [int(text) for file in files if file.exists() and (text := file.read_text().strip()).isdecimal()]
+    return min(limits)
+
+
+def _gpu_bytes(hardware: HardwareSettings) -> int:
+    return max(int((hardware.gpu_memory_gb or _visible_gib() or USUAL_GPU_GIB) * GIB), 1)
+
+
+def _host_bytes(hardware: HardwareSettings) -> int | None:
+    return None if hardware.host_memory_gb is None else int(hardware.host_memory_gb * GIB)
+
+
+def _visible_gib() -> float | None:
+    """The smallest GPU, rounded down to half a GiB: drivers report the same card a little differently."""
+    if not gpu_count():
+        return None
+    start_cuda()
+    sizes = [torch.cuda.get_device_properties(index).total_memory for index in range(gpu_count())]
+    return floor(2 * min(sizes) / GIB) / 2
+
+
+CUDA_BYTES = GIB  # the context, the kernels' code and cuBLAS's workspaces
+COMMUNICATOR_BYTES = GIB // 2  # NCCL's buffers for one group of ranks
+# vLLM's own, on an H100: 128 MiB in its CustomAllreduce and 64 in its SymmMemCommunicator.
+ALL_REDUCE_BYTES = 192 * 2**20
+GRAPH_BYTES_PER_LAYER = GIB // 32  # one set of vLLM's CUDA graphs, at its default capture sizes
+HOST_BYTES_PER_RANK = 6 * GIB  # the interpreter, the libraries and the data
+FRAGMENTS = 0.15  # of the short-lived tensors' size: gaps in torch's allocator, as rows differ in length
+BUSIEST_EXPERT_RANK = 1.5  # times an even share of the tokens, under expert parallelism
+MARGIN = 0.05  # of a GPU is left empty, for the plan's own error
+
+
+def process_bytes(cluster: Cluster) -> int:
+    """Returns what every rank holds: CUDA's own memory, and the default group, through which weights are loaded."""
+    return CUDA_BYTES + COMMUNICATOR_BYTES * (cluster.ranks > 1)
+
+
+def trainer_communication_bytes(cluster: Cluster, dims: Dimensions, mesh: ParallelDims, uses_server: bool) -> int:
+    """Returns NCCL's memory for the trainer's groups. torch makes a communicator only for a group that is used."""
+    stage_ranks = cluster.ranks // mesh.pp
+    is_used = {
+        "gradient norm": cluster.ranks > 1,
+        "TP": mesh.tp > 1,
+        "copies of a KV head": mesh.tp > dims.kv_heads,
+        "CP": mesh.cp > 1,
+        "DP with CP": stage_ranks > mesh.tp,
+        "PP": mesh.pp > 1,
+        "tied embedding": mesh.pp > 1 and dims.tied,
+        "EP, for tokens": mesh.ep > 1,
+        "EP, for their counts": mesh.ep > 1,
+        "DP of the experts": dims.experts is not None and stage_ranks > mesh.ep,
+        "weights for the server": uses_server,
+    }
+    return COMMUNICATOR_BYTES * sum(is_used.values())
+
+
+def vllm_communication_bytes(dims: Dimensions, tp: int) -> int:
+    """Returns the memory of vLLM's communicators. With experts it makes one for EP too, although EP is off."""
+    communicators = 2 if dims.experts else 1
+    return communicators * COMMUNICATOR_BYTES + ALL_REDUCE_BYTES if tp > 1 else 0
+
+
+def usable_bytes(cluster: Cluster) -> int:
+    return int(cluster.gpu_bytes * (1 - MARGIN))

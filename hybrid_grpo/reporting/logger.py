@@ -1,0 +1,171 @@
+"""Tells the user how a run is going: the progress bar, the logs in its folder, and the trackers."""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cache, cached_property
+from typing import IO, Any
+
+import torch
+
+from hybrid_grpo.config.settings import HealthSettings, Settings
+from hybrid_grpo.distributed import progress
+from hybrid_grpo.distributed.memory import peak_bytes
+from hybrid_grpo.distributed.watchdog import watched
+from hybrid_grpo.distributed.world import World
+from hybrid_grpo.records import Metrics, Sample
+from hybrid_grpo.reporting.health import HealthChecks
+from hybrid_grpo.reporting.library_logs import redirect_library_logs
+from hybrid_grpo.reporting.metrics import RowResult, by_dataset, dataset_keys, headline, means, overall
+from hybrid_grpo.reporting.run_folder import RunFolder
+from hybrid_grpo.reporting.terminal import Progress, Values, say
+from hybrid_grpo.reporting.trackers import Tracker, start_trackers
+
+NOT_AVERAGED = ("learning_rate", "epoch", "chord/mu", "memory/peak_gib")
+
+
+class RunLogger:
+    """Every rank builds it, before any weights load, and calls it. The main rank writes."""
+
+    def __init__(
+        self, world: World, folder: RunFolder, settings: Settings, done: int, claim_folder: Callable[[], None]
+    ) -> None:
+        """`done` counts the steps before a resume."""
+        self._world, self.folder, self._settings = world, folder, settings.output
+        self._done, self._steps = done, settings.batch.max_steps or 0
+        # Called with the first result, so that a run which never got going leaves its folder as it was.
+        self._claim_folder = cache(claim_folder)
+        self._lock: IO[bytes] | None = None
+        self._seconds: Metrics = defaultdict(float)  # this step's, by phase
+        self._step = done + 1  # the one under way
+        self._unlogged: list[Values] = []
+        self._health_checks = HealthChecks(settings)
+        self._warnings: list[tuple[str, str]] = []  # this step's topics and texts
+        self._trackers: list[Tracker] = []
+        with world.sync_errors():
+            if world.is_main:
+                self._lock = folder.lock()
+                self._trackers = start_trackers(folder.path, settings.output, settings.flat(), done)
+
+    def state(self) -> dict[str, Any]:
+        return {"unlogged": self._unlogged, "symptoms": self._health_checks.state()}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._unlogged = list(state["unlogged"])
+        self._health_checks.restore(state.get("symptoms", {}))
+
+    @contextmanager
+    def timed(self, phase: str) -> Iterator[None]:
+        if self._world.is_main:
+            _ = self._progress  # it starts with the first phase
+        start = time.perf_counter()
+        with progress.phase(phase, self._step):
+            yield
+            if self._world.device.type == "cuda":
+                torch.cuda.synchronize()
+        self._seconds[f"time/{phase}"] += time.perf_counter() - start
+
+    def log(self, step: int, batch: Sequence[Sample], metrics: Metrics) -> None:
+        with progress.phase("log", step):
+            peak = max(self._world.gather(peak_bytes(self._world.device)))
+            # Phases stay in the record, so that one which a step skips counts as 0 in the mean.
+            seconds, self._seconds = self._seconds, defaultdict(float, dict.fromkeys(self._seconds, 0.0))
+            self._step = step + 1
+            if self._world.is_main:
+                totals = {"time/step": sum(seconds.values()), "memory/peak_gib": peak / 2**30}
+                self._log(step, batch, metrics | seconds | totals)
+
+    def warn(self, text: str, topic: str = "reward") -> None:
+        """Says it now. The run's folder gets it with the step's metrics."""
+        if self._world.is_main:
+            self._warnings.append((topic, text))
+            say(text)
+
+    def log_evaluation(self, step: int, rows: Sequence[RowResult], others: Metrics) -> None:
+        """A line of its own, in which every key but the step starts with eval_."""
+        if not self._world.is_main:
+            return
+        self._claim_folder()
+        datasets = by_dataset(rows)
+        metrics = others | overall(rows) | dataset_keys(datasets)
+        self._write(step, {f"eval_{name}": value for name, value in metrics.items()})
+        if self._settings.log_completions:
+            self.folder.append_eval_rows(step, rows)
+        for name, own in datasets.items():
+            self.say(f"step {step}  eval {name}  {headline(own)}")
+
+    def say(self, text: str) -> None:
+        if self._world.is_main:
+            say(text)
+
+    def close(self) -> None:
+        if "_progress" in vars(self):  # a run that failed while loading shows none
+            self._progress.close()
+        for tracker in self._trackers:
+            tracker.close()
+        if self._lock:
+            self._lock.close()
+
+    @cached_property
+    def _progress(self) -> Progress:
+        return Progress(self._done, self._steps)
+
+    def _log(self, step: int, batch: Sequence[Sample], metrics: Metrics) -> None:
+        self._claim_folder()
+        values = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+        self._unlogged.append(values)
+        if self._settings.log_completions:
+            self.folder.append_completions(step, batch)
+        self._progress.step_done(values)
+        if step in (1, self._steps) or step % self._settings.logging_steps == 0:
+            self._log_steps(step, batch)
+        if _was_skipped(values):
+            found = f"the loss is {metrics['loss']:.4g} and the gradient's norm is {metrics['grad_norm']:.4g}"
+            self.warn(f"Warning: at step {step} {found}, so its update was skipped.", "not_finite")
+        for topic, text in self._health_checks.check(values).items():
+            self.warn(text, topic)
+        while self._warnings:
+            self.folder.append_warning(step, *self._warnings.pop(0))
+
+    def _log_steps(self, step: int, batch: Sequence[Sample]) -> None:
+        last = self._unlogged[-1]
+        line = {**last, **means(self._unlogged), **{name: last[name] for name in NOT_AVERAGED if name in last}}
+        if skipped := sum(map(_was_skipped, self._unlogged)):
+            line["skipped_steps"] = skipped
+        self._unlogged.clear()
+        self._write(step, line)
+        if self._settings.log_completions:
+            for tracker in self._trackers:
+                tracker.log_completions(step, [_shown(sample) for sample in batch])
+        self._progress.logged(step, line)
+
+    def _write(self, step: int, metrics: Values) -> None:
+        self.folder.append_metrics({"step": step, **metrics})
+        for tracker in self._trackers:
+            tracker.log(step, {name: value for name, value in metrics.items() if value is not None})
+
+
+def _was_skipped(step: Values) -> bool:
+    return None in (step.get("loss", 0), step.get("grad_norm", 0))
+
+
+def _shown(sample: Sample) -> dict[str, Any]:
+    return {
+        "dataset": sample.prompt.dataset,
+        "row": sample.prompt.row,
+        "prompt": sample.prompt.text,
+        "completion": sample.completion.text,
+        **{f"rewards/{name}": value for name, value in sample.score.rewards.items()},
+        "reward": sample.score.total,
+        "advantage": sample.advantage,
+    }
+
+
+@contextmanager
+def monitor(world: World, folder: RunFolder, settings: HealthSettings) -> Iterator[None]:
+    """All ranks enter together."""
+    log = folder.rank_log(world.rank)
+    with watched(world, settings.watchdog_minutes, log), redirect_library_logs(log):
+        yield

@@ -1,0 +1,101 @@
+"""A LoRA adapter's folder, as PEFT writes and reads it."""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hybrid_grpo.errors import UserError
+from hybrid_grpo.models.config import read_json_object
+from hybrid_grpo.models.lora import Lora
+from hybrid_grpo.models.spec import Architecture
+from hybrid_grpo.resharding.layout import describe_difference
+from hybrid_grpo.resharding.model_layouts import checkpoint_shapes
+from hybrid_grpo.resharding.safetensors_io import WeightFiles, stored_tensors
+
+ADAPTER_CONFIG, ADAPTER_FILE = "adapter_config.json", "adapter_model.safetensors"
+# With any of these, an adapter computes something other than W x + scale * B A x.
+VARIANTS = (
+    "use_dora",
+    "use_qalora",
+    "use_bdlora",
+    "lora_bias",
+    "rank_pattern",
+    "alpha_pattern",
+    "modules_to_save",
+    "trainable_token_indices",
+    "target_parameters",
+    "layer_replication",
+    "layers_to_transform",
+    "alora_invocation_tokens",
+    "arrow_config",
+    "kasa_config",
+    "monteclora_config",
+)
+# The other initialisations change the base's weights, which the folder doesn't hold.
+PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+
+
+@dataclass(frozen=True)
+class AdapterFolder:
+    path: Path
+    config: dict[str, Any]
+
+    @classmethod
+    def at(cls, path: Path) -> "AdapterFolder | None":
+        """None if that is no adapter's folder."""
+        if not (path / ADAPTER_CONFIG).is_file():
+            return None
+        config = read_json_object(path / ADAPTER_CONFIG)
+        found = [key for key in VARIANTS if config.get(key)]
+        found += ["peft_type"] * (config.get("peft_type") != "LORA")
+        found += ["bias"] * (config.get("bias", "none") != "none")
+        found += ["init_lora_weights"] * (config.get("init_lora_weights", True) not in PLAIN_STARTS)
+        found += [
+            key for key in ("r", "lora_alpha") if not isinstance(config.get(key), int | float) or config[key] <= 0
+        ]
+        if found:
+            raise UserError(
+                f"{path / ADAPTER_CONFIG} has {found[0]} = {config.get(found[0])!r}, and only plain LoRA is "
+                "supported. Merge the adapter with PEFT's merge_and_unload(), and use the result."
+            )
+        return cls(path, config)
+
+    @property
+    def base_model(self) -> str:
+        if not (name := self.config.get("base_model_name_or_path")):
+            raise UserError(f"{self.path / ADAPTER_CONFIG} names no model. Set base_model_name_or_path there.")
+        return name
+
+    def open(self, architecture: Architecture) -> tuple[Lora, WeightFiles]:
+        """The targets are read off the tensors, since the config may give them as a regular expression."""
+        tensors = {tensor.name: tensor for tensor in stored_tensors(self.path / ADAPTER_FILE)}
+        rank = self.config["r"]
+        alpha = self.config["lora_alpha"] * (math.sqrt(rank) if self.config.get("use_rslora") else 1)
+        everything = Lora.on(architecture, rank, alpha)
+        held = tuple(name for name in everything.projections if any(f".{name}.lora_" in key for key in tensors))
+        lora = Lora.on(architecture, rank, alpha, held) if held else everything
+        shapes = checkpoint_shapes(lora.table)
+        if difference := describe_difference(shapes, {name: tensor.shape for name, tensor in tensors.items()}):
+            raise UserError(
+                f"The adapter in {self.path} doesn't fit the model: {difference}. Use the model that it was trained "
+                "on. Adapters on the embedding, on the head or on only some layers are not supported."
+            )
+        return lora, WeightFiles.of(tensors)
+
+
+def write_adapter_config(folder: Path, lora: Lora, base_model: str) -> None:
+    """Only keys that every release of PEFT knows."""
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base_model,
+        "r": lora.rank,
+        "lora_alpha": int(lora.alpha) if lora.alpha == int(lora.alpha) else lora.alpha,
+        "lora_dropout": lora.dropout,
+        "target_modules": lora.projections,
+        "bias": "none",
+        "inference_mode": True,
+    }
+    (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")

@@ -1,0 +1,163 @@
+"""Reads and writes Hugging Face safetensors files, a slice or a tensor at a time."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from hybrid_grpo.distributed.world import World
+from hybrid_grpo.errors import UserError
+from hybrid_grpo.models.config import read_json_object
+from hybrid_grpo.models.spec import EMBEDDING, HEAD, Architecture
+from hybrid_grpo.resharding.layout import EVERY_RANK, Layout, Shape, Weights, describe_difference
+from hybrid_grpo.resharding.model_layouts import checkpoint_shapes, unsharded_layout
+from hybrid_grpo.resharding.plan import plan
+from hybrid_grpo.resharding.transfer import Transfer
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+TIE_CHECK_ROWS = 256
+DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    path: Path
+    name: str
+    shape: Shape
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self[(slice(0, 1),)].dtype
+
+    def __getitem__(self, index: tuple[slice, ...]) -> torch.Tensor:
+        # Opened for each read, so that the pages of one slice are mapped at a time.
+        with safe_open(self.path, "pt") as file:
+            return file.get_slice(self.name)[index]
+
+
+@dataclass(frozen=True)
+class WeightFiles:
+    layout: Layout
+    tensors: Mapping[str, StoredTensor]
+
+    @classmethod
+    def open(cls, folder: Path, architecture: Architecture) -> "WeightFiles":
+        """Checks the files' headers against the model's table."""
+        # Older Llama checkpoints store RoPE's frequencies, which follow from the config.
+        tensors = {t.name: t for t in tensors_in(folder) if not t.name.endswith("rotary_emb.inv_freq")}
+        spare_head = tensors.pop(HEAD, None) if architecture.dims.tied else None
+        shapes = checkpoint_shapes(architecture)
+        if difference := describe_difference(shapes, {name: tensor.shape for name, tensor in tensors.items()}):
+            raise UserError(
+                f"--model: the weights in {folder} don't match its config.json: {difference}. "
+                "Use the config that was saved with these weights."
+            )
+        sample = (slice(0, min(TIE_CHECK_ROWS, architecture.dims.vocab)),)
+        if spare_head and not torch.equal(spare_head[sample], tensors[EMBEDDING][sample]):
+            raise UserError(
+                f"--model: {folder / 'config.json'} ties the head to the embedding, but the two differ in the "
+                'weights. Set "tie_word_embeddings": false there.'
+            )
+        return cls.of({name: tensors[name] for name in shapes})
+
+    @classmethod
+    def of(cls, tensors: Mapping[str, StoredTensor]) -> "WeightFiles":
+        shapes = {name: tensor.shape for name, tensor in tensors.items()}
+        return cls(unsharded_layout(shapes, {EVERY_RANK: shapes}), tensors)
+
+    def load_into(self, weights: Weights, world: World, bucket_bytes: int) -> None:
+        """Reads this rank's slices and no others."""
+        copies = plan(self.layout, weights.layout.on_rank(world.rank))
+        Transfer(copies, world, torch.float32, bucket_bytes).run(self.tensors, weights.tensors)
+
+
+def tensors_in(folder: Path) -> Iterator[StoredTensor]:
+    for path in _paths(folder):
+        yield from stored_tensors(path)
+
+
+def stored_tensors(path: Path) -> list[StoredTensor]:
+    try:
+        with safe_open(path, "pt") as file:
+            names = file.keys()
+            return [StoredTensor(path, name, tuple(file.get_slice(name).get_shape())) for name in names]
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"can't read {path}: {error}. Copy or download that file again.") from error
+
+
+def _paths(folder: Path) -> list[Path]:
+    if (folder / SINGLE_FILE).is_file():
+        return [folder / SINGLE_FILE]
+    if (folder / INDEX_FILE).is_file():
+        return sorted({folder / name for name in read_json_object(folder / INDEX_FILE).get("weight_map", {}).values()})
+    raise UserError(
+        f"--model: {folder} has neither {SINGLE_FILE} nor {INDEX_FILE}. "
+        "Load the model with transformers and call save_pretrained() to get them."
+    )
+
+
+FILE_BYTES = 2 * 2**30
+DTYPE_CODES = {dtype: code for code, dtype in DTYPES.items()}
+HEADER_ALIGNMENT = 8
+
+
+class FileWriter:
+    """Takes the tensors in the order of `shapes`. With the last one, the file is whole and on the disk."""
+
+    def __init__(self, path: Path, shapes: Mapping[str, Shape], dtypes: Mapping[str, torch.dtype]) -> None:
+        self._path, self._dtypes, self._awaited = path, dtypes, list(shapes.items())[::-1]
+        entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+        end = 0
+        for name, shape in shapes.items():
+            start, end = end, end + prod(shape) * dtypes[name].itemsize
+            entries[name] = {"dtype": DTYPE_CODES[dtypes[name]], "shape": shape, "data_offsets": [start, end]}
+        header = json.dumps(entries, separators=(",", ":")).encode()
+        header += b" " * (-len(header) % HEADER_ALIGNMENT)
+        path.write_bytes(len(header).to_bytes(8, "little") + header)
+
+    def append(self, name: str, tensor: torch.Tensor) -> None:
+        if (name, tuple(tensor.shape)) != (awaited := self._awaited.pop()):
+            raise ValueError(f"{self._path} awaits {awaited}, not {name} of shape {tuple(tensor.shape)}")
+        with self._path.open("ab") as file:
+            file.write(tensor.detach().to("cpu", self._dtypes[name]).contiguous().view(torch.uint8).numpy().data)
+            if not self._awaited:
+                file.flush()
+                os.fsync(file.fileno())
+
+
+def bundles(shapes: Mapping[str, Shape], capacity: int) -> list[dict[str, Shape]]:
+    """The tensors in order, in runs of at most `capacity` elements. A larger tensor is a run by itself."""
+    found: list[dict[str, Shape]] = []
+    room = 0
+    for name, shape in shapes.items():
+        if prod(shape) > room:
+            found.append({})
+            room = capacity
+        found[-1][name] = shape
+        room -= prod(shape)
+    return found
+
+
+def model_files(shapes: Mapping[str, Shape], dtype: torch.dtype, file_bytes: int) -> dict[str, dict[str, Shape]]:
+    """Each file's tensors, under the names that transformers looks for."""
+    contents = bundles(shapes, file_bytes // dtype.itemsize)
+    if len(contents) == 1:
+        return {SINGLE_FILE: contents[0]}
+    return {f"model-{i:05d}-of-{len(contents):05d}.safetensors": held for i, held in enumerate(contents, start=1)}
+
+
+def write_index(folder: Path, files: Mapping[str, Mapping[str, Shape]], dtypes: Mapping[str, torch.dtype]) -> None:
+    """A single file needs none."""
+    if len(files) > 1:
+        sizes = (prod(shape) * dtypes[name].itemsize for held in files.values() for name, shape in held.items())
+        index = {
+            "metadata": {"total_size": sum(sizes)},
+            "weight_map": {name: file for file, held in files.items() for name in held},
+        }
+        (folder / INDEX_FILE).write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")

@@ -1,0 +1,180 @@
+"""The interface of a reward, the checks on what it returns, and the handling of its failures."""
+
+import math
+import time
+import traceback
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+from hybrid_grpo.errors import UserError
+from hybrid_grpo.records import Completion, Group, Prompt
+
+type Batch = Sequence[tuple[Prompt, Completion]]
+type FailureKind = Literal["timeouts", "crashes", "errors"]  # as the metrics that count them are named
+
+
+class RewardError(UserError):
+    """A reward failed during a run, which should save and stop."""
+
+
+@dataclass(frozen=True)
+class RewardContext:
+    """What rewards need to know of the run."""
+
+    flags: Mapping[str, Any] = field(default_factory=dict)  # every setting, flat
+    columns: Collection[str] = ()  # functions get these in every batch, even one in which no row has them
+    device: str = "cpu"  # of reward models
+    given: Mapping[str, Any] = field(default_factory=dict)  # a script's own callables and Classifiers, by name
+    trl_shapes: bool = False  # whether the completion of a chat prompt is a list of one turn
+    hub_commits: Mapping[str, str] = field(default_factory=dict)  # by hub id; left out: the main branch
+
+
+@dataclass(frozen=True)
+class Classifier:
+    """A reward model."""
+
+    model: Any  # a hub id, a folder or a loaded model
+    tokenizer: Any = None  # left out: the model's own
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: FailureKind
+    message: str  # names the reward and the row
+
+
+@dataclass(frozen=True)
+class RewardResult:
+    """What one reward made of one completion."""
+
+    value: float | None = None
+    failure: Failure | None = None
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    extras: Mapping[str, Any] = field(default_factory=dict)  # for the log of completions
+    notice: str | None = None
+
+
+class Reward(Protocol):
+    @property
+    def in_workers(self) -> bool: ...
+
+    def check(self, prompts: Sequence[Prompt]) -> list[str]:
+        """Raises UserError for prompts that can't be scored, and returns notices. Runs before training."""
+
+    def load(self) -> None:
+        """Gets ready to score, if it isn't yet."""
+
+    def submit(self, groups: Sequence[Group]) -> Iterable[RewardResult]:
+        """Begins the work. Iterating waits for it, and gives one outcome per completion."""
+
+
+def pairs(groups: Iterable[Group]) -> Batch:
+    return [(group.prompt, completion) for group in groups for completion in group.completions]
+
+
+def place(prompt: Prompt) -> str:
+    return prompt.where or f"{prompt.dataset}, row {prompt.row + 1}"
+
+
+def missing_column(reward: str, needed: str, prompt: Prompt, fix: str) -> UserError:
+    return UserError(
+        f"{place(prompt)}: the reward {reward} needs the column {needed}. "
+        f"Columns found: {', '.join(prompt.columns)}. {fix}"
+    )
+
+
+def listed(name: str, result: Any, count: int) -> list[Any]:
+    values = result.tolist() if hasattr(result, "tolist") else result  # arrays and tensors
+    if not isinstance(values, list | tuple):
+        raise RewardError(f"The reward {name} returned {result!r:.60}. Return a list with one number per completion.")
+    if len(values) != count:
+        raise RewardError(
+            f"The reward {name} returned {len(values)} values for {count} completions. Return one for each."
+        )
+    return list(values)
+
+
+def outcome_of(name: str, result: Any, where: str) -> RewardResult:
+    """`result` is a number, None, or verl's dict of a score and other values."""
+    if not (isinstance(result, Mapping) and "score" in result):
+        return RewardResult(_reward(name, result, where))
+    others = {f"rewards/{name}/{key}/mean": value for key, value in result.items() if key != "score"}
+    return RewardResult(_reward(name, result["score"], where), metrics=finite_numbers(others))
+
+
+def finite_numbers(values: Mapping[str, Any]) -> dict[str, float]:
+    numbers = {key: _number(value) for key, value in values.items()}
+    return {key: number for key, number in numbers.items() if number is not None and math.isfinite(number)}
+
+
+def _reward(name: str, value: Any, where: str) -> float | None:
+    if value is None:
+        return None
+    number = _number(value)
+    if number is None or math.isinf(number):
+        raise RewardError(
+            f"The reward {name} returned {value!r:.60} for a completion of {where}. "
+            "Return a finite number, a dict that has one as its score, or None where the reward doesn't apply."
+        )
+    return None if math.isnan(number) else number
+
+
+def _number(value: Any) -> float | None:
+    try:
+        return None if isinstance(value, str | bytes) else float(value)
+    except (TypeError, ValueError, OverflowError, RuntimeError):  # the last from a tensor of several numbers
+        return None
+
+
+_LONGEST_PAUSE = 30  # seconds
+# Less than this can be one bad row, or one call of a batch function.
+_LEAST_BATCHES, _LEAST_SCORES = 3, 64
+
+
+def raised(name: str, where: str, error: BaseException) -> Failure:
+    return Failure("errors", f"The reward {name} raised an exception on {where}:\n{own_traceback(error)}")
+
+
+def own_traceback(error: BaseException) -> str:
+    """It starts in the plugin's code, if it has any."""
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals.get("__package__") in (
+        __package__,
+        "hybrid_grpo.plugins",
+        "concurrent.futures",
+    ):
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames or error.__traceback__)).rstrip()
+
+
+def retried[T](result: T, has_raised: Callable[[T], bool], again: Callable[[], T], retries: int) -> T:
+    """The first retry follows at once, and later ones after 1, 3, 7... seconds."""
+    for attempt in range(retries):
+        if not has_raised(result):
+            break
+        time.sleep(min(2**attempt - 1, _LONGEST_PAUSE))
+        result = again()
+    return result
+
+
+class FailureLimit:
+    """Stops a run whose reward keeps failing, so that it doesn't train on zeros."""
+
+    def __init__(self, name: str, rate: float) -> None:
+        self._name, self._rate = name, rate
+        self._batches = self._scores = self._failed = 0  # since the last batch within the limit
+
+    def check(self, outcomes: Sequence[RewardResult]) -> None:
+        failures = [outcome.failure for outcome in outcomes if outcome.failure]
+        if len(failures) <= self._rate * len(outcomes):
+            self._batches = self._scores = self._failed = 0
+            return
+        self._batches += 1
+        self._scores += len(outcomes)
+        self._failed += len(failures)
+        if self._batches >= _LEAST_BATCHES and self._scores >= _LEAST_SCORES:
+            raise RewardError(
+                f"The reward {self._name} failed on {self._failed} of the last {self._scores} completions. Mend it, "
+                f"or raise --reward_timeout or --reward_max_failure_rate. The latest failure:\n{failures[-1].message}"
+            )

@@ -1,0 +1,152 @@
+"""Causal attention over vLLM's paged cache, through PyTorch's SDPA.
+
+Relies on the parent backend's cache shape, [blocks, kv_heads, block, 2 * head_dim], and on vLLM calling
+`do_kv_cache_update` before `forward`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
+from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method
+from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
+from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoeBackend
+from vllm.v1.attention.backend import AttentionMetadataBuilder, CommonAttentionMetadata, MultipleOf
+from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend, CPUAttentionBackendImpl
+
+
+@dataclass(frozen=True)
+class Cohort:
+    """The requests that bring equally many new tokens to a step, and so share one SDPA call."""
+
+    tokens: Tensor  # [requests, new]: places in the flat batch
+    entries: Tensor  # [requests, kv_heads, context]: rows of the cache, seen as [-1, 2 * head_dim]
+    visible: Tensor  # [requests, 1, new, context]
+
+
+class CohortBuilder(AttentionMetadataBuilder):
+    """Works out the indices once per step, for all layers."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:  # abstract in the parent
+        super().__init__(*args, **kwargs)
+
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
+    ) -> list[Cohort]:
+        batch = common_attn_metadata
+        widths = batch.query_start_loc[: batch.num_reqs + 1].diff()
+        return [self._cohort(batch, torch.where(widths == new)[0], new) for new in set(widths.tolist())]
+
+    def _cohort(self, batch: CommonAttentionMetadata, rows: Tensor, new: int) -> Cohort:
+        block, heads = self.kv_cache_spec.block_size, self.kv_cache_spec.num_kv_heads
+        last = batch.seq_lens[rows, None].long() - 1
+        context = torch.arange(int(last.max()) + 1)
+        # A shorter request repeats its last entry: unwritten memory may hold NaN, which passes through a mask.
+        positions = context.minimum(last)
+        blocks = batch.block_table_tensor[rows[:, None], positions // block].long()
+        first_head = blocks * heads * block + positions % block
+        return Cohort(
+            tokens=batch.query_start_loc[rows, None] + torch.arange(new),
+            entries=first_head[:, None] + block * torch.arange(heads)[:, None],
+            visible=context <= (last + torch.arange(1 - new, 1))[:, None, :, None],
+        )
+
+
+class PlainAttention(CPUAttentionBackendImpl):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        biased = self.alibi_slopes is not None or self.sinks is not None or self.logits_soft_cap
+        if biased or self.sliding_window != -1 or self.attn_type != "decoder":
+            raise NotImplementedError("vLLM on a CPU supports only plain causal attention.")
+
+    def do_kv_cache_update(self, layer: object, key: Tensor, value: Tensor, cache: Tensor, places: Tensor) -> None:
+        block = cache.shape[2]  # the CPU runner pads no batch, so every place is real
+        cache[places // block, :, places % block] = torch.cat([key, value], dim=-1)
+
+    def forward(
+        self,
+        layer: object,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        cache: Tensor,
+        cohorts: list[Cohort],
+        output: Tensor,
+        output_scale: None = None,
+        output_block_scale: None = None,
+    ) -> Tensor:
+        """`query` and `output` are [tokens, heads, head_dim]."""
+        entries = cache.view(-1, 2 * self.head_size)
+        for cohort in cohorts:
+            keys, values = F.embedding(cohort.entries, entries).chunk(2, dim=-1)
+            queries = query[cohort.tokens].transpose(1, 2)
+            mixed = F.scaled_dot_product_attention(
+                queries, keys, values, cohort.visible, scale=self.scale, enable_gqa=True
+            )
+            output[cohort.tokens] = mixed.transpose(1, 2)
+        return output
+
+
+class PlainBackend(CPUAttentionBackend):
+    @staticmethod
+    def get_impl_cls() -> type[PlainAttention]:
+        return PlainAttention
+
+    @staticmethod
+    def get_builder_cls() -> type[CohortBuilder]:
+        return CohortBuilder
+
+    @classmethod
+    def get_supported_head_sizes(cls) -> list[int]:
+        return []  # any
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(kv_cache_spec: object = None) -> list[MultipleOf]:
+        return [MultipleOf(1)]
+
+
+def install() -> None:
+    """Relies on this being where a layer asks for its kernel. With LoRA, vLLM would choose Triton's even on a CPU."""
+    unquantized_fused_moe_method.select_unquantized_moe_backend = lambda moe_config: (
+        UnquantizedMoeBackend.CPU,
+        PlainExperts,
+    )
+
+
+class PlainExperts(CPUUnquantizedExperts):
+    def process_weights_after_loading(self, layer: nn.Module) -> None:
+        """The parent pads and repacks them."""
+
+    def apply(
+        self,
+        output: Tensor,
+        hidden_states: Tensor,
+        w1: Tensor,
+        w2: Tensor,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        **_: Any,
+    ) -> None:
+        total = hidden_states.new_zeros(output.shape, dtype=topk_weights.dtype)  # `output` may be the input's memory
+        for expert in topk_ids.unique().tolist():
+            tokens, choices = (topk_ids == expert).nonzero(as_tuple=True)
+            gate, up = F.linear(hidden_states[tokens], w1[expert]).chunk(2, dim=-1)
+            total.index_add_(0, tokens, F.linear(F.silu(gate) * up, w2[expert]) * topk_weights[tokens, choices, None])
+        output.copy_(total)
+
+
+class PlainLora(PunicaWrapperCPU):
+    def add_lora_linear(
+        self, y: Tensor, x: Tensor, a: Sequence[Tensor], b: Sequence[Tensor], scale: float, widths: Sequence[int]
+    ) -> None:
+        """Adds to `y` [tokens, outputs]. Relies on `token_lora_indices`: each token's slot, or -1 for none."""
+        if self.no_lora:
+            return
+        for slot in range(len(a[0])):
+            unused = (self.token_lora_indices != slot)[:, None]
+            for part, down, up in zip(y.split(list(widths), dim=-1), a, b, strict=True):
+                part.addmm_((x @ down[slot, 0].T).masked_fill_(unused, 0), up[slot, 0].T, alpha=scale)

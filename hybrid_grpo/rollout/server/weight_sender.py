@@ -1,0 +1,143 @@
+"""Pushes weights to the server: a bucket at a time is gathered on the main rank, and broadcast from there."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+
+from hybrid_grpo.distributed import progress
+from hybrid_grpo.distributed.world import World
+from hybrid_grpo.errors import first_line
+from hybrid_grpo.resharding.layout import Weights
+from hybrid_grpo.resharding.plan import plan
+from hybrid_grpo.resharding.transfer import Transfer
+from hybrid_grpo.rollout.server.client import Connection, ServerLost
+from hybrid_grpo.rollout.server.protocol import (
+    PATIENCE_SECONDS,
+    Bucket,
+    ConnectResponse,
+    FinishWeightUpdate,
+    InitWeightTransfer,
+    SessionMessage,
+    StoreEntry,
+    TensorRows,
+)
+from hybrid_grpo.rollout.server.transport import (
+    SENDER,
+    Channel,
+    GlooChannel,
+    bucket_layout,
+    elements,
+    into_buckets,
+    views,
+)
+
+POLL_SECONDS = 0.02
+
+
+class RelayedStore(dist.Store):
+    """The three calls that gloo makes as its ranks meet."""
+
+    def __init__(self, connection: Connection, session: str) -> None:
+        super().__init__()
+        self._connection, self._session = connection, session
+
+    def set(self, key: str, value: bytes) -> None:  # type: ignore[override]
+        self._connection.post("store", StoreEntry(session=self._session, key=key, value=value.hex()))
+
+    def get(self, key: str) -> bytes:
+        question, deadline = StoreEntry(session=self._session, key=key), time.monotonic() + PATIENCE_SECONDS
+        while (value := StoreEntry.model_validate_json(self._connection.post("store", question)).value) is None:
+            if time.monotonic() > deadline:
+                raise ServerLost(self._connection.address, "its workers did not join the weight channel")
+            time.sleep(POLL_SECONDS)
+        return bytes.fromhex(value)
+
+    def wait(self, keys: Sequence[str], timeout: object = None) -> None:
+        for key in keys:
+            self.get(key)
+
+
+class WeightBucket:
+    """How one bucket gets to the main rank."""
+
+    def __init__(
+        self, weights: Weights, pieces: Sequence[TensorRows], dtype: torch.dtype, world: World, bucket_bytes: int
+    ) -> None:
+        self.pieces, self._weights, self._dtype, self._world = tuple(pieces), weights, dtype, world
+        self._layout = bucket_layout(pieces, weights.layout.shapes)
+        copies = plan(weights.layout.only(self._layout.shapes), self._layout)
+        self._transfer = Transfer(copies, world, dtype, bucket_bytes)
+        self.bytes = self._transfer.total_bytes
+
+    def run(self) -> torch.Tensor:
+        """All ranks call this together. The others get an empty tensor."""
+        is_main = self._world.is_main
+        flat = torch.empty(elements(self._layout) * is_main, dtype=self._dtype, device=self._world.device)
+        self._transfer.run(self._weights.tensors, dict(views(self._layout, flat)) if is_main else {})
+        return flat
+
+
+def weight_buckets(weights: Weights, dtype: torch.dtype, world: World, bucket_bytes: int) -> list[WeightBucket]:
+    half = bucket_bytes // 2  # the main rank holds the wire's bucket and the executor's
+    buckets = into_buckets(weights.layout.shapes, half // dtype.itemsize)
+    return [WeightBucket(weights, pieces, dtype, world, half) for pieces in buckets]
+
+
+class WeightSender:
+    """All ranks make the same calls, and all raise CollectiveError if the server is lost."""
+
+    def __init__(self, connection: Connection, welcome: ConnectResponse, world: World) -> None:
+        self._connection, self._session, self._world = connection, welcome.session, world
+        self._channel: Channel | None = None
+        with self._on_the_wire():
+            if world.is_main:
+                self._channel = self._join(welcome)
+
+    def push(self, buckets: Sequence[WeightBucket], policy_version: int) -> None:
+        """The server samples nothing from the first call until it has checked that it lacks no row."""
+        with self._on_the_wire():
+            if self._channel:
+                self._connection.post("start_weight_update", SessionMessage(session=self._session))
+        for bucket in buckets:
+            flat = bucket.run()
+            with self._on_the_wire():
+                if self._channel:
+                    self._connection.post("update_weights", Bucket(session=self._session, pieces=bucket.pieces))
+                    self._channel.broadcast(flat)
+            del flat
+            progress.advance()
+        with self._on_the_wire():
+            if self._channel:
+                finish = FinishWeightUpdate(session=self._session, policy_version=policy_version)
+                self._connection.post("finish_weight_update", finish)
+
+    def close(self) -> None:
+        if self._channel:
+            self._channel.close()
+            self._channel = None
+
+    def _join(self, welcome: ConnectResponse) -> Channel:
+        device, size = self._world.device, 1 + welcome.workers
+        if device.type == "cpu":
+            self._connection.post(
+                "init_weight_transfer_engine", InitWeightTransfer(session=self._session, nccl_id=None)
+            )
+            return GlooChannel(RelayedStore(self._connection, self._session), SENDER, size, welcome.your_address)
+        from hybrid_grpo.rollout.server.nccl import NcclChannel, new_nccl_id
+
+        nccl_id = new_nccl_id()
+        self._connection.post("init_weight_transfer_engine", InitWeightTransfer(session=self._session, nccl_id=nccl_id))
+        return NcclChannel(nccl_id, SENDER, size, device)
+
+    @contextmanager
+    def _on_the_wire(self) -> Iterator[None]:
+        with self._world.sync_errors():
+            try:
+                yield
+            except RuntimeError as error:
+                self.close()
+                cause = f"the weight channel failed: {first_line(error)[:200]}"
+                raise ServerLost(self._connection.address, cause) from error

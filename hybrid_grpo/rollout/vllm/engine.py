@@ -1,0 +1,227 @@
+"""vLLM as a sampler, in the trainer's own processes.
+
+On a CPU, importing this module does all of vLLM's slow imports, so that ranks forked afterwards inherit them.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from hybrid_grpo.config.engines import VLLM_MAX_SEQUENCES, SamplerSettings
+from hybrid_grpo.distributed.memory import count_unmapped
+from hybrid_grpo.distributed.world import World
+from hybrid_grpo.models.lora import Lora
+from hybrid_grpo.models.source import ModelSource
+from hybrid_grpo.resharding.layout import Weights
+from hybrid_grpo.resharding.model_layouts import sampler_shard_specs, sharded_layout
+from hybrid_grpo.rollout.base import (
+    CACHE,
+    WEIGHTS,
+    Replica,
+    Request,
+    Response,
+    SleepState,
+    require_finite,
+    require_idle,
+    require_shared,
+)
+from hybrid_grpo.rollout.vllm.args import start_engine  # prepares the environment for the imports below
+from hybrid_grpo.rollout.vllm.patches import temper_raw_logprobs
+
+# isort: split
+from vllm import RequestOutput, SamplingParams
+from vllm.inputs import tokens_input
+from vllm.sampling_params import RequestOutputKind
+
+from hybrid_grpo.rollout.vllm.weights import AdapterSlot, parameters_of
+
+
+class EngineMemory:
+    """What `level` releases: at 0 nothing, with shared weights the KV cache, and otherwise the weights too."""
+
+    def __init__(self, engine: Any, level: int, shared: bool, device: torch.device) -> None:
+        self._engine, self._level, self._device = engine, level, device
+        self._tags = set() if level == 0 else {CACHE} if shared else {CACHE, WEIGHTS}
+        self._released: set[str] = set()
+        # At level 2 vLLM drops parameters alone. LoRA's buffers and RoPE's tables wait on the host, as at level 1.
+        self.drops_weights = level == 2 and not shared
+
+    def release(self) -> None:
+        if self._released == self._tags:
+            return
+        if WEIGHTS in self._tags:
+            self._engine.sleep(self._level)
+        else:
+            self._engine.sleep(0)  # only pauses the scheduler, as the release demands
+            self._engine.release_kv_cache_memory()
+        self._released = set(self._tags)
+        self._count()
+
+    def restore(self, tag: str) -> None:
+        """vLLM first returns torch's cached blocks to the driver, so what the trainer has freed is enough."""
+        if tag not in self._released:
+            return
+        try:
+            self._engine.wake_up([tag])
+        except RuntimeError as error:
+            if "out of memory" in str(error):  # vLLM's allocator asks the driver itself, and has no class for this
+                raise torch.OutOfMemoryError(f"vLLM can't take back its {tag}: {error}") from error
+            raise
+        self._released.remove(tag)
+        self._count()
+
+    def restore_for_shutdown(self) -> None:
+        """Freeing what is asleep makes vLLM unmap it a second time, which the driver refuses."""
+        with suppress(torch.OutOfMemoryError):  # the work is done, so this is no reason to fail
+            self.restore(WEIGHTS)
+            self.restore(CACHE)
+
+    def _count(self) -> None:
+        """Relies on the allocator's table of its allocations, whose handles are (device, size, address, ...)."""
+        if self._device.type == "cuda":
+            from vllm.device_allocator import get_mem_allocator_instance
+
+            allocations = get_mem_allocator_instance().pointer_to_data.values()
+            count_unmapped(self._device, sum(each.handle[1] for each in allocations if each.is_asleep))
+
+
+class VllmSampler:
+    """All ranks build it together. `weights` holds vLLM's live parameters: write into them, and never rebind them."""
+
+    def __init__(
+        self,
+        source: ModelSource,
+        dtype: torch.dtype,
+        world: World,
+        settings: SamplerSettings,
+        max_model_len: int,
+        kv_cache_bytes: int | None,
+        *,
+        shared: Weights | None = None,
+        lora: Lora | None = None,
+        sleep_level: int = 0,
+    ) -> None:
+        """`shared` are the weights of a trainer whose shards are vLLM's, and become vLLM's parameters."""
+        self._engine = start_engine(
+            source,
+            dtype,
+            world,
+            settings,
+            max_model_len,
+            kv_cache_bytes,
+            shared=shared,
+            lora=lora,
+            sleeps=sleep_level > 0,
+        )
+        self._device, self._shared, self._sleep_state = world.device, shared, SleepState()
+        self._memory = EngineMemory(self._engine, sleep_level, shared is not None, world.device)
+        # Relies on the engine running in this process, where a call returns the worker's objects and not copies.
+        (runner,) = self._engine.collective_rpc(lambda worker: worker.model_runner)
+        temper_raw_logprobs(runner.sampler)
+        tp_size = self._engine.vllm_config.parallel_config.tensor_parallel_size
+        architecture = source.architecture
+        shard_specs = sampler_shard_specs(architecture.dims, world.size, tp_size)
+        self._slot = AdapterSlot(runner, architecture, lora, shard_specs, world.rank) if lora else None
+        self.replica = Replica.form(world, tp_size, VLLM_MAX_SEQUENCES)
+        self._scheduled: dict[str, Any] = {}  # the scheduler's own record of each request in flight
+        self.weights = Weights(sharded_layout(architecture, shard_specs), world.rank, parameters_of(runner.get_model()))
+        self.adapters = self._slot.factors if self._slot else None
+        self.policy_version = 0
+        if shared:
+            require_shared(shared.tensors, self.weights.tensors)  # some platforms repack weights once they are loaded
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        self._sleep_state.require_awake()
+        adapter = self._slot.request if self._slot else None
+        for request in requests:
+            prompt = tokens_input(list(request.prompt_ids))
+            own_id = self._engine.add_request(
+                str(request.id), prompt, sampling_parameters(request), lora_request=adapter
+            )
+            # Relies on the in-process core's `scheduler`. Outputs tell of preemptions only with statistics on.
+            self._scheduled[str(request.id)] = self._engine.engine_core.engine_core.scheduler.requests[own_id]
+
+    def step(self) -> list[Response]:
+        self._sleep_state.require_awake()
+        outputs = self._engine.step()
+        if not self._engine.has_unfinished_requests():
+            self._settle()
+        responses = (response_of(output, self._scheduled.pop(output.request_id).num_preemptions) for output in outputs)
+        # Sorted, since vLLM adds a random suffix to each id, and the ranks of a replica must see one order.
+        return sorted(map(require_finite, responses), key=lambda done: done.request_id)
+
+    def sleep(self) -> None:
+        require_idle(self._engine.get_num_unfinished_requests(), "sleep")
+        self._memory.release()
+        self._sleep_state.sleep(drops_weights=self._memory.drops_weights)
+
+    def wake_weights(self) -> bool:
+        self._memory.restore(WEIGHTS)
+        return self._sleep_state.wake_weights()
+
+    def weights_changed(self, policy_version: int) -> None:
+        require_idle(self._engine.get_num_unfinished_requests(), "change its weights")
+        self._sleep_state.weights_changed()
+        if self._shared:
+            require_shared(self._shared.tensors, self.weights.tensors)
+        if self._slot:
+            self._slot.scale_written()
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)  # the writes may be queued on a stream other than vLLM's
+        if not self._engine.reset_prefix_cache():
+            raise RuntimeError("vLLM kept its prefix cache, which the old weights computed.")
+        self.policy_version = policy_version
+
+    def wake_cache(self) -> None:
+        self._sleep_state.require_written()
+        self._memory.restore(CACHE)
+        self._sleep_state.wake_cache()
+
+    def close(self) -> None:
+        """Destroys every process group, the trainer's too."""
+        self._memory.restore_for_shutdown()
+        self._engine.engine_core.shutdown()
+
+    def _settle(self) -> None:
+        """Finish the batch that async scheduling starts before it learns that the last request has stopped.
+
+        That batch reads the weights and holds cache blocks. Relies on the in-process core's `scheduler` and
+        `batch_queue`, which vLLM's own busy loop asks in the same way.
+        """
+        core = self._engine.engine_core.engine_core
+        while core.scheduler.has_requests() or core.batch_queue:
+            self._engine.step()
+
+
+def sampling_parameters(request: Request) -> SamplingParams:
+    options = request.options
+    return SamplingParams(
+        n=1,
+        seed=request.seed,
+        max_tokens=options.max_tokens,
+        temperature=options.temperature,
+        top_p=options.top_p,
+        top_k=options.top_k,
+        min_p=0.0,
+        repetition_penalty=1.0,
+        presence_penalty=0.0,
+        frequency_penalty=0.0,
+        stop_token_ids=list(options.stop_ids),
+        ignore_eos=True,  # or the end tokens of generation_config.json would stop it too
+        logprobs=0,  # the sampled token's alone
+        flat_logprobs=True,
+        detokenize=False,
+        output_kind=RequestOutputKind.FINAL_ONLY,
+    )
+
+
+def response_of(output: RequestOutput, preemptions: int | None = None) -> Response:
+    (completion,) = output.outputs
+    if completion.finish_reason not in ("stop", "length"):
+        raise RuntimeError(f"vLLM ended request {output.request_id} with {completion.finish_reason!r}.")
+    ids = tuple(completion.token_ids)
+    logprobs = tuple(entry[token].logprob for token, entry in zip(ids, completion.logprobs, strict=True))
+    routes = None if completion.routed_experts is None else completion.routed_experts.tobytes()
+    return Response(int(output.request_id), ids, logprobs, completion.finish_reason, preemptions, routes)

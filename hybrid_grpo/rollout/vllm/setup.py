@@ -1,0 +1,81 @@
+"""Sets the variables that vLLM reads, and then imports it quickly and quietly."""
+
+import gc
+import logging
+import os
+import warnings
+from functools import cache
+from importlib import import_module
+
+from hybrid_grpo.distributed.world import gpu_count
+from hybrid_grpo.rollout.cpu_plugin import SWITCH
+
+
+def prepare_environment() -> None:
+    """Call before `import vllm`. Starts no CUDA context, and may be called again."""
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # the engine lives in the trainer's process
+    os.environ["VLLM_NO_USAGE_STATS"] = "1"
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+    os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
+    if gpu_count():
+        # vLLM would compile this sampler as it warms up, for minutes, and never use it on requests that have a seed.
+        os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")
+        # vLLM builds this all-reduce at its first use without checking for nvcc. Its custom all-reduce is next in line.
+        os.environ.setdefault("VLLM_ALLREDUCE_USE_FLASHINFER", "0")
+        os.environ.pop(SWITCH, None)
+        return
+    os.environ[SWITCH] = "1"
+    os.environ.pop("VLLM_TARGET_DEVICE", None)  # "cpu" would bypass the plugin
+    if os.environ.get("CUDA_VISIBLE_DEVICES", "unset").strip() == "":
+        # Both values hide every GPU, but vLLM takes an empty one for a GPU yet to come, and picks Triton kernels.
+        os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+
+
+# What an engine would import only as it starts. Ranks on a CPU are forked, and inherit these.
+LATE_CPU_MODULES = (
+    "hybrid_grpo.rollout.cpu_plugin.worker",
+    "hybrid_grpo.rollout.cpu_plugin.layers",
+    "vllm.model_executor.models.transformers",
+    "vllm.model_executor.models.qwen3",
+    "vllm.model_executor.layers.quantization.online.base",
+    "vllm.distributed.elastic_ep.elastic_execute",
+)
+
+# Warnings that only restate how we run vLLM: by logger, how each starts.
+EXPECTED_WARNINGS = {
+    "vllm.engine.arg_utils": ("The global random seed is set",),
+    "vllm.config.vllm": ("Enforce eager set", "Inductor compilation was disabled"),
+    "vllm.model_executor.models.utils": ("Attempted to load weight %s with dtype",),  # a server's --torch_dtype
+    "vllm.renderers.base": ("Using None for EOS token id",),
+    "vllm.v1.engine.input_processor": ("vLLM has deprecated support for supporting different tokenizers",),
+    "vllm.utils.jit_monitor": ("%s %s during inference",),  # it takes the trainer's Triton kernels for its own
+    "vllm.utils.torch_utils": ("OMP_NUM_THREADS=",),
+    "torch.utils.cpp_extension": ("No CUDA runtime is found",),
+}
+
+
+@cache
+def import_vllm() -> None:
+    """Prepare the environment and do the slow imports. Starts no thread and computes nothing, so a fork may follow."""
+    prepare_environment()
+    for name in EXPECTED_WARNINGS:
+        logging.getLogger(name).addFilter(_is_news)
+    warnings.filterwarnings("ignore", "`torch.distributed.all_gather_into_tensor` is deprecated", FutureWarning)
+    collecting = gc.isenabled()
+    gc.disable()  # the imports make millions of objects that all stay
+    try:
+        from vllm.config.logging import LoggingConfig
+        from vllm.logger import configure_logging_if_needed
+
+        # Left to the engine, this runs in every rank, and its time is quadratic in the loggers that exist by then.
+        configure_logging_if_needed(LoggingConfig())
+        for name in ("vllm.v1.engine.llm_engine", *(() if gpu_count() else LATE_CPU_MODULES)):
+            import_module(name)
+        gc.freeze()  # an engine collects several times as it starts, and would walk them all each time
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    return not str(record.msg).startswith(EXPECTED_WARNINGS[record.name])

@@ -1,0 +1,143 @@
+"""The pass over token chunks that yields log-probabilities, entropy, losses and gradients.
+
+A token's gradient needs only its own row of logits, so each chunk is differentiated while it is still in memory.
+Nothing is computed twice: three GEMMs for a trainable head, two for a frozen one.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from hybrid_grpo_kernels.backend import add_matmul, matmul, resolve_backend
+from hybrid_grpo_kernels.head import Head, VocabShard
+from hybrid_grpo_kernels.objectives import Objective, linear
+from hybrid_grpo_kernels.softmax import Softmax, TorchChunk, empty_partials, gather_partials, merge_partials
+from hybrid_grpo_kernels.softmax_triton import TritonChunk
+
+__all__ = [
+    "Head",
+    "LossResult",
+    "TokenStats",
+    "VocabShard",
+    "coupled_linear_loss",
+    "fused_linear_loss",
+    "token_stats",
+    "unit_sweep",
+]
+
+
+class TokenStats(NamedTuple):
+    logprobs: Tensor  # [T] fp32
+    entropy: Tensor  # [T] fp32
+
+
+class LossResult(NamedTuple):
+    logprobs: Tensor  # [T] fp32
+    entropy: Tensor  # [T] fp32
+    losses: Tensor  # [T] fp32
+    hidden_grad: Tensor  # [T, H] in hidden's dtype; this shard's share, for the caller to sum over the group
+
+
+class Chunk(Protocol):
+    """The logits of some tokens over this rank's real rows, stored however a backend likes."""
+
+    def partials(self) -> Tensor:
+        """[4, tokens], as `partials.py` defines them."""
+
+    def logits_grad(self, log_normalizer: Tensor, logprobs_grad: Tensor) -> Tensor:
+        """[tokens, rows] in hidden's dtype: the gradient of `hidden @ weight.T`. May overwrite what is stored."""
+
+
+# (hidden, weight, each target's row, which may lie outside that weight, temperature, whether a gradient is wanted)
+type _MakeChunk = Callable[[Tensor, Tensor, Tensor, float, bool], Chunk]
+_CHUNKS: dict[str, _MakeChunk] = {"torch": TorchChunk, "triton": TritonChunk}
+
+
+@torch.no_grad()
+def token_stats(hidden: Tensor, head: Head, targets: Tensor) -> TokenStats:
+    """What `sweep` reports for the same inputs, bit for bit, without gradients."""
+    head.check_inputs(hidden, targets)
+    stats = TokenStats(_per_token(hidden), _per_token(hidden))
+    for rows in head.chunks(len(hidden)):
+        softmax = _forward(hidden[rows], head, targets[rows], differentiable=False)[0]
+        stats.logprobs[rows], stats.entropy[rows] = softmax.logprobs, softmax.entropy
+    return stats
+
+
+@torch.no_grad()
+def fused_linear_loss(
+    hidden: Tensor, head: Head, targets: Tensor, objective: Objective, weight_grad: Tensor | None
+) -> LossResult:
+    """Evaluates `objective` and differentiates the sum of its losses.
+
+    The weight's gradient is added to `weight_grad`, an fp32 buffer of the weight's shape; None means a frozen head.
+    Every rank of the shard's group must call this with the same hidden states, targets and objective.
+    """
+    head.check_inputs(hidden, targets, weight_grad)
+    result = LossResult(_per_token(hidden), _per_token(hidden), _per_token(hidden), hidden.new_empty(hidden.shape))
+    valid = _shard(head).valid
+
+    # A function, so that one chunk is freed before the next is made.
+    def visit(rows: slice) -> None:
+        softmax, chunk = _forward(hidden[rows], head, targets[rows], differentiable=True)
+        result.logprobs[rows], result.entropy[rows] = softmax.logprobs, softmax.entropy
+        result.losses[rows], logprobs_grad = objective(softmax.logprobs, rows)
+        if chunk is None:
+            result.hidden_grad[rows].zero_()
+            return
+        logits_grad = chunk.logits_grad(softmax.log_normalizer, logprobs_grad)
+        del chunk
+        result.hidden_grad[rows] = matmul(logits_grad, head.weight[:valid])
+        if weight_grad is not None:
+            add_matmul(weight_grad[:valid], logits_grad.T, hidden[rows])
+
+    for rows in head.chunks(len(hidden)):
+        visit(rows)
+    return result
+
+
+@torch.no_grad()
+def coupled_linear_loss(
+    hidden: Tensor, head: Head, targets: Tensor, objective: Objective, weight_grad: Tensor | None
+) -> LossResult:
+    """`sweep` for an objective that couples tokens, as sequence-level ratios do. It is called once, with them all.
+
+    A row of the hidden states' gradient can be scaled afterwards, so a frozen head still takes two GEMMs. The weight's
+    gradient mixes the rows, so a trainable head computes the logits again: four.
+    """
+    head.check_inputs(hidden, targets, weight_grad)
+    everything = slice(0, len(hidden))
+    if weight_grad is None:
+        unit = unit_sweep(hidden, head, targets)
+        losses, logprobs_grad = objective(unit.logprobs, everything)
+        return LossResult(unit.logprobs, unit.entropy, losses, unit.hidden_grad.mul_(logprobs_grad[:, None]))
+    losses, logprobs_grad = objective(token_stats(hidden, head, targets).logprobs, everything)
+    return fused_linear_loss(hidden, head, targets, linear(logprobs_grad), weight_grad)._replace(losses=losses)
+
+
+def unit_sweep(hidden: Tensor, head: Head, targets: Tensor) -> LossResult:
+    """A frozen head's sweep in which each row of `hidden_grad` is the gradient of that token's log-probability."""
+    return fused_linear_loss(hidden, head, targets, lambda logprobs, rows: (logprobs, torch.ones_like(logprobs)), None)
+
+
+def _forward(hidden: Tensor, head: Head, targets: Tensor, differentiable: bool) -> tuple[Softmax, Chunk | None]:
+    """A shard that is all padding has no chunk, but still takes part in the exchange."""
+    shard = _shard(head)
+    chunk = None
+    if shard.valid:
+        make_chunk = _CHUNKS[resolve_backend(head.backend, hidden.device)]
+        # Padding is cut off rather than masked, so it may hold anything, NaN included.
+        weight = head.weight[: shard.valid]
+        chunk = make_chunk(hidden, weight, targets.long() - shard.start, float(head.temperature), differentiable)
+    partials = empty_partials(len(hidden), hidden.device) if chunk is None else chunk.partials()
+    return merge_partials(gather_partials(partials, shard.group)), chunk
+
+
+def _shard(head: Head) -> VocabShard:
+    return head.shard or VocabShard(0, len(head.weight), None)
+
+
+def _per_token(hidden: Tensor) -> Tensor:
+    return hidden.new_empty(len(hidden), dtype=torch.float32)

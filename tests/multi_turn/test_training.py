@@ -1,0 +1,97 @@
+"""Whole runs of several turns, replayed with plain transformers."""
+
+import json
+import shutil
+from itertools import groupby
+from pathlib import Path
+
+import pytest
+
+from tests.multi_turn.templates import REWRITING
+from tests.rollout.harness import needs_vllm
+from tests.support.command import hybrid_grpo, layout, read_lines, train, train_words
+from tests.support.replay import assert_replays
+from tests.support.tiny import tiny_tokenizer, write_tiny_model
+
+EPISODES = {
+    "external_plugins": Path(__file__).with_name("plugin.py"),
+    "reward_funcs": "episode_checksum",
+    "multi_turn_scheduler": "echo",
+    "max_turns": 3,
+    "max_episode_length": 120,
+    "max_steps": 2,
+}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = write_tiny_model(tmp_path_factory.mktemp("model"), "qwen3")
+    (folder / "chat_template.jinja").write_text(REWRITING)
+    return folder
+
+
+def assert_episodes(run, tool_text):
+    """The model's turns have a loss, and all else is what the template writes between them."""
+    rows, tokenizer = read_lines(run / "completions.jsonl"), tiny_tokenizer()
+    between = set()
+    for row in rows:
+        tokens = zip(row["loss_mask"], row["completion_ids"], strict=True) if "loss_mask" in row else ()
+        runs = [(kept, [token for _, token in part]) for kept, part in groupby(tokens, lambda pair: pair[0])]
+        assert max(sum(kept for kept, _ in runs), 1) == row["rollout_infos"]["num_turns"]
+        between |= {tokenizer.decode(ids) for kept, ids in runs if not kept}
+    assert {row["rollout_infos"]["num_turns"] for row in rows} == {1, 2, 3}
+    for reply in ("user\n10", tool_text):
+        assert f"<|im_end|>\n<|im_start|>{reply}<|im_end|>\n<|im_start|>assistant\n<think>" in between
+    assert "?<|im_end|>\n<|im_start|>assistant\n<think>" in between  # a prompt that the scheduler edited
+    first = read_lines(run / "logging.jsonl")[0]
+    written = [sum(row.get("loss_mask") or [1] * len(row["completion_ids"])) for row in rows if row["step"] == 1]
+    assert first["completions/mean_length"] == pytest.approx(sum(written) / len(written))
+    assert first["episodes/mean_turns"] > 1
+    assert_replays(run)
+
+
+def test_episodes_replay_with_transformers_and_eval_repeats_the_runs_evaluation(model, tmp_path):
+    flags = {"val_dataset": tmp_path / "prompts.jsonl", "num_generations_eval": 2, "eval_steps": 2}
+    run = train(model, tmp_path, **EPISODES, **flags, use_vllm=False, loss_type="dr_grpo", kl_in_reward=True)
+    assert_episodes(run, "tool\n10")
+    last = read_lines(run / "logging.jsonl")[-1]
+    shared = {
+        "val_dataset": flags["val_dataset"],
+        "num_generations": 2,
+        "temperature": 0.7,
+        "max_completion_length": 10,
+    }
+    shared |= {name: value for name, value in EPISODES.items() if name != "max_steps"} | {"reward_funcs": "turns"}
+    words = [word for name, value in shared.items() for word in (f"--{name}", value)]
+    outcome = hybrid_grpo(["eval", "--model", run / "checkpoint-2", *words])
+    whole = json.loads(next(line for line in outcome.output.splitlines() if line.startswith('{"model"')))
+    assert whole["reward"] == whole["episodes/mean_turns"] == last["eval_episodes/mean_turns"] > 1
+
+
+@needs_vllm
+def test_episodes_replay_with_vllm_on_two_ranks_and_hermes(model, tmp_path):
+    run = train(model, tmp_path, **EPISODES, **layout(2, tp=2, vllm_tp=2), agent_template="hermes")
+    assert_episodes(run, "user\n<tool_response>\n10\n</tool_response>")
+
+
+@needs_vllm
+def test_episodes_replay_through_the_server_while_the_last_batch_trains(servers, tmp_path):
+    server = servers(tp=1)
+    shutil.copytree(server.model, tmp_path / "model")
+    (tmp_path / "model/chat_template.jinja").write_text(REWRITING)
+    run = train(tmp_path / "model", tmp_path, **EPISODES, **server.flags, async_generate=True)
+    assert_episodes(run, "tool\n10")
+    assert read_lines(run / "logging.jsonl")[0]["rollout/preemptions"] == 0
+
+
+def test_hung_tools_end_their_episodes_and_an_exception_saves_the_run(model, tmp_path):
+    flags = EPISODES | {"multi_turn_scheduler": "fickle", "tool_timeout": 4, "save_steps": 9, "use_vllm": False}
+    outcome = hybrid_grpo(train_words(model, tmp_path, **flags), NPROC_PER_NODE="2")
+    assert outcome.status == 2, outcome.output
+    assert outcome.output.count("The scheduler fickle raised an exception on ") == 1
+    assert "prompts.jsonl, line" in outcome.output and "KeyError: 'no such tool'" in outcome.output
+    assert "took over --tool_timeout 4 seconds" in outcome.output
+    assert (tmp_path / "run/checkpoint-1/training_state").is_dir()
+    (line,) = read_lines(tmp_path / "run/logging.jsonl")
+    assert line["episodes/timeout_ratio"] == 2 / 12
+    assert line["rollout/idle_time"] > 0
