@@ -44,7 +44,7 @@ def _ours(case: Case, model: Path, arguments: dict[str, Any], rows: list[Any], r
     # The last step would be saved, whatever the arguments say.
     with (
         patch.object(RunLogger, "timed", also_timed),
-        patch.object(Checkpointer, "after_step", lambda _: meter.end_step()),
+        patch.object(Checkpointer, "save_if_due", lambda _: meter.end_step()),
     ):
         trainer.train()
     return trainer.state.log_history[-1]["train/tokens"]

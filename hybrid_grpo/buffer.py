@@ -3,170 +3,178 @@
 import hashlib
 import json
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any
 
 from hybrid_grpo.algorithm.advantages import reward_std
 from hybrid_grpo.algorithm.schedule import chord_mu
-from hybrid_grpo.batches import Measurer, into_batches, reward_metrics
+from hybrid_grpo.batches import reward_metrics
 from hybrid_grpo.checkpoint.format import BufferState
 from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.data.dataset import ShuffledOrder
 from hybrid_grpo.errors import CollectiveError
-from hybrid_grpo.records import Batch, Metrics, Prompt, Sample, ScoredGroup, SFTExample
+from hybrid_grpo.records import Batch, Prompt, Sample, ScoredGroup, SFTExample
 
-
-def request_fingerprint(prompts: Sequence[tuple[int, Prompt]], settings: Settings) -> str:
-    """A digest of what is asked for. The groups themselves can't tell, since a scheduler may edit their prompts."""
-    rows = [(group, prompt.ids) for group, prompt in prompts]
-    flags = settings.sampling.flat() | settings.episodes.flat() | settings.rewards.flat() | {"reward_workers": None}
-    asked = rows, flags, settings.batch.num_generations, settings.sampler.router_replay
-    return hashlib.sha256(json.dumps(asked, sort_keys=True).encode()).hexdigest()
-
-
-class PrefetchedRollout:
-    def __init__(self, finish: Callable[[], list[ScoredGroup]], order: str) -> None:
-        self._finish, self.order = finish, order
-        self._outcome: list[ScoredGroup] | CollectiveError | None = None
-
-    def settle(self) -> None:
-        """A failure is kept for the step that needs the groups, so that a save before that step goes through."""
-        if self._outcome is None:
-            try:
-                self._outcome = self._finish()
-            except CollectiveError as error:
-                self._outcome = error
-
-    def groups(self) -> list[ScoredGroup]:
-        self.settle()
-        if isinstance(self._outcome, CollectiveError):
-            raise self._outcome
-        assert self._outcome is not None
-        return self._outcome
-
-    def to_save(self) -> list[ScoredGroup]:
-        """None after a failure: a resumed run then samples these prompts with the weights that it has."""
-        assert self._outcome is not None, "settle() comes first"
-        return [] if isinstance(self._outcome, CollectiveError) else self._outcome
-
-
-class RollOut(Protocol):
-    def __call__(self, prompts: Sequence[tuple[int, Prompt]], ahead: bool = False) -> Callable[[], list[ScoredGroup]]:
-        """Begins on (group id, prompt) pairs. The result, called once, gives every rank all the groups, in order."""
+type NumberedPrompts = list[tuple[int, Prompt]]  # each prompt with the id that its group will have
 
 
 class RolloutBuffer:
-    """Every rank makes the same calls and holds the same state, which knows nothing of the layout."""
+    """Chooses each generation's prompts, and keeps its batches until their last step.
 
-    def __init__(
-        self,
-        settings: Settings,
-        prompts: Sequence[Prompt],
-        sft_examples: Sequence[SFTExample],
-        roll_out: RollOut,
-        policy: Measurer,
-        timed: Callable[[str], AbstractContextManager[None]],
-    ) -> None:
-        self._settings, self._roll_out, self._policy, self._timed = settings, roll_out, policy, timed
-        self._prompts = ShuffledOrder(prompts, settings.batch.seed, "prompt order")
-        # Resampling has a stream of its own, so that an epoch still samples every row.
-        self._spares = ShuffledOrder(prompts, settings.batch.seed, "resampling order")
-        self._sft_examples = ShuffledOrder(sft_examples, settings.batch.seed, "demonstration order")
-        self._prompts_taken = self._spares_taken = self._sft_examples_taken = 0
-        self._pending: list[Batch] = []  # those with steps to come, in the order of their next steps
-        self._ahead: PrefetchedRollout | None = None  # the next generation's first round, with --async_generate
+    A generation is all that is sampled at once: `--generation_batch_size` completions, for one step or for several.
+    Every rank holds the same state, and that state does not depend on the layout. The position in the data moves only
+    in `add`, so a run whose rollout fails can still be saved.
+    """
 
-    def for_step(self, step: int) -> Batch:
-        """Samples a new generation when the last is used up. If that raises, the state can still be saved."""
-        if not self._pending:
-            self._generate(step)
-        batch = self._pending[0]
+    def __init__(self, settings: Settings, prompts: Sequence[Prompt], sft_examples: Sequence[SFTExample]) -> None:
+        self._settings, seed = settings, settings.batch.seed
+        assert settings.batch.generation_batch_size
+        self._groups_per_generation = settings.batch.generation_batch_size // settings.batch.num_generations
+        # These three strings are part of the seeds. Changing one would change the order of a resumed run's data.
+        self._prompts = ShuffledOrder(prompts, seed, "prompt order")
+        self._resampled_prompts = ShuffledOrder(prompts, seed, "resampling order")  # so an epoch still sees every row
+        self._sft_examples = ShuffledOrder(sft_examples, seed, "demonstration order")
+        self._prompts_taken = self._resampled_prompts_taken = self._sft_examples_taken = 0
+        self._batches: list[Batch] = []  # in the order of their next steps
+        self._prefetched: PrefetchedRollout | None = None
+
+    def is_empty(self) -> bool:
+        return not self._batches
+
+    def next_prompts(self, sampled: Sequence[ScoredGroup] = ()) -> NumberedPrompts:
+        """Return the prompts to sample next, given this generation's groups so far. Empty once there are enough.
+
+        With --dynamic_sample, rounds are added until enough groups have rewards that differ, or the tries run out.
+        """
+        count, settings = self._groups_per_generation, self._settings.batch
+        first_id = self._prompts_taken + self._resampled_prompts_taken + len(sampled)
+        if not sampled:
+            return list(enumerate(self._prompts.take(self._prompts_taken, count), first_id))
+        resampled = len(sampled) - count
+        useful = sum(not _has_zero_variance(group) for group in sampled)
+        if not settings.dynamic_sample or useful >= count or resampled >= settings.max_resample_times * count:
+            return []
+        return list(enumerate(self._resampled_prompts.take(self._resampled_prompts_taken + resampled, count), first_id))
+
+    def select(self, sampled: Sequence[ScoredGroup]) -> list[ScoredGroup]:
+        """Return the groups to train on, in the order of their ids. Zero-variance groups are the first to go."""
+        kept = sorted(sampled, key=_has_zero_variance)[: self._groups_per_generation]
+        return sorted(kept, key=lambda scored: scored.group.id)
+
+    def add(self, batches: Sequence[Batch], sampled: Sequence[ScoredGroup]) -> None:
+        """Store a generation's batches, and move past the prompts of all the groups that were `sampled` for it."""
+        count = self._groups_per_generation
+        self._prompts_taken += count
+        self._resampled_prompts_taken += len(sampled) - count
+        metrics = {"epoch": self._prompts_taken / len(self._prompts.rows)}
+        if self._settings.batch.dynamic_sample:
+            metrics |= reward_metrics(sampled, self._settings)  # before filtering
+            metrics["dynamic_sample/rounds"] = len(sampled) / count
+            metrics["dynamic_sample/frac_flat_kept"] = sum(map(_has_zero_variance, self.select(sampled))) / count
+        self._batches = [replace(batch, metrics=batch.metrics | metrics) for batch in batches]
+        self._prefetched = None
+
+    def next_batch(self, step: int) -> Batch:
+        """Return the step's batch. It stays in the buffer until `finish_step`."""
+        batch = self._batches[0]
         assert step in batch.steps, f"step {step} is out of turn"
-        is_last = len(self._pending) == 1 and step == batch.steps[-1]
-        # Also on the run's last step, so that a run which is made longer goes on as an unbroken one would.
-        if self._settings.batch.async_generate and is_last and self._ahead is None:
-            prompts = self._next_prompts()
-            self._ahead = PrefetchedRollout(
-                self._roll_out(prompts, ahead=True), request_fingerprint(prompts, self._settings)
-            )
         if not self._sft_examples.rows:
             return batch
         return replace(batch, metrics=batch.metrics | {"chord/mu": chord_mu(self._settings.loss, step - 1)})
 
     def sft_examples(self, step: int) -> list[SFTExample]:
-        """CHORD's rows for the next step."""
+        """Return the examples for CHORD's supervised loss in this step."""
         count = self._settings.batch.chord_sft_global_batch_size
         if not (self._sft_examples.rows and count and chord_mu(self._settings.loss, step - 1)):
             return []
         return self._sft_examples.take(self._sft_examples_taken, count)
 
-    def trained(self, step: int, samples: Sequence[Sample]) -> None:
-        """Ends a step. `samples` are its own, with what the update has added to them."""
+    def finish_step(self, step: int, samples: Sequence[Sample]) -> None:
+        """Drop the step's batch, or queue it for its next step with the log-probabilities that `samples` now have."""
         self._sft_examples_taken += len(self.sft_examples(step))
-        batch = self._pending.pop(0)
+        batch = self._batches.pop(0)
         if step < batch.steps[-1]:
-            self._pending.append(replace(batch, samples=tuple(samples)))
+            self._batches.append(replace(batch, samples=tuple(samples)))
 
-    def settle(self) -> None:
-        """Waits for what is being sampled ahead, since the weights that sample it are in no checkpoint."""
-        if self._ahead:
-            self._ahead.settle()
+    def prompts_to_prefetch(self, step: int) -> NumberedPrompts:
+        """With --async_generate, return the next generation's prompts in the last step of the current one.
+
+        The run's last step prefetches too, so that a run which is extended continues as an unbroken one would.
+        """
+        is_last = len(self._batches) == 1 and step == self._batches[0].steps[-1]
+        if self._settings.batch.async_generate and is_last and self._prefetched is None:
+            return self.next_prompts()
+        return []
+
+    def prefetch(self, prompts: NumberedPrompts, collect: Callable[[], list[ScoredGroup]]) -> None:
+        """Remember a rollout that is under way. `collect` waits for it and scores it."""
+        self._prefetched = PrefetchedRollout(collect, request_fingerprint(prompts, self._settings))
+
+    def prefetched_groups(self) -> list[ScoredGroup]:
+        """Wait for the prefetched rollout, if there is one, and return its groups."""
+        if self._prefetched is None:
+            return []
+        result = self._prefetched.wait()
+        if isinstance(result, CollectiveError):
+            raise result
+        return list(result)
+
+    def wait_for_prefetch(self) -> None:
+        """Call on all ranks before `state`. No checkpoint holds the weights that a prefetched rollout samples from."""
+        if self._prefetched:
+            self._prefetched.wait()
 
     def state(self) -> dict[str, Any]:
-        """JSON values, between two steps and after settle()."""
-        taken = self._prompts_taken, self._spares_taken, self._sft_examples_taken
-        ahead = (self._ahead.to_save(), self._ahead.order) if self._ahead else ([], "")
-        return BufferState(*taken, self._pending, *ahead).to_json()
+        """Return the state as JSON values, between two steps. A prefetch that failed is sampled again on resume."""
+        state = BufferState(self._prompts_taken, self._resampled_prompts_taken, self._sft_examples_taken, self._batches)
+        if prefetched := self._prefetched:
+            assert prefetched.result is not None, "wait_for_prefetch() comes first"
+            if not isinstance(prefetched.result, CollectiveError):
+                state = replace(state, prefetched=prefetched.result, prefetched_fingerprint=prefetched.fingerprint)
+        return state.to_json()
 
     def restore(self, values: Mapping[str, Any]) -> None:
-        """A generation that was begun is finished as it was planned, whatever the data and the batch sizes are now."""
+        """Load a saved state. Its batches are trained on as planned, even if the data or the batch size has changed.
+
+        Its prefetched groups are dropped if the prompts or the sampling settings have changed.
+        """
         state = BufferState.from_json(values)
-        self._prompts_taken, self._spares_taken = state.prompts_taken, state.resampled_prompts_taken
-        self._sft_examples_taken, self._pending = state.sft_examples_taken, list(state.batches)
-        order = request_fingerprint(self._next_prompts(), self._settings)
-        if self._settings.batch.async_generate and state.prefetched_fingerprint == order:
-            self._ahead = PrefetchedRollout(lambda: list(state.prefetched), order)
-            self._ahead.settle()
-
-    def _next_prompts(self) -> list[tuple[int, Prompt]]:
-        settings = self._settings.batch
-        assert settings.generation_batch_size
-        prompts = self._prompts.take(self._prompts_taken, settings.generation_batch_size // settings.num_generations)
-        return list(enumerate(prompts, self._prompts_taken + self._spares_taken))
-
-    def _generate(self, step: int) -> None:
-        sampled = self._ahead.groups() if self._ahead else self._roll_out(self._next_prompts())()
-        count = len(sampled)
-        groups, metrics = sampled, {"epoch": (self._prompts_taken + count) / len(self._prompts.rows)}
-        if self._settings.batch.dynamic_sample:
-            sampled = self._resampled(sampled)
-            groups = sorted(sorted(sampled, key=_is_flat)[:count], key=lambda group: group.group.id)
-            metrics |= reward_metrics(sampled, self._settings) | _resampling_metrics(sampled, groups)
-        with self._timed("train"):
-            batches = into_batches(groups, step, self._policy, self._settings)
-        self._pending = [replace(batch, metrics=batch.metrics | metrics) for batch in batches]
-        self._ahead = None
-        self._prompts_taken += count
-        self._spares_taken += len(sampled) - count
-
-    def _resampled(self, first: Sequence[ScoredGroup]) -> list[ScoredGroup]:
-        """`first`, and further rounds of its size until as many groups are not flat, or the tries run out."""
-        sampled, count = list(first), len(first)
-        for done in range(self._settings.batch.max_resample_times):
-            if sum(not _is_flat(group) for group in sampled) >= count:
-                break
-            spares = self._spares.take(self._spares_taken + done * count, count)
-            sampled += self._roll_out(list(enumerate(spares, first[0].group.id + len(sampled))))()
-        return sampled
+        self._prompts_taken, self._resampled_prompts_taken = state.prompts_taken, state.resampled_prompts_taken
+        self._sft_examples_taken, self._batches = state.sft_examples_taken, list(state.batches)
+        if self._settings.batch.async_generate and state.prefetched:
+            prompts = self.next_prompts()
+            if state.prefetched_fingerprint == request_fingerprint(prompts, self._settings):
+                self.prefetch(prompts, lambda: list(state.prefetched))
+                self.wait_for_prefetch()
 
 
-def _is_flat(group: ScoredGroup) -> bool:
+class PrefetchedRollout:
+    """The first round of the next generation, sampled one update before it is trained on."""
+
+    def __init__(self, collect: Callable[[], list[ScoredGroup]], fingerprint: str) -> None:
+        self._collect, self.fingerprint = collect, fingerprint
+        self.result: list[ScoredGroup] | CollectiveError | None = None
+
+    def wait(self) -> list[ScoredGroup] | CollectiveError:
+        """Return the groups, or the error. It is not raised here, so that a checkpoint can still be saved first."""
+        if self.result is None:
+            try:
+                self.result = self._collect()
+            except CollectiveError as error:
+                self.result = error
+        return self.result
+
+
+def request_fingerprint(prompts: NumberedPrompts, settings: Settings) -> str:
+    """Hash a rollout's prompts and settings. Its groups can't show them, because a scheduler may edit a prompt.
+
+    Checkpoints hold this hash. If it changes, a resumed run samples its prefetched groups again.
+    """
+    rows = [(group, prompt.ids) for group, prompt in prompts]
+    flags = settings.sampling.flat() | settings.episodes.flat() | settings.rewards.flat() | {"reward_workers": None}
+    request = rows, flags, settings.batch.num_generations, settings.sampler.router_replay
+    return hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()
+
+
+def _has_zero_variance(group: ScoredGroup) -> bool:
     return reward_std(score.total for score in group.scores) == 0
-
-
-def _resampling_metrics(sampled: Sequence[ScoredGroup], kept: Sequence[ScoredGroup]) -> Metrics:
-    return {
-        "dynamic_sample/rounds": len(sampled) / len(kept),
-        "dynamic_sample/frac_flat_kept": sum(map(_is_flat, kept)) / len(kept),
-    }

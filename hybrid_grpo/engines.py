@@ -7,9 +7,9 @@ always gives its memory back before the other takes any:
 """
 
 import os
+from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
-from typing import Protocol, Self
 
 from hybrid_grpo.config.engines import ParallelDims, api_key
 from hybrid_grpo.config.settings import Settings
@@ -40,8 +40,47 @@ from hybrid_grpo.rollout.server.spawn import SpawnedServer
 from hybrid_grpo.rollout.server.weight_sender import WeightSender, weight_buckets
 
 
-class ColocatedEngines:
-    overlaps = False
+def start_engines(world: World, settings: Settings, initial_weights: InitialWeights) -> "Engines":
+    """Build the trainer and its sampler. Use the result in a `with` block."""
+    if len(set(world.gather((settings.parallel, settings.memory, settings.sampler)))) > 1:
+        raise CollectiveError("The nodes made different plans. Give all the same flags, and the same --gpu_memory_gb.")
+    if not settings.sampler.uses_server:
+        return ColocatedEngines(world, settings, initial_weights)
+
+    return ServerEngines(world, settings, initial_weights)
+
+
+class Engines(AbstractContextManager["Engines"]):
+    """The trainer and its sampler, and the weight sync between them. All ranks make the same calls."""
+
+    samples_during_training: bool  # whether another thread may go on using the sampler after `sampling` has ended
+    train_engine: TrainEngine
+    policy: Policy
+    _synced_version: int | None = None  # the policy version that the sampler has
+    _sent_bytes = 0
+
+    def sync_weights(self) -> int:
+        """Give the sampler the policy's weights. Follow this with `sampling`.
+
+        Returns the bytes copied on all ranks since the last call, including those for an evaluation.
+        """
+        self._send_weights()
+        sent, self._sent_bytes = self._sent_bytes, 0
+        return sent
+
+    @abstractmethod
+    def sampling(self) -> AbstractContextManager[Sampler]:
+        """Return the sampler, ready for requests and with the policy's current weights."""
+
+    @abstractmethod
+    def _send_weights(self) -> None:
+        """Offload the trainer if the settings say so, and update the sampler unless it has this version."""
+
+
+class ColocatedEngines(Engines):
+    """The trainer and the sampler on the same GPUs."""
+
+    samples_during_training = False
 
     def __init__(self, world: World, settings: Settings, initial_weights: InitialWeights) -> None:
         adopt_engine_stream(settings.sampler, world.device)
@@ -53,26 +92,12 @@ class ColocatedEngines:
         self._sampler = self._start_sampler(initial_weights.model.source, self.policy.model.weights if shared else None)
         self._model_transfer = None if shared else self._transfer(self.policy.model.weights, self._sampler.weights)
         self._adapter_transfer = self._transfer(self.train_engine.adapters, self._sampler.adapters)
-        self._synced_version: int | None = None
-        self._sent_bytes = 0
         self._back_to_training()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         """After an error, launched ranks end at once. A lone one may be a script's own process, which lives on."""
         if error is None or (isinstance(error, CollectiveError | Stopped) and self._world.size == 1):
             self.close()
-
-    def sync(self) -> int:
-        """Wake the sampler with the policy's weights; sampling() must follow.
-
-        Returns the bytes copied on all ranks since the last call, those for an evaluation included.
-        """
-        self._send_weights()
-        sent, self._sent_bytes = self._sent_bytes, 0
-        return sent
 
     @contextmanager
     def sampling(self) -> Iterator[Sampler]:
@@ -132,8 +157,10 @@ def _shares_weights(settings: Settings, source: ModelSource) -> bool:
     return same_slices(mesh.tp, mesh.pp, sampler_tp_size, source.architecture.dims.experts, mesh.ep)
 
 
-class ServerEngines:
-    overlaps = True
+class ServerEngines(Engines):
+    """A rollout server samples on GPUs of its own, and the trainer pushes weights to it."""
+
+    samples_during_training = True
 
     def __init__(self, world: World, settings: Settings, initial_weights: InitialWeights) -> None:
         self._world, self._settings, source = world, settings, initial_weights.model.source
@@ -157,19 +184,9 @@ class ServerEngines:
         )
         self._frozen = weight_buckets(base, base.dtype, world, bucket_bytes) if adapters else []
         self._trained = weight_buckets(adapters or base, base.dtype, world, bucket_bytes)
-        self._synced_version: int | None = None
-        self._sent_bytes = 0
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *error: object) -> None:
         self.close()
-
-    def sync(self) -> int:
-        self._send_weights()
-        sent, self._sent_bytes = self._sent_bytes, 0
-        return sent
 
     @contextmanager
     def sampling(self) -> Iterator[Sampler]:
@@ -228,26 +245,3 @@ class ServerEngines:
         if self._own:
             self._own.require_running()
         return stop.signalled()
-
-
-class Engines(Protocol):
-    """All ranks make the same calls."""
-
-    overlaps: bool  # whether the sampler stays usable after `sampling`, from any thread, while the policy trains
-    train_engine: TrainEngine
-    policy: Policy
-
-    def sync(self) -> int:
-        """Give the sampler the policy's weights. Returns the bytes copied since the last call."""
-
-    def sampling(self) -> AbstractContextManager[Sampler]:
-        """The sampler, with the current weights."""
-
-
-def start_engines(world: World, settings: Settings, initial_weights: InitialWeights) -> AbstractContextManager[Engines]:
-    if len(set(world.gather((settings.parallel, settings.memory, settings.sampler)))) > 1:
-        raise CollectiveError("The nodes made different plans. Give all the same flags, and the same --gpu_memory_gb.")
-    if not settings.sampler.uses_server:
-        return ColocatedEngines(world, settings, initial_weights)
-
-    return ServerEngines(world, settings, initial_weights)

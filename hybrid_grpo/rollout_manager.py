@@ -1,9 +1,9 @@
-"""Runs one rollout for the training loop: syncs weights, generates groups and scores them."""
+"""Runs rollouts for the training loop: syncs the weights, generates groups of completions, and scores them."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 
@@ -18,19 +18,27 @@ from hybrid_grpo.rewards.manager import PendingRewards, RewardManager, RewardSta
 from hybrid_grpo.rollout.base import Sampler
 from hybrid_grpo.rollout.generate import RolloutStats, rollout_metrics, sample_groups
 
-type Share = tuple[
-    list[Group], PendingRewards, RolloutStats
-]  # one rank's groups, the scores that are under way, the cost
+
+@dataclass(frozen=True)
+class LocalRollout:
+    """One rank's part of a rollout. Only the first rank of each sampler replica has groups."""
+
+    groups: list[Group]
+    pending_rewards: PendingRewards  # those that the reward workers began as each group finished
+    stats: RolloutStats
 
 
 def start_reward_manager(world: World, job: Job) -> tuple[RewardManager, list[str]]:
-    """And its notices. It comes before the weights: its mistakes show sooner, and its models' memory is counted."""
+    """Build the reward manager and check it on the data. Returns it with its notices for the user.
+
+    Call this before any weights load: a mistake then shows sooner, and vLLM sees the reward models' memory as taken.
+    """
     settings = job.settings
     with world.sync_errors():
         context = replace(job.rewards, flags=settings.flat(), columns=job.columns, device=str(world.device))
         reward_manager = RewardManager(settings.rewards, context)
         notices = reward_manager.check(job.every_prompt) if world.is_main else []
-        if world.rank % settings.sampler.replica_ranks == 0:  # only a sampler's leader scores
+        if world.rank % settings.sampler.replica_ranks == 0:  # only the first rank of a sampler replica scores
             reward_manager.start()
             if job.episodes:
                 job.episodes.start()
@@ -38,67 +46,71 @@ def start_reward_manager(world: World, job: Job) -> tuple[RewardManager, list[st
 
 
 class RolloutManager:
-    """All ranks make the same calls."""
+    """All ranks make the same calls. A user's error in one rank's reward or sampler raises CollectiveError on all."""
 
     def __init__(
         self, world: World, job: Job, engines: Engines, reward_manager: RewardManager, logger: RunLogger
     ) -> None:
         self._world, self._job, self._engines = world, job, engines
         self._reward_manager, self._logger = reward_manager, logger
-        self._watch = RewardWarnings()
-        self._all_reward_stats: list[RewardStats] = []
-        self._replica_stats: list[Sequence[RolloutStats]] = []
+        self._reward_warnings = RewardWarnings()
+        self._in_flight: Future[LocalRollout] | None = None
+        # Since the last `take_metrics`:
+        self._reward_stats: list[RewardStats] = []
+        self._rollout_stats: list[Sequence[RolloutStats]] = []  # for each rollout, every rank's
         self._synced_bytes = 0
-        self._ahead: Future[Share] | None = None
 
-    def begin(self, prompts: Sequence[tuple[int, Prompt]], ahead: bool = False) -> Callable[[], list[ScoredGroup]]:
-        """Samples with the current weights, and returns the call that scores the groups. Make that call once.
-
-        With `ahead`, a sampler that has devices of its own is still at work when this returns.
-        """
-        self._wait()
+    def sync_weights(self) -> None:
+        """Give the sampler the policy's current weights. Follow this with `generate` or `generate_async`."""
+        self._wait_until_idle()
         with self._logger.timed("sync"):
-            self._synced_bytes += self._engines.sync()
-        with self._logger.timed("sample"), self._engines.sampling() as sampler:
-            if ahead and self._engines.overlaps:
-                self._ahead = in_background(partial(self._sample, sampler, prompts))
-                return partial(self._collect, self._ahead)
+            self._synced_bytes += self._engines.sync_weights()
+
+    def generate(self, prompts: Sequence[tuple[int, Prompt]]) -> LocalRollout:
+        """Sample a group for each (group id, prompt) pair, and return this rank's groups."""
+        with self._logger.timed("sample"), self._engines.sampling() as sampler, self._world.sync_errors():
+            return self._sample(sampler, prompts)
+
+    def score(self, rollout: LocalRollout) -> list[ScoredGroup]:
+        """Score this rank's groups, and return all ranks' groups in the order of their ids.
+
+        Call this on the main thread, where a reward function may use signals and the GPU.
+        """
+        with self._logger.timed("reward"):
             with self._world.sync_errors():
-                return partial(self._score, self._sample(sampler, prompts))
+                scored = self._reward_manager.score(rollout.groups, rollout.pending_rewards)
+            by_rank = self._world.gather((scored, self._reward_manager.take_stats(), rollout.stats))
+        groups, reward_stats, rollout_stats = zip(*by_rank, strict=True)
+        self._reward_stats += reward_stats
+        self._rollout_stats.append(rollout_stats)
+        return sorted(chain(*groups), key=lambda each: each.group.id)
+
+    def generate_async(self, prompts: Sequence[tuple[int, Prompt]]) -> Callable[[], list[ScoredGroup]]:
+        """Start a rollout, and return a function that waits for it and scores it. Call that function once.
+
+        A server samples while the policy trains. A colocated sampler can't, so it has finished when this returns.
+        """
+        if not self._engines.samples_during_training:
+            return partial(self.score, self.generate(prompts))
+        with self._logger.timed("sample"), self._engines.sampling() as sampler:
+            self._in_flight = in_background(partial(self._sample, sampler, prompts))
+        return partial(self._wait_and_score, self._in_flight)
 
     def sampling(self) -> AbstractContextManager[Sampler]:
-        """The sampler for other work, with the current weights."""
-        self._wait()
+        """Return the sampler with the current weights, for an evaluation."""
+        self._wait_until_idle()
         return self._engines.sampling()
 
-    def report(self) -> Metrics:
-        """Says what has gone wrong in the rewards since the last call, and returns the metrics of that time."""
-        reward_stats, replica_stats, synced_bytes = (
-            RewardStats.merged(self._all_reward_stats),
-            self._replica_stats,
-            self._synced_bytes,
-        )
-        self._all_reward_stats, self._replica_stats, self._synced_bytes = [], [], 0
-        for notice in self._watch.notices(reward_stats):
-            self._logger.warn(notice)
-        return reward_stats.metrics() | rollout_metrics(replica_stats) | {"sync/bytes": synced_bytes}
+    def take_metrics(self) -> Metrics:
+        """Return the metrics of the rollouts since the last call, and warn of any trouble with their rewards."""
+        reward_stats = RewardStats.merged(self._reward_stats)
+        for warning in self._reward_warnings.notices(reward_stats):
+            self._logger.warn(warning)
+        metrics = reward_stats.metrics() | rollout_metrics(self._rollout_stats) | {"sync/bytes": self._synced_bytes}
+        self._reward_stats, self._rollout_stats, self._synced_bytes = [], [], 0
+        return metrics
 
-    def _wait(self) -> None:
-        """Until no rank has a request in flight, so that the weights may change. A UserError waits for `_collect`."""
-        if self._ahead is not None:
-            with self._logger.timed("sample"):
-                if (error := self._ahead.exception()) and not isinstance(error, UserError):
-                    raise error  # it has left requests in flight, and a sync would complain only of those
-                self._world.barrier()
-            self._ahead = None
-
-    def _collect(self, share: Future[Share]) -> list[ScoredGroup]:
-        self._wait()
-        with self._world.sync_errors():
-            mine = share.result()
-        return self._score(mine)
-
-    def _sample(self, sampler: Sampler, prompts: Sequence[tuple[int, Prompt]]) -> Share:
+    def _sample(self, sampler: Sampler, prompts: Sequence[tuple[int, Prompt]]) -> LocalRollout:
         job, pending_rewards, stats = self._job, self._reward_manager.pending_rewards(), RolloutStats()
         groups = sample_groups(
             sampler,
@@ -111,17 +123,19 @@ class RolloutManager:
             on_group=pending_rewards.add,
             stats=stats,
         )
-        return groups, pending_rewards, stats
+        return LocalRollout(groups, pending_rewards, stats)
 
-    def _score(self, share: Share) -> list[ScoredGroup]:
-        """On the main thread, where a plugin's function may use signals and the GPU."""
-        groups, pending_rewards, stats = share
-        with self._logger.timed("reward"):
-            with self._world.sync_errors():
-                scored = self._reward_manager.score(groups, pending_rewards)
-            shares, all_reward_stats, replica_stats = zip(
-                *self._world.gather((scored, self._reward_manager.take_stats(), stats)), strict=True
-            )
-        self._all_reward_stats += all_reward_stats
-        self._replica_stats.append(replica_stats)
-        return sorted(chain(*shares), key=lambda each: each.group.id)
+    def _wait_until_idle(self) -> None:
+        """Wait until no rank has a request in flight. A UserError is left for `_wait_and_score` to raise."""
+        if self._in_flight is not None:
+            with self._logger.timed("sample"):
+                if (error := self._in_flight.exception()) and not isinstance(error, UserError):
+                    raise error  # otherwise the next sync would fail on its unfinished requests, and hide this error
+                self._world.barrier()
+            self._in_flight = None
+
+    def _wait_and_score(self, future: Future[LocalRollout]) -> list[ScoredGroup]:
+        self._wait_until_idle()
+        with self._world.sync_errors():
+            rollout = future.result()
+        return self.score(rollout)

@@ -1,55 +1,91 @@
-"""The training loop. Every rank runs it."""
+"""The training loop, and the objects that it works with. Every rank runs this file and makes the same calls."""
 
 from contextlib import closing
 
 from hybrid_grpo.algorithm.schedule import learning_rates
+from hybrid_grpo.batches import compute_advantages, make_batches
 from hybrid_grpo.buffer import RolloutBuffer
 from hybrid_grpo.checkpoint.resume import check_nodes_agree
 from hybrid_grpo.checkpoint.save import Checkpointer
+from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.distributed.stop import stop_before_training
 from hybrid_grpo.distributed.world import World
 from hybrid_grpo.engines import start_engines
 from hybrid_grpo.evaluate import Evaluator
 from hybrid_grpo.job import Job
+from hybrid_grpo.parallel.policy import Policy
 from hybrid_grpo.reporting.logger import RunLogger, monitor
 from hybrid_grpo.rollout_manager import RolloutManager, start_reward_manager
 
 
+def run_steps(
+    steps: range,
+    settings: Settings,
+    buffer: RolloutBuffer,
+    rollout: RolloutManager,
+    policy: Policy,
+    logger: RunLogger,
+    checkpointer: Checkpointer,
+    evaluator: Evaluator,
+) -> None:
+    """Run GRPO for these optimizer steps, which count from 1."""
+    learning_rate_at = learning_rates(settings.optimizer, settings.batch.max_steps or 0)
+    for step in steps:
+        if buffer.is_empty():
+            groups = buffer.prefetched_groups()  # empty without --async_generate
+            while prompts := buffer.next_prompts(groups):  # --dynamic_sample may ask for several rounds
+                rollout.sync_weights()
+                groups += rollout.score(rollout.generate(prompts))
+            with logger.timed("train"):  # these two may run a forward pass
+                samples = compute_advantages(buffer.select(groups), policy, settings)
+                buffer.add(make_batches(samples, groups, step, policy, settings), groups)
+
+        batch = buffer.next_batch(step)
+        if prompts := buffer.prompts_to_prefetch(step):  # --async_generate samples while this step trains
+            rollout.sync_weights()
+            buffer.prefetch(prompts, rollout.generate_async(prompts))
+
+        with logger.timed("train"):
+            result = policy.train_step(batch.samples, learning_rate_at(step), buffer.sft_examples(step))
+        buffer.finish_step(step, result.samples)
+
+        logger.log(step, batch.samples, rollout.take_metrics() | batch.metrics | result.metrics)
+        checkpointer.save_if_due()  # before the evaluation, so that a crash there loses no step
+        checkpointer.record_eval_reward(evaluator.run_if_due(step))
+
+
 def train(world: World, job: Job) -> None:
+    """Start the rewards, the trainer and the sampler, restore a checkpoint's state, and run the remaining steps."""
     with monitor(world, job.folder, job.settings.health):
-        _train(world, job)
+        check_nodes_agree(world, job.folder, job.start, job.record)
+        if job.start.step < job.steps or (job.start.step == job.steps and _lacks_evaluation(job)):
+            _start_and_run(world, job)
 
 
-def _train(world: World, job: Job) -> None:
-    settings, done = job.settings, job.start.step
-    check_nodes_agree(world, job.folder, job.start, job.record)
-    lacks_evaluation = job.validation is not None and not job.start.evaluated
-    if done > job.steps or (done == job.steps and not lacks_evaluation):
-        return
+def _start_and_run(world: World, job: Job) -> None:
+    settings, steps_done = job.settings, job.start.step
     reward_manager, notices = start_reward_manager(world, job)
     with (
         reward_manager,
-        closing(RunLogger(world, job.folder, settings, done, job.claim_folder)) as logger,
+        closing(RunLogger(world, job.folder, settings, steps_done, job.claim_folder)) as logger,
         start_engines(world, settings, job.initial_weights) as engines,
     ):
         world.limit_waits(settings.health.ddp_timeout, watched=bool(settings.health.watchdog_minutes))
-        policy, rollouts = engines.policy, RolloutManager(world, job, engines, reward_manager, logger)
-        batches = RolloutBuffer(settings, job.prompts, job.sft_examples, rollouts.begin, policy, logger.timed)
-        evaluator = Evaluator(world, job, rollouts.sampling, reward_manager, logger)
-        checkpointer = Checkpointer(world, settings, job.source, job.record, engines.train_engine, batches, logger)
-        rate_at = learning_rates(settings.optimizer, job.steps)
+        buffer = RolloutBuffer(settings, job.prompts, job.sft_examples)
+        rollout = RolloutManager(world, job, engines, reward_manager, logger)
+        evaluator = Evaluator(world, job, rollout.sampling, reward_manager, logger)
+        checkpointer = Checkpointer(world, settings, job.source, job.record, engines.train_engine, buffer, logger)
         for notice in notices:
             logger.say(notice)
         stop_before_training(world)
 
         with checkpointer.saving_on_error():
-            if lacks_evaluation:
-                checkpointer.note_evaluation(evaluator.run_if_due(done))
-            for step in range(done + 1, job.steps + 1):
-                batch = batches.for_step(step)  # samples, scores and takes advantages, unless a generation is left
-                with logger.timed("train"):
-                    update = policy.train_step(batch.samples, rate_at(step), batches.sft_examples(step))
-                batches.trained(step, update.samples)
-                logger.log(step, batch.samples, rollouts.report() | batch.metrics | update.metrics)
-                checkpointer.after_step()  # first, so that a failed evaluation loses no step
-                checkpointer.note_evaluation(evaluator.run_if_due(step))
+            if _lacks_evaluation(job):
+                checkpointer.record_eval_reward(evaluator.run_if_due(steps_done))
+            steps = range(steps_done + 1, job.steps + 1)
+            run_steps(steps, settings, buffer, rollout, engines.policy, logger, checkpointer, evaluator)
+
+
+def _lacks_evaluation(job: Job) -> bool:
+    """Return whether the starting weights have yet to be evaluated. A run can end between a save and its evaluation."""
+    return job.validation is not None and not job.start.evaluated

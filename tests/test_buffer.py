@@ -2,6 +2,7 @@ import json
 from contextlib import nullcontext
 from dataclasses import replace
 from datetime import date
+from types import SimpleNamespace
 
 import pytest
 
@@ -9,7 +10,8 @@ from hybrid_grpo.algorithm.validate import choose_algorithm
 from hybrid_grpo.buffer import RolloutBuffer
 from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.errors import CollectiveError
-from hybrid_grpo.records import Completion, Group, Prompt, Score, ScoredGroup, SFTExample
+from hybrid_grpo.records import Batch, Completion, Group, Prompt, Score, ScoredGroup, SFTExample
+from hybrid_grpo.trainer import run_steps
 
 PROMPTS = [Prompt("ab"[row % 2], row, (), {"day": date.min}, "", (row,)) for row in range(10)]
 DEMONSTRATIONS = [SFTExample((row,), (1,), (True,)) for row in range(5)]
@@ -29,14 +31,20 @@ class Run:
         asked = Settings.from_flat(flags)
         settings = asked.changed(**choose_algorithm(asked, 1)[0])
         sft_examples = DEMONSTRATIONS if settings.batch.chord_sft_dataset else ()
-        self.batches = RolloutBuffer(settings, prompts, sft_examples, self.roll_out, self, nullcontext)
+        self.settings, self.buffer = (
+            settings.changed(max_steps=20, learning_rate=0.1),
+            RolloutBuffer(settings, prompts, sft_examples),
+        )
         self.varies, self.sampled, self.measured = varies, [], []
 
-    def roll_out(self, prompts, ahead=False):
-        groups = self.scored(prompts)
+    def generate(self, prompts):
+        return prompts
+
+    def generate_async(self, prompts):
+        groups = self.score(prompts)
         return lambda: groups
 
-    def scored(self, prompts):
+    def score(self, prompts):
         completions = (Completion((1, 2), (-0.1, -0.2), "stop", "é", 0), Completion((3,), (-0.3,), "length", "", 0))
         rewards = [(0.0, float(self.varies(group))) for group, _ in prompts]
         self.sampled += prompts
@@ -52,13 +60,24 @@ class Run:
     def with_ref_logprobs(self, samples):
         return [replace(sample, ref_logprobs=(-4 / 3,) * sum(sample.loss_mask)) for sample in samples]
 
+    def train_step(self, samples, learning_rate, sft_examples):
+        self.sft_examples = sft_examples
+        return SimpleNamespace(samples=self.with_ref_logprobs(samples), metrics={})
+
+    def log(self, step, samples, metrics):
+        self.seen.append((Batch(samples, metrics), self.sft_examples))
+
+    def nothing(self, *args):
+        return {}
+
+    sync_weights = take_metrics = save_if_due = record_eval_reward = run_if_due = nothing
+    timed = nullcontext
+
     def train(self, steps):
-        seen = []
-        for step in steps:
-            batch = self.batches.for_step(step)
-            seen.append((batch, self.batches.sft_examples(step)))
-            self.batches.trained(step, self.with_ref_logprobs(batch.samples))
-        return seen
+        """Run the real loop, with this object as its rollouts, policy, logger, checkpointer and evaluator."""
+        self.seen = []
+        run_steps(steps, self.settings, self.buffer, *[self] * 5)
+        return self.seen
 
 
 def groups_of(batch):
@@ -139,23 +158,23 @@ def test_a_run_goes_on_from_its_state_as_if_it_had_never_stopped(done):
     flags = {"steps_per_generation": 2, "num_iterations": 2, "dynamic_sample": True, "overlong_filter": True}
     whole, first, second = (Run(lambda group: group % 3 > 0, chord_sft_dataset=["s"], **flags) for _ in range(3))
     before = first.train(range(1, done + 1))
-    second.batches.restore(json.loads(json.dumps(first.batches.state())))
+    second.buffer.restore(json.loads(json.dumps(first.buffer.state())))
     assert without_columns(before + second.train(range(done + 1, 11))) == without_columns(whole.train(range(1, 11)))
 
 
 def test_a_reward_that_fails_while_resampling_leaves_the_state_as_it_was():
     run = Run(lambda group: 1 // (group - 4) > 0 or group < 2, dynamic_sample=True)
     run.train([1])
-    state = run.batches.state()
+    state = run.buffer.state()
     with pytest.raises(ZeroDivisionError):
         run.train([2])
-    assert run.batches.state() == state
+    assert run.buffer.state() == state
 
 
 def test_a_half_used_batch_is_finished_under_other_data_and_sizes():
     run, branch = Run(num_iterations=2), Run(prompts=[Prompt("c", 0, (), {}, "", (9,))], global_batch_size=6)
     run.train([1])
-    branch.batches.restore(run.batches.state())
+    branch.buffer.restore(run.buffer.state())
     second, (third, _) = branch.train([2, 3])
     assert without_columns([second]) == without_columns(run.train([2]))
     assert (groups_of(third), third.steps, third.samples[0].prompt.dataset) == ([2, 3, 4], (3,), "c")
@@ -186,8 +205,8 @@ def test_the_old_policy_of_an_async_batch_is_the_sampler(flags):
 
 
 def saved(run):
-    run.batches.settle()
-    return json.loads(json.dumps(run.batches.state()))
+    run.buffer.wait_for_prefetch()
+    return json.loads(json.dumps(run.buffer.state()))
 
 
 @pytest.mark.parametrize("done", range(1, 4))
@@ -195,19 +214,19 @@ def test_what_was_sampled_ahead_is_saved_and_not_sampled_again(done):
     flags = {"async_generate": True, "dynamic_sample": True, "num_iterations": 2}
     whole, first, second = (Run(lambda group: group % 3 > 0, **flags) for _ in range(3))
     before = first.train(range(1, done + 1))
-    second.batches.restore(saved(first))
+    second.buffer.restore(saved(first))
     assert without_columns(before + second.train(range(done + 1, 7))) == without_columns(whole.train(range(1, 7)))
     assert first.sampled + second.sampled == whole.sampled
 
 
 def test_what_was_sampled_ahead_keeps_the_prompts_that_a_scheduler_made():
     class Editing(Run):
-        def scored(self, prompts):
-            return super().scored([(group, replace(prompt, ids=(*prompt.ids, 7))) for group, prompt in prompts])
+        def score(self, prompts):
+            return super().score([(group, replace(prompt, ids=(*prompt.ids, 7))) for group, prompt in prompts])
 
     first, second = Editing(async_generate=True), Editing(async_generate=True, reward_workers=3)
     first.train([1])
-    second.batches.restore(saved(first))
+    second.buffer.restore(saved(first))
     assert without_columns(second.train([2])) == without_columns(first.train([2]))
     assert [group for group, _ in second.sampled] == [4, 5]
 
@@ -227,21 +246,21 @@ def test_what_was_sampled_ahead_keeps_the_prompts_that_a_scheduler_made():
 def test_what_was_sampled_ahead_is_sampled_again_where_a_resume_asks_for_something_else(flags):
     first, second = Run(async_generate=True), Run(**{"async_generate": True} | flags)
     first.train([1])
-    second.batches.restore(saved(first))
+    second.buffer.restore(saved(first))
     assert saved(second)["ahead"] is None
 
 
 def test_a_failure_ahead_lets_this_step_be_saved_and_stops_the_next():
     class Failing(Run):
-        def roll_out(self, prompts, ahead=False):
-            return fail if ahead else super().roll_out(prompts)
+        def generate_async(self, prompts):
+            return fail
 
     def fail():
         raise CollectiveError("the reward broke")
 
     run, resumed = Failing(async_generate=True), Run(async_generate=True)
     run.train([1])
-    resumed.batches.restore(saved(run))
+    resumed.buffer.restore(saved(run))
     with pytest.raises(CollectiveError, match="the reward broke"):
         run.train([2])
     assert groups_of(resumed.train([2])[0][0]) == [2, 3]

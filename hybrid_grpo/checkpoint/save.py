@@ -80,8 +80,8 @@ class Stateful(Protocol):
     def restore(self, state: Mapping[str, Any]) -> None: ...
 
 
-class Settling(Stateful, Protocol):
-    def settle(self) -> None:
+class Buffer(Stateful, Protocol):
+    def wait_for_prefetch(self) -> None:
         """Ends the work under way, so that the state is whole. All ranks call this together."""
 
 
@@ -94,7 +94,7 @@ class Checkpointer:
     source: ModelSource
     record: RunRecord
     train_engine: TrainEngine
-    batches: Settling
+    buffer: Buffer
     logger: RunLogger
 
     def __post_init__(self) -> None:
@@ -105,7 +105,7 @@ class Checkpointer:
         self._base_model = self.source.portable_name
         self._skips = self.train_engine.policy.optimizer.skips
         self._save_is_due, self._prune_is_due = False, True
-        self._parts: dict[str, Stateful] = {"batches": self.batches, "reporter": self.logger, "skips": self._skips}
+        self._parts: dict[str, Stateful] = {"batches": self.buffer, "reporter": self.logger, "skips": self._skips}
         for name, state in self.record.progress.items():
             self._parts[name].restore(state)
 
@@ -120,7 +120,7 @@ class Checkpointer:
             self._save(resumable=True)
             raise
 
-    def after_step(self) -> None:
+    def save_if_due(self) -> None:
         """Saves if that is due. If a stop has been requested, saves and raises Stopped.
 
         A checkpoint displaces older ones only once a finite step has followed it, or the run ends with one.
@@ -140,7 +140,7 @@ class Checkpointer:
                 f"Stopped on request after step {step} of {last}. Carry on with --resume_from_checkpoint auto."
             )
 
-    def note_evaluation(self, reward: float | None) -> None:
+    def record_eval_reward(self, reward: float | None) -> None:
         """In this step's checkpoint, if it has one."""
         if reward is None:
             return
@@ -196,7 +196,7 @@ class Checkpointer:
                 draft.mkdir()
         write_model(draft, self.train_engine, self._metadata, self._base_model, world, bucket_bytes)
         if resumable:
-            self.batches.settle()
+            self.buffer.wait_for_prefetch()
             states = {name: part.state() for name, part in self._parts.items()} if world.is_main else {}
             write_training_state(draft, self.train_engine, replace(self.record, progress=states), world, bucket_bytes)
         with writing(world, draft):

@@ -3,11 +3,9 @@
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sized
-from contextlib import contextmanager
+from collections.abc import Mapping, Sized
 from dataclasses import dataclass, replace
 from pathlib import Path
-from signal import SIGINT
 from statistics import fmean
 from tempfile import TemporaryDirectory
 from typing import Any, ClassVar
@@ -24,12 +22,10 @@ from hybrid_grpo.compat import trl_objects
 from hybrid_grpo.compat.trl_config import GRPOConfig, Translation, lora_flags
 from hybrid_grpo.compat.trl_objects import ScriptRewards
 from hybrid_grpo.config.settings import Settings
-from hybrid_grpo.distributed import stop
-from hybrid_grpo.distributed.environment import prepare_rank
-from hybrid_grpo.distributed.launch import once_per_node, run_as_rank
-from hybrid_grpo.distributed.node import Node, rank_variables, started_by_launcher
+from hybrid_grpo.distributed.launch import once_per_node, run_here
+from hybrid_grpo.distributed.node import rank_variables, started_by_launcher
 from hybrid_grpo.distributed.world import World
-from hybrid_grpo.errors import Stopped, UserError, show_error
+from hybrid_grpo.errors import UserError
 from hybrid_grpo.job import InMemory, Job, prepare
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.reporting.run_folder import LOG
@@ -37,51 +33,13 @@ from hybrid_grpo.reporting.summary import summary
 from hybrid_grpo.resharding.peft_io import AdapterFolder
 from hybrid_grpo.rewards.base import RewardContext
 
-ALONE = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
 ACCELERATE_PLUGINS = ("ACCELERATE_USE_DEEPSPEED", "ACCELERATE_USE_FSDP", "ACCELERATE_USE_MEGATRON_LM")
-
-
-def run_here(work: Callable[[World], object]) -> None:
-    """Alone, errors reach the caller. Under a launcher they end the process, so that no rank waits for another."""
-    with stop.listening():
-        if started_by_launcher():
-            run_as_rank(work)
-            return
-        try:
-            with stop.interruptible(SIGINT), _alone() as world:
-                work(world)
-        except Stopped as stopped:
-            raise SystemExit(show_error(stopped)) from None
 
 
 def launcher_notices() -> list[str]:
     used = [name for name in ACCELERATE_PLUGINS if os.environ.get(name, "").lower() == "true"]
     used += ["mixed_precision"] * (os.environ.get("ACCELERATE_MIXED_PRECISION", "no") != "no")
     return [f"accelerate's {name} has no effect: it only starts the ranks, and GRPOConfig decides." for name in used]
-
-
-@contextmanager
-def _alone() -> Iterator[World]:
-    if (ranks := Node.from_environment(os.environ).world_size) > 1:
-        raise UserError(
-            f"NPROC_PER_NODE and NNODES ask for {ranks} ranks, and a script can't start copies of itself. "
-            "Run it with torchrun or accelerate launch."
-        )
-    earlier, threads = {name: os.environ[name] for name in ALONE if name in os.environ}, torch.get_num_threads()
-    os.environ.update(ALONE)
-    try:
-        prepare_rank()
-        with TemporaryDirectory(prefix="hybrid-grpo-") as scratch:
-            world = World.join(f"file://{scratch}/rendezvous")
-            try:
-                yield world
-            finally:
-                world.leave()
-    finally:
-        for name in ALONE:
-            del os.environ[name]
-        os.environ.update(earlier)
-        torch.set_num_threads(threads)
 
 
 AS_TRL_READS_ROWS = {"prompt_column": "prompt", "use_chat_template": False}

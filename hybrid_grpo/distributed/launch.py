@@ -8,12 +8,13 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing import resource_tracker
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
+from signal import SIGINT
 from tempfile import TemporaryDirectory
 from typing import Any, NoReturn
 
@@ -22,7 +23,13 @@ import torch.distributed as dist
 
 from hybrid_grpo.distributed import stop
 from hybrid_grpo.distributed.environment import prepare_rank
-from hybrid_grpo.distributed.node import Node, check_srun_placement, has_rank_variables, srun_rank_variables
+from hybrid_grpo.distributed.node import (
+    Node,
+    check_srun_placement,
+    has_rank_variables,
+    srun_rank_variables,
+    started_by_launcher,
+)
 from hybrid_grpo.distributed.world import COLLECTIVE_TIMEOUT, FOR_EVER, NO_TIMEOUT, World, gpu_count
 from hybrid_grpo.errors import CollectiveError, RankFailure, Stopped, UserError, exit_status, show_error
 from hybrid_grpo.files import UNPICKLABLE, SharedFile
@@ -286,3 +293,43 @@ def _received[T](world: World, note: bytes | str | None, make: Callable[[], T]) 
     if world.rank % world.local_size == 1:
         print(f"Rank {world.rank} can't share its node's data ({note}), so it reads its own.", file=sys.stderr)
     return make()
+
+
+ALONE = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
+
+
+def run_here(work: Callable[[World], object]) -> None:
+    """Alone, errors reach the caller. Under a launcher they end the process, so that no rank waits for another."""
+    with stop.listening():
+        if started_by_launcher():
+            run_as_rank(work)
+            return
+        try:
+            with stop.interruptible(SIGINT), _alone() as world:
+                work(world)
+        except Stopped as stopped:
+            raise SystemExit(show_error(stopped)) from None
+
+
+@contextmanager
+def _alone() -> Iterator[World]:
+    if (ranks := Node.from_environment(os.environ).world_size) > 1:
+        raise UserError(
+            f"NPROC_PER_NODE and NNODES ask for {ranks} ranks, and a script can't start copies of itself. "
+            "Run it with torchrun or accelerate launch."
+        )
+    earlier, threads = {name: os.environ[name] for name in ALONE if name in os.environ}, torch.get_num_threads()
+    os.environ.update(ALONE)
+    try:
+        prepare_rank()
+        with TemporaryDirectory(prefix="hybrid-grpo-") as scratch:
+            world = World.join(f"file://{scratch}/rendezvous")
+            try:
+                yield world
+            finally:
+                world.leave()
+    finally:
+        for name in ALONE:
+            del os.environ[name]
+        os.environ.update(earlier)
+        torch.set_num_threads(threads)
