@@ -4,6 +4,7 @@ import errno
 import gzip
 import io
 import json
+import math
 import os
 import pickle
 import re
@@ -12,80 +13,102 @@ import tempfile
 import weakref
 import zlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
+
+from charset_normalizer import from_bytes
 
 from hybrid_grpo.distributed import progress
 from hybrid_grpo.errors import UserError
 
-# A byte that is no part of a UTF-8 character is decoded as a surrogate.
-_STRAY = re.compile("[\udc80-\udcff]")
-_UTF8 = re.compile("[^\0-\x7f\udc80-\udcff]")
-# Windows-1252 lacks these five bytes, and whole words of stray bytes are another script's.
-_NOT_WESTERN = re.compile("[\udc81\udc8d\udc8f\udc90\udc9d]|[\udc80-\udcff]{4}")
+# What pickle.dumps raises for an object that can't be pickled.
+UNPICKLABLE = (pickle.PicklingError, AttributeError, TypeError, ValueError, RuntimeError)
+# Scoring one character, with no threshold, turns off charset_normalizer's statistics. They misjudge short lines, such
+# as "5 €" in UTF-8. Without them, bytes that are valid UTF-8 are always read as UTF-8.
+_match_encodings = partial(
+    from_bytes, cp_isolation=["utf_8", "cp1252"], steps=1, chunk_size=1, threshold=math.inf, preemptive_behaviour=False
+)
+# Windows-1252 accepts almost any bytes, but Western text has no four non-ASCII characters in a row.
+_OTHER_SCRIPT = re.compile(rb"[\x80-\xff]{4}")
 _FIX = "Save it as UTF-8 (in Excel, as CSV UTF-8), or convert it with `iconv -f ITS_ENCODING -t utf-8`."
 
 
 def read_text(path: Path) -> str:
+    """Return a text file's contents as `read_lines` decodes them, and print any notice."""
     return "".join(read_lines(path, lambda notice: print(f"notice   {notice}", file=sys.stderr)))
 
 
 def read_lines(path: Path, notify: Callable[[str], object], longest: int = -1) -> Iterator[str]:
-    """With no byte-order mark, and \\n for every line ending. A line of over `longest` characters comes in pieces."""
-    line, is_unicode, is_western = 1, False, False
+    """Yield the lines of a file in UTF-8, UTF-16, UTF-32 or Windows-1252, which may be gzipped or a pipe.
+
+    A byte-order mark is dropped, and line endings become \\n. A line of over `longest` characters comes in pieces.
+    Windows-1252 can't be told from other Latin code pages, so `notify` gets a notice that shows the decoded text.
+    """
+    line = 1
     try:
         with gzip.GzipFile(path) if path.suffix.lower() == ".gz" else path.open("rb") as raw:
-            encoding = json.detect_encoding(raw.peek(4)[:4])
-            is_unicode = encoding != "utf-8"
-            text = io.TextIOWrapper(raw, encoding, "strict" if is_unicode else "surrogateescape")
+            # The first bytes identify UTF-16, UTF-32 and a byte-order mark. Otherwise non-ASCII bytes are kept
+            # escaped, and the first line that has any decides between UTF-8 and Windows-1252.
+            unicode_form = json.detect_encoding(raw.peek(4)[:4])
+            is_known, encoding = unicode_form != "utf-8", None
+            text = io.TextIOWrapper(raw, unicode_form, "strict" if is_known else "surrogateescape")
             while piece := text.readline(longest):
                 if "\0" in piece:
                     raise UserError(f"{path}, line {line}: found a zero byte, so this is not text. Save it as UTF-8.")
-                if not piece.isascii():
-                    is_unicode, stray = is_unicode or bool(_UTF8.search(piece)), _STRAY.search(piece)
-                    if (stray or is_western) and (is_unicode or _NOT_WESTERN.search(piece)):
-                        raise UserError(f"{path}, line {line}: the file is not UTF-8 text, nor Windows-1252. {_FIX}")
-                    if stray:
-                        piece = piece.encode(errors="surrogateescape").decode("cp1252")
-                        if not is_western:
-                            notify(_western_notice(f"{path}, line {line}", piece, stray.start()))
-                        is_western = True
+                if not (is_known or piece.isascii()):
+                    piece, encoding = _decode(piece, encoding, f"{path}, line {line}", notify)
                 yield piece
                 line += piece.endswith("\n")
     except UnicodeDecodeError as error:
         line += error.object.count(b"\n", 0, error.start)
-        raise UserError(f"{path}, line {line}: this is not {error.encoding.upper()} text. {_FIX}") from error
+        raise UserError(f"{path}, line {line}: the file is not {error.encoding.upper()} text. {_FIX}") from error
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise UserError(f"{path}, line {line}: not a whole gzip file ({error}). Fetch or pack it again.") from error
+        raise UserError(f"{path}, line {line}: not a complete gzip file ({error}). Download it again.") from error
     except OSError as error:
         raise UserError(f"{path} can't be read: {error.strerror}. Check the path and its permissions.") from error
 
 
-def _western_notice(where: str, text: str, position: int) -> str:
-    """Other Latin code pages look the same, so the user gets to see the result."""
-    shown = text[max(position - 20, 0) : position + 20].strip()
-    return f"{where} is not UTF-8, so the file is read as Windows-1252: {shown!r}. If that is wrong, save it as UTF-8."
+def _decode(escaped: str, earlier: str | None, where: str, notify: Callable[[str], object]) -> tuple[str, str]:
+    """Return a line's text and its encoding, which must agree with the encoding of the `earlier` lines."""
+    data = escaped.encode(errors="surrogateescape")
+    if earlier == "utf_8":  # the usual case, and 20 microseconds a line faster than asking again
+        return data.decode(), earlier
+    match = _match_encodings(data).best()
+    is_other_script = match is not None and match.encoding == "cp1252" and _OTHER_SCRIPT.search(data)
+    if match is None or is_other_script or earlier not in (None, match.encoding):
+        raise UserError(f"{where}: the file is not UTF-8 text, nor Windows-1252. {_FIX}")
+    text = data.decode(match.encoding)
+    if earlier is None and match.encoding == "cp1252":
+        first = next(index for index, character in enumerate(text) if not character.isascii())
+        shown = text[max(first - 20, 0) : first + 20].strip()
+        advice = "If that is wrong, save it as UTF-8."
+        notify(f"{where} is not UTF-8, so the file is read as Windows-1252: {shown!r}. {advice}")
+    return text, match.encoding
 
 
 def temporary_path(path: Path) -> Path:
-    """A hidden name on the same file system."""
+    """Return a hidden name beside `path`, under which to write before `publish`."""
     return path.with_name(f".{path.name}.partial")
 
 
-def publish(draft: Path, path: Path) -> None:
-    for part in [*draft.rglob("*"), draft]:
+def publish(temporary: Path, path: Path) -> None:
+    """Flush a file or folder to disk, and rename it to `path` atomically."""
+    for part in [*temporary.rglob("*"), temporary]:
         flush(part)
         progress.advance()  # a full 72B checkpoint is 1 TB, much of which may only now reach the disk
-    draft.rename(path)
+    temporary.rename(path)
     flush(path.parent)
 
 
 def write_atomically(path: Path, text: str) -> None:
+    """Write a text file so that readers, and a restart after a crash, never see it partly written."""
     temporary_path(path).write_text(text, encoding="utf-8")
     publish(temporary_path(path), path)
 
 
 def flush(path: Path) -> None:
+    """Flush a file or a folder's entries to disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -97,9 +120,9 @@ def flush(path: Path) -> None:
 
 
 class SharedFile:
-    """It has no name, so nothing is left of it however the job ends.
+    """An unnamed temporary file that the processes of a node can share. Nothing remains of it, however the job ends.
 
-    A pickle holds only the way to it, which serves on this node for as long as the pickled object lives.
+    Its pickle holds only a path in /proc, which is valid on this node while the original object lives.
     """
 
     def __init__(self, file: IO[bytes] | None = None) -> None:
@@ -107,7 +130,7 @@ class SharedFile:
         weakref.finalize(self, self._file.close)
 
     def append(self, data: bytes) -> int:
-        """Returns the offset."""
+        """Write `data` at the end of the file, and return its offset."""
         offset, rest = self._file.seek(0, os.SEEK_END), memoryview(data)
         try:
             while rest:
@@ -127,11 +150,8 @@ class SharedFile:
         return _attach, (f"/proc/{os.getpid()}/fd/{descriptor}", _identity(os.fstat(descriptor)))
 
 
-UNPICKLABLE = (pickle.PicklingError, AttributeError, TypeError, ValueError, RuntimeError)
-
-
 def _attach(path: str, identity: tuple[int, ...]) -> SharedFile:
-    if _identity(os.stat(path)) != identity:  # noqa: PTH116 (in another container, that process is another)
+    if _identity(os.stat(path)) != identity:  # noqa: PTH116 (in another container, that pid is another process)
         raise FileNotFoundError(path)
     return SharedFile(open(path, "rb", buffering=0))  # noqa: PTH123
 

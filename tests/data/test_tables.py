@@ -100,8 +100,8 @@ def test_verls_parquet_is_read_and_scored_as_it_is(capsys):
     ("name", "content", "message"),
     [
         ("a.parquet", "version 1\noid sha256:0", "can't be read as Parquet"),
-        ("a.csv.gz", gzip.compress(CLEAN.encode())[:-12], "not a whole gzip file"),
-        ("a.csv.gz", CLEAN, "not a whole gzip file"),
+        ("a.csv.gz", gzip.compress(CLEAN.encode())[:-12], "not a complete gzip file"),
+        ("a.csv.gz", CLEAN, "not a complete gzip file"),
     ],
     ids=["pointer", "cut", "unpacked"],
 )
