@@ -23,7 +23,7 @@ interrupted() {
 trap 'touch "$HYBRID_GRPO_STOP_FILE"' TERM USR1
 trap interrupted INT
 
-# torchrun takes any signal as an order to shut down, so it is made deaf to those that ask for a save.
+# torchrun takes any signal as an order to shut down, so make it ignore the signals that ask for a save.
 (
     trap '' INT TERM USR1
     exec torchrun "${rendezvous[@]}" --nproc-per-node "${NPROC_PER_NODE:-gpu}" --signals-to-handle SIGHUP,SIGQUIT \

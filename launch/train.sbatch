@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Trains on one or many nodes. Before the time limit, or on preemption, it saves, requeues itself and carries on.
+# Trains on one or many nodes. Before the time limit, or on preemption, it saves, requeues itself and resumes.
 #
 #   sbatch --nodes 4 --time 4:00:00 launch/train.sbatch --model ... --output_dir /shared/run
 #
@@ -55,11 +55,11 @@ state=$output_dir/.slurm/$SLURM_JOB_ID
 export HYBRID_GRPO_STOP_FILE=$state/stop-$attempt HYBRID_GRPO_STATUS_FILE=$state/status-$attempt
 { mkdir -p "$state" && : >"$HYBRID_GRPO_STATUS_FILE"; } || refuse "--output_dir $output_dir can't be written."
 
-# A checkpoint that the user named is where the job begins. Once it has saved, it goes on from its own.
+# A checkpoint that the user named is where the job begins. Once the job has saved, it resumes from its own checkpoints.
 [ -e "$state/first-found" ] || echo "$saved_before" >"$state/first-found"
 [ "$(<"$state/first-found")" = "$saved_before" ] || flags=("${without_resume[@]}" --resume_from_checkpoint auto)
 
-# Flags beat the --config file, so a default is added only where neither gives a value. args.json has nulls.
+# Flags override the --config file, so a default is added only where neither gives a value. args.json has nulls.
 default() {
     local name=${1//_/[-_]}
     [[ " ${flags[*]}" =~ \ --$name ]] ||
@@ -123,7 +123,7 @@ torchrun)
 *) refuse "LAUNCHER=$LAUNCHER can't be used. Set it to srun or torchrun." ;;
 esac
 
-# A stop that saved nothing counts as a crash, or a job whose time limit is too short would come back for ever.
+# A stop that saved nothing counts as a crash, or a job whose time limit is too short would be requeued forever.
 requeue() {
     if [ "$1" != "a crash" ] && [ "$(checkpoints)" != "$saved_before" ]; then
         rm -f "$state"/crash-*

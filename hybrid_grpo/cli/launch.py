@@ -15,12 +15,14 @@ if TYPE_CHECKING:
 
 
 class Prepared(Protocol):
+    """A job that has been checked and is ready to run."""
+
     @property
     def summary(self) -> str: ...
 
 
 def parse_on_every_rank[T: SettingsGroup](command: Command[T], words: Sequence[str]) -> T:
-    """Under a launcher, ranks that find a mistake meet first, so that only one of them shows it."""
+    """Parse the flags. Under torchrun or srun, ranks that find a mistake connect first, so that only one prints it."""
     try:
         return command.parse(words)
     except UserError as error:
@@ -37,8 +39,11 @@ def launch[F, J: Prepared](
     preload: Callable[[J], object],
     work: Callable[["World", J], object],
 ) -> None:
-    """`prepare` takes the flags, the job's ranks and this node's. `preload` imports what `work` will."""
-    if not sys.stderr.isatty():  # read as huggingface_hub is imported, and followed by transformers
+    """Prepare the job once per node, print its summary, and call `work(world, job)` on every rank.
+
+    `prepare` takes the flags, the world size and the ranks per node. `preload` imports what `work` will need.
+    """
+    if not sys.stderr.isatty():  # huggingface_hub reads this on import, and transformers follows it
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if started_by_launcher():
         from hybrid_grpo.distributed.launch import once_per_node, run_as_rank
@@ -59,7 +64,7 @@ def launch[F, J: Prepared](
     job = prepare(flags, node.world_size, node.ranks)
     if node.index == 0:
         print(job.summary, file=sys.stderr)
-    if ranks_are_forked():  # the slow imports once, for all of them
+    if ranks_are_forked():  # do the slow imports once, for all ranks
         preload(job)
     start_ranks(node, work, job)
 

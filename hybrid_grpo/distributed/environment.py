@@ -1,4 +1,4 @@
-"""A rank's threads, network interface and compile caches, under any launcher. What the user has set is kept."""
+"""Sets a rank's thread count, network interface and compile caches. Variables that the user has set are kept."""
 
 import fcntl
 import os
@@ -22,13 +22,13 @@ JOB_VARIABLES = ("SLURM_JOB_ID", "SLURM_STEP_ID", "MASTER_PORT")  # equal for th
 
 
 def prepare_rank() -> None:
-    """Call once torchrun's variables are set, and before the ranks meet."""
+    """Set this rank's default environment. Call after torchrun's variables are set, and before the rendezvous."""
     size = int(os.environ["WORLD_SIZE"])
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    # Beside a GPU, more threads would only spin against the one that launches its kernels.
+    # On a GPU, more threads would only compete with the thread that launches the kernels.
     threads = 1 if gpu_count() else max(len(os.sched_getaffinity(0)) // local_size, 1)
     defaults = {"OMP_NUM_THREADS": str(threads)}
-    if local_size == size:  # no socket of gloo, NCCL or vLLM need face the network
+    if local_size == size:  # on one node, gloo, NCCL and vLLM need not listen on the network
         defaults |= LOOPBACK
     if local_size < size or "SLURM_JOB_ID" in os.environ:
         # The usual caches are in the home folder. A cluster shares that, and compilers on two nodes corrupt its files.
@@ -37,14 +37,14 @@ def prepare_rank() -> None:
         if "VLLM_CACHE_ROOT" not in os.environ:
             job = "-".join(os.environ.get(name, "") for name in JOB_VARIABLES)
             defaults["VLLM_CACHE_ROOT"] = str(_claim_vllm_cache(folder, job))
-        _forget_torchs_default()
+        _unset_default_inductor_cache()
     for name, value in defaults.items():
         os.environ.setdefault(name, value)
     torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
 
 
-def _forget_torchs_default() -> None:
-    """Importing torch's compiler, as transformers does, puts its default folder where a user's choice would be."""
+def _unset_default_inductor_cache() -> None:
+    """Unset the default that importing torch's compiler writes to the variable, where it looks like a user's choice."""
     folder = Path(os.environ.get("TORCHINDUCTOR_CACHE_DIR", ""))
     if folder.name.startswith("torchinductor_") and str(folder.parent) in ("/tmp", tempfile.gettempdir()):
         del os.environ["TORCHINDUCTOR_CACHE_DIR"]
@@ -56,9 +56,9 @@ def _claim_vllm_cache(folder: Path, job: str) -> Path:
     vLLM writes its files in place, so two jobs must not compile into one folder at once. Each rank holds a shared lock
     on the claim until it ends.
     """
-    with (folder / "claims.lock").open("w") as turn:
+    with (folder / "claims.lock").open("w") as lock:
         try:
-            fcntl.flock(turn, fcntl.LOCK_EX)
+            fcntl.flock(lock, fcntl.LOCK_EX)
         except OSError:  # a file system that has no locks
             return folder / f"vllm-job-{job}"
         claim = next((path for path in folder.glob("vllm-*.claim") if path.read_text() == job), None)

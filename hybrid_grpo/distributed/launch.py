@@ -1,4 +1,11 @@
-"""Starts a node's ranks or runs as one rank of a launcher, and ends all ranks as soon as one fails."""
+"""Starts a job's ranks, and ends all of them as soon as one fails.
+
+    start_ranks    starts this node's ranks as child processes
+    run_as_rank    runs in a process that torchrun or srun started
+    run_here       runs in a user's script, with or without torchrun
+
+All three enter through `Rank.run`. `once_per_node` lets the ranks of a node share their start-up work.
+"""
 
 import multiprocessing
 import os
@@ -8,13 +15,12 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing import resource_tracker
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from signal import SIGINT
 from tempfile import TemporaryDirectory
 from typing import Any, NoReturn
 
@@ -22,7 +28,6 @@ import torch
 import torch.distributed as dist
 
 from hybrid_grpo.distributed import stop
-from hybrid_grpo.distributed.environment import prepare_rank
 from hybrid_grpo.distributed.node import (
     Node,
     check_srun_placement,
@@ -30,91 +35,47 @@ from hybrid_grpo.distributed.node import (
     srun_rank_variables,
     started_by_launcher,
 )
-from hybrid_grpo.distributed.world import COLLECTIVE_TIMEOUT, FOR_EVER, NO_TIMEOUT, World, gpu_count
+from hybrid_grpo.distributed.rank import Rank, exit_now
+from hybrid_grpo.distributed.world import World, gpu_count
 from hybrid_grpo.errors import CollectiveError, RankFailure, Stopped, UserError, exit_status, show_error
 from hybrid_grpo.files import UNPICKLABLE, SharedFile
 
-
-def call_unless_stopped(function: Callable[..., object], world: World, args: tuple[object, ...]) -> None:
-    if stop.is_listening():
-        stop.stop_before_training(world)
-    function(world, *args)
-
-
-def rank_traceback(rank: int) -> str:
-    return f"Rank {rank} failed:\n{traceback.format_exc().rstrip()}"
-
-
-def exit_now(status: int) -> NoReturn:
-    """End this rank without the usual clean-up, which can wait for ever on a collective that others have left."""
-    with suppress(OSError):  # whoever read the output may be gone
-        sys.stdout.flush()
-        sys.stderr.flush()
-    os._exit(status)
-
-
-class PeerMonitor:
-    """Rank 0 waits for a goodbye from each rank, and each from rank 0. A death closes the connection instead."""
-
-    def __init__(self, world: World, lost: Callable[[int], object]) -> None:
-        """All ranks call this together. `lost(rank)` is called on another thread, and should end the process."""
-        # Used through its own methods, which still work after vLLM's shutdown has unregistered every group.
-        self._group: Any = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT, group_desc=NO_TIMEOUT)
-        self._peers = range(1, world.size) if world.is_main else range(1)
-        self._is_hub = world.is_main
-        self._watchers = [threading.Thread(target=self._watch, args=(peer, lost), daemon=True) for peer in self._peers]
-        for watcher in self._watchers:
-            watcher.start()
-
-    def release(self) -> None:
-        """Returns once every rank has called it. From then on, any may end."""
-        if self._is_hub:
-            self._await_goodbyes()
-        for peer in self._peers:
-            with suppress(RuntimeError):  # the peer is gone: either it had our goodbye, or its watcher says so
-                self._group.send([torch.zeros(1, device="cpu")], peer, 0).wait(FOR_EVER)
-        self._await_goodbyes()
-
-    def _await_goodbyes(self) -> None:
-        for watcher in self._watchers:
-            watcher.join()
-
-    def _watch(self, peer: int, lost: Callable[[int], object]) -> None:
-        try:
-            self._group.recv([torch.zeros(1, device="cpu")], peer, 0).wait(FOR_EVER)
-        except RuntimeError:
-            lost(peer)
-
-
-_PLAIN_ENDINGS = (UserError, Stopped, RankFailure)  # shown with no traceback
-_FAILING = threading.Lock()  # a rank and its lifeline may fail at once, and only one may write the report
+STATUS_FILE = "HYBRID_GRPO_STATUS_FILE"
+_PLAIN_ERRORS = (UserError, Stopped, RankFailure)  # shown without a traceback
+_REPORT_LOCK = threading.Lock()  # a rank and its PeerMonitor may fail at once, and only one may write the report
 
 
 def ranks_are_forked() -> bool:
-    """Forked ranks inherit the imports. CUDA does not survive a fork, so on GPUs they are spawned."""
+    """Return whether ranks are forked, which saves their imports. CUDA does not survive a fork, so GPU ranks spawn."""
     return gpu_count() == 0
 
 
+def rank_process_context() -> Any:
+    """Return the multiprocessing context that starts ranks."""
+    return multiprocessing.get_context("fork" if ranks_are_forked() else "spawn")
+
+
 def one_thread_until_fork() -> None:
-    """A forked rank would hang on the OpenMP threads of its parent, so the parent starts none."""
+    """Keep this process from starting OpenMP threads, on which a forked rank would hang."""
     torch.set_num_threads(1)
 
 
 def start_ranks(node: Node, function: Callable[..., object], *args: object) -> None:
-    """Call `function(world, *args)` in one process per rank, and raise the first failure, or Stopped."""
-    context: Any = multiprocessing.get_context("fork" if ranks_are_forked() else "spawn")
+    """Call `function(world, *args)` in one child process per rank. Raise the first failure, or Stopped."""
+    context = rank_process_context()
     if not ranks_are_forked():
-        resource_tracker.ensure_running()  # as it starts, it unblocks the signals that are held back below
-    with stop.interruptible(signal.SIGINT), TemporaryDirectory(prefix="hybrid-grpo-") as scratch:
+        resource_tracker.ensure_running()  # starting it later would unblock the signals that are blocked below
+    with stop.interruptible(signal.SIGINT), TemporaryDirectory(prefix="hybrid-grpo-") as folder:
+        scratch = Path(folder)
         # In a file: through spawn's pipe, each start() would wait until its rank had done all its imports.
-        (Path(scratch) / "call").write_bytes(pickle.dumps((function, args)))
-        shared = node, Path(scratch), stop.is_listening()
-        processes = [context.Process(target=_rank_main, args=(rank, *shared)) for rank in range(node.ranks)]
+        (scratch / "call").write_bytes(pickle.dumps((function, args)))
+        ranks = [_ChildRank(node, local_rank, scratch) for local_rank in range(node.ranks)]
+        processes = [context.Process(target=rank.main, args=(stop.is_listening(),)) for rank in ranks]
         try:
-            with stop.held_back():
+            with stop.signals_blocked():
                 for process in processes:
                     process.start()
-            _supervise(processes, node, Path(scratch))
+            _supervise(processes, node, scratch)
         finally:
             for process in processes:
                 if process.pid is not None:
@@ -122,18 +83,161 @@ def start_ranks(node: Node, function: Callable[..., object], *args: object) -> N
                     process.join()
 
 
+def run_as_rank(function: Callable[..., object], *args: object) -> None:
+    """Call `function(world, *args)` in a rank that torchrun or srun started. Returns only if all ranks succeed."""
+    # torchrun forwards a second Ctrl-C as SIGTERM.
+    with stop.interruptible(signal.SIGINT, signal.SIGTERM):
+        _ExternalRank().main(function, args)
+
+
+def run_here(work: Callable[[World], object]) -> None:
+    """Call `work(world)` in a user's script.
+
+    Without a launcher, errors reach the caller. Under a launcher they end the process, so that no rank is left waiting.
+    """
+    with stop.listening():
+        if started_by_launcher():
+            run_as_rank(work)
+            return
+        if (ranks := Node.from_environment(os.environ).world_size) > 1:
+            raise UserError(
+                f"NPROC_PER_NODE and NNODES ask for {ranks} ranks, and a script can't start copies of itself. "
+                "Run it with torchrun or accelerate launch."
+            )
+        try:
+            with stop.interruptible(signal.SIGINT), TemporaryDirectory(prefix="hybrid-grpo-") as scratch:
+                _ScriptRank(Path(scratch)).main(work)
+        except Stopped as stopped:
+            raise SystemExit(show_error(stopped)) from None
+
+
+class _ChildRank(Rank):
+    """A rank that `start_ranks` starts. It writes its error to a file in `scratch`, for the launcher to raise."""
+
+    def __init__(self, node: Node, local_rank: int, scratch: Path) -> None:
+        rendezvous = f"file://{scratch / 'rendezvous'}" if node.count == 1 else "env://"
+        super().__init__(node.rank_variables(local_rank), rendezvous, parent=os.getpid())
+        self._node, self._local_rank, self._scratch = node, local_rank, scratch
+
+    def main(self, listen: bool) -> None:
+        stop.set_rank_handlers(listen)
+        self.run(_ChildRank._call)
+
+    def _call(self) -> None:
+        function, args = pickle.loads((self._scratch / "call").read_bytes())
+        world = self.join(self._report_lost_rank if self._node.count > 1 else None)  # one launcher sees one node
+        try:
+            _call_unless_stopped(function, world, args)
+        except (CollectiveError, Stopped):
+            # The launcher kills all ranks when the first exits, so wait until all have written their files.
+            if self._peers:
+                self._peers.release()
+            elif dist.is_initialized():  # vLLM's shutdown destroys the process groups
+                world.barrier()
+            raise
+
+    def _report(self, error: BaseException) -> NoReturn:
+        for kind in _PLAIN_ERRORS:
+            if isinstance(error, kind):
+                self._exit_with(kind, str(error))
+        self._exit_with(RankFailure, _format_traceback(self._node.global_rank(self._local_rank)))
+
+    def _report_lost_rank(self, rank: int) -> NoReturn:
+        self._exit_with(RankFailure, f"Lost rank {rank}. The output of the node that failed first says why.")
+
+    def _exit_with(self, kind: type[Exception], message: str) -> NoReturn:
+        _REPORT_LOCK.acquire()
+        path = self._scratch / f"error-{self._local_rank}"
+        path.write_text(f"{kind.__name__}\n{message}", encoding="utf-8", errors="backslashreplace")
+        with suppress(FileExistsError):  # another rank failed first
+            path.with_name("first-error").hardlink_to(path)
+        exit_now(1)
+
+
+class _ExternalRank(Rank):
+    """A rank that torchrun or srun started. It prints its error and exits, since no launcher of ours is there."""
+
+    def __init__(self) -> None:
+        self._is_srun_task = not has_rank_variables()
+        super().__init__(srun_rank_variables(os.environ) if self._is_srun_task else {})
+
+    def main(self, function: Callable[..., object], args: tuple[object, ...]) -> None:
+        self.run(lambda rank: rank._call(function, args))
+
+    def _call(self, function: Callable[..., object], args: tuple[object, ...]) -> None:
+        world = self.join(self._report_lost_rank)
+        with world.sync_errors():
+            if self._is_srun_task:
+                check_srun_placement(os.environ)
+        world.check_devices()
+        _call_unless_stopped(function, world, args)
+
+    def _report(self, error: BaseException) -> None:
+        if not (self._world and self._peers):  # no rank waits for this one yet, so the caller shows the error
+            if isinstance(error, UserError):
+                _record_status(exit_status(error))
+        elif isinstance(error, CollectiveError | Stopped):  # raised on every rank
+            status = show_error(error) if self._world.is_main else exit_status(error)
+            recorded = _record_status(status)
+            self._peers.release()  # no rank exits before the message is printed
+            exit_now(0 if recorded else status)  # at any status but 0, torchrun and srun print errors of their own
+        elif isinstance(error, Exception):
+            time.sleep(0.5)  # if another rank's death is the cause, the PeerMonitor ends this rank first
+            failure = error if isinstance(error, UserError) else RankFailure(_format_traceback(self._world.rank))
+            _record_status(exit_status(failure))
+            exit_now(show_error(failure))
+
+    def _report_lost_rank(self, rank: int) -> NoReturn:
+        if self._world and self._world.is_main:
+            print(f"hybrid-grpo: rank {rank} is gone, so all ranks end.", file=sys.stderr)
+        exit_now(1)
+
+
+class _ScriptRank(Rank):
+    """The only rank, in a user's script. The script continues afterwards, with its variables and threads restored."""
+
+    def __init__(self, scratch: Path) -> None:
+        super().__init__(Node(1).rank_variables(0), f"file://{scratch / 'rendezvous'}")
+
+    def main(self, work: Callable[[World], object]) -> None:
+        previous = {name: os.environ[name] for name in self._variables if name in os.environ}
+        threads = torch.get_num_threads()
+        try:
+            self.run(lambda rank: work(rank.join()))
+        finally:
+            for name in self._variables:
+                del os.environ[name]
+            os.environ.update(previous)
+            torch.set_num_threads(threads)
+
+    def _report(self, error: BaseException) -> None:
+        if self._world:
+            self._world.leave()
+
+
+def _call_unless_stopped(function: Callable[..., object], world: World, args: tuple[object, ...]) -> None:
+    if stop.is_listening():
+        stop.stop_before_training(world)
+    function(world, *args)
+
+
+def _format_traceback(rank: int) -> str:
+    return f"Rank {rank} failed:\n{traceback.format_exc().rstrip()}"
+
+
 def _supervise(processes: list[BaseProcess], node: Node, scratch: Path) -> None:
-    running, passed_on = list(processes), False
+    """Wait for the ranks, forward a stop signal to them, and raise as soon as any rank fails."""
+    running, forwarded = list(processes), False
     while running:
-        if stop.signalled() and not passed_on:
-            passed_on = True
+        if stop.signalled() and not forwarded:
+            forwarded = True
             for process in running:
-                process.terminate()  # to a rank, a request to stop
+                process.terminate()  # a rank treats SIGTERM as a stop request
         ended = wait([process.sentinel for process in running], timeout=0.2)
         for process in running:
             if process.sentinel in ended:
                 process.join()
-        # Asked of every process: a rank's own children can keep its sentinel open after it has died.
+        # Poll every process: a rank's own children can keep its sentinel open after it has died.
         statuses = [process.exitcode for process in processes]
         if any(statuses):
             raise _first_failure(statuses, node, scratch)
@@ -141,108 +245,22 @@ def _supervise(processes: list[BaseProcess], node: Node, scratch: Path) -> None:
 
 
 def _first_failure(statuses: list[int | None], node: Node, scratch: Path) -> Exception:
-    """Once one rank is gone the others fail on their broken connections; those errors are not the cause."""
+    """Return the error of the rank that failed first. The other ranks then fail on their broken connections."""
     for local_rank, status in enumerate(statuses):
         if status and not (scratch / f"error-{local_rank}").exists():
-            rank = node.index * node.ranks + local_rank
+            rank = node.global_rank(local_rank)
             how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
             hint = " The system may have run out of memory." if status == -signal.SIGKILL else ""
             return RankFailure(f"Rank {rank} {how}.{hint}")
     kind, _, message = (scratch / "first-error").read_text(encoding="utf-8").partition("\n")
-    return {ending.__name__: ending for ending in _PLAIN_ENDINGS}.get(kind, RankFailure)(message)
-
-
-def _rank_main(local_rank: int, node: Node, scratch: Path, listen: bool) -> None:
-    rank = node.index * node.ranks + local_rank
-    places = {"RANK": rank, "LOCAL_RANK": local_rank, "WORLD_SIZE": node.world_size, "LOCAL_WORLD_SIZE": node.ranks}
-    os.environ.update({name: str(value) for name, value in places.items()})
-    stop.set_rank_handlers(listen)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-    report_file = scratch / f"error-{local_rank}"
-
-    def lost(other: int) -> None:
-        _fail(f"\nLost rank {other}. The output of the node that failed first says why.", report_file)
-
-    try:
-        prepare_rank()
-        function, args = pickle.loads((scratch / "call").read_bytes())
-        world = World.join(f"file://{scratch / 'rendezvous'}" if node.count == 1 else "env://")
-        peer_monitor = PeerMonitor(world, lost) if node.count > 1 else None  # on one node, the launcher sees every rank
-        try:
-            call_unless_stopped(function, world, args)
-        except (CollectiveError, Stopped):
-            # The first rank to end has the others killed, so all must have finished their files.
-            if peer_monitor:
-                peer_monitor.release()
-            elif torch.distributed.is_initialized():  # vLLM's shutdown takes the groups with it
-                world.barrier()
-            raise
-        if peer_monitor:
-            peer_monitor.release()
-        world.leave()
-    except BaseException as error:
-        kind = next((kind.__name__ for kind in _PLAIN_ENDINGS if isinstance(error, kind)), "")
-        _fail(f"{kind}\n{error if kind else rank_traceback(rank)}", report_file)
-
-
-def _fail(report: str, path: Path) -> NoReturn:
-    _FAILING.acquire()
-    path.write_text(report, encoding="utf-8", errors="backslashreplace")
-    with suppress(FileExistsError):  # another rank failed first
-        path.with_name("first-error").hardlink_to(path)
-    exit_now(1)
-
-
-def _end_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os._exit(1)
-
-
-STATUS_FILE = "HYBRID_GRPO_STATUS_FILE"
-
-
-def run_as_rank(function: Callable[..., object], *args: object) -> None:
-    """Call `function(world, *args)` in a rank that torchrun or srun started. Returns only if all ranks succeed."""
-    # torchrun passes a second Ctrl-C on as SIGTERM.
-    with stop.interruptible(signal.SIGINT, signal.SIGTERM):
-        is_task = not has_rank_variables()
-        if is_task:
-            os.environ.update(srun_rank_variables(os.environ))
-        prepare_rank()
-        try:
-            world = World.join()
-        except UserError as error:
-            _record_status(exit_status(error))
-            raise
-        peer_monitor = PeerMonitor(world, _name_lost_rank if world.is_main else lambda rank: exit_now(1))
-        try:
-            with world.sync_errors():
-                if is_task:
-                    check_srun_placement(os.environ)
-            world.check_devices()
-            call_unless_stopped(function, world, args)
-        except (CollectiveError, Stopped) as error:
-            _end_together(world, peer_monitor, error)
-        except Exception as error:
-            time.sleep(0.5)  # if another rank's death is the cause, the lifeline ends this one first
-            failure = error if isinstance(error, UserError) else RankFailure(rank_traceback(world.rank))
-            _record_status(exit_status(failure))
-            exit_now(show_error(failure))
-        peer_monitor.release()
-        world.leave()
-
-
-def _end_together(world: World, peer_monitor: PeerMonitor, error: CollectiveError | Stopped) -> NoReturn:
-    status = show_error(error) if world.is_main else exit_status(error)
-    recorded = _record_status(status)
-    peer_monitor.release()  # no rank leaves before the message is out
-    exit_now(0 if recorded else status)  # at any other status, torchrun adds a traceback and srun an error per task
+    return {known.__name__: known for known in _PLAIN_ERRORS}.get(kind, RankFailure)(message)
 
 
 def _record_status(status: int) -> bool:
-    """For a script around torchrun, which exits with 1 whatever its ranks did, or around srun, which kills some."""
+    """Append an exit status other than 1 to the launch script's status file, and return whether it was written.
+
+    The script can't learn the status otherwise: torchrun exits with 1 whatever its ranks did, and srun kills tasks.
+    """
     if status == 1 or not (name := os.environ.get(STATUS_FILE)):
         return False
     try:
@@ -253,29 +271,27 @@ def _record_status(status: int) -> bool:
     return True
 
 
-def _name_lost_rank(rank: int) -> NoReturn:
-    print(f"hybrid-grpo: rank {rank} is gone, so all ranks end.", file=sys.stderr)
-    exit_now(1)
-
-
 def once_per_node[T](world: World, make: Callable[[], T]) -> T:
-    """All ranks call this together, and all raise a UserError that `make` does."""
-    first, note = world.rank - world.rank % world.local_size, None
-    with world.waiting_for_ever(), world.sync_errors():
+    """Call `make` on the first rank of each node, and return its result on all ranks of that node.
+
+    All ranks call this together. If `make` raises a UserError, all ranks raise it.
+    """
+    first, handle = world.rank - world.rank % world.local_size, None
+    with world.without_timeout(), world.sync_errors():
         if world.rank == first:
             value = make()
             if world.local_size > 1:
                 file = SharedFile()
-                note = _note(value, file)
-    note = world.gather(note)[first]
+                handle = _share(value, file)
+    handle = world.gather(handle)[first]
     with world.sync_errors():  # the file lives until all have read it
         if world.rank != first:
-            value = _received(world, note, make)
+            value = _receive(world, handle, make)
     return value
 
 
-def _note(value: object, file: SharedFile) -> bytes | str:
-    """Where the node's ranks find the value, or why they can't. It is small, since it goes to every node."""
+def _share(value: object, file: SharedFile) -> bytes | str:
+    """Write the value to `file`. Return a small pickled handle to it, or a string that says why it can't be shared."""
     try:
         data = pickle.dumps(value)
     except UNPICKLABLE as error:  # a script's own objects
@@ -283,53 +299,14 @@ def _note(value: object, file: SharedFile) -> bytes | str:
     return pickle.dumps((file, file.append(data), len(data)))
 
 
-def _received[T](world: World, note: bytes | str | None, make: Callable[[], T]) -> T:
-    if isinstance(note, bytes):
+def _receive[T](world: World, handle: bytes | str | None, make: Callable[[], T]) -> T:
+    """Return the value that `handle` points to. If this rank can't read the value, say so and call `make`."""
+    if isinstance(handle, bytes):
         try:
-            file, offset, size = pickle.loads(note)
+            file, offset, size = pickle.loads(handle)
             return pickle.loads(file.read(offset, size))
         except (OSError, ImportError) as error:  # ranks in containers of their own; a tokenizer's remote code
-            note = str(error)
+            handle = str(error)
     if world.rank % world.local_size == 1:
-        print(f"Rank {world.rank} can't share its node's data ({note}), so it reads its own.", file=sys.stderr)
+        print(f"Rank {world.rank} can't share its node's data ({handle}), so it reads its own.", file=sys.stderr)
     return make()
-
-
-ALONE = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
-
-
-def run_here(work: Callable[[World], object]) -> None:
-    """Alone, errors reach the caller. Under a launcher they end the process, so that no rank waits for another."""
-    with stop.listening():
-        if started_by_launcher():
-            run_as_rank(work)
-            return
-        try:
-            with stop.interruptible(SIGINT), _alone() as world:
-                work(world)
-        except Stopped as stopped:
-            raise SystemExit(show_error(stopped)) from None
-
-
-@contextmanager
-def _alone() -> Iterator[World]:
-    if (ranks := Node.from_environment(os.environ).world_size) > 1:
-        raise UserError(
-            f"NPROC_PER_NODE and NNODES ask for {ranks} ranks, and a script can't start copies of itself. "
-            "Run it with torchrun or accelerate launch."
-        )
-    earlier, threads = {name: os.environ[name] for name in ALONE if name in os.environ}, torch.get_num_threads()
-    os.environ.update(ALONE)
-    try:
-        prepare_rank()
-        with TemporaryDirectory(prefix="hybrid-grpo-") as scratch:
-            world = World.join(f"file://{scratch}/rendezvous")
-            try:
-                yield world
-            finally:
-                world.leave()
-    finally:
-        for name in ALONE:
-            del os.environ[name]
-        os.environ.update(earlier)
-        torch.set_num_threads(threads)

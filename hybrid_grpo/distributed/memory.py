@@ -1,4 +1,4 @@
-"""What a rank's device has used, a GPU's memory or on a CPU the host's, and what to say when it runs out."""
+"""Measures a rank's peak memory, and turns out-of-memory errors into advice."""
 
 import resource
 from collections.abc import Iterator
@@ -12,13 +12,13 @@ from hybrid_grpo.errors import UserError
 
 _SPLIT = "split the model further with --tensor_model_parallel_size or --pipeline_model_parallel_size"
 _CACHE = "Lower --vllm_kv_cache_gb or --vllm_gpu_memory_utilization"
-# How torch's CUDA allocator, vLLM's, NCCL and torch's CPU allocator put it.
-_SIGNS = ("out of memory", "can't allocate memory")
+# How torch's CUDA and CPU allocators, vLLM's allocator and NCCL report a lack of memory.
+_OOM_PHRASES = ("out of memory", "can't allocate memory")
 NCCL_ROOM = 2 * 2**30
 
 
 class Phase(Enum):
-    """What was going on, and what to change."""
+    """A phase that can run out of memory: its description, and the flags that reduce its memory."""
 
     LOAD = "loading the model", f"Use --tuner_type lora or --offload_optimizer true, or {_SPLIT}"
     SAMPLER = "starting the sampler", f"{_CACHE}, or pass --offload_model true or --vllm_enforce_eager true"
@@ -34,34 +34,36 @@ class Phase(Enum):
 
 @contextmanager
 def explaining_memory(phase: Phase) -> Iterator[None]:
+    """Turn an out-of-memory error in the block into a UserError with the phase's advice."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        if not isinstance(error, MemoryError) and not any(sign in str(error).lower() for sign in _SIGNS):
+        if not isinstance(error, MemoryError) and not any(phrase in str(error).lower() for phrase in _OOM_PHRASES):
             raise
-        doing, fix = phase.value
-        cause = str(error).partition("\n")[0] or "the host has none left"
+        activity, fix = phase.value
+        cause = str(error).partition("\n")[0] or "no CPU memory is left"
         raise UserError(
-            f"Out of memory while {doing}. {fix}; `hybrid-grpo plan` shows each phase. ({cause})"
+            f"Out of memory while {activity}. {fix}; `hybrid-grpo plan` shows each phase. ({cause})"
         ) from error
 
 
 def leave_room_for_nccl(device: torch.device) -> None:
-    """NCCL allocates as it first uses a group, and fails where torch's unused blocks have filled the GPU by then."""
+    """Empty torch's cache if the GPU is nearly full. NCCL allocates on a group's first use, outside that cache."""
     if device.type == "cuda" and torch.cuda.mem_get_info(device)[0] < NCCL_ROOM:
         torch.cuda.empty_cache()
 
 
 @dataclass
-class _GpuUse:
+class _GpuUsage:
     peak: int = 0
     unmapped: int = 0
 
 
-_GPU = _GpuUse()  # one per process, like torch's own counters
+_GPU = _GpuUsage()  # one per process, like torch's own counters
 
 
 def peak_bytes(device: torch.device) -> int:
+    """Return the peak memory of tensors on a GPU, or the process's peak resident memory on a CPU."""
     if device.type == "cpu":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     _GPU.peak = max(_GPU.peak, torch.cuda.max_memory_allocated(device) - _GPU.unmapped)
@@ -69,7 +71,7 @@ def peak_bytes(device: torch.device) -> int:
 
 
 def count_unmapped(device: torch.device, size: int) -> None:
-    """From now on `size` bytes of tensors have no memory. torch goes on counting what vLLM puts to sleep."""
+    """Exclude `size` bytes from the peak from now on. torch still counts the tensors that a sleeping vLLM has freed."""
     peak_bytes(device)
     torch.cuda.reset_peak_memory_stats(device)
     _GPU.unmapped = size

@@ -8,8 +8,68 @@ from pathlib import Path
 
 from hybrid_grpo.errors import UserError
 
-PORTS = range(20000, 32000)  # below those that Linux hands out by itself
-PORTS_PER_JOB = 7  # one for each of a job's steps, in turn
+PORTS = range(20000, 32000)  # below Linux's ephemeral ports
+PORTS_PER_JOB = 7  # consecutive steps of a job get different ports
+
+
+def started_by_launcher() -> bool:
+    """Return whether torchrun or srun started this process as a rank."""
+    return has_rank_variables() or srun_tasks_are_ranks(os.environ)
+
+
+def has_rank_variables() -> bool:
+    """Return whether torchrun's variables are set. RANK alone is not enough: some schedulers set it per node."""
+    return all(name in os.environ for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"))
+
+
+def rank_variables() -> Mapping[str, str]:
+    """Return RANK, WORLD_SIZE and torchrun's other variables, in a process that torchrun or srun started."""
+    return os.environ if has_rank_variables() else srun_rank_variables(os.environ)
+
+
+@dataclass(frozen=True)
+class Node:
+    """This node's place in a job."""
+
+    ranks: int  # on each node
+    index: int = 0
+    count: int = 1
+
+    @property
+    def world_size(self) -> int:
+        return self.ranks * self.count
+
+    def global_rank(self, local_rank: int) -> int:
+        return self.index * self.ranks + local_rank
+
+    def rank_variables(self, local_rank: int) -> dict[str, str]:
+        """Return the variables that torchrun would set for one of this node's ranks."""
+        return {
+            "RANK": str(self.global_rank(local_rank)),
+            "LOCAL_RANK": str(local_rank),
+            "WORLD_SIZE": str(self.world_size),
+            "LOCAL_WORLD_SIZE": str(self.ranks),
+        }
+
+    @classmethod
+    def from_environment(cls, variables: Mapping[str, str]) -> "Node":
+        """Read NPROC_PER_NODE, NODE_RANK and NNODES, and check that they describe a job that can start."""
+        node = cls(
+            _read_count(variables, "NPROC_PER_NODE", 1),
+            _read_count(variables, "NODE_RANK", 0),
+            _read_count(variables, "NNODES", 1),
+        )
+        if node.index >= node.count:
+            raise UserError(f"NODE_RANK={node.index} needs NNODES over {node.index}. Nodes count from 0.")
+        missing = [name for name in ("NODE_RANK", "MASTER_ADDR", "MASTER_PORT") if not variables.get(name)]
+        if node.count > 1 and missing:
+            raise UserError(f"NNODES={node.count} needs {' and '.join(missing)} too. Set that on every node.")
+        if (tasks := srun_task_count(variables)) > node.count:
+            raise UserError(
+                f"srun started {tasks} tasks, and each would start ranks of its own. Unset NPROC_PER_NODE and NNODES "
+                "to make each task a rank, or start one task per node and set NNODES to their number."
+            )
+        return node
 
 
 def srun_task_count(variables: Mapping[str, str]) -> int:
@@ -22,11 +82,12 @@ def srun_task_count(variables: Mapping[str, str]) -> int:
 
 
 def srun_tasks_are_ranks(variables: Mapping[str, str]) -> bool:
+    """Return whether srun started one task per rank, rather than one launcher per node."""
     return srun_task_count(variables) > 1 and not (variables.get("NPROC_PER_NODE") or variables.get("NNODES"))
 
 
 def srun_rank_variables(variables: Mapping[str, str]) -> dict[str, str]:
-    """What torchrun would have set."""
+    """Return the variables that torchrun would have set for this srun task."""
     tasks = _tasks_per_node(variables)
     address = _first_host(variables["SLURM_STEP_NODELIST"]) if len(tasks) > 1 else "127.0.0.1"
     port = PORTS[(int(variables["SLURM_JOB_ID"]) * PORTS_PER_JOB + int(variables["SLURM_STEP_ID"])) % len(PORTS)]
@@ -41,7 +102,10 @@ def srun_rank_variables(variables: Mapping[str, str]) -> dict[str, str]:
 
 
 def check_srun_placement(variables: Mapping[str, str]) -> None:
-    """Layouts are chosen for equal nodes, and keep tensor parallelism on one node by giving it neighbouring ranks."""
+    """Refuse unequal numbers of tasks per node, and ranks that are not consecutive within a node.
+
+    Layouts assume equal nodes, and keep tensor parallelism within a node by giving it consecutive ranks.
+    """
     tasks = _tasks_per_node(variables)
     if len(set(tasks)) > 1:
         raise UserError(f"srun put {tasks} tasks on the nodes, which need equal numbers. Give it --ntasks-per-node.")
@@ -78,63 +142,18 @@ def _process_status(pid: str) -> list[str]:
 
 
 def _tasks_per_node(variables: Mapping[str, str]) -> list[int]:
-    """SLURM writes [2, 2, 2, 1] as 2(x3),1."""
+    """Return the number of tasks on each node. SLURM writes [2, 2, 2, 1] as 2(x3),1."""
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", variables["SLURM_STEP_TASKS_PER_NODE"])
     return [int(tasks) for tasks, repeats in runs for _ in range(int(repeats or 1))]
 
 
 def _first_host(hosts: str) -> str:
-    """gpu01, of gpu[01-04,07],big3."""
+    """Return the first host of a SLURM node list: gpu01 for gpu[01-04,07],big3."""
     return re.sub(r"\[(\d+)[^]]*]", r"\1", hosts).split(",")[0]
 
 
-def started_by_launcher() -> bool:
-    """Whether this process is already one rank of a job, of torchrun's or of srun's."""
-    return has_rank_variables() or srun_tasks_are_ranks(os.environ)
-
-
-def has_rank_variables() -> bool:
-    """Some schedulers set RANK per node, but not LOCAL_RANK."""
-    return all(name in os.environ for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"))
-
-
-def rank_variables() -> Mapping[str, str]:
-    """RANK, WORLD_SIZE and torchrun's other variables, in a process that a launcher started."""
-    return os.environ if has_rank_variables() else srun_rank_variables(os.environ)
-
-
-@dataclass(frozen=True)
-class Node:
-    """This node's place in a job."""
-
-    ranks: int
-    index: int = 0
-    count: int = 1
-
-    @property
-    def world_size(self) -> int:
-        return self.ranks * self.count
-
-    @classmethod
-    def from_environment(cls, variables: Mapping[str, str]) -> "Node":
-        node = cls(
-            _count(variables, "NPROC_PER_NODE", 1), _count(variables, "NODE_RANK", 0), _count(variables, "NNODES", 1)
-        )
-        if node.index >= node.count:
-            raise UserError(f"NODE_RANK={node.index} needs NNODES over {node.index}. Nodes count from 0.")
-        missing = [name for name in ("NODE_RANK", "MASTER_ADDR", "MASTER_PORT") if not variables.get(name)]
-        if node.count > 1 and missing:
-            raise UserError(f"NNODES={node.count} needs {' and '.join(missing)} too. Set that on every node.")
-        if (tasks := srun_task_count(variables)) > node.count:
-            raise UserError(
-                f"srun started {tasks} tasks, and each would start ranks of its own. Unset NPROC_PER_NODE and NNODES "
-                "to make each task a rank, or start one task per node and set NNODES to their number."
-            )
-        return node
-
-
-def _count(variables: Mapping[str, str], name: str, least: int) -> int:
-    text = variables.get(name, "").strip() or str(least)
-    if not text.isdecimal() or int(text) < least:
-        raise UserError(f"{name}={text} can't be used. Set it to a whole number of at least {least}.")
+def _read_count(variables: Mapping[str, str], name: str, minimum: int) -> int:
+    text = variables.get(name, "").strip() or str(minimum)
+    if not text.isdecimal() or int(text) < minimum:
+        raise UserError(f"{name}={text} can't be used. Set it to a whole number of at least {minimum}.")
     return int(text)

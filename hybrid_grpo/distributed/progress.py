@@ -1,4 +1,4 @@
-"""What this process tells the watchdog: that work is getting done, and which. Without a watchdog, nobody listens."""
+"""Records this process's progress and current phase, for the watchdog to read."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -11,19 +11,19 @@ _listeners: list[Callable[[str], object]] = []
 
 
 def advance() -> None:
-    """Call, from any thread, when a piece of work is done: an engine step, a micro-batch, a score. Never to poll."""
+    """Record that work was done, such as an engine step or a score. Any thread may call this, but never a poll loop."""
     global _latest
     _latest = time.monotonic()
 
 
 def latest() -> float:
-    """When this process last advanced, on the monotonic clock."""
+    """Return when this process last advanced, on the monotonic clock."""
     return time.monotonic() if _is_paused else _latest
 
 
 @contextmanager
 def paused() -> Iterator[None]:
-    """The block counts as progress throughout. For a library's download, which reports none and has its own limits."""
+    """Count the whole block as progress. For a library's download, which reports none and has its own timeouts."""
     global _is_paused
     _is_paused = True
     try:
@@ -34,23 +34,24 @@ def paused() -> Iterator[None]:
 
 
 def place() -> str:
+    """Return a description of the current phase, for the watchdog's message."""
     return _place
 
 
 @contextmanager
 def phase(name: str, step: int | None = None) -> Iterator[None]:
-    """For the thread that runs the loop. Entering and leaving count as progress."""
+    """Name the phase that the training thread is in. Entering and leaving count as progress."""
     outer = _place
-    _move(f'the phase "{name}"' + ("" if step is None else f" of step {step}"))
+    _set_place(f'the phase "{name}"' + ("" if step is None else f" of step {step}"))
     try:
         yield
     finally:
-        _move(outer)
+        _set_place(outer)
 
 
 @contextmanager
 def following(listener: Callable[[str], object]) -> Iterator[None]:
-    """Within the block, `listener` gets each new place, on the thread that moves there."""
+    """Call `listener` with each new place during the block, on the thread that changes the place."""
     _listeners.append(listener)
     try:
         yield
@@ -58,9 +59,9 @@ def following(listener: Callable[[str], object]) -> Iterator[None]:
         _listeners.remove(listener)
 
 
-def _move(there: str) -> None:
+def _set_place(new_place: str) -> None:
     global _place
-    _place = there
+    _place = new_place
     advance()
     for listener in _listeners:
-        listener(there)
+        listener(new_place)

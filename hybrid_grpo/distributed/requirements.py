@@ -1,4 +1,4 @@
-"""What a GPU host needs besides Python packages: a new enough driver, a C compiler and Python's headers."""
+"""Checks what a GPU node needs besides Python packages: a recent driver, a C compiler and Python's headers."""
 
 import ctypes
 import os
@@ -45,7 +45,7 @@ def start_cuda() -> None:
 
 
 def check_compiler() -> None:
-    """Refuse a host on which Triton could not build its C module, with the compiler and headers that Triton takes."""
+    """Refuse a node on which Triton could not build its C module, using the compiler and headers that Triton would."""
     need = "On a GPU, Triton compiles a C module as it starts"
     compiler = os.environ.get("CC", shutil.which("gcc") or shutil.which("clang"))
     if not (compiler and shutil.which(compiler)):

@@ -1,4 +1,4 @@
-"""Requests to save and stop: SIGTERM, SIGUSR1, a first Ctrl-C, or a stop file. Loads at once: it imports no torch."""
+"""Requests to save and stop: SIGTERM, SIGUSR1, a first Ctrl-C, or a stop file. Imports no torch, to load fast."""
 
 import os
 import signal
@@ -17,43 +17,45 @@ STOP_FILE = "HYBRID_GRPO_STOP_FILE"
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 
 _received: set[int] = set()
-_displaced: dict[signal.Signals, Any] = {}  # the handlers to put back
+_previous_handlers: dict[signal.Signals, Any] = {}  # to restore when the outermost block ends
 
 
 def stop_requested(world: "World") -> bool:
-    """Whether any rank has been asked to stop. All ranks call this together, and get the same answer."""
+    """Return whether any rank has been asked to stop. All ranks call this together, and get the same answer."""
     return any(world.gather(signalled() or _stop_file() is not None))
 
 
 def stop_before_training(world: "World") -> None:
-    """Raise Stopped on every rank if a request has come already. All ranks call this together."""
+    """Raise Stopped on every rank if a stop has already been requested. All ranks call this together."""
     if stop_requested(world):
         cause = f"{path} exists ({STOP_FILE})" if (path := _stop_file()) else "a stop was requested"
         raise Stopped(f"Stopped before training, because {cause}. There was nothing new to save.")
 
 
 def signalled() -> bool:
+    """Return whether this process has received a signal that requests a stop."""
     return bool(_received)
 
 
 def is_listening() -> bool:
-    return signal.SIGTERM in _displaced
+    """Return whether SIGTERM and SIGUSR1 are currently treated as stop requests."""
+    return signal.SIGTERM in _previous_handlers
 
 
 def listening() -> AbstractContextManager[None]:
-    """Within the block, SIGTERM and SIGUSR1 are requests to stop. Only for work that calls `stop_requested`."""
-    return _handling(dict.fromkeys(STOP_SIGNALS, _note))
+    """Treat SIGTERM and SIGUSR1 as stop requests in the block. Use only around work that calls `stop_requested`."""
+    return _handling(dict.fromkeys(STOP_SIGNALS, _record_signal))
 
 
 def interruptible(*fatal: signal.Signals) -> AbstractContextManager[None]:
-    """If listening, the first Ctrl-C in the block is a request too, and gives `fatal` their usual effect again."""
+    """Inside `listening`, treat the first Ctrl-C as a stop request too. After it, the `fatal` signals act as usual."""
 
     def interrupted(number: int, frame: object) -> None:
         _received.add(number)
         for other in fatal:
-            signal.signal(other, _displaced[other])
+            signal.signal(other, _previous_handlers[other])
         if os.environ.get("RANK", "0") == "0":
-            with suppress(OSError):  # a pipe's reader has had the Ctrl-C too
+            with suppress(OSError):  # the Ctrl-C may have ended the reader of our stderr
                 os.write(2, b"\nSaving and stopping after this step. Ctrl-C again ends the run now, without saving.\n")
 
     in_background = signal.getsignal(signal.SIGINT) == signal.SIG_IGN
@@ -61,8 +63,8 @@ def interruptible(*fatal: signal.Signals) -> AbstractContextManager[None]:
 
 
 @contextmanager
-def held_back() -> Iterator[None]:
-    """A process started within the block gets no request until it calls `set_rank_handlers`, and loses none."""
+def signals_blocked() -> Iterator[None]:
+    """Block the stop signals. A process started in the block receives them once it calls `set_rank_handlers`."""
     earlier = signal.pthread_sigmask(signal.SIG_BLOCK, [*STOP_SIGNALS, signal.SIGINT])
     try:
         yield
@@ -71,28 +73,31 @@ def held_back() -> Iterator[None]:
 
 
 def set_rank_handlers(listen: bool) -> None:
-    """For good, in a rank of our own launcher. Ctrl-C reaches the launcher too, which decides what it means."""
+    """Install the permanent signal handlers of a rank that `start_ranks` started, and unblock the signals.
+
+    The rank ignores Ctrl-C, which also reaches the launcher. The launcher decides what it means.
+    """
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     for number in STOP_SIGNALS if listen else ():
-        signal.signal(number, _note)
-        _displaced[number] = signal.SIG_DFL
+        signal.signal(number, _record_signal)
+        _previous_handlers[number] = signal.SIG_DFL
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [*STOP_SIGNALS, signal.SIGINT])
 
 
 @contextmanager
 def _handling(handlers: dict[signal.Signals, Any]) -> Iterator[None]:
-    """Blocks nest, and the outermost puts the earlier handlers back."""
-    on_main_thread = threading.current_thread() is threading.main_thread()  # no other may set handlers
-    ours = [number for number in handlers if on_main_thread and number not in _displaced]
-    for number in ours:
-        _displaced[number] = signal.signal(number, handlers[number]) or signal.SIG_DFL
+    """Install the handlers for the block. Blocks can nest, and the outermost restores the previous handlers."""
+    on_main_thread = threading.current_thread() is threading.main_thread()  # only it may set handlers
+    installed = [number for number in handlers if on_main_thread and number not in _previous_handlers]
+    for number in installed:
+        _previous_handlers[number] = signal.signal(number, handlers[number]) or signal.SIG_DFL
     try:
         yield
     finally:
-        _put_back(ours)
+        _restore_handlers(installed)
 
 
-def _note(number: int, frame: object) -> None:
+def _record_signal(number: int, frame: object) -> None:
     _received.add(number)
 
 
@@ -101,12 +106,12 @@ def _stop_file() -> Path | None:
     return Path(name) if name and Path(name).exists() else None
 
 
-def _put_back(numbers: list[signal.Signals]) -> None:
-    for number in _displaced.keys() & numbers:
-        signal.signal(number, _displaced.pop(number))
-    if not _displaced:
+def _restore_handlers(numbers: list[signal.Signals]) -> None:
+    for number in _previous_handlers.keys() & numbers:
+        signal.signal(number, _previous_handlers.pop(number))
+    if not _previous_handlers:
         _received.clear()
 
 
-# A pool of forked workers is ended with SIGTERM, and would wait for ever on workers that only took note of it.
-os.register_at_fork(after_in_child=lambda: _put_back(list(_displaced)))
+# A pool of forked workers is ended with SIGTERM, and would wait forever for workers that only recorded the signal.
+os.register_at_fork(after_in_child=lambda: _restore_handlers(list(_previous_handlers)))

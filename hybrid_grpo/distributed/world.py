@@ -16,16 +16,16 @@ from hybrid_grpo.errors import CollectiveError, RankFailure, UserError
 COLLECTIVE_TIMEOUT = timedelta(hours=2)  # of a new group, until `limit_waits`
 FOR_EVER = timedelta(days=3650)
 # The `group_desc` of a group in which ranks wait for each other's sampling, tools and rewards, however long those take.
-NO_TIMEOUT = "patient"
+NO_TIMEOUT = "no_timeout"
 
 
 def gpu_count() -> int:
-    """Asks NVML, so it starts no CUDA context."""
+    """Return the number of visible GPUs. Asks NVML, so it creates no CUDA context."""
     return torch.cuda.device_count()
 
 
 def check_gpus(uuids: list[str | None]) -> None:
-    """`uuids` names each rank's GPU."""
+    """Refuse ranks that share a GPU, or have none while others do. `uuids` holds the UUID of each rank's GPU."""
     if not any(uuids):
         return
     for rank, uuid in enumerate(uuids):
@@ -39,6 +39,8 @@ def check_gpus(uuids: list[str | None]) -> None:
 
 @dataclass(frozen=True)
 class World:
+    """This rank's position in the job, its device, and a gloo group for exchanging Python objects."""
+
     rank: int
     size: int
     local_size: int  # ranks on this node
@@ -46,20 +48,23 @@ class World:
     control: dist.ProcessGroup | None  # gloo: Python objects never pass through a GPU
 
     @classmethod
-    def join(cls, init_method: str = "env://") -> "World":
-        """Start the process groups from torchrun's variables."""
+    def join(cls, rendezvous: str | dist.Store = "env://") -> "World":
+        """Create the process groups from torchrun's variables. `rendezvous` is torch's `init_method`, or a store."""
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         device = torch.device("cpu")
         if gpu_count():
             start_cuda()
-            # srun can show each rank its own GPU alone. `check_devices` refuses ranks that truly share one.
+            # srun can show each rank its own GPU alone. `check_devices` refuses ranks that do share a GPU.
             device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % gpu_count())
             os.environ["LOCAL_RANK"] = str(device.index)  # vLLM takes this for the device's index
             torch.cuda.set_device(device)
         backend = "nccl" if device.type == "cuda" else "gloo"
+        init_method, store = (rendezvous, None) if isinstance(rendezvous, str) else (None, rendezvous)
         try:
-            if not dist.is_initialized():  # a user's script may have started it, through accelerate
-                dist.init_process_group(backend, init_method, COLLECTIVE_TIMEOUT, world_size=size, rank=rank)
+            if not dist.is_initialized():  # a user's script may have initialized it, through accelerate
+                dist.init_process_group(
+                    backend, init_method, COLLECTIVE_TIMEOUT, world_size=size, rank=rank, store=store
+                )
         except dist.DistNetworkError as error:
             if "EADDRINUSE" not in str(error):
                 raise
@@ -70,7 +75,7 @@ class World:
 
     @classmethod
     def alone(cls) -> "World":
-        """One rank on the CPU, with no process group."""
+        """Return a world of one CPU rank, with no process group."""
         return cls(0, 1, 1, torch.device("cpu"), None)
 
     @property
@@ -78,7 +83,7 @@ class World:
         return self.rank == 0
 
     def gather[T](self, value: T) -> list[T]:
-        """Every rank's value, on every rank, in rank order."""
+        """Return every rank's value on every rank, in rank order."""
         values: list[Any] = [value] * self.size
         if self.control is not None:
             dist.all_gather_object(values, value, group=self.control)
@@ -90,7 +95,10 @@ class World:
 
     @contextmanager
     def sync_errors(self) -> Iterator[None]:
-        """If the block raises a UserError on any rank, raise the first such on all. The block runs no collective."""
+        """If the block raises a UserError on any rank, raise the lowest rank's error on all ranks.
+
+        The block must not run a collective.
+        """
         message = None
         try:
             yield
@@ -106,16 +114,16 @@ class World:
         check_gpus(self.gather(str(torch.cuda.get_device_properties(self.device).uuid) if on_gpu else None))
 
     def limit_waits(self, seconds: float, watched: bool) -> None:
-        """For every group so far, the engines' too. Patient ones get no limit if a watchdog would end a true hang.
+        """Set the timeout of every existing process group, including Megatron's and vLLM's.
 
-        Relies on torch's private table of groups.
+        If a watchdog runs (`watched`), NO_TIMEOUT groups get no limit. Relies on torch's private table of groups.
         """
         for group in dist.distributed_c10d._world.pg_map:
             group.set_timeout(FOR_EVER if watched and group.group_desc == NO_TIMEOUT else timedelta(seconds=seconds))
 
     @contextmanager
-    def waiting_for_ever(self) -> Iterator[None]:
-        """For start-up work that the others wait for, such as a download. A death still ends the wait."""
+    def without_timeout(self) -> Iterator[None]:
+        """Lift the control group's timeout, for start-up work such as a download. A rank's death still ends a wait."""
         if self.control is None:
             yield
             return
@@ -126,5 +134,6 @@ class World:
             self.control.set_timeout(COLLECTIVE_TIMEOUT)
 
     def leave(self) -> None:
+        """Destroy the process groups."""
         if dist.is_initialized():  # vLLM's shutdown destroys the groups itself
             dist.destroy_process_group()

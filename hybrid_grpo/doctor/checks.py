@@ -1,4 +1,4 @@
-"""The checks: what each is given and returns, their order, and what to do when one fails."""
+"""The doctor's checks: their inputs and results, their order, and what to do when one fails."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -13,13 +13,16 @@ from hybrid_grpo.distributed.world import World
 
 @dataclass(frozen=True)
 class CheckResult:
+    """One line of the doctor's output."""
+
     text: str
     verdict: Literal["ok", "note", "skipped", "FAILED"] = "ok"
-    fix: str = ""  # of a failure; left empty, its check's
-    blocks: bool = True  # a failure skips the checks that need this one
+    fix: str = ""  # what to do about a failure; by default, the check's own fix
+    blocks: bool = True  # whether a failure skips the checks that need this check
 
     @classmethod
     def of_errors(cls, subject: str, errors: Mapping[str, float], limits: Mapping[str, float]) -> "CheckResult":
+        """Build a result that lists numerical errors, and fails if any is over its limit."""
         over = [name for name, error in errors.items() if not error <= limits[name]]  # NaN too
         notes = {name: f" (over {limits[name]:g})" for name in over}
         figures = ", ".join(f"{name} {error:.0e}{notes.get(name, '')}" for name, error in errors.items())
@@ -28,26 +31,28 @@ class CheckResult:
 
 @dataclass
 class CheckContext:
+    """What a check receives on each rank."""
+
     settings: DoctorSettings
-    folder: Path  # the same on every rank; the disk's check makes it
+    folder: Path  # the same on every rank; the disk check creates it
     join: Callable[[], World]
 
     @cached_property
     def world(self) -> World:
-        """The ranks meet when they first need to, so that the checks before that work even if they can't."""
+        """Join the other ranks on first use, so that the earlier checks work even if the ranks can't connect."""
         return self.join()
 
 
 @dataclass(frozen=True)
 class Check:
-    function: str  # module:name, in this package. Every rank calls it with its Visit, and it yields findings
+    function: str  # module:name, in this package. Every rank calls it with a CheckContext; it yields CheckResults
     fix: str
     needs: tuple[str, ...] = ()  # the checks that must have passed
-    ends_process: bool = False  # vLLM's shutdown takes the process groups with it
+    ends_process: bool = False  # vLLM's shutdown destroys the process groups, so new ranks are needed
     seconds: float = CHECK_SECONDS  # its time limit, unless --check_timeout is given
 
 
-_DO_NOT_TRAIN = "Mend the failures above first. If there are none, report this with the logs, and don't train here."
+_DO_NOT_TRAIN = "Fix the failures above first. If there are none, report this with the logs, and don't train here."
 CHECKS = {
     "versions": Check("system:check_versions", "Install hybrid-grpo into a fresh environment."),
     "extensions": Check("system:check_extensions", "Uninstall Transformer Engine and apex, or build them again."),
@@ -100,9 +105,10 @@ CHECKS = {
 
 
 def time_limit(name: str, settings: DoctorSettings) -> float:
+    """Return the seconds that a check may take."""
     return settings.check_timeout or CHECKS[name].seconds
 
 
-def function_of(name: str) -> Callable[[CheckContext], Iterable[CheckResult]]:
-    """Imported when its turn comes, so that a package which can't be imported fails only the checks that need it."""
+def load_check(name: str) -> Callable[[CheckContext], Iterable[CheckResult]]:
+    """Import a check's function. This happens late, so that a broken package fails only the checks that need it."""
     return resolve_name(f"{__package__}.{CHECKS[name].function}")

@@ -1,4 +1,4 @@
-"""Runs every check on every rank, and prints what they find."""
+"""Runs every check on every rank, and prints the results."""
 
 import os
 import shutil
@@ -17,27 +17,28 @@ from hybrid_grpo.doctor.checks import CHECKS, CheckResult, time_limit
 from hybrid_grpo.doctor.workers import CheckWorkers, Rendezvous
 from hybrid_grpo.errors import RankFailure, first_line
 
-type Findings = Mapping[int, Sequence[CheckResult]]  # by rank
+type Results = Mapping[int, Sequence[CheckResult]]  # by rank
 
 
 def run_checks(settings: DoctorSettings) -> bool:
-    """Whether all is well. After a failure, the ranks' logs and the trial run are kept."""
+    """Run all checks, and return whether all passed. After a failure, the ranks' logs and the trial run are kept."""
     one_thread_until_fork()
     logs, failed = Path(tempfile.mkdtemp(prefix="hybrid-grpo-doctor-")), list[str]()
     try:
         longest = max(time_limit(name, settings) for name in CHECKS)
-        meeting = Rendezvous.open(logs, settings.check_timeout or CHECK_SECONDS, longest)
-        folder = _parent_folder(settings) / meeting.gather(f"doctor-{token_hex(4)}")[0]
+        rendezvous = Rendezvous.open(logs, settings.check_timeout or CHECK_SECONDS, longest)
+        folder = _parent_folder(settings) / rendezvous.gather(f"doctor-{token_hex(4)}")[0]
         try:
-            for name, findings in _run_checks(meeting, settings, folder, logs):
-                failed += [name] * _has_failure(findings)
-                if meeting.index == 0:
-                    print("\n".join(_lines(name, findings)), flush=True)
-            if meeting.index == 0:
-                print(_conclusion(failed, folder, logs), flush=True)
-            meeting.leave()
+            for name, results in _run_in_order(rendezvous, settings, folder, logs):
+                if _has_failure(results):
+                    failed.append(name)
+                if rendezvous.index == 0:
+                    print("\n".join(_format_results(name, results)), flush=True)
+            if rendezvous.index == 0:
+                print(_format_conclusion(failed, folder, logs), flush=True)
+            rendezvous.leave()
         finally:
-            if not failed and meeting.index == 0:
+            if not failed and rendezvous.index == 0:
                 shutil.rmtree(folder, ignore_errors=True)
     except dist.DistError as error:
         raise RankFailure(f"Lost the doctor on another node ({first_line(error)}). Its output says why.") from error
@@ -48,52 +49,55 @@ def run_checks(settings: DoctorSettings) -> bool:
 
 
 def _parent_folder(settings: DoctorSettings) -> Path:
-    """Returns --output_dir. A recipe's is made by its run, so until then the nearest folder above stands for it."""
+    """Return --output_dir. A recipe's folder may not exist before its run, so use its nearest existing ancestor."""
     folder = Path(settings.output_dir).expanduser().absolute()
     return next(filter(os.path.exists, [folder, *folder.parents])) if settings.model else folder
 
 
-def _run_checks(
-    meeting: Rendezvous, settings: DoctorSettings, folder: Path, logs: Path
-) -> Iterator[tuple[str, Findings]]:
+def _run_in_order(
+    rendezvous: Rendezvous, settings: DoctorSettings, folder: Path, logs: Path
+) -> Iterator[tuple[str, Results]]:
+    """Yield each check's name and results. Start new ranks after a check that leaves the old ranks unusable."""
     remaining, passed = dict(CHECKS), set[str]()
     while remaining:
-        with closing(CheckWorkers(meeting, next(iter(remaining)), settings, folder, logs)) as crew:
+        with closing(CheckWorkers(rendezvous, next(iter(remaining)), settings, folder, logs)) as workers:
             for name in list(remaining):
                 check = remaining.pop(name)
                 if missing := [each for each in check.needs if each not in passed]:
                     yield name, {0: [CheckResult(f"it needs {missing[0]} to pass", "skipped")]}
                     continue
-                reports = meeting.gather(crew.run(name))
-                findings = {rank: found for report in reports for rank, found in report.findings.items()}
-                if not any(each.verdict == "FAILED" and each.blocks for found in findings.values() for each in found):
+                reports = rendezvous.gather(workers.run(name))
+                results = {rank: found for report in reports for rank, found in report.results.items()}
+                if not any(each.verdict == "FAILED" and each.blocks for found in results.values() for each in found):
                     passed.add(name)
-                yield name, findings
-                if check.ends_process or not all(report.is_whole for report in reports):
+                yield name, results
+                if check.ends_process or not all(report.is_complete for report in reports):
                     break
 
 
-def _has_failure(findings: Findings) -> bool:
-    return any(finding.verdict == "FAILED" for found in findings.values() for finding in found)
+def _has_failure(results: Results) -> bool:
+    return any(result.verdict == "FAILED" for found in results.values() for result in found)
 
 
-def _lines(name: str, findings: Findings) -> Iterator[str]:
-    """What several ranks found alike is said once, and so is each fix."""
+def _format_results(name: str, results: Results) -> Iterator[str]:
+    """Yield a check's output lines. A result or a fix that several ranks share is printed once."""
     ranks: dict[CheckResult, list[int]] = defaultdict(list)
-    for rank, found in findings.items():
-        for finding in found:
-            ranks[finding].append(rank)
-    speakers = sum(map(bool, findings.values()))
-    for finding, some in ranks.items():
-        is_general = len(some) == len(findings) or (some == [0] and finding.verdict != "FAILED" and speakers == 1)
-        where = "" if is_general else f" [rank{'s' * (len(some) > 1)} {', '.join(map(str, some))}]"
-        yield f"{finding.verdict:8}{name:13}{finding.text}{where}"
+    for rank, found in results.items():
+        for result in found:
+            ranks[result].append(rank)
+    reporting_ranks = sum(map(bool, results.values()))
+    for result, found_on in ranks.items():
+        is_from_main_only = found_on == [0] and result.verdict != "FAILED" and reporting_ranks == 1
+        where = ""
+        if len(found_on) != len(results) and not is_from_main_only:
+            where = f" [{'ranks' if len(found_on) > 1 else 'rank'} {', '.join(map(str, found_on))}]"
+        yield f"{result.verdict:8}{name:13}{result.text}{where}"
     for fix in dict.fromkeys(each.fix or CHECKS[name].fix for each in ranks if each.verdict == "FAILED"):
         yield f"{'':8}{'what to do':13}{fix}"
 
 
-def _conclusion(failed: Sequence[str], folder: Path, logs: Path) -> str:
+def _format_conclusion(failed: Sequence[str], folder: Path, logs: Path) -> str:
     if not failed:
         return "\nNo check failed."
     kept = f", and the trial run's files in {folder}" if folder.exists() else ""
-    return f"\nFailed: {', '.join(failed)}. The logs are in {logs} and its like on other nodes{kept}."
+    return f"\nFailed: {', '.join(failed)}. The logs are in {logs} and in similar folders on other nodes{kept}."

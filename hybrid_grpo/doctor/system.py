@@ -1,4 +1,4 @@
-"""The checks of what is installed, and of a node's devices, memory and disk."""
+"""Checks the installed packages, and a node's devices, memory and disk."""
 
 import os
 import platform
@@ -22,11 +22,12 @@ from hybrid_grpo.parallel.extensions import extensions
 from hybrid_grpo.planning.hardware import GIB, node_memory
 
 ENGINES = ("torch", "triton", "transformers", "megatron-core", "vllm")
-LEAST_FREE = GIB  # of shared memory and of a disk
-MOST_IN_USE = 2 * GIB  # of a GPU; this process's own context is less
+MIN_FREE_BYTES = GIB  # of shared memory and of a disk
+MAX_USED_BYTES = 2 * GIB  # of a GPU; this process's own CUDA context takes less
 
 
-def check_versions(visit: CheckContext) -> Iterator[CheckResult]:
+def check_versions(context: CheckContext) -> Iterator[CheckResult]:
+    """List the main packages' versions, and compare them with the requirements of hybrid-grpo and vLLM."""
     found = [f"{name} {_version(name) or 'missing'}" for name in ENGINES]
     yield CheckResult(", ".join([f"Python {platform.python_version()}", *found]))
     if not _version("hybrid-grpo"):
@@ -43,18 +44,20 @@ def check_versions(visit: CheckContext) -> Iterator[CheckResult]:
                 yield CheckResult(text, "FAILED", f'Run `pip install "{wanted}"`.')
 
 
-def check_extensions(visit: CheckContext) -> Iterator[CheckResult]:
-    for each in extensions():
-        if each.is_broken:
-            yield CheckResult(f"{each.title} {each.state}", "FAILED", each.fix)
+def check_extensions(context: CheckContext) -> Iterator[CheckResult]:
+    """Report the state of Transformer Engine and apex, and which implementation of Adam will run."""
+    for extension in extensions():
+        if extension.is_broken:
+            yield CheckResult(f"{extension.title} {extension.state}", "FAILED", extension.fix)
         else:
-            yield CheckResult(f"{each.title} {each.state}", "ok" if each.is_active else "note")
-    first = next((each.title for each in extensions() if each.is_active), "torch")
+            yield CheckResult(f"{extension.title} {extension.state}", "ok" if extension.is_active else "note")
+    first = next((extension.title for extension in extensions() if extension.is_active), "torch")
     yield CheckResult(f"Adam and the gradient's norm are {first}'s")
 
 
-def check_ranks(visit: CheckContext) -> Iterator[CheckResult]:
-    world = visit.world
+def check_ranks(context: CheckContext) -> Iterator[CheckResult]:
+    """Connect the ranks, and check their placement on nodes and GPUs."""
+    world = context.world
     with world.sync_errors():
         if srun_tasks_are_ranks(os.environ):
             check_srun_placement(os.environ)
@@ -63,7 +66,8 @@ def check_ranks(visit: CheckContext) -> Iterator[CheckResult]:
     yield CheckResult(f"{world.size} met, {world.local_size} per node, on {', '.join(hosts)}")
 
 
-def check_gpus(visit: CheckContext) -> Iterator[CheckResult]:
+def check_gpus(context: CheckContext) -> Iterator[CheckResult]:
+    """Check that CUDA starts, that a C compiler works, and that this rank's GPU has bfloat16 and is unused."""
     if not gpu_count():
         hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
         if Path("/dev/nvidiactl").exists() and not hidden:
@@ -73,9 +77,9 @@ def check_gpus(visit: CheckContext) -> Iterator[CheckResult]:
         else:
             yield CheckResult("none is visible, so everything below runs on the CPU", "note")
         return
-    cuda_faults = _faults_of(start_cuda)
-    yield from cuda_faults + _faults_of(check_compiler)
-    if cuda_faults:
+    cuda_failures = _collect_failures(start_cuda)
+    yield from cuda_failures + _collect_failures(check_compiler)
+    if cuda_failures:
         return
     device = int(os.environ["LOCAL_RANK"]) % gpu_count()
     card, (free, total) = torch.cuda.get_device_properties(device), torch.cuda.mem_get_info(device)
@@ -83,38 +87,44 @@ def check_gpus(visit: CheckContext) -> Iterator[CheckResult]:
     yield CheckResult(f"{text}, CUDA {torch.version.cuda}")
     if card.major < 8:
         yield CheckResult(f"{card.name} has no bfloat16", "FAILED", "Use GPUs of the Ampere generation or newer.")
-    if total - free > MOST_IN_USE:
+    if total - free > MAX_USED_BYTES:
         fix = "A plan counts on the whole GPU. End what `nvidia-smi` lists, or set CUDA_VISIBLE_DEVICES to idle GPUs."
         yield CheckResult(f"{(total - free) / GIB:.0f} GiB are in use already", "FAILED", fix)
 
 
-def check_memory(visit: CheckContext) -> Iterator[CheckResult]:
+def check_memory(context: CheckContext) -> Iterator[CheckResult]:
+    """Report the node's RAM, and check the free space in /dev/shm."""
     free = shutil.disk_usage("/dev/shm").free
     is_needed = gpu_count() and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1  # by NCCL and vLLM, between ranks
     text = f"{node_memory() / GIB:.0f} GiB of RAM, {free / GIB:.1f} GiB free in /dev/shm"
-    yield CheckResult(text, "ok" if free >= LEAST_FREE else "FAILED" if is_needed else "note")
+    if free >= MIN_FREE_BYTES:
+        yield CheckResult(text)
+    else:
+        yield CheckResult(text, "FAILED" if is_needed else "note")
 
 
-def check_disk(visit: CheckContext) -> Iterator[CheckResult]:
-    world, probe = visit.world, visit.folder / "probe"
+def check_disk(context: CheckContext) -> Iterator[CheckResult]:
+    """Check that all ranks see the same output folder, and that it and the temporary folder have free space."""
+    world, probe = context.world, context.folder / "probe"
     with world.sync_errors():
         if world.is_main:
             try:
-                visit.folder.mkdir()
+                context.folder.mkdir()
                 write_atomically(probe, "written by rank 0")
             except OSError as error:
-                raise UserError(f"{visit.folder.parent} can't be written to ({error.strerror})") from error
+                raise UserError(f"{context.folder.parent} can't be written to ({error.strerror})") from error
     if not probe.exists():
-        yield CheckResult(f"{visit.folder.parent} is not the folder that rank 0 sees", "FAILED")
+        yield CheckResult(f"{context.folder.parent} is not the folder that rank 0 sees", "FAILED")
     elif world.rank % world.local_size == 0:
-        places = {Path(tempfile.gettempdir()): "Set TMPDIR to a larger disk: compile caches go there."}
-        for place, fix in (places | {visit.folder.parent: ""}).items():
-            free = shutil.disk_usage(place).free
-            yield CheckResult(f"{free / GIB:.0f} GiB free in {place}", "ok" if free >= LEAST_FREE else "FAILED", fix)
+        folders = {Path(tempfile.gettempdir()): "Set TMPDIR to a larger disk: compile caches go there."}
+        for folder, fix in (folders | {context.folder.parent: ""}).items():
+            free = shutil.disk_usage(folder).free
+            text = f"{free / GIB:.0f} GiB free in {folder}"
+            yield CheckResult(text, "ok" if free >= MIN_FREE_BYTES else "FAILED", fix)
 
 
-def _faults_of(check: Callable[[], None]) -> list[CheckResult]:
-    """Run a check of start-up. Its message is a sentence that names the cause, and then the fix."""
+def _collect_failures(check: Callable[[], None]) -> list[CheckResult]:
+    """Run a start-up check, and return its error as a result. Its message gives the cause, and then the fix."""
     try:
         check()
     except (UserError, RankFailure) as error:

@@ -1,10 +1,8 @@
-"""The ranks, as child processes: a check that crashes or hangs costs them, and the next check gets new ones."""
+"""Runs the doctor's checks on ranks in child processes. After a crash or a hang, the next check gets new ranks."""
 
-import multiprocessing
 import os
 import pickle
 import signal
-import threading
 import time
 import traceback
 from collections.abc import Mapping
@@ -19,18 +17,20 @@ from typing import Any
 import torch.distributed as dist
 
 from hybrid_grpo.config.commands import DoctorSettings
-from hybrid_grpo.distributed.environment import prepare_rank
-from hybrid_grpo.distributed.launch import ranks_are_forked
+from hybrid_grpo.distributed.launch import rank_process_context
 from hybrid_grpo.distributed.node import Node, rank_variables, started_by_launcher
-from hybrid_grpo.distributed.world import COLLECTIVE_TIMEOUT, World, gpu_count
-from hybrid_grpo.doctor.checks import CheckContext, CheckResult, function_of, time_limit
+from hybrid_grpo.distributed.rank import Rank
+from hybrid_grpo.distributed.world import gpu_count
+from hybrid_grpo.doctor.checks import CheckContext, CheckResult, load_check, time_limit
 from hybrid_grpo.errors import UserError, first_line
 from hybrid_grpo.parallel.extensions import keep_float32_exact
+
+POLL_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
 class StoreAddress:
-    """Of the store. A lone process needs no socket for it."""
+    """Where the store is: in a file if there is one doctor process, and otherwise at MASTER_ADDR."""
 
     file: Path | None
     timeout: timedelta
@@ -40,33 +40,40 @@ class StoreAddress:
             return dist.FileStore(str(self.file), -1)
         return dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=self.timeout)
 
+    def connect_with_prefix(self, prefix: str) -> dist.Store:
+        return dist.PrefixStore(prefix, self.connect())
+
 
 @dataclass
 class Rendezvous:
+    """Connects the doctor processes: one per node, or one per rank under torchrun or srun.
+
+    They exchange results through a store, since process groups are among the things being checked and may hang.
+    """
+
     index: int
     count: int
-    places: Mapping[int, Mapping[str, str]]  # for each of this process's ranks, torchrun's variables
+    ranks: Mapping[int, Mapping[str, str]]  # torchrun's variables for each rank that this process starts
     address: StoreAddress
     store: dist.Store
     _rounds: int = field(default=0, init=False)
 
     @classmethod
     def open(cls, scratch: Path, seconds: float, longest_check: float) -> "Rendezvous":
-        """The processes have `seconds` to meet. Later, one may wait for another through a whole check."""
+        """Wait up to `seconds` for all doctor processes. Later waits may last as long as the longest check."""
         if started_by_launcher():
             variables = dict(rank_variables())
             os.environ.update(variables)
             index, count = int(variables["RANK"]), int(variables["WORLD_SIZE"])
-            places = {index: variables}
+            ranks = {index: variables}
         else:
-            ranks = os.environ.get("NPROC_PER_NODE") or str(gpu_count() or 1)
-            node = Node.from_environment({**os.environ, "NPROC_PER_NODE": ranks})
-            index, count, first = node.index, node.count, node.index * node.ranks
-            sizes = {"WORLD_SIZE": str(node.world_size), "LOCAL_WORLD_SIZE": str(node.ranks)}
-            places = {first + i: {"RANK": str(first + i), "LOCAL_RANK": str(i), **sizes} for i in range(node.ranks)}
+            per_node = os.environ.get("NPROC_PER_NODE") or str(gpu_count() or 1)
+            node = Node.from_environment({**os.environ, "NPROC_PER_NODE": per_node})
+            index, count = node.index, node.count
+            ranks = {node.global_rank(local): node.rank_variables(local) for local in range(node.ranks)}
         address = StoreAddress(scratch / "store" if count == 1 else None, timedelta(seconds=seconds))
         if address.file:
-            return cls(index, count, places, address, address.connect())
+            return cls(index, count, ranks, address, address.connect())
         try:
             store, _, _ = next(dist.rendezvous("env://", index, count, timeout=address.timeout))
         except (dist.DistError, ValueError) as error:
@@ -75,122 +82,117 @@ class Rendezvous:
                 "can reach MASTER_PORT on MASTER_ADDR, and that nothing else uses that port."
             ) from error
         store.set_timeout(timedelta(seconds=2 * longest_check))
-        return cls(index, count, places, address, store)
+        return cls(index, count, ranks, address, store)
 
     def gather[T](self, value: T) -> list[T]:
-        """Every process's value. All call this together."""
+        """Return every process's value. All processes call this together."""
         self._rounds += 1
         self.store.set(f"{self._rounds}/{self.index}", pickle.dumps(value))  # type: ignore[arg-type]
         return [pickle.loads(self.store.get(f"{self._rounds}/{index}")) for index in range(self.count)]
 
-    def raise_alarm(self) -> None:
-        """Until the next gather."""
-        self.store.set(f"{self._rounds}/alarm", "")
+    def abort_check(self) -> None:
+        """Tell all processes to stop waiting for the current check. The next `gather` clears this."""
+        self.store.set(f"{self._rounds}/aborted", "")
 
     @property
-    def is_alarmed(self) -> bool:
-        return self.store.check([f"{self._rounds}/alarm"])
+    def is_aborted(self) -> bool:
+        return self.store.check([f"{self._rounds}/aborted"])
 
     def leave(self) -> None:
-        """Nobody leaves before the first process has printed, and it, which may hold the store, leaves last."""
+        """Wait until the first process has printed. That process may hold the store, so it leaves last."""
         self.gather(None)
         self.store.set(f"left/{self.index}", "")
         if self.index == 0:
             self.store.wait([f"left/{index}" for index in range(self.count)])
 
 
-POLL_SECONDS = 0.2
-
-
 @dataclass(frozen=True)
 class Report:
-    findings: dict[int, list[CheckResult]]  # by rank
-    is_whole: bool  # else ranks may be stuck in a collective that others have left
+    """The results of one check on the ranks of one doctor process."""
+
+    results: dict[int, list[CheckResult]]  # by rank
+    is_complete: bool  # if not, ranks may be stuck in a collective that others have left
 
 
 @dataclass(frozen=True)
-class _End:
+class _CheckEnded:
     problem: str | None = None
 
 
 class CheckWorkers:
-    def __init__(self, meeting: Rendezvous, name: str, settings: DoctorSettings, folder: Path, logs: Path) -> None:
-        """`name` is the same in all processes, and that of no earlier crew."""
-        context: Any = multiprocessing.get_context("fork" if ranks_are_forked() else "spawn")
-        self._meeting, self._settings = meeting, settings
-        self._ranks: dict[Any, tuple[int, Any]] = {}  # by pipe
-        visit = CheckContext(settings, folder, partial(_join, meeting.address, name))
-        for rank, variables in meeting.places.items():
+    """The ranks of one doctor process."""
+
+    def __init__(self, rendezvous: Rendezvous, name: str, settings: DoctorSettings, folder: Path, logs: Path) -> None:
+        """Start the ranks. `name` must be equal in all doctor processes, and differ from that of earlier workers."""
+        context = rank_process_context()
+        self._rendezvous, self._settings = rendezvous, settings
+        self._ranks: dict[Any, tuple[int, Any]] = {}  # each pipe's rank and process
+        for number, variables in rendezvous.ranks.items():
+            rank = Rank(variables, partial(rendezvous.address.connect_with_prefix, name), parent=os.getpid())
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(theirs, variables, visit, logs / f"rank-{rank}.log"))
+            args = rank, theirs, CheckContext(settings, folder, rank.join), logs / f"rank-{number}.log"
+            process = context.Process(target=_worker_main, args=args)
             process.start()
             theirs.close()
-            self._ranks[ours] = rank, process
+            self._ranks[ours] = number, process
 
     def run(self, check: str) -> Report:
-        findings: dict[int, list[CheckResult]] = {rank: [] for rank, _ in self._ranks.values()}
+        """Run a check on every rank, until all finish, any rank of the job fails, or the time limit passes."""
+        results: dict[int, list[CheckResult]] = {rank: [] for rank, _ in self._ranks.values()}
         seconds = time_limit(check, self._settings)
         busy, deadline = list(self._ranks), time.monotonic() + seconds
+        timeout = _CheckEnded(f"no end after {seconds:g} s (--check_timeout)")
         for pipe in busy:
-            with suppress(OSError):  # a dead rank shows below
+            with suppress(OSError):  # a dead rank is reported below
                 pipe.send(check)
-        while busy and not self._meeting.is_alarmed:
-            is_second_chunk = time.monotonic() > deadline
-            for pipe in list(busy) if is_second_chunk else wait(busy, POLL_SECONDS):
+        while busy and not self._rendezvous.is_aborted:
+            timed_out = time.monotonic() > deadline
+            for pipe in list(busy) if timed_out else wait(busy, POLL_SECONDS):
                 rank, _ = self._ranks[pipe]
-                message = _End(f"no end after {seconds:g} s (--check_timeout)") if is_second_chunk else self._read(pipe)
+                message = timeout if timed_out else self._read(pipe)
                 if isinstance(message, CheckResult):
-                    findings[rank].append(message)
+                    results[rank].append(message)
                     continue
                 busy.remove(pipe)
                 if message.problem:
-                    findings[rank].append(CheckResult(message.problem, "FAILED"))
-                    self._meeting.raise_alarm()
-        return Report(findings, not self._meeting.is_alarmed)
+                    results[rank].append(CheckResult(message.problem, "FAILED"))
+                    self._rendezvous.abort_check()
+        return Report(results, not self._rendezvous.is_aborted)
 
     def close(self) -> None:
         for _, process in self._ranks.values():
             process.kill()
             process.join()
 
-    def _read(self, pipe: Any) -> CheckResult | _End:
+    def _read(self, pipe: Any) -> CheckResult | _CheckEnded:
+        """Return a rank's next message, or how the rank died."""
         try:
             return pipe.recv()
         except (EOFError, OSError):
             _, process = self._ranks[pipe]
             process.join()
             status = process.exitcode
-            return _End(f"killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}")
-
-
-def _serve(pipe: Connection, variables: Mapping[str, str], visit: CheckContext, log: Path) -> None:
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-    with log.open("a") as file:
-        os.dup2(file.fileno(), 1)
-        os.dup2(file.fileno(), 2)
-    os.environ.update(variables)
-    keep_float32_exact()
-    prepare_rank()
-    while True:
-        try:
-            for finding in function_of(pipe.recv())(visit):
-                pipe.send(finding)
-            pipe.send(_End())
-        except Exception as error:  # this rank stays, so that the others don't fail on its absence and hide the cause
-            traceback.print_exc()
-            pipe.send(
-                _End(str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {first_line(error)}")
+            return _CheckEnded(
+                f"killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
             )
 
 
-def _join(address: StoreAddress, name: str) -> World:
-    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    store, backend = dist.PrefixStore(name, address.connect()), "nccl" if gpu_count() else "gloo"
-    dist.init_process_group(backend, timeout=COLLECTIVE_TIMEOUT, world_size=size, rank=rank, store=store)
-    return World.join()
+def _worker_main(rank: Rank, pipe: Connection, context: CheckContext, log: Path) -> None:
+    with log.open("a") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    keep_float32_exact()
+    rank.run(lambda _: _serve_checks(pipe, context))
 
 
-def _end_with_parent() -> None:
-    parent: Any = multiprocessing.parent_process()
-    parent.join()
-    os._exit(1)
+def _serve_checks(pipe: Connection, context: CheckContext) -> None:
+    """Run each check whose name arrives on the pipe, and send back its results."""
+    while True:
+        try:
+            for result in load_check(pipe.recv())(context):
+                pipe.send(result)
+            pipe.send(_CheckEnded())
+        except Exception as error:  # keep running: if this rank exited, the others' errors would hide the cause
+            traceback.print_exc()
+            problem = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {first_line(error)}"
+            pipe.send(_CheckEnded(problem))

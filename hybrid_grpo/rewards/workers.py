@@ -11,12 +11,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection, Pipe
-from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, Protocol
 
 from hybrid_grpo.config.inputs import RewardSettings
 from hybrid_grpo.distributed import progress
+from hybrid_grpo.distributed.background import PACKAGE_ROOT, start_guarded_group
 from hybrid_grpo.plugins.loader import begin
 from hybrid_grpo.records import Completion, Group, Prompt
 from hybrid_grpo.rewards.base import (
@@ -31,36 +31,33 @@ from hybrid_grpo.rewards.base import (
     retried,
 )
 
-# A process that scores one completion at a time, and that can be killed with all its children.
-#
-# It is a new interpreter, because a fork of a rank would inherit its CUDA context, locks and sockets.
-
-
+_MAX_DEFAULT_WORKERS = 4
 _SECONDS_TO_START = 600  # a plugin may import torch from a slow file system
-_ROOT = str(Path(__file__).parents[2])
-_SERVE = f"import sys; sys.path.insert(0, {_ROOT!r}); from {__name__} import serve; del sys.path[0]; serve()"
-# Waits on a pipe that closes when the rank dies, however it dies, and then kills its own process group. A thread in
-# the worker could not: a checker that is stuck in C code holds the GIL.
-_GUARD = ["/bin/sh", "-c", "trap '' INT TERM USR1; read _; kill -s KILL 0"]
+_SERVE = f"import sys; sys.path.insert(0, {PACKAGE_ROOT!r}); from {__name__} import serve; del sys.path[0]; serve()"
 # These ask a run to finish its step and save, and SLURM sends them to every process of the job.
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
 
 class PerSampleReward(Protocol):
-    """A reward of one completion. It is pickled, and sent to each worker."""
+    """A reward that scores one completion at a time. It is pickled and sent to each worker."""
 
     def check(self, prompts: Sequence[Prompt]) -> list[str]: ...
 
     def arguments(self, prompt: Prompt, completion: Completion) -> dict[str, Any]: ...
 
     def load(self) -> Callable[..., Any]:
-        """In the worker, before any time limit: the function that takes the arguments."""
+        """Return the function that takes `arguments`. Called in the worker, before any time limit applies."""
 
 
 class Worker:
-    def __init__(self, checkers: Mapping[str, PerSampleReward]) -> None:
+    """A process that scores one completion at a time, and that can be killed together with its children.
+
+    It is a new interpreter, because a fork of a rank would inherit the rank's CUDA context, locks and sockets.
+    """
+
+    def __init__(self, rewards: Mapping[str, PerSampleReward]) -> None:
         self._connection, theirs = Pipe()
-        self._guard = subprocess.Popen(_GUARD, stdin=subprocess.PIPE, process_group=0)
+        self._guard = start_guarded_group()  # not a thread in the worker: a reward stuck in C code holds the GIL
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-c", _SERVE, str(theirs.fileno())],
@@ -70,7 +67,7 @@ class Worker:
                 process_group=self._guard.pid,
                 env={"OMP_NUM_THREADS": "1", **os.environ},
             )
-        self._connection.send(checkers)
+        self._connection.send(rewards)
         self._ready = False
 
     @property
@@ -78,6 +75,7 @@ class Worker:
         return self._process.poll() is None
 
     def score(self, name: str, arguments: Mapping[str, Any], where: str, timeout: float) -> RewardResult:
+        """Score one completion. After a timeout or a crash, close the worker and return the failure."""
         try:
             self._wait_until_ready()
             self._connection.send((name, arguments, where))
@@ -86,16 +84,16 @@ class Worker:
             kind: FailureKind = "timeouts"
             message = f"The reward {name} took over {timeout:g} s (--reward_timeout) on {where}."
         except (EOFError, ConnectionError):
-            kind, message = "crashes", f"The process of the reward {name} {self._ending()} on {where}."
+            kind, message = "crashes", f"The process of the reward {name} {self._describe_exit()} on {where}."
         self.close()
         return RewardResult(failure=Failure(kind, message))
 
     def kill(self) -> None:
-        """Safe while another thread waits in score()."""
+        """Kill the worker and its children. Safe while another thread waits in `score`."""
         if self._guard.returncode is None:  # until the guard is reaped, no other group can have its id
             with suppress(ProcessLookupError):
                 os.killpg(self._guard.pid, signal.SIGKILL)
-        self._process.kill()  # it may have left the group
+        self._process.kill()  # the worker may have left the group
 
     def close(self) -> None:
         self.kill()
@@ -108,7 +106,7 @@ class Worker:
         try:
             self._ready = self._receive(_SECONDS_TO_START)
         except (TimeoutError, EOFError, ConnectionError) as error:
-            how = f"took over {_SECONDS_TO_START} s" if isinstance(error, TimeoutError) else self._ending()
+            how = f"took over {_SECONDS_TO_START} s" if isinstance(error, TimeoutError) else self._describe_exit()
             raise RewardError(
                 f"A reward worker {how} while it started. Check what --external_plugins do on import, "
                 "and that there is memory for --reward_workers copies of them."
@@ -122,7 +120,7 @@ class Worker:
             raise reply
         return reply
 
-    def _ending(self) -> str:
+    def _describe_exit(self) -> str:
         with suppress(subprocess.TimeoutExpired):
             status = self._process.wait(1)
             return f"was killed ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
@@ -130,31 +128,31 @@ class Worker:
 
 
 def serve() -> None:
-    """The worker's side."""
+    """Run the worker process: load the rewards, then answer requests until the pipe closes."""
     connection = Connection(int(sys.argv.pop()))
     os.set_inheritable(connection.fileno(), False)
-    _outlast_stop_signals()
+    _ignore_stop_signals()
     with suppress(EOFError, ConnectionError):
-        checkers = connection.recv()
+        rewards = connection.recv()
         try:
-            functions = {name: checker.load() for name, checker in checkers.items()}
+            functions = {name: reward.load() for name, reward in rewards.items()}
         except Exception as error:
             connection.send(RewardError(f"A reward worker could not start: {error}"))
             return
         connection.send(True)
         while True:
             name, arguments, where = connection.recv()
-            connection.send(_reply(name, functions[name], arguments, where))
+            connection.send(_call_reward(name, functions[name], arguments, where))
 
 
-def _outlast_stop_signals() -> None:
-    """Not with SIG_IGN, which a checker's children would inherit: it could no longer terminate() them."""
+def _ignore_stop_signals() -> None:
+    """Ignore the stop signals with a handler. A reward's children would inherit SIG_IGN, and ignore terminate()."""
     for number in _STOP_SIGNALS:
         signal.signal(number, lambda *_: None)
         os.register_at_fork(after_in_child=partial(signal.signal, number, signal.SIG_DFL))
 
 
-def _reply(
+def _call_reward(
     name: str, function: Callable[..., Any], arguments: Mapping[str, Any], where: str
 ) -> RewardResult | RewardError:
     try:
@@ -169,28 +167,26 @@ def _reply(
         return error
 
 
-_MOST_WORKERS = 4
-
-
 class WorkerPool:
-    """A thread waits on each worker, so the caller is free until it asks for the results."""
+    """Scores completions in worker processes. A thread waits on each worker, so `submit` does not block."""
 
     def __init__(self, settings: RewardSettings) -> None:
         self._settings = settings
         self._size = settings.reward_workers or _default_size()
-        self._checkers: dict[str, PerSampleReward] = {}
+        self._rewards: dict[str, PerSampleReward] = {}
         self._threads = ThreadPoolExecutor(self._size, "reward")
         self._workers: list[Worker] = []
-        self._idle: SimpleQueue[int] = SimpleQueue()  # places in _workers
+        self._idle: SimpleQueue[int] = SimpleQueue()  # indices into _workers
 
     def add(self, name: str, checker: PerSampleReward) -> "PooledReward":
-        self._checkers[name] = checker
+        """Register a reward, and return the object that scores it in this pool. Call before `start`."""
+        self._rewards[name] = checker
         return PooledReward(name, checker, self)
 
     def start(self) -> None:
-        """Doesn't wait for the workers to be ready."""
-        while self._checkers and len(self._workers) < self._size:
-            self._workers.append(Worker(self._checkers))
+        """Start the workers, without waiting until they are ready."""
+        while self._rewards and len(self._workers) < self._size:
+            self._workers.append(Worker(self._rewards))
             self._idle.put(len(self._workers) - 1)
 
     def submit(self, name: str, groups: Sequence[Group]) -> Iterable[RewardResult]:
@@ -213,8 +209,8 @@ class WorkerPool:
         try:
             if not self._workers[index].is_alive:
                 self._workers[index].close()
-                self._workers[index] = Worker(self._checkers)
-            arguments = self._checkers[name].arguments(prompt, completion)
+                self._workers[index] = Worker(self._rewards)
+            arguments = self._rewards[name].arguments(prompt, completion)
             return self._workers[index].score(name, arguments, place(prompt), self._settings.reward_timeout)
         finally:
             self._idle.put(index)
@@ -223,6 +219,8 @@ class WorkerPool:
 
 @dataclass(frozen=True)
 class PooledReward:
+    """A per-sample reward that runs in a WorkerPool."""
+
     name: str
     checker: PerSampleReward
     pool: WorkerPool
@@ -244,4 +242,4 @@ def _has_raised(outcome: RewardResult) -> bool:
 
 def _default_size() -> int:
     cores = len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return max(1, min(cores, _MOST_WORKERS))
+    return max(1, min(cores, _MAX_DEFAULT_WORKERS))

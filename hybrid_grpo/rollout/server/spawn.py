@@ -1,18 +1,17 @@
-"""The server that a trainer starts for itself, with --vllm_device. It listens on loopback, behind a random key."""
+"""Starts the rollout server that --vllm_device asks for. It listens on loopback, and requires a random key."""
 
 import os
 import signal
 import socket
 import subprocess
 import sys
-import threading
-import time
 from contextlib import suppress
 from secrets import token_hex
 
 from hybrid_grpo.config.commands import RolloutSettings
 from hybrid_grpo.config.engines import KEY_VARIABLE, LOOPBACK, api_key
 from hybrid_grpo.config.settings import Settings
+from hybrid_grpo.distributed.background import exit_with_parent
 from hybrid_grpo.errors import RankFailure, UserError, show_error
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.planning.defaults import server_gpus
@@ -25,6 +24,8 @@ RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTE
 
 
 class SpawnedServer:
+    """A rollout server in a child process. The server and its workers exit when the trainer does."""
+
     def __init__(self, settings: Settings, source: ModelSource) -> None:
         model, key = settings.model, token_hex(32)
         rollout: dict[str, object] = {
@@ -51,6 +52,7 @@ class SpawnedServer:
             )
 
     def require_running(self) -> None:
+        """Raise a UserError if the server has exited."""
         if (status := self._process.poll()) is not None:
             raise UserError(
                 f"The server for --vllm_device ended with status {status} as it started. Its output above says why. "
@@ -58,6 +60,7 @@ class SpawnedServer:
             )
 
     def close(self) -> None:
+        """Ask the server to stop, wait up to STOP_SECONDS, and kill what remains of its process group."""
         self._process.terminate()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(STOP_SECONDS)
@@ -67,25 +70,20 @@ class SpawnedServer:
 
 
 def visible_devices(gpus: range, visible: str | None) -> str:
-    """CUDA_VISIBLE_DEVICES for these of the GPUs that `visible` shows."""
+    """Return the CUDA_VISIBLE_DEVICES that selects `gpus`, which are indices into the current value, `visible`."""
     return ",".join(visible.split(",")[index].strip() if visible else str(index) for index in gpus)
 
 
 def _run(settings: str, descriptor: str, trainer: str) -> None:
+    """Run the server process, on the socket that the trainer has bound."""
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # a scheduler's warning to the whole job is for the trainer
-    threading.Thread(target=_end_with, args=(int(trainer),), daemon=True).start()
+    exit_with_parent(int(trainer), kill_group=True)
     asked = RolloutSettings.model_validate_json(settings)
     source = ModelSource.open(asked.model)
     planned = plan_server(asked, source).settings
     from hybrid_grpo.rollout.server.app import serve
 
     serve(planned, source, socket.socket(fileno=int(descriptor)), api_key())
-
-
-def _end_with(trainer: int) -> None:
-    while os.getppid() == trainer:
-        time.sleep(0.5)
-    os.killpg(0, signal.SIGKILL)
 
 
 if __name__ == "__main__":
