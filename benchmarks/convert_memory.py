@@ -25,7 +25,7 @@ from hybrid_grpo.checkpoint.convert.conversion import convert
 from hybrid_grpo.config.commands import ConvertSettings
 from hybrid_grpo.models.config import describe
 from hybrid_grpo.models.lora import Lora
-from hybrid_grpo.models.spec import Architecture
+from hybrid_grpo.models.spec import TensorTable
 from hybrid_grpo.resharding.model_layouts import checkpoint_shapes
 from hybrid_grpo.resharding.peft_io import ADAPTER_FILE, write_adapter_config
 from hybrid_grpo.resharding.safetensors_io import SINGLE_FILE, FileWriter
@@ -48,7 +48,7 @@ def mib(config: Qwen2Config) -> float:
     return sum(prod(tensor.shape) for tensor in describe(config).tensors) * torch.bfloat16.itemsize / 2**20
 
 
-def write_random(path: Path, table: Architecture) -> None:
+def write_random(path: Path, table: TensorTable) -> None:
     shapes = checkpoint_shapes(table)
     writer = FileWriter(path, shapes, dict.fromkeys(shapes, torch.bfloat16))
     for name, shape in shapes.items():
@@ -56,13 +56,13 @@ def write_random(path: Path, table: Architecture) -> None:
 
 
 def write_inputs(folder: Path, config: Qwen2Config) -> None:
-    architecture = describe(config)
+    spec = describe(config)
     config.save_pretrained(folder / "model")
-    write_random(folder / "model" / SINGLE_FILE, architecture)
-    lora = Lora.on(architecture, rank=16, alpha=32)
+    write_random(folder / "model" / SINGLE_FILE, spec)
+    lora = Lora.on(spec, rank=16, alpha=32)
     (folder / "adapter").mkdir()
     write_adapter_config(folder / "adapter", lora, str(folder / "model"))
-    write_random(folder / "adapter" / ADAPTER_FILE, lora.table)
+    write_random(folder / "adapter" / ADAPTER_FILE, lora)
 
 
 def resident_mib(field: str) -> float:

@@ -8,26 +8,38 @@ import time
 from dataclasses import replace
 
 import torch
+from transformers import Qwen3MoeConfig
 
 from hybrid_grpo.distributed.world import World
-from hybrid_grpo.models.families import qwen3_moe
-from hybrid_grpo.models.spec import Architecture, Dimensions, Experts
+from hybrid_grpo.models.config import describe
 from hybrid_grpo.resharding.model_layouts import sampler_shard_specs, sharded_layout, trainer_shard_specs
 from hybrid_grpo.resharding.plan import plan
 from hybrid_grpo.resharding.transfer import Transfer
 
-DIMS = Dimensions(48, 2048, 6144, 32, 4, 128, vocab=151936, tied=False, experts=Experts(128, 8, 768))
+CONFIG = Qwen3MoeConfig.from_dict(
+    {
+        "num_hidden_layers": 48,
+        "hidden_size": 2048,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "vocab_size": 151936,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+    }
+)
 BUCKET_BYTES = 2**28
 
 
 def main(ranks: int = 8) -> None:
     start = time.process_time()
-    architecture = Architecture(DIMS, tuple(qwen3_moe.tensors(DIMS)))
-    trainer = sharded_layout(architecture, trainer_shard_specs(DIMS, ranks, tp_size=2, pp_size=1, ep_size=8))
-    copies = plan(trainer, sharded_layout(architecture, sampler_shard_specs(DIMS, ranks, tp_size=2)))
+    spec = describe(CONFIG)
+    trainer = sharded_layout(spec, trainer_shard_specs(spec, ranks, tp_size=2, pp_size=1, ep_size=8))
+    copies = plan(trainer, sharded_layout(spec, sampler_shard_specs(spec, ranks, tp_size=2)))
     Transfer(copies, replace(World.alone(), size=ranks), torch.bfloat16, BUCKET_BYTES)
     seconds = time.process_time() - start
-    print(f"{len(architecture.tensors):,} tensors, {ranks} ranks, {len(copies):,} copies: {seconds:.1f} CPU-seconds")
+    print(f"{len(spec.tensors):,} tensors, {ranks} ranks, {len(copies):,} copies: {seconds:.1f} CPU-seconds")
 
 
 if __name__ == "__main__":

@@ -99,9 +99,9 @@ class Case:
             "offload_model": False,
             "offload_optimizer": False,
         }
-        architecture, cluster = self.source().architecture, Cluster(self.ranks, self.tp, 80 * GIB)
-        settings = with_defaults(Settings.from_flat(flags | self.flags), architecture.dims, cluster).settings
-        return best_effort(settings, architecture, cluster, self.prompt)
+        spec, cluster = self.source().spec, Cluster(self.ranks, self.tp, 80 * GIB)
+        settings = with_defaults(Settings.from_flat(flags | self.flags), spec, cluster).settings
+        return best_effort(settings, spec, cluster, self.prompt)
 
     def planned_gib(self) -> dict[str, float]:
         """The first stage's tensors. No sampler is started, and an update includes the reference's pass."""

@@ -95,10 +95,10 @@ def fake_gpu(case: Case) -> Iterator[LiveBytes]:
         """The sizes that Megatron's dispatcher splits tokens by."""
         if not isinstance(counts, Tensor) or (counts.dim() == 1 and not as_numpy):
             return counts
-        return np.full(counts.shape, tokens * getattr(dims.experts, "per_token", 0) // counts.numel())
+        return np.full(counts.shape, tokens * getattr(spec.experts, "per_token", 0) // counts.numel())
 
-    dims, tokens = case.source().architecture.dims, case.row_tokens // (case.tp * case.cp)
-    received = [tokens, 1, dims.hidden]
+    spec, tokens = case.source().spec, case.row_tokens // (case.tp * case.cp)
+    received = [tokens, 1, spec.hidden]
     stand_ins = [
         patch.object(F, "rms_norm", lambda inputs, shape, weight, eps: _FusedNorm.apply(inputs, weight)),
         patch("hybrid_grpo.parallel.model.attention.choose_kernel", lambda query: VariableLengthFlash()),

@@ -1,4 +1,4 @@
-"""How far a trial run is from plain transformers and autograd in float32, or from another run."""
+"""Measures how far a trial run is from plain transformers and autograd in float32, or from another run."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 
 from hybrid_grpo.models.config import describe, read_config
 from hybrid_grpo.models.lora import PEFT_PREFIX, factor_name
-from hybrid_grpo.models.spec import Architecture
+from hybrid_grpo.models.spec import ModelSpec
 from hybrid_grpo.models.tiny import parameter_count
 from hybrid_grpo.reporting.run_folder import LOG
 from hybrid_grpo.resharding.peft_io import ADAPTER_FILE
@@ -41,21 +41,23 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
 
 
 def limits_for(run: Path) -> dict[str, float]:
+    """Return the largest errors that are acceptable for the run's dtype and model."""
     args = _args(run)
-    has_experts = describe(read_config(Path(args["model"]))).dims.experts is not None
+    has_experts = describe(read_config(Path(args["model"]))).experts is not None
     return BFLOAT16_EXPERT_LIMITS if has_experts and args["torch_dtype"] == "bfloat16" else LIMITS[args["torch_dtype"]]
 
 
-def comparison_bytes(architecture: Architecture, tuner_type: str) -> int:
-    """Estimates what `against_transformers` needs: the weights, with full tuning their gradients and Adam's moments."""
-    dims, largest = architecture.dims, architecture.dims.vocab * architecture.dims.hidden
-    weights = parameter_count(architecture)
-    activations = BATCH_TOKENS * (dims.layers * (12 * dims.hidden + 4 * dims.intermediate) + 3 * dims.vocab)
+def comparison_bytes(spec: ModelSpec, tuner_type: str) -> int:
+    """Estimate the memory of `against_transformers`: weights, activations, and any gradients and Adam moments."""
+    largest = spec.vocab * spec.hidden
+    weights = parameter_count(spec)
+    per_token = sum(12 * spec.hidden + 4 * layer.mlp.active_width for layer in spec.layers) + 3 * spec.vocab
+    activations = BATCH_TOKENS * per_token
     return 4 * (activations + (4 * weights + 3 * largest if tuner_type == "full" else weights))
 
 
 def against_transformers(run: Path, device: torch.device = CPU) -> dict[str, float]:
-    """Trains again on the completions of the first steps, and returns the errors that `LIMITS` names.
+    """Train again on the completions of the first steps, and return the errors that `LIMITS` names.
 
     For on-policy runs of the `grpo` loss with a constant rate and no weight decay. A LoRA run needs checkpoint-1.
     """
@@ -103,7 +105,7 @@ def against_transformers(run: Path, device: torch.device = CPU) -> dict[str, flo
 
 
 def against_run(run: Path, other: Path) -> dict[str, float]:
-    """Compares the first step, whose completions are the same whichever layers then train on them."""
+    """Compare the first step, whose completions are the same whichever layers then train on them."""
     norm, expected = (read_lines(each / LOG)[0]["grad_norm"] for each in (run, other))
     update = _update_error(_start_weights(other), _saved_weights(other, 1), _saved_weights(run, 1))
     return {NORM: abs(norm / expected - 1), UPDATE: update}
@@ -116,9 +118,9 @@ class _StoredWeights(Mapping[str, Tensor]):
         """Values are rounded to `dtype`, and returned in float32."""
         stored, self._dtype = {tensor.name: tensor for tensor in tensors}, dtype
         self._parts: dict[str, list[StoredTensor]] = {}
-        for spec in describe(read_config(Path(args["model"]))).tensors:
-            if spec.expert is not None and spec.name in stored:
-                self._parts.setdefault(spec.fused_name, []).append(stored.pop(spec.name))
+        for tensor in describe(read_config(Path(args["model"]))).tensors:
+            if tensor.expert is not None and tensor.name in stored:
+                self._parts.setdefault(tensor.fused_name, []).append(stored.pop(tensor.name))
         self._parts |= {name: [tensor] for name, tensor in stored.items()}
 
     def __getitem__(self, name: str) -> Tensor:
@@ -136,7 +138,7 @@ def _args(run: Path) -> dict[str, Any]:
 
 
 def _start_weights(run: Path) -> Mapping[str, Tensor]:
-    """Returns the trained tensors before step 1. While B is 0, A has no gradient, so checkpoint-1 has the first A."""
+    """Return the trained tensors before step 1. While B is 0, A has no gradient, so checkpoint-1 has the first A."""
     args = _args(run)
     if args["tuner_type"] == "lora":
         first = _saved_weights(run, 1)
@@ -145,7 +147,7 @@ def _start_weights(run: Path) -> Mapping[str, Tensor]:
 
 
 def _saved_weights(run: Path, step: int) -> Mapping[str, Tensor]:
-    """Returns the float32 masters where there are any, since a small update is lost in bfloat16."""
+    """Return the float32 masters where there are any, since a small update is lost in bfloat16."""
     args, checkpoint = _args(run), run / f"checkpoint-{step}"
     if (masters := checkpoint / "training_state/master").exists():
         return _StoredWeights(list(tensors_in(masters)), args, torch.float32)
@@ -154,13 +156,13 @@ def _saved_weights(run: Path, step: int) -> Mapping[str, Tensor]:
 
 
 def _load_model(args: Mapping[str, Any], device: torch.device) -> Any:
-    """Loads the weights in float32, rounded as the run rounded them."""
+    """Load the weights in float32, rounded as the run rounded them."""
     model = AutoModelForCausalLM.from_pretrained(args["model"], dtype=args["torch_dtype"], trust_remote_code=False)
     return model.to(device).float()
 
 
 def _add_adapters(model: Any, start: Mapping[str, Tensor], args: Mapping[str, Any]) -> dict[str, Tensor]:
-    """Freezes the model, makes each adapted projection compute W x + scale * B A x, and returns the factors."""
+    """Freeze the model, make each adapted projection compute W x + scale * B A x, and return the factors."""
 
     def add(a: Tensor, b: Tensor, linear: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
         return output + args["lora_alpha"] / args["lora_rank"] * F.linear(F.linear(inputs[0], a), b)
@@ -174,7 +176,7 @@ def _add_adapters(model: Any, start: Mapping[str, Tensor], args: Mapping[str, An
 
 
 def _batches(rows: Sequence[Row]) -> Iterator[tuple[Row, ...]]:
-    """Yields rows that have the same prompt, up to `BATCH_TOKENS` at a time."""
+    """Yield rows that have the same prompt, up to `BATCH_TOKENS` at a time."""
     for prompt, same in groupby(rows, lambda row: row["prompt_ids"]):
         group = list(same)
         longest = len(prompt) + max(len(row["completion_ids"]) for row in group)
@@ -182,7 +184,7 @@ def _batches(rows: Sequence[Row]) -> Iterator[tuple[Row, ...]]:
 
 
 def _logprobs(model: Any, batch: Sequence[Row], temperature: float) -> list[Tensor]:
-    """Returns each row's completion log-probabilities. Padding is on the right, where no token attends to it."""
+    """Return each row's completion log-probabilities. Padding is on the right, where no token attends to it."""
     completions = [row["completion_ids"] for row in batch]
     longest = max(map(len, completions))
     padded = [batch[0]["prompt_ids"] + ids + [0] * (longest - len(ids)) for ids in completions]
@@ -194,7 +196,7 @@ def _logprobs(model: Any, batch: Sequence[Row], temperature: float) -> list[Tens
 
 @torch.no_grad()
 def _update_error(start: Mapping[str, Tensor], expected: Mapping[str, Tensor], actual: Mapping[str, Tensor]) -> float:
-    """The worst tensor's distance, as a share of how far it should have moved, allowing for float32's rounding."""
+    """Return the worst tensor's error, relative to how far it should have moved, allowing for float32 rounding."""
     errors = []
     for name, tensor in expected.items():
         distance, moved = (_norm(other[name].to(tensor.device).view_as(tensor) - tensor) for other in (actual, start))
@@ -203,5 +205,5 @@ def _update_error(start: Mapping[str, Tensor], expected: Mapping[str, Tensor], a
 
 
 def _norm(tensor: Tensor) -> Tensor:
-    """Sums row by row first: on a CPU, torch's float32 norm of a whole large tensor loses digits."""
+    """Return the L2 norm, row by row first: on a CPU, torch's float32 norm of a large tensor loses digits."""
     return tensor.norm(dim=-1).double().norm()

@@ -1,1 +1,1 @@
-"""Model families: their configuration and their table of tensors."""
+"""Describes models without building them: blocks, `ModelSpec`, the families, LoRA adapters and a model's files."""

@@ -1,52 +1,56 @@
-"""LoRA adapters as a table of tensors under PEFT's names, which layouts and plans take as they take a model's."""
+"""Describes LoRA adapters as a table of tensors under PEFT's names, so that they are resharded like a model."""
 
 from dataclasses import dataclass
 
 from hybrid_grpo.config.inputs import ModelSettings
 from hybrid_grpo.errors import UserError, did_you_mean
-from hybrid_grpo.models.decoder import ROUTER
-from hybrid_grpo.models.spec import Architecture, Split, TensorSpec
+from hybrid_grpo.models.blocks import ROUTER, Split, TensorSpec
+from hybrid_grpo.models.spec import ModelSpec
 
 ALL_LINEAR = "all-linear"  # every projection of the layers, but no expert and no router
 PEFT_PREFIX = "base_model.model."
+SLOT_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the values of vLLM's max_lora_rank
 
 
 def factor_name(module: str, factor: str) -> str:
-    """`factor` is "A", [rank, inputs], or "B", [outputs, rank]."""
+    """Return PEFT's name for a factor of a module's adapter: "A", [rank, inputs], or "B", [outputs, rank]."""
     return f"{PEFT_PREFIX}{module}.lora_{factor}.weight"
 
 
 @dataclass(frozen=True)
 class Lora:
-    """A targeted projection computes W x + scale * B A x."""
+    """The LoRA adapters of a model. A targeted projection computes W x + scale * B A x."""
 
     rank: int
     alpha: float
     dropout: float
     modules: tuple[str, ...]  # in full, such as "model.layers.0.self_attn.q_proj"
-    table: Architecture  # each factor is a local tensor of its own, under its checkpoint name
+    tensors: tuple[TensorSpec, ...]  # the factors; none is fused with another
 
     @classmethod
-    def of(cls, settings: ModelSettings, architecture: Architecture) -> "Lora | None":
-        """None for full fine-tuning."""
+    def of(cls, settings: ModelSettings, spec: ModelSpec) -> "Lora | None":
+        """Return the adapters that the settings ask for, or None for full fine-tuning."""
         if settings.tuner_type != "lora":
             return None
-        return cls.on(
-            architecture, settings.lora_rank, settings.lora_alpha, settings.target_modules, settings.lora_dropout
-        )
+        return cls.on(spec, settings.lora_rank, settings.lora_alpha, settings.target_modules, settings.lora_dropout)
 
     @classmethod
     def on(
         cls,
-        architecture: Architecture,
+        spec: ModelSpec,
         rank: int,
         alpha: float,
         targets: tuple[str, ...] = (ALL_LINEAR,),
         dropout: float = 0.0,
     ) -> "Lora":
-        targeted = _targeted(architecture, targets)
-        factors = tuple(factor for module, weight in targeted.items() for factor in _factors(module, weight, rank))
-        return cls(rank, alpha, dropout, tuple(targeted), Architecture(architecture.dims, factors))
+        """Return the adapters for the projections that `targets` name."""
+        targeted = _find_targets(spec, targets)
+        factors = tuple(factor for module, weight in targeted.items() for factor in _make_factors(module, weight, rank))
+        return cls(rank, alpha, dropout, tuple(targeted), factors)
+
+    @property
+    def table(self) -> "Lora":
+        return self
 
     @property
     def scale(self) -> float:
@@ -54,19 +58,16 @@ class Lora:
 
     @property
     def projections(self) -> list[str]:
-        """The last parts of the modules' names. Each is targeted in every layer."""
-        return sorted({_projection(module) for module in self.modules})
+        """The last parts of the modules' names, such as "q_proj". Each is targeted in every layer that has it."""
+        return sorted({_projection_name(module) for module in self.modules})
 
 
-def _targeted(architecture: Architecture, targets: tuple[str, ...]) -> dict[str, TensorSpec]:
-    linears = {
-        tensor.name.removesuffix(".weight"): tensor
-        for tensor in architecture.tensors
-        if len(tensor.shape) == 2 and tensor.split not in (Split.VOCAB, Split.NONE) and tensor.expert is None
-    }
-    known = [ALL_LINEAR, *dict.fromkeys(map(_projection, linears))]
+def _find_targets(spec: ModelSpec, targets: tuple[str, ...]) -> dict[str, TensorSpec]:
+    """Return the weight of each targeted module, by the module's name."""
+    linears = {tensor.name.removesuffix(".weight"): tensor for tensor in spec.tensors if tensor.allows_lora}
+    known = [ALL_LINEAR, *dict.fromkeys(map(_projection_name, linears))]
     for target in targets:
-        if target not in known and any(f".{target}." in tensor.name for tensor in _mixture(architecture)):
+        if target not in known and any(f".{target}." in tensor.name for tensor in _expert_tensors(spec)):
             raise UserError(
                 f"--target_modules {target} is in the experts or their router, which can't have adapters. Use any of: "
                 f"{' '.join(known)}; {ALL_LINEAR} means those four here. To train the experts, pass --tuner_type full."
@@ -76,33 +77,35 @@ def _targeted(architecture: Architecture, targets: tuple[str, ...]) -> dict[str,
                 f"--target_modules {target} can't have adapters.{did_you_mean(target, known)} Use any of: "
                 f"{' '.join(known)}. To train the embedding or the head, pass --tuner_type full."
             )
-    return {module: weight for module, weight in linears.items() if {ALL_LINEAR, _projection(module)} & set(targets)}
+    return {
+        module: weight for module, weight in linears.items() if {ALL_LINEAR, _projection_name(module)} & set(targets)
+    }
 
 
-def _mixture(architecture: Architecture) -> list[TensorSpec]:
-    return [tensor for tensor in architecture.tensors if tensor.expert is not None or tensor.name.endswith(ROUTER)]
+def _expert_tensors(spec: ModelSpec) -> list[TensorSpec]:
+    return [tensor for tensor in spec.tensors if tensor.expert is not None or tensor.name.endswith(ROUTER)]
 
 
-def _factors(module: str, weight: TensorSpec, rank: int) -> list[TensorSpec]:
-    """The factor that has the weight's split side is split as the weight is. Every TP rank holds the other whole."""
+def _make_factors(module: str, weight: TensorSpec, rank: int) -> list[TensorSpec]:
+    """Return the A and B of a module.
+
+    The factor that shares the weight's split dimension is split like the weight. The other is replicated over TP.
+    """
     outputs, inputs = weight.shape
     splits = (Split.COLUMNS, Split.NONE) if weight.split == Split.COLUMNS else (Split.NONE, weight.split)
     names = [factor_name(module, factor) for factor in "AB"]
     return [
-        TensorSpec(name, shape, split, weight.layer, name)
+        TensorSpec(name, shape, split, name, name, weight.layer, kv_heads=weight.kv_heads)
         for name, shape, split in zip(names, [(rank, inputs), (outputs, rank)], splits, strict=True)
     ]
 
 
-def _projection(module: str) -> str:
+def _projection_name(module: str) -> str:
     return module.rpartition(".")[2]
 
 
-SLOT_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the values of vLLM's max_lora_rank
-
-
 def slot_rank(rank: int) -> int:
-    """The rank for which vLLM allocates an adapter. What the adapter leaves of it stays zero."""
+    """Return the rank for which vLLM allocates an adapter. The unused part of the slot stays zero."""
     if rank > SLOT_RANKS[-1]:
         raise UserError(
             f"--lora_rank {rank} is above {SLOT_RANKS[-1]}, the most that vLLM serves. "
@@ -112,6 +115,7 @@ def slot_rank(rank: int) -> int:
 
 
 def check_vllm_lora(rank: int, *, float32: bool, on_gpu: bool) -> None:
+    """Raise a UserError if vLLM can't serve such an adapter."""
     slot_rank(rank)
     if float32 and on_gpu:
         raise UserError(

@@ -1,4 +1,8 @@
-"""Opens a model by folder or Hub name, fetching its files as `from_pretrained` does."""
+"""Opens a model from a folder or by its Hub id.
+
+Files are fetched one by one, by name, as `from_pretrained` does. `snapshot_download` would need the hub's file listing,
+which a mirror may lack, and offline it needs every matching file.
+"""
 
 import sys
 from collections.abc import Iterable
@@ -14,13 +18,30 @@ from transformers.dynamic_module_utils import get_relative_imports
 
 from hybrid_grpo.errors import UserError, first_line, remote_code_fix
 from hybrid_grpo.models.config import describe, read_config, read_json_object
-from hybrid_grpo.models.spec import Architecture
+from hybrid_grpo.models.spec import ModelSpec
 
-# Fetches a model's files from the Hugging Face Hub by name, as `from_pretrained` does.
-#
-# `snapshot_download` would need the hub's listing, which a mirror may lack, and offline it needs every matching file.
-
-
+# The files that describe a model, without its weights. Each checkpoint has copies of them.
+METADATA_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer*",
+    "tokenization_*.py",  # run only with --trust_remote_code
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.*",
+    "additional_chat_templates/*",
+)
+# What transformers asks a hub for by name. Only a hub that lists files shows the other METADATA_FILES.
+USUAL_FILES = (
+    *(name for name in METADATA_FILES if "*" not in name),
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+)
+SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 PARALLEL_DOWNLOADS = 8
 
 
@@ -30,7 +51,7 @@ class Snapshot:
 
     name: str
     folder: Path
-    flag: str  # that errors name
+    flag: str  # the flag to name in error messages
 
     @classmethod
     def open(cls, name: str, commit: str | None, flag: str, first_of: Iterable[str] = ("config.json",)) -> "Snapshot":
@@ -41,7 +62,7 @@ class Snapshot:
                 return cls(name, Path(hf_hub_download(name, file, revision=commit)).parent, flag)
             except Exception as error:  # the hub client passes on its HTTP library's errors
                 errors.append(error)
-        cause = _describe(errors[0])
+        cause = _describe_error(errors[0])
         if commit:
             raise UserError(
                 f"{flag}: the checkpoint was trained with commit {commit} of {name}, and fetching that failed "
@@ -77,14 +98,14 @@ class Snapshot:
             try:
                 hf_hub_download(self.name, file, revision=self.commit)
             except Exception as error:
-                status = _status(error)
+                status = _http_status(error)
                 if status == 404 or constants.HF_HUB_OFFLINE:
                     continue
                 if not (status or isinstance(error, EntryNotFoundError)):  # a download broke off, or the disk failed
-                    raise self._failure(file, error) from error
+                    raise self._download_error(file, error) from error
                 print(
-                    f"notice   {file} of {self.name} can't be fetched ({_describe(error)}), so it is taken not to "
-                    "exist. HF_HUB_OFFLINE=1 uses the cache without asking the hub.",
+                    f"notice   {file} of {self.name} can't be fetched ({_describe_error(error)}), so it is taken not "
+                    "to exist. HF_HUB_OFFLINE=1 uses the cache without asking the hub.",
                     file=sys.stderr,
                 )
                 if status is None:  # no answer: each further file would wait through the client's retries
@@ -94,64 +115,23 @@ class Snapshot:
         try:
             hf_hub_download(self.name, file, revision=self.commit)
         except Exception as error:
-            raise self._failure(file, error) from error
+            raise self._download_error(file, error) from error
 
-    def _failure(self, file: str, error: Exception) -> UserError:
+    def _download_error(self, file: str, error: Exception) -> UserError:
         return UserError(
-            f"{self.flag}: fetching {file} of {self.name} from Hugging Face failed ({_describe(error)}). "
+            f"{self.flag}: fetching {file} of {self.name} from Hugging Face failed ({_describe_error(error)}). "
             f"Check the network and the room in {constants.HF_HUB_CACHE}; a gated model needs `hf auth login`."
         )
 
 
-def is_hub_id(name: str) -> bool:
-    """Return whether the name is no path, existing or mistyped."""
-    return not (Path(name).expanduser().exists() or name.startswith((".", "/", "~")) or name.count("/") > 1)
-
-
-def _cause(error: Exception) -> Exception:
-    """Return the HTTP error, which the client wraps in "not in the cache" unless the hub's own headers explain it."""
-    cause = error.__cause__
-    return cause if isinstance(error, EntryNotFoundError) and isinstance(cause, Exception) else error
-
-
-def _status(error: Exception) -> int | None:
-    return getattr(getattr(_cause(error), "response", None), "status_code", None)
-
-
-def _describe(error: Exception) -> str:
-    return first_line(_cause(error))
-
-
-# All that describes a model except its weights. Checkpoints carry copies.
-METADATA_FILES = (
-    "config.json",
-    "generation_config.json",
-    "tokenizer*",
-    "tokenization_*.py",  # run only with --trust_remote_code
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-    "chat_template.*",
-    "additional_chat_templates/*",
-)
-# What transformers asks a hub for by name. Only a hub that lists files shows the other METADATA_FILES.
-USUAL_FILES = (
-    *(name for name in METADATA_FILES if "*" not in name),
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "chat_template.jinja",
-)
-SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
-
-
 @dataclass(frozen=True)
 class ModelSource:
+    """An opened model: its folder, its config and its spec. The weights may not be downloaded yet."""
+
     name: str  # as the user gave it
     folder: Path
     config: PreTrainedConfig
-    architecture: Architecture
+    spec: ModelSpec
     commit: str | None = None  # on the hub; None for a folder
 
     @classmethod
@@ -167,8 +147,12 @@ class ModelSource:
         return cls(name, folder, config, describe(config), folder.name if is_hub_id(name) else None)
 
     @property
+    def architecture(self) -> ModelSpec:
+        return self.spec
+
+    @property
     def portable_name(self) -> str:
-        """A hub id, or a path that holds in any working directory."""
+        """The hub id, or an absolute path."""
         path = Path(self.name).expanduser()
         return str(path.resolve()) if path.is_dir() else self.name
 
@@ -203,7 +187,7 @@ class ModelSource:
             raise UserError(f"--model: can't load the tokenizer of {self.folder}: {error}. {fix}") from error
 
     def stop_ids(self, tokenizer: PreTrainedTokenizerBase) -> tuple[int, ...]:
-        """The tokenizer's end token and those of generation_config.json, the only values taken from that file."""
+        """Return the EOS tokens of the tokenizer and of generation_config.json, whose other values are unused."""
         path = self.folder / "generation_config.json"
         listed = read_json_object(path).get("eos_token_id") if path.is_file() else self.config.eos_token_id
         ids = [*(listed if isinstance(listed, list) else [listed]), tokenizer.eos_token_id]
@@ -244,3 +228,22 @@ def tokenizer_files(folder: Path) -> set[str]:
             files.add(file)
             modules += get_relative_imports(folder / file) if (folder / file).is_file() else []
     return {file for file in files if Path(file).name == file}
+
+
+def is_hub_id(name: str) -> bool:
+    """Return whether the name is a hub id, and not an existing or mistyped path."""
+    return not (Path(name).expanduser().exists() or name.startswith((".", "/", "~")) or name.count("/") > 1)
+
+
+def _http_error(error: Exception) -> Exception:
+    """Return the HTTP error, which the client wraps in "not in the cache" unless the hub's own headers explain it."""
+    cause = error.__cause__
+    return cause if isinstance(error, EntryNotFoundError) and isinstance(cause, Exception) else error
+
+
+def _http_status(error: Exception) -> int | None:
+    return getattr(getattr(_http_error(error), "response", None), "status_code", None)
+
+
+def _describe_error(error: Exception) -> str:
+    return first_line(_http_error(error))

@@ -1,24 +1,168 @@
-"""A model's shape, and its table of tensors."""
+"""`ModelSpec`: a model as a list of layers, each made of blocks. A family builds one from the Hugging Face config."""
 
-from dataclasses import dataclass
-from enum import Enum, auto
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Protocol
 
-EMBEDDING = "model.embed_tokens.weight"
-HEAD = "lm_head.weight"
+from hybrid_grpo.models.blocks import (
+    Activations,
+    Attention,
+    Block,
+    DenseMLP,
+    Embedding,
+    Experts,
+    Head,
+    Norm,
+    PassShape,
+    TensorSpec,
+)
+
+
+class TensorTable(Protocol):
+    """Anything that lists checkpoint tensors, and so has layouts: a `ModelSpec`, or a model's `Lora` adapters."""
+
+    @property
+    def tensors(self) -> tuple[TensorSpec, ...]: ...
 
 
 @dataclass(frozen=True)
-class Experts:
-    """What takes the place of each layer's MLP in a mixture of experts."""
+class Layer:
+    """A pre-norm decoder layer: x += mixer(input_norm(x)), then x += mlp(mlp_norm(x))."""
 
-    count: int
-    per_token: int
-    intermediate: int  # of one expert
-    renormalized: bool = True  # the chosen experts' weights sum to 1
+    input_norm: Norm
+    mixer: Attention  # the block that mixes tokens
+    mlp_norm: Norm
+    mlp: DenseMLP | Experts
+
+    @property
+    def blocks(self) -> tuple[Block, ...]:
+        return self.input_norm, self.mixer, self.mlp_norm, self.mlp
+
+    def tensors(self, hidden: int) -> list[TensorSpec]:
+        """Return the layer's tensors, with names relative to the layer.
+
+        The order decides the order in checkpoint files: the mixer's biases and norms come last.
+        """
+        mixer = self.mixer.tensors(hidden)
+        return [
+            *self.input_norm.tensors(hidden, "input_layernorm", "input_layernorm"),
+            *(tensor for tensor in mixer if len(tensor.shape) > 1),
+            *self.mlp_norm.tensors(hidden, "post_attention_layernorm", "pre_mlp_layernorm"),
+            *self.mlp.tensors(hidden),
+            *(tensor for tensor in mixer if len(tensor.shape) == 1),
+        ]
+
+    def activations(self, shape: PassShape) -> Activations:
+        """Return the activation memory of the layer's blocks together."""
+        mixer, mlp = self.mixer.activations(shape), self.mlp.activations(shape)
+        hidden = shape.hidden_values * shape.itemsize
+        return Activations(
+            saved=self.input_norm.saved_bytes(shape) + mixer.saved + self.mlp_norm.saved_bytes(shape) + mlp.saved,
+            dropout_masks=mixer.dropout_masks + mlp.dropout_masks,
+            forward=4 * hidden + max(shape.gathered_bytes + mlp.forward, mixer.forward),
+            # When the backward pass reaches the mixer, the MLP's saved tensors are already free.
+            backward=2 * hidden + max(shape.gathered_bytes + mlp.backward, mixer.backward - mlp.saved),
+        )
 
 
 @dataclass(frozen=True)
-class Dimensions:
+class ModelSpec:
+    """A decoder-only language model. Its layers may differ from each other."""
+
+    hidden: int
+    embedding: Embedding
+    layers: tuple[Layer, ...]
+    final_norm: Norm
+    head: Head
+
+    @property
+    def vocab(self) -> int:
+        return self.embedding.vocab
+
+    @property
+    def tied(self) -> bool:
+        return self.head.tied
+
+    @cached_property
+    def distinct_layers(self) -> dict[Layer, list[int]]:
+        """Each distinct layer, with the indices at which it occurs."""
+        indices = defaultdict(list)
+        for index, layer in enumerate(self.layers):
+            indices[layer].append(index)
+        return dict(indices)
+
+    @cached_property
+    def blocks(self) -> tuple[Block, ...]:
+        """Each distinct block."""
+        in_layers = [block for layer in self.distinct_layers for block in layer.blocks]
+        return tuple(dict.fromkeys([*in_layers, self.embedding, self.final_norm, self.head]))
+
+    @cached_property
+    def experts(self) -> Experts | None:
+        """The block of the layers that have experts, or None for a dense model.
+
+        EP and router replay need the same block in all those layers.
+        """
+        found = [block for block in self.blocks if isinstance(block, Experts)]
+        if len(found) > 1:
+            raise NotImplementedError(f"All layers with experts must have the same experts, but there are {found}.")
+        return found[0] if found else None
+
+    @property
+    def needs_sequence_parallel(self) -> bool:
+        return any(block.needs_sequence_parallel for block in self.blocks)
+
+    @cached_property
+    def tensors(self) -> tuple[TensorSpec, ...]:
+        """Every tensor of the model's Hugging Face checkpoint."""
+        tensors = self.embedding.tensors(self.hidden, self.tied)
+        relative = {layer: layer.tensors(self.hidden) for layer in self.distinct_layers}
+        for index, layer in enumerate(self.layers):
+            tensors += [_place_in_layer(tensor, index) for tensor in relative[layer]]
+        after_layers = [
+            *self.final_norm.tensors(self.hidden, "model.norm", "decoder.final_layernorm"),
+            *self.head.tensors(self.hidden),
+        ]
+        return (*tensors, *(replace(tensor, layer=len(self.layers) - 1) for tensor in after_layers))
+
+    def cache_bytes_per_token(self, tp: int, itemsize: int) -> int:
+        """Return the KV cache that a token takes on one rank of a sampler, over all layers."""
+        return sum(
+            len(indices) * layer.mixer.cache_bytes_per_token(tp, itemsize)
+            for layer, indices in self.distinct_layers.items()
+        )
+
+    @cached_property
+    def dims(self) -> Any:
+        """The model's sizes, for callers that don't take a ModelSpec yet."""
+        first = self.layers[0]
+        sizes = first.mlp.intermediate, first.mixer.heads, first.mixer.kv_heads, first.mixer.head_dim
+        return _Dimensions(len(self.layers), self.hidden, *sizes, self.vocab, self.tied, self.experts)
+
+
+def _place_in_layer(tensor: TensorSpec, index: int) -> TensorSpec:
+    """Return the tensor with its full names, as part of the layer at `index`."""
+    return replace(
+        tensor,
+        name=f"model.layers.{index}.{tensor.name}",
+        fused_name=f"model.layers.{index}.{tensor.fused_name}",
+        megatron_name=f"decoder.layers.{index}.{tensor.megatron_name}",
+        layer=index,
+    )
+
+
+# The names below serve callers that don't take a ModelSpec yet.
+from hybrid_grpo.models.blocks import EMBEDDING, HEAD, Split  # noqa: E402, F401
+
+
+class _Layers(int):
+    def __len__(self) -> int:
+        return int(self)
+
+
+@dataclass(frozen=True)
+class _Dimensions:
     layers: int
     hidden: int
     intermediate: int
@@ -26,36 +170,30 @@ class Dimensions:
     kv_heads: int
     head_dim: int
     vocab: int
-    tied: bool  # the head is the embedding, and the checkpoint holds it once
+    tied: bool
     experts: Experts | None = None
 
+    def __post_init__(self) -> None:
+        vars(self).update(layers=_Layers(self.layers), plain=self.to_spec())
 
-class Split(Enum):
-    """How tensor parallelism divides a tensor."""
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name == "plain":
+            raise AttributeError(name)
+        return getattr(self.plain, name)
 
-    NONE = auto()
-    ROWS = auto()
-    COLUMNS = auto()
-    KV_HEADS = auto()  # rows, in whole heads; with more ranks than heads, neighbouring ranks hold the same head
-    VOCAB = auto()  # rows, after padding
-
-
-@dataclass(frozen=True)
-class TensorSpec:
-    """One tensor of a Hugging Face checkpoint."""
-
-    name: str
-    shape: tuple[int, ...]
-    split: Split
-    layer: int  # it lives on the pipeline stage that has this layer
-    fused_name: str  # the engines' tensor that holds it; those that share one are stacked by rows, in table order
-    expert: int | None = None  # the one of its layer's experts that it belongs to
+    def to_spec(self, qkv_bias: bool = False, qk_norm: bool = False) -> ModelSpec:
+        norm = Norm(1e-6)
+        attention = Attention(self.heads, self.kv_heads, self.head_dim, qkv_bias, norm if qk_norm else None)
+        layers = (Layer(norm, attention, norm, self.experts or DenseMLP(self.intermediate)),) * self.layers
+        return ModelSpec(self.hidden, Embedding(self.vocab), layers, norm, Head(self.vocab, self.tied))
 
 
-@dataclass(frozen=True)
-class Architecture:
-    dims: Dimensions
-    tensors: tuple[TensorSpec, ...]
+if TYPE_CHECKING:
+    Architecture = Any
+    Dimensions = Any
+else:
+    Dimensions = _Dimensions
 
-    def has(self, suffix: str) -> bool:
-        return any(tensor.name.endswith(suffix) for tensor in self.tensors)
+    class Architecture:
+        def __new__(cls, dims: Any, specs: Any) -> Any:
+            return specs[0]

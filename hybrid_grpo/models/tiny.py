@@ -1,4 +1,8 @@
-"""Models with random weights, for `doctor`, the benchmarks and the tests."""
+"""Writes chat models with random weights, with no download, for `doctor`, the benchmarks and the tests.
+
+The tiny models have irregular sizes, and every weight, bias and norm is random, so that a misplaced slice changes the
+output.
+"""
 
 import json
 import os
@@ -13,17 +17,13 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from hybrid_grpo.errors import UserError
+from hybrid_grpo.models.blocks import EMBEDDING
 from hybrid_grpo.models.config import describe, read_config
-from hybrid_grpo.models.spec import EMBEDDING, Architecture
+from hybrid_grpo.models.spec import ModelSpec, TensorTable
 from hybrid_grpo.records import derive_seed
 from hybrid_grpo.resharding.layout import Shape
 from hybrid_grpo.resharding.model_layouts import checkpoint_shapes
 from hybrid_grpo.resharding.safetensors_io import FileWriter, model_files, write_index
-
-# Small random chat models, made with no download.
-#
-# Sizes are awkward and every weight, bias and norm is random, so that a misplaced slice changes the output.
-
 
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 TEMPLATE = (
@@ -34,9 +34,15 @@ VOCAB = 256 + len(SPECIAL_TOKENS)
 # Many stop ids make a random model's completions end at different lengths.
 STOP_IDS = [VOCAB - 1, *range(3, 256, 16)]
 
+# For `write_random_weights`.
+DTYPE = torch.bfloat16
+FILE_BYTES = 2**29
+MAX_THREADS = 8  # each writes a file
+CHUNK_VALUES = 2**24  # generated at a time, in float32
+
 
 def tiny_tokenizer() -> transformers.PreTrainedTokenizerFast:
-    """One token per byte."""
+    """Return a chat tokenizer with one token per byte."""
     backend = Tokenizer(models.BPE({byte: i for i, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
@@ -47,6 +53,7 @@ def tiny_tokenizer() -> transformers.PreTrainedTokenizerFast:
 
 
 def tiny_config(family: str = "qwen2", **changes: Any) -> transformers.PreTrainedConfig:
+    """Return the config of a tiny model of the family. `changes` are config.json values."""
     values: dict[str, Any] = {
         "architectures": [f"{family.title().replace('_', '')}ForCausalLM"],
         "vocab_size": VOCAB,
@@ -71,7 +78,10 @@ def tiny_config(family: str = "qwen2", **changes: Any) -> transformers.PreTraine
 
 
 def write_tiny_model(folder: Path, family: str = "qwen2", seed: int = 0, **changes: Any) -> Path:
-    """`changes` are config.json values. The generation config asks for greedy decoding, which must be ignored."""
+    """Write a tiny model and its tokenizer to `folder`, and return the folder.
+
+    `changes` are config.json values. The generation config asks for greedy decoding, which the trainer must ignore.
+    """
     generator = torch.Generator().manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(tiny_config(family, **changes))
     for name, parameter in model.named_parameters():
@@ -82,50 +92,44 @@ def write_tiny_model(folder: Path, family: str = "qwen2", seed: int = 0, **chang
     return folder
 
 
-DTYPE = torch.bfloat16
-FILE_BYTES = 2**29
-MOST_THREADS = 8  # each writes a file
-DRAWN_AT_ONCE = 2**24  # values, in float32
+def parameter_count(table: TensorTable) -> int:
+    return sum(prod(tensor.shape) for tensor in table.tensors)
 
 
-def parameter_count(architecture: Architecture) -> int:
-    return sum(prod(tensor.shape) for tensor in architecture.tensors)
-
-
-def write_description(folder: Path, config: Mapping[str, Any]) -> Architecture:
-    """Writes all but the weights: `config` as config.json, and a tokenizer with one token per byte."""
+def write_description(folder: Path, config: Mapping[str, Any]) -> ModelSpec:
+    """Write all of a model but its weights: `config` as config.json, and a tokenizer with one token per byte."""
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": STOP_IDS}))
     tiny_tokenizer().save_pretrained(folder)
-    architecture = describe(read_config(folder))
-    if architecture.dims.vocab < VOCAB:
-        raise UserError(f"--model has {architecture.dims.vocab} embeddings. The trial run needs a model with {VOCAB}.")
-    return architecture
+    spec = describe(read_config(folder))
+    if spec.vocab < VOCAB:
+        raise UserError(f"--model has {spec.vocab} embeddings. The trial run needs a model with {VOCAB}.")
+    return spec
 
 
-def write_random_weights(folder: Path, architecture: Architecture) -> None:
-    """Writes the weights. They don't depend on the number of threads."""
+def write_random_weights(folder: Path, spec: ModelSpec) -> None:
+    """Write random weights for a model of any size. The values don't depend on the number of threads."""
 
     def write(file: str) -> None:
         writer = FileWriter(folder / file, files[file], dict.fromkeys(files[file], DTYPE))
         for name, shape in files[file].items():
-            writer.append(name, _draw(name, shape, architecture.dims.tied))
+            writer.append(name, _random_tensor(name, shape, spec.tied))
 
-    shapes = checkpoint_shapes(architecture)
+    shapes = checkpoint_shapes(spec)
     files = model_files(shapes, DTYPE, FILE_BYTES)
-    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MOST_THREADS)) as pool:
+    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MAX_THREADS)) as pool:
         list(pool.map(write, files))
     write_index(folder, files, dict.fromkeys(shapes, DTYPE))
 
 
-def _draw(name: str, shape: Shape, tied: bool) -> torch.Tensor:
-    """Draws a tensor such that activations and logits are of order 1 at any width, and one set of limits holds."""
+def _random_tensor(name: str, shape: Shape, tied: bool) -> torch.Tensor:
+    """Return a tensor scaled so that activations and logits are of order 1, and tolerances hold at any width."""
     if len(shape) == 1:
         mean, std = float("norm" in name), 0.1
     else:
         mean, std = 0.0, 1.0 if name == EMBEDDING and not tied else shape[1] ** -0.5
     generator, tensor = torch.Generator().manual_seed(derive_seed(0, name)), torch.empty(shape, dtype=DTYPE)
-    for part in tensor.view(-1).split(DRAWN_AT_ONCE):
+    for part in tensor.view(-1).split(CHUNK_VALUES):
         part.copy_(torch.empty(len(part)).normal_(mean, std, generator=generator))
     return tensor

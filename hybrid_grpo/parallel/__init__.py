@@ -7,7 +7,7 @@ from hybrid_grpo.parallel.extensions import extensions
 
 extensions()  # before Megatron looks for them
 
-# Megatron says these on every rank. Each is deliberate here, or internal to Megatron.
+# Megatron prints these on every rank. Each is deliberate here, or internal to Megatron.
 _WARNINGS = (
     "Transformer Engine",
     "Apex",
@@ -18,7 +18,7 @@ _WARNINGS = (
     r"`torch\.distributed\.\w+` is deprecated",
 )
 _LOG_LINES = {
-    "megatron.core.models.gpt.gpt_model": "GPTModel IS DEPRECATED",
+    "megatron.core.models.gpt.gpt_model": "GPTModel IS DEPRECATED",  # model/build.py says why it is still used
     "megatron.core.distributed.distributed_data_parallel": "Auto-computing layout",
     "torch.utils.cpp_extension": "No CUDA runtime is found",
 }

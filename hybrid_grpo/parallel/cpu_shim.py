@@ -29,7 +29,7 @@ class _Overlay:
 
 
 class _Stream:
-    """CPU work is done when its call returns, so there is nothing to wait for. It serves as its own event."""
+    """A stand-in for a CUDA stream and its events. CPU work is done when its call returns, so nothing waits."""
 
     def wait_stream(self, other: "_Stream | None" = None) -> None:
         return None
@@ -41,6 +41,8 @@ class _Stream:
 
 
 def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """Wrap a tensor factory so that the device "cuda" means the CPU."""
+
     def create(*args: Any, device: Any = None, **kwargs: Any) -> torch.Tensor:
         return factory(*args, device="cpu" if device == "cuda" else device, **kwargs)
 
@@ -48,15 +50,15 @@ def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]
 
 
 def _tensor_type(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Megatron's optimizers accept only parameters whose type() is "torch.cuda.FloatTensor" or the like."""
+    """Return `tensor.type()`, but a CUDA type's name to Megatron's optimizers, which accept no other."""
     result = torch._C.TensorBase.type(tensor, *args, **kwargs)
     if isinstance(result, str) and sys._getframe(1).f_globals.get("__name__", "").startswith("megatron.core.optimizer"):
         return result.replace("torch.", "torch.cuda.")
     return result
 
 
-def _offloading_all(sort: Callable[..., Any]) -> Callable[..., Any]:
-    """The host's optimizer copies only the parameters that say `is_cuda`, so while it sorts them, the model's do."""
+def _offload_all_parameters(sort: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap the CPU optimizer's `sort` so that the model's parameters report `is_cuda`. It offloads only those."""
 
     def sort_as_on_a_gpu(optimizer: HybridDeviceOptimizer, fraction: float) -> Any:
         own = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
@@ -73,13 +75,13 @@ def _offloading_all(sort: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _on_host(tensor: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:
-    """Megatron converts only what it has fetched from a GPU, and an all-to-all takes no tensor for its sizes."""
+    """Return split sizes as NumPy. Megatron converts only GPU tensors, and an all-to-all takes no tensor of sizes."""
     return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
 
 
 @cache
 def install() -> None:
-    """Call once Megatron's modules are imported."""
+    """Patch Megatron's modules for the CPU. Call it after they are imported."""
     # Stands in for the CUDA generator, which recomputation saves and restores. Nothing draws from it: dropout is 0.
     generator = torch.Generator()
     cuda = _Overlay(
@@ -102,7 +104,7 @@ def install() -> None:
     megatron_random._get_cuda_rng_state = lambda *args, **kwargs: generator.get_state()
     megatron_random._set_cuda_rng_state = lambda state, *args, **kwargs: generator.set_state(state)
     sort = HybridDeviceOptimizer._get_sub_optimizer_param_groups  # private
-    HybridDeviceOptimizer._get_sub_optimizer_param_groups = _offloading_all(sort)
+    HybridDeviceOptimizer._get_sub_optimizer_param_groups = _offload_all_parameters(sort)
     token_dispatcher.maybe_move_tensor_to_cpu = _on_host
     # Methods can't be replaced for Megatron alone.
     torch.Tensor.cuda = lambda tensor: tensor  # type: ignore[method-assign, assignment, misc]

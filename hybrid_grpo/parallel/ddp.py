@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from hybrid_grpo.distributed.world import COLLECTIVE_TIMEOUT
-from hybrid_grpo.models.spec import Architecture, Split
+from hybrid_grpo.models.blocks import Split
+from hybrid_grpo.models.spec import TensorTable
 from hybrid_grpo.parallel.groups import ParallelState
 from hybrid_grpo.parallel.model.build import PackedGPT
 from hybrid_grpo.parallel.model.layers import fuse_gradient_accumulation
@@ -21,13 +22,18 @@ from hybrid_grpo.resharding.layout import Weights
 
 
 def accumulate_by_row(model: nn.Module) -> None:
-    """For a model that DDP has wrapped. Megatron still masks the ids and sums the shards around the look-up."""
+    """Make the embedding add each token's gradient straight into its row of DDP's float32 buffer.
+
+    Call it after DDP has wrapped the model. Megatron still masks the ids and sums the TP shards around the look-up.
+    """
     for module in model.modules():
         if isinstance(module, VocabParallelEmbedding) and module.weight.requires_grad:
-            module.forward = _OwnLookUp.around(module.forward)
+            module.forward = _ReplaceLookUp.around(module.forward)
 
 
-class _OwnLookUp(TorchFunctionMode):
+class _ReplaceLookUp(TorchFunctionMode):
+    """Replaces `F.embedding` with `_LookUp` while it is active."""
+
     @classmethod
     def around(cls, forward: Any) -> Any:
         def wrapped(ids: Tensor) -> Tensor:
@@ -57,8 +63,14 @@ class _LookUp(torch.autograd.Function):
 
 
 class KvReplicas:
-    def __init__(self, trained: Weights, table: Architecture, grid: ParallelState) -> None:
-        copies = grid.groups.tp.size() // table.dims.kv_heads
+    """Sums the gradients of KV heads that several TP ranks hold, as they do when TP exceeds the number of KV heads."""
+
+    def __init__(self, trained: Weights, table: TensorTable, grid: ParallelState) -> None:
+        tp_size = grid.groups.tp.size()
+        counts = {max(tp_size // tensor.kv_heads, 1) for tensor in table.tensors if tensor.split == Split.KV_HEADS}
+        if len(counts) > 1:
+            raise NotImplementedError(f"All layers must replicate their KV heads equally, not {sorted(counts)} times.")
+        copies = max(counts, default=1)
         self._group = dist.new_subgroups(copies, timeout=COLLECTIVE_TIMEOUT)[0] if copies > 1 else None
         self._parts: list[tuple[Any, tuple[slice, ...]]] = [
             (trained.tensors[shard.local_name], shard.locate(shard.box).index)
@@ -70,9 +82,10 @@ class KvReplicas:
 
     @contextmanager
     def summed(self) -> Iterator[None]:
-        """Inside the block only the first copy holds the summed gradient, so a norm counts it once; afterwards all do.
+        """Sum the replicas' gradients.
 
-        The copies' DP shards cover the same rows, so this holds after the reduce-scatter too.
+        Inside the block only the first replica holds the sum, so the gradient norm counts it once. Afterwards all do.
+        The replicas' DP shards cover the same rows, so this also holds after the reduce-scatter.
         """
         if self._group is None or not self._parts:
             yield
@@ -82,14 +95,17 @@ class KvReplicas:
         dist.all_reduce(total, group=self._group)
         sums = list(zip(gradients, total.split([len(gradient) for gradient in gradients]), strict=True))
         for gradient, summed in sums:
-            gradient.copy_(summed) if self._group.rank() == 0 else gradient.zero_()
+            if self._group.rank() == 0:
+                gradient.copy_(summed)
+            else:
+                gradient.zero_()
         yield
         for gradient, summed in sums:
             gradient.copy_(summed)
 
 
 class OverlappedDDP(DistributedDataParallel):
-    """In a rank's last micro-batch, each bucket of gradients is sent off as soon as it is complete.
+    """Megatron's DDP, which reduces each bucket of gradients as soon as the last micro-batch completes it.
 
     Megatron learns in a run's first step when that is, so every pass must give every parameter a gradient.
     """
@@ -97,7 +113,7 @@ class OverlappedDDP(DistributedDataParallel):
     def __init__(self, model: PackedGPT, grid: ParallelState) -> None:
         groups = [grid.groups.dp_cp, *([grid.groups.expt_dp] if model.config.num_moe_experts else [])]
         self._is_alone = all(group.size() == 1 for group in groups)
-        # overlap_param_gather stays off, so the weights are whole when a step returns, for a sync or a save.
+        # overlap_param_gather stays off, so the weights are complete when a step returns, for a sync or a save.
         config = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True, use_distributed_optimizer=True, overlap_grad_reduce=not self._is_alone
         )
@@ -108,7 +124,10 @@ class OverlappedDDP(DistributedDataParallel):
         fuse_gradient_accumulation(model)
 
     def no_sync(self) -> AbstractContextManager[None]:
-        """A pipeline's pass with no backward never leaves this. The garbage collector would, in some later pass."""
+        """Return Megatron's `no_sync`, or a no-op when gradients are off.
+
+        A forward-only pipeline pass never exits this context, and the garbage collector would exit it in a later pass.
+        """
         return super().no_sync() if torch.is_grad_enabled() else nullcontext()
 
     def finish_grad_sync(self, **options: Any) -> None:
@@ -116,6 +135,6 @@ class OverlappedDDP(DistributedDataParallel):
             super().finish_grad_sync(**options)
 
     def _start_bucket_group_param_sync(self, bucket_group: Any, force_sync: bool) -> None:
-        """Private: the optimizer gathers the updated weights through it. A lone rank has written them all itself."""
+        """Skip the all-gather on a single rank. Relies on the optimizer gathering through this private method."""
         if not self._is_alone:
             super()._start_bucket_group_param_sync(bucket_group, force_sync)

@@ -1,1 +1,1 @@
-"""The choice of layout and of memory sizes."""
+"""Estimates a job's memory, and chooses parallel sizes and memory settings that fit."""

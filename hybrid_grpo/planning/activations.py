@@ -1,7 +1,7 @@
-"""What a forward and backward pass holds on one rank besides its weights, for the worst row that can be packed.
+"""The memory that a forward and backward pass needs on one rank besides the weights, for the largest micro-batch.
 
-The counts follow `parallel/` tensor by tensor, with a GPU's fused norm and attention. benchmarks/rehearsal.py checks
-them against that code.
+The layers report their own activations (`models/blocks.py`). This module adds the pipeline schedule, recomputation,
+the embedding and the head.
 """
 
 from dataclasses import dataclass
@@ -9,121 +9,93 @@ from math import ceil
 
 import torch
 
-from hybrid_grpo.models.spec import Experts
+from hybrid_grpo.models.blocks import Activations, PassShape
 from hybrid_grpo.planning import hardware
 from hybrid_grpo.planning.workload import Candidate, Workload
 from hybrid_grpo.resharding.model_layouts import padded_vocab, pipeline_stages
 from hybrid_grpo_kernels.tuning import scratch_bytes
 
-ROUTER_BYTES = 10  # for each token and expert: the logit and the weight in float32, and the choice twice
-
 
 @dataclass(frozen=True)
-class MlpBytes:
-    saved: int  # for the backward pass
-    masks: int  # saved too, where its adapters have dropout
-    forward: int  # at the fullest moment of a pass that saves nothing
-    backward: int  # gradients in flight
+class Peak:
+    """The bytes in use at one point of a pass."""
 
-
-def dense_mlp(work: Workload, way: Candidate, tokens: int) -> MlpBytes:
-    inputs = tokens * work.dims.hidden // (way.tp if way.sequence_parallel else 1)
-    values = tokens * work.dims.intermediate // way.tp
-    inner = values * work.itemsize
-    held = 3 * inner  # gate, up and their product
-    return MlpBytes(held, inputs + values, held, 2 * inner)
-
-
-def mixture(work: Workload, way: Candidate, tokens: int, experts: Experts) -> MlpBytes:
-    """A rank routes its own tokens, and computes those that are sent to its experts."""
-    own = tokens // way.tp
-    rows = int(own * experts.per_token * (hardware.BUSIEST_EXPERT_RANK if way.ep > 1 else 1))
-    wide, inner = (rows * width * work.itemsize for width in (work.dims.hidden, experts.intermediate))
-    router = own * experts.count * ROUTER_BYTES
-    # A frozen stack needs no input. Gate and up, the activation and its product with up are always kept.
-    saved = router + (4 * inner if work.lora else wide + 5 * inner)
-    stack = experts.count // way.ep * 2 * experts.intermediate * work.dims.hidden * work.itemsize
-    # Rows are copied as they are sorted for the ranks, sent, and sorted for the experts; and so on their way back.
-    moving = (4 if way.ep > 1 else 3) * wide
-    return MlpBytes(saved, 0, router + moving + 4 * inner, moving if work.lora else max(moving, 2 * stack))
-
-
-@dataclass(frozen=True)
-class Moment:
     activations: int
     head_scratch: int = 0
 
 
 class Passes:
-    """Sizes are in bytes, for this rank's part of one row."""
+    """Estimates the peak memory of the passes on one rank of a pipeline stage, in bytes."""
 
-    def __init__(self, work: Workload, way: Candidate, stage: int) -> None:
-        dims, size = work.dims, work.itemsize
-        self._work, self._way = work, way
-        self._first, self._last = stage == 0, stage == way.pp - 1
-        self._layers = len(pipeline_stages(dims.layers, way.pp)[stage])
-        self._in_flight = way.pp - stage  # Megatron's 1F1B schedule
-        row = min(max(way.micro_batch_tokens, work.sequence_tokens), work.replica_tokens(way))
-        self._tokens = tokens = ceil(row / way.cp)
-        completions = work.replica_groups(way) * work.settings.batch.num_generations
-        self._targets = min(tokens, ceil(completions * work.settings.completion_tokens / way.cp))
-        self._whole = tokens * dims.hidden * size
-        self._hidden = self._whole // way.tp if way.sequence_parallel else self._whole
-        self._query = tokens * dims.heads // way.tp * dims.head_dim * size
-        self._key = tokens * max(dims.kv_heads // way.tp, 1) * dims.head_dim * size
-        self._mlp = mixture(work, way, tokens, dims.experts) if dims.experts else dense_mlp(work, way, tokens)
-        self._vocab_rows = padded_vocab(dims.vocab, way.tp) // way.tp
-        # Megatron's trainable linears gather the sequence in one buffer, which it keeps for good.
-        self._gathered = self._whole if way.sequence_parallel and not work.lora else 0
+    def __init__(self, work: Workload, candidate: Candidate, stage: int) -> None:
+        spec = work.spec
+        self._work, self._candidate = work, candidate
+        self._is_first, self._is_last = stage == 0, stage == candidate.pp - 1
+        self._in_flight = candidate.pp - stage  # micro-batches, in Megatron's 1F1B schedule
+        packed_tokens = min(max(candidate.micro_batch_tokens, work.sequence_tokens), work.replica_tokens(candidate))
+        self._tokens = ceil(packed_tokens / candidate.cp)
+        completions = work.replica_groups(candidate) * work.settings.batch.num_generations
+        self._targets = min(self._tokens, ceil(completions * work.settings.completion_tokens / candidate.cp))
+        shape = PassShape(
+            tokens=self._tokens,
+            hidden=spec.hidden,
+            itemsize=work.itemsize,
+            tp=candidate.tp,
+            cp=candidate.cp,
+            ep=candidate.ep,
+            sequence_parallel=candidate.sequence_parallel,
+            frozen=work.lora is not None,
+            expert_imbalance=hardware.BUSIEST_EXPERT_RANK,
+        )
+        self._full_hidden, self._hidden = shape.gathered_bytes, shape.hidden_values * work.itemsize
+        on_stage = pipeline_stages(len(spec.layers), candidate.pp)[stage]
+        self._layers: list[tuple[Activations, int]] = []  # each distinct layer of the stage, and how often it occurs
+        for layer, indices in spec.distinct_layers.items():
+            if count := len(set(indices).intersection(on_stage)):
+                self._layers.append((layer.activations(shape), count))
+        self._vocab_rows = padded_vocab(spec.vocab, candidate.tp) // candidate.tp
+        # Megatron's trainable linear layers gather the sequence in one buffer, which is never freed.
+        self._gather_buffer = self._full_hidden if candidate.sequence_parallel and not work.lora else 0
 
-    def training(self) -> Moment:
-        """The fullest of three moments: the head, the last layer's backward pass, and the embedding's."""
-        row = self._layers * (self._hidden if self._way.recompute else self._saved())
-        others = (self._in_flight - 1) * row + self._gathered
-        layer = self._backward() + (self._saved() if self._way.recompute else 0)
-        moments = [Moment(others + row + layer)]
-        if self._last:
-            moments.append(self._head(others + row, gradients=True))
-        if self._first and not self._work.lora:
-            gradient = self._vocab_rows * self._work.dims.hidden * self._work.itemsize
-            moments.append(Moment(others + gradient + 2 * self._whole))
-        return _fullest(moments)
+    def training(self) -> Peak:
+        """Return the highest of three peaks: the head, a layer's backward pass, and the embedding's backward pass."""
+        if self._candidate.recompute:
+            micro_batch = sum(count * self._hidden for _, count in self._layers)
+            one_layer = max(self._saved(layer) + layer.backward for layer, _ in self._layers)
+        else:
+            micro_batch = sum(count * self._saved(layer) for layer, count in self._layers)
+            one_layer = max(layer.backward for layer, _ in self._layers)
+        others = (self._in_flight - 1) * micro_batch + self._gather_buffer
+        peaks = [Peak(others + micro_batch + one_layer)]
+        if self._is_last:
+            peaks.append(self._head(others + micro_batch, gradients=True))
+        if self._is_first and not self._work.lora:
+            gradient = self._vocab_rows * self._work.spec.hidden * self._work.itemsize
+            peaks.append(Peak(others + gradient + 2 * self._full_hidden))
+        return _highest(peaks)
 
-    def forward_only(self) -> Moment:
-        attending = 8 * self._query + 4 * self._way.cp * self._key  # the output is joined in float32
-        layer = Moment(self._gathered + 4 * self._hidden + max(self._whole + self._mlp.forward, attending))
-        return _fullest([layer, self._head(self._gathered, gradients=False)]) if self._last else layer
+    def forward_only(self) -> Peak:
+        """Return the peak of a pass that computes no gradients."""
+        in_layers = Peak(self._gather_buffer + max(layer.forward for layer, _ in self._layers))
+        return _highest([in_layers, self._head(self._gather_buffer, gradients=False)]) if self._is_last else in_layers
 
-    def _saved(self) -> int:
-        """By one layer, for its backward pass."""
-        work = self._work
-        norms = 4 * self._hidden  # two inputs and two outputs
-        masks = (self._hidden + self._query) // work.itemsize + self._mlp.masks
-        return norms + self._attention() + self._mlp.saved + (masks if work.lora and work.lora.dropout else 0)
+    def _saved(self, layer: Activations) -> int:
+        """Return what one layer saves for its backward pass."""
+        lora = self._work.lora
+        return layer.saved + (layer.dropout_masks if lora and lora.dropout else 0)
 
-    def _attention(self) -> int:
-        work, query, key = self._work, self._query, self._key
-        projected = query + 2 * key + (query + key if work.normalises_heads else 0)
-        return projected + query + key + query  # those two again when rotated, and the output
+    def _head(self, held: int, gradients: bool) -> Peak:
+        """Return the peak in the head.
 
-    def _backward(self) -> int:
-        """What one layer needs beyond what it has saved. By the attention's turn, the MLP's is free again."""
-        # The whole row's keys and values: gathered, selected and their gradients. Inside, the kernel has the keys' and
-        # values' gradients for every query head, and the queries' in float32.
-        attending = 8 * self._query + self._way.cp * (10 * self._key + 2 * self._query)
-        if self._way.cp > 1:  # the gradients' sums are float32
-            attending += self._query + 2 * self._way.cp * self._key
-        return 2 * self._hidden + max(self._whole + self._mlp.backward, attending - self._mlp.saved)
-
-    def _head(self, held: int, gradients: bool) -> Moment:
-        """Beside the last norm's input and output: the completions' hidden states, and their gradient."""
+        To `held`, it adds the final norm's input and output, the completions' hidden states, and their gradient.
+        """
         settings, targets = self._work.settings, self._targets
         dtype, backend = getattr(torch, str(settings.model.torch_dtype)), settings.loss.loss_backend
-        sizes = targets, self._vocab_rows, self._work.dims.hidden
+        sizes = targets, self._vocab_rows, self._work.spec.hidden
         scratch = scratch_bytes(*sizes, dtype, torch.device("cuda"), backend, gradients)
-        predicting = self._whole * targets // self._tokens
-        return Moment(held + 2 * self._hidden + (1 + gradients) * predicting, scratch)
+        completion_states = self._full_hidden * targets // self._tokens
+        return Peak(held + 2 * self._hidden + (2 if gradients else 1) * completion_states, scratch)
 
 
-def _fullest(moments: list[Moment]) -> Moment:
-    return max(moments, key=lambda moment: moment.activations + moment.head_scratch)
+def _highest(peaks: list[Peak]) -> Peak:
+    return max(peaks, key=lambda peak: peak.activations + peak.head_scratch)

@@ -14,17 +14,22 @@ from hybrid_grpo.planning.layouts import may_split
 from hybrid_grpo.planning.memory import Estimate, Parts, checkpoint_bytes
 from hybrid_grpo.planning.workload import Workload
 
+MAX_GPU_GROWTH = 32  # no more than this multiple of the current GPUs is suggested
+MIN_TOKENS = 256  # no shorter prompts or completions are offered
+
 
 def gib(size: int) -> str:
     return f"{size / GIB:,.1f}"
 
 
 def largest_parts(parts: Parts, count: int = 3) -> str:
+    """Describe the largest uses of memory, in GiB."""
     sizes = sorted(asdict(parts).items(), key=lambda item: -item[1])[:count]
     return ", ".join(f"{_label(name)} {gib(size)}" for name, size in sizes)
 
 
 def as_words(flags: Mapping[str, Any]) -> str:
+    """Return the flags as command-line text."""
     return " ".join(f"--{name} {str(value).lower()}" for name, value in flags.items())
 
 
@@ -33,9 +38,10 @@ def kv_cache_tokens(work: Workload, found: Estimate) -> int:
 
 
 def brief(work: Workload, found: Estimate, flags: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """Return the plan's lines of the start-up summary, each a label and its text."""
     given = work.settings.flat()
     chosen = {name: value for name, value in flags.items() if given[name] is None}
-    lines = [("weights", _weights(work, found))]
+    lines = [("weights", _describe_weights(work, found))]
     if not work.cluster.on_gpu:
         return lines
     peaks = ", ".join(f"{name} {gib(parts.total)}" for name, parts in found.phases.items())
@@ -43,37 +49,38 @@ def brief(work: Workload, found: Estimate, flags: Mapping[str, Any]) -> list[tup
         *lines,
         *([("chosen", as_words(chosen))] if chosen else []),
         ("memory", f"planned GiB per GPU, of {work.cluster.gpu_bytes / GIB:g}: {peaks}; per node {gib(found.host)}"),
-        ("cache", _cache(work, found)),
+        ("cache", _describe_cache(work, found)),
     ]
 
 
 def full(work: Workload, found: Estimate, flags: Mapping[str, Any]) -> str:
-    cluster, way = work.cluster, found.arrangement
-    sampler = f"vLLM at TP {way.sampler_tp}" if work.settings.sampler.use_vllm else "transformers"
+    """Return the report that `plan` prints."""
+    cluster, candidate = work.cluster, found.arrangement
+    sampler = f"vLLM at TP {candidate.sampler_tp}" if work.settings.sampler.use_vllm else "transformers"
     tuner = f"LoRA of rank {work.lora.rank}" if work.lora else "full fine-tuning"
     lengths = f"{work.prompt_tokens:,} + {work.settings.completion_tokens:,} tokens"
     above = [
         ("model", f"{work.settings.model.model}, {work.base.whole:,} parameters, {tuner}"),
         ("batch", f"{work.groups * work.settings.batch.num_generations} completions a step, of up to {lengths}"),
         ("GPUs", f"{cluster.ranks} x {cluster.gpu_bytes / GIB:g} GiB, {cluster.ranks_per_node} per node"),
-        ("trainer", way.in_words(cluster.ranks)),
-        ("sampler", "a server" if way.remote else f"{cluster.ranks // way.sampler_tp} x {sampler}"),
-        ("weights", _weights(work, found)),
+        ("trainer", candidate.in_words(cluster.ranks)),
+        ("sampler", "a server" if candidate.remote else f"{cluster.ranks // candidate.sampler_tp} x {sampler}"),
+        ("weights", _describe_weights(work, found)),
     ]
     below = [
-        ("cache", _cache(work, found)),
+        ("cache", _describe_cache(work, found)),
         ("host", f"{gib(found.host)} GiB of RAM per node"),
         ("disk", f"{gib(checkpoint_bytes(work))} GiB per checkpoint"),
         ("flags", as_words(flags)),
     ]
-    return "\n\n".join([labelled(above), _table(work, found), labelled(below)])
+    return "\n\n".join([labelled(above), _format_table(work, found), labelled(below)])
 
 
 def labelled(lines: list[tuple[str, str]]) -> str:
     return "\n".join(f"{label:8} {text}" for label, text in lines)
 
 
-def _table(work: Workload, found: Estimate) -> str:
+def _format_table(work: Workload, found: Estimate) -> str:
     columns = [asdict(parts) for parts in found.phases.values()]
     rows = [
         ["GiB per GPU", *found.phases],
@@ -84,7 +91,7 @@ def _table(work: Workload, found: Estimate) -> str:
     return "\n".join(f"{label:16}" + "".join(f"{cell:>11}" for cell in cells) for label, *cells in rows)
 
 
-def _weights(work: Workload, found: Estimate) -> str:
+def _describe_weights(work: Workload, found: Estimate) -> str:
     if found.arrangement.remote:
         return "pushed to the server, which holds its own copy"
     if found.arrangement.shared:
@@ -92,7 +99,7 @@ def _weights(work: Workload, found: Estimate) -> str:
     return "the trainer and the sampler have a copy each"
 
 
-def _cache(work: Workload, found: Estimate) -> str:
+def _describe_cache(work: Workload, found: Estimate) -> str:
     if found.arrangement.remote:
         return "on the server"
     tp = found.arrangement.sampler_tp
@@ -104,20 +111,26 @@ def _label(part: str) -> str:
     return part.replace("_", " ").replace("kv", "KV")
 
 
-MOST_GROWTH = 32  # times the GPUs that there are
-LEAST_TOKENS = 256  # no shorter prompts or completions are offered
-
-
 def refusal(work: Workload, nearest: Estimate) -> str:
+    """Return the error message for a job that doesn't fit, with up to three changes that would each make it fit."""
     if not search.holds_a_sequence(work, nearest):
-        return _small_cache(work, nearest)
-    changes = islice(chain(_given_flags(work, nearest), _shorter(work), _more_gpus(work), _other_training(work)), 3)
+        return _explain_small_cache(work, nearest)
+    changes = islice(
+        chain(
+            _suggest_fewer_flags(work, nearest),
+            _suggest_shorter_sequences(work),
+            _suggest_more_gpus(work),
+            _suggest_other_training(work),
+        ),
+        3,
+    )
     offers = "".join(f"\n  - {change}" for change in changes)
     fix = f"Any one of these fits:{offers}" if offers else "No single change makes it fit: take a smaller model."
-    return f"{_cause(work, nearest)} {fix}\nIf the plan seems too cautious, --check_memory false runs it all the same."
+    override = "If the plan seems too cautious, --check_memory false runs it all the same."
+    return f"{_explain_shortage(work, nearest)} {fix}\n{override}"
 
 
-def _small_cache(work: Workload, nearest: Estimate) -> str:
+def _explain_small_cache(work: Workload, nearest: Estimate) -> str:
     sampler, least = work.settings.sampler, work.sampler.least_cache(nearest.arrangement.sampler_tp)
     flag = "vllm_kv_cache_gb" if sampler.vllm_kv_cache_gb else "vllm_gpu_memory_utilization"
     return (
@@ -126,7 +139,7 @@ def _small_cache(work: Workload, nearest: Estimate) -> str:
     )
 
 
-def _cause(work: Workload, nearest: Estimate) -> str:
+def _explain_shortage(work: Workload, nearest: Estimate) -> str:
     cluster = work.cluster
     if search.fits_gpus(work, nearest):
         return (
@@ -142,8 +155,9 @@ def _cause(work: Workload, nearest: Estimate) -> str:
 
 
 def _fits(work: Workload, **flags: object) -> bool:
+    """Return whether the job fits once these flags are changed."""
     try:
-        settings = with_defaults(work.settings.changed(**flags), work.dims, work.cluster).settings
+        settings = with_defaults(work.settings.changed(**flags), work.spec, work.cluster).settings
     except UserError:  # the change can't be combined with another flag
         return False
     work = replace(work, settings=settings)
@@ -151,8 +165,8 @@ def _fits(work: Workload, **flags: object) -> bool:
     return found is not None and search.fits_host(work, found)
 
 
-def _given_flags(work: Workload, nearest: Estimate) -> Iterator[str]:
-    """One of the flags that the planner could have chosen, else two, else all."""
+def _suggest_fewer_flags(work: Workload, nearest: Estimate) -> Iterator[str]:
+    """Suggest removing flags that the planner could have chosen: one if that is enough, else two, else all."""
     settings = work.settings
     flat, planned = settings.flat(), [*nearest.arrangement.flags]
     if not settings.sampler.use_vllm:
@@ -167,11 +181,11 @@ def _given_flags(work: Workload, nearest: Estimate) -> Iterator[str]:
             return
 
 
-def _shorter(work: Workload) -> Iterator[str]:
-    """Halves the longer of the prompt and the completion, as often as it takes."""
+def _suggest_shorter_sequences(work: Workload) -> Iterator[str]:
+    """Suggest lengths that fit, found by repeatedly halving the longer of the prompt and the completion."""
     asked, flag = (work.prompt_tokens, work.settings.completion_tokens), work.settings.episodes.length_flag
     prompt, completion = asked
-    while max(prompt, completion) >= 2 * LEAST_TOKENS:
+    while max(prompt, completion) >= 2 * MIN_TOKENS:
         prompt, completion = (prompt // 2, completion) if prompt > completion else (prompt, completion // 2)
         if _fits(replace(work, prompt_tokens=prompt), **{flag: completion}):
             lengths = zip(("max_length", flag), (prompt, completion), asked, strict=True)
@@ -179,10 +193,10 @@ def _shorter(work: Workload) -> Iterator[str]:
             return
 
 
-def _more_gpus(work: Workload) -> Iterator[str]:
-    """A single node doubles until it is full; then the nodes do."""
+def _suggest_more_gpus(work: Workload) -> Iterator[str]:
+    """Suggest a number of GPUs that fits, found by doubling the GPUs of a single node, and then the nodes."""
     cluster = work.cluster
-    while cluster.ranks < MOST_GROWTH * work.cluster.ranks:
+    while cluster.ranks < MAX_GPU_GROWTH * work.cluster.ranks:
         if cluster.ranks == cluster.ranks_per_node < USUAL_GPUS_PER_NODE:
             gpus = 2 ** cluster.ranks.bit_length()
             cluster = replace(cluster, ranks=gpus, ranks_per_node=gpus)
@@ -194,7 +208,7 @@ def _more_gpus(work: Workload) -> Iterator[str]:
             return
 
 
-def _other_training(work: Workload) -> Iterator[str]:
+def _suggest_other_training(work: Workload) -> Iterator[str]:
     settings = work.settings
     for name, value, effect in (
         ("torch_dtype", "bfloat16", ""),

@@ -1,4 +1,4 @@
-"""The hardware that a plan is made for, and the GPU memory that is in no tensor of ours."""
+"""The hardware that a plan is made for, and the GPU memory that CUDA, NCCL and vLLM take outside our tensors."""
 
 from dataclasses import dataclass
 from math import floor
@@ -11,19 +11,31 @@ from hybrid_grpo.config.engines import HardwareSettings, ParallelDims
 from hybrid_grpo.distributed.requirements import check_driver, start_cuda
 from hybrid_grpo.distributed.world import gpu_count
 from hybrid_grpo.errors import UserError
-from hybrid_grpo.models.spec import Dimensions
+from hybrid_grpo.models.spec import ModelSpec
 
 GIB = 2**30
 USUAL_GPU_GIB = 80.0
 USUAL_GPUS_PER_NODE = 8
 
+CUDA_BYTES = GIB  # the context, the kernels' code and cuBLAS's workspaces
+COMMUNICATOR_BYTES = GIB // 2  # NCCL's buffers for one group of ranks
+# vLLM's own, on an H100: 128 MiB in its CustomAllreduce and 64 in its SymmMemCommunicator.
+ALL_REDUCE_BYTES = 192 * 2**20
+GRAPH_BYTES_PER_LAYER = GIB // 32  # one set of vLLM's CUDA graphs, at its default capture sizes
+HOST_BYTES_PER_RANK = 6 * GIB  # the interpreter, the libraries and the data
+FRAGMENTATION = 0.15  # of the short-lived tensors' size: gaps in torch's allocator, as micro-batches differ in length
+BUSIEST_EXPERT_RANK = 1.5  # times an even share of the tokens, under expert parallelism
+MARGIN = 0.05  # of a GPU is left empty, for the plan's own error
+
 
 @dataclass(frozen=True)
 class Cluster:
+    """The number of ranks, and the memory that they have."""
+
     ranks: int
     ranks_per_node: int
     gpu_bytes: int = 0  # per GPU; 0 where the ranks run on the CPU
-    host_bytes: int | None = None  # per node; None where it is unknown
+    host_bytes: int | None = None  # CPU RAM per node; None where it is unknown
 
     @property
     def on_gpu(self) -> bool:
@@ -31,9 +43,9 @@ class Cluster:
 
     @classmethod
     def of(cls, hardware: HardwareSettings, ranks: int, ranks_per_node: int, *, dry_run: bool) -> "Cluster":
-        """The ranks that were launched, on nodes like this one. With --gpus, a dry run plans for others instead."""
+        """Return the launched ranks, on nodes assumed to be like this one. A dry run with --gpus uses the flags."""
         if hardware.gpus and dry_run:
-            return cls._described(hardware, hardware.gpus)
+            return cls._from_flags(hardware, hardware.gpus)
         if hardware.gpus and not gpu_count():
             raise UserError(f"--gpus {hardware.gpus}, but no GPU is visible. Add --dry_run true, or leave --gpus out.")
         for name, launched in (("gpus", ranks), ("gpus_per_node", ranks_per_node)):
@@ -50,7 +62,7 @@ class Cluster:
         return cls(ranks, ranks_per_node, _gpu_bytes(hardware), _host_bytes(hardware) or node_memory())
 
     @classmethod
-    def _described(cls, hardware: HardwareSettings, gpus: int) -> "Cluster":
+    def _from_flags(cls, hardware: HardwareSettings, gpus: int) -> "Cluster":
         per_node = min(hardware.gpus_per_node or USUAL_GPUS_PER_NODE, gpus)
         if gpus % per_node:
             raise UserError(f"--gpus {gpus} doesn't fill nodes of {per_node}. Give a --gpus_per_node that divides it.")
@@ -58,7 +70,7 @@ class Cluster:
 
 
 def node_memory(root: Path = Path("/")) -> int:
-    """The node's RAM, or less if SLURM or a container limits this process's cgroup or one above it."""
+    """Return the node's RAM, or less if SLURM or a container limits this process's cgroup or one above it."""
     limits, listing = [psutil.virtual_memory().total], root / "proc/self/cgroup"
     for line in listing.read_text().splitlines() if listing.exists() else ():
         _, controller, group = line.split(":", 2)
@@ -78,7 +90,7 @@ def _host_bytes(hardware: HardwareSettings) -> int | None:
 
 
 def _visible_gib() -> float | None:
-    """The smallest GPU, rounded down to half a GiB: drivers report the same card a little differently."""
+    """Return the smallest GPU's size, rounded down to half a GiB: drivers report one card slightly differently."""
     if not gpu_count():
         return None
     start_cuda()
@@ -86,46 +98,36 @@ def _visible_gib() -> float | None:
     return floor(2 * min(sizes) / GIB) / 2
 
 
-CUDA_BYTES = GIB  # the context, the kernels' code and cuBLAS's workspaces
-COMMUNICATOR_BYTES = GIB // 2  # NCCL's buffers for one group of ranks
-# vLLM's own, on an H100: 128 MiB in its CustomAllreduce and 64 in its SymmMemCommunicator.
-ALL_REDUCE_BYTES = 192 * 2**20
-GRAPH_BYTES_PER_LAYER = GIB // 32  # one set of vLLM's CUDA graphs, at its default capture sizes
-HOST_BYTES_PER_RANK = 6 * GIB  # the interpreter, the libraries and the data
-FRAGMENTS = 0.15  # of the short-lived tensors' size: gaps in torch's allocator, as rows differ in length
-BUSIEST_EXPERT_RANK = 1.5  # times an even share of the tokens, under expert parallelism
-MARGIN = 0.05  # of a GPU is left empty, for the plan's own error
-
-
 def process_bytes(cluster: Cluster) -> int:
-    """Returns what every rank holds: CUDA's own memory, and the default group, through which weights are loaded."""
+    """Return what every rank holds: CUDA's own memory, and the default group, through which weights are loaded."""
     return CUDA_BYTES + COMMUNICATOR_BYTES * (cluster.ranks > 1)
 
 
-def trainer_communication_bytes(cluster: Cluster, dims: Dimensions, mesh: ParallelDims, uses_server: bool) -> int:
-    """Returns NCCL's memory for the trainer's groups. torch makes a communicator only for a group that is used."""
+def trainer_communication_bytes(cluster: Cluster, spec: ModelSpec, mesh: ParallelDims, uses_server: bool) -> int:
+    """Return NCCL's memory for the trainer's groups. torch makes a communicator only for a group that is used."""
     stage_ranks = cluster.ranks // mesh.pp
     is_used = {
         "gradient norm": cluster.ranks > 1,
         "TP": mesh.tp > 1,
-        "copies of a KV head": mesh.tp > dims.kv_heads,
+        "copies of a KV head": any(block.has_replicated_heads(mesh.tp) for block in spec.blocks),
         "CP": mesh.cp > 1,
         "DP with CP": stage_ranks > mesh.tp,
         "PP": mesh.pp > 1,
-        "tied embedding": mesh.pp > 1 and dims.tied,
+        "tied embedding": mesh.pp > 1 and spec.tied,
         "EP, for tokens": mesh.ep > 1,
         "EP, for their counts": mesh.ep > 1,
-        "DP of the experts": dims.experts is not None and stage_ranks > mesh.ep,
+        "DP of the experts": spec.experts is not None and stage_ranks > mesh.ep,
         "weights for the server": uses_server,
     }
     return COMMUNICATOR_BYTES * sum(is_used.values())
 
 
-def vllm_communication_bytes(dims: Dimensions, tp: int) -> int:
-    """Returns the memory of vLLM's communicators. With experts it makes one for EP too, although EP is off."""
-    communicators = 2 if dims.experts else 1
+def vllm_communication_bytes(spec: ModelSpec, tp: int) -> int:
+    """Return the memory of vLLM's communicators. With experts it makes one for EP too, although EP is off."""
+    communicators = 2 if spec.experts else 1
     return communicators * COMMUNICATOR_BYTES + ALL_REDUCE_BYTES if tp > 1 else 0
 
 
 def usable_bytes(cluster: Cluster) -> int:
+    """Return how much of a GPU a plan may use."""
     return int(cluster.gpu_bytes * (1 - MARGIN))

@@ -1,70 +1,67 @@
-"""Which parallel sizes a model allows."""
+"""Lists and checks the parallel sizes that a model and a cluster allow."""
 
 from collections.abc import Iterable
 from itertools import product, starmap
-from math import gcd
 
 from hybrid_grpo.config.engines import ParallelDims, ParallelSettings
 from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.errors import UserError
-from hybrid_grpo.models.spec import Dimensions
+from hybrid_grpo.models.spec import ModelSpec
 from hybrid_grpo.planning.hardware import Cluster
-from hybrid_grpo.resharding.model_layouts import padded_vocab
 
-LEAST_CONTEXT_PART = 4096  # tokens of a sequence on a rank; the planner splits none further by itself
-
-
-def tensor_parallel_sizes(dims: Dimensions) -> list[int]:
-    """Heads and MLP columns are split evenly; KV heads are split evenly or copied evenly."""
-    width = _mlp_width(dims)
-    return [
-        size
-        for size in range(1, dims.heads + 1)
-        if dims.heads % size == width % size == 0 and 0 in (dims.kv_heads % size, size % dims.kv_heads)
-    ]
+MIN_TOKENS_PER_CP_RANK = 4096  # the planner never chooses a CP size that leaves a rank less of a sequence
 
 
-def sampler_sizes(dims: Dimensions) -> list[int]:
-    """vLLM pads the vocabulary to the same size whatever its TP is, and then splits it evenly.
-
-    It also refuses more ranks than experts.
-    """
-    most = dims.experts.count if dims.experts else dims.heads
-    return [size for size in tensor_parallel_sizes(dims) if padded_vocab(dims.vocab, 1) % size == 0 and size <= most]
+def tensor_parallel_sizes(spec: ModelSpec) -> list[int]:
+    """Return the trainer's TP sizes that every block allows."""
+    most = min(layer.mixer.heads for layer in spec.distinct_layers)
+    return [size for size in range(1, most + 1) if all(block.allows_tp(size) for block in spec.blocks)]
 
 
-def expert_parallel_sizes(dims: Dimensions, stage_ranks: int) -> list[int]:
-    most = gcd(dims.experts.count, stage_ranks) if dims.experts else 1
-    return [size for size in range(1, most + 1) if most % size == 0]
+def sampler_sizes(spec: ModelSpec) -> list[int]:
+    """Return vLLM's TP sizes that every block allows."""
+    return [size for size in tensor_parallel_sizes(spec) if all(block.allows_vllm_tp(size) for block in spec.blocks)]
+
+
+def expert_parallel_sizes(spec: ModelSpec, stage_ranks: int) -> list[int]:
+    """Return the EP sizes that divide a pipeline stage's ranks, and that every block allows."""
+    if spec.experts is None:
+        return [1]
+    divisors = [size for size in range(1, stage_ranks + 1) if stage_ranks % size == 0]
+    return [size for size in divisors if all(block.allows_ep(size) for block in spec.blocks)]
 
 
 def inside_a_node(sizes: Iterable[int], cluster: Cluster) -> list[int]:
+    """Return the sizes whose groups don't span nodes."""
     return [size for size in sizes if cluster.ranks_per_node % size == 0]
 
 
 def may_split(settings: Settings) -> bool:
-    """Below stage 3, DeepSpeed keeps the whole model on every GPU."""
+    """Return whether the planner may split the model. Below stage 3, DeepSpeed keeps a full copy on every GPU."""
     return (settings.parallel.deepspeed or "zero3").startswith("zero3")
 
 
 def layouts(
-    settings: Settings, dims: Dimensions, cluster: Cluster, sequence_tokens: int
+    settings: Settings, spec: ModelSpec, cluster: Cluster, sequence_tokens: int
 ) -> list[tuple[ParallelDims, int]]:
-    """Each mesh and sampler's TP that keep the given sizes. TP leaves a node only if it is told to."""
+    """Return every pair of trainer mesh and sampler TP size that agrees with the given flags.
+
+    TP spans nodes only if a flag asks for that.
+    """
     parallel = settings.parallel
     sampler_tp = 1 if settings.sampler.uses_server else settings.sampler.vllm_tensor_parallel_size
 
     def choices(given: int | None, sizes: Iterable[int], allowed: bool) -> Iterable[int]:
         return [given] if given else sizes if allowed else [1]
 
-    splits, whole_sequence = may_split(settings), dims.experts is not None and parallel.sequence_parallel is False
-    tp_sizes = inside_a_node(tensor_parallel_sizes(dims), cluster)
-    sampler_tp_sizes = [sampler_tp] if sampler_tp else sampler_sizes(dims)
+    splits, tp_is_ruled_out = may_split(settings), spec.needs_sequence_parallel and parallel.sequence_parallel is False
+    tp_sizes = inside_a_node(tensor_parallel_sizes(spec), cluster)
+    sampler_tp_sizes = [sampler_tp] if sampler_tp else sampler_sizes(spec)
     sizes = product(
-        choices(parallel.tensor_model_parallel_size, tp_sizes, splits and not whole_sequence),
-        choices(parallel.pipeline_model_parallel_size, range(1, min(dims.layers, cluster.ranks) + 1), splits),
-        choices(parallel.context_parallel_size, range(1, max(sequence_tokens // LEAST_CONTEXT_PART, 1) + 1), True),
-        choices(parallel.expert_model_parallel_size, expert_parallel_sizes(dims, cluster.ranks), splits),
+        choices(parallel.tensor_model_parallel_size, tp_sizes, splits and not tp_is_ruled_out),
+        choices(parallel.pipeline_model_parallel_size, range(1, min(len(spec.layers), cluster.ranks) + 1), splits),
+        choices(parallel.context_parallel_size, range(1, max(sequence_tokens // MIN_TOKENS_PER_CP_RANK, 1) + 1), True),
+        choices(parallel.expert_model_parallel_size, expert_parallel_sizes(spec, cluster.ranks), splits),
     )
     return [
         (mesh, size)
@@ -75,63 +72,58 @@ def layouts(
     ]
 
 
-def check_trainer_layout(dims: Dimensions, world_size: int, settings: ParallelSettings) -> None:
+def check_trainer_layout(spec: ModelSpec, world_size: int, settings: ParallelSettings) -> None:
+    """Raise a UserError if the given parallel sizes don't fit the model or the number of ranks."""
     mesh = ParallelDims.given(settings)
-    _check_tensor_parallel("--tensor_model_parallel_size", mesh.tp, tensor_parallel_sizes(dims), dims)
-    if mesh.pp > dims.layers:
+    _check_tensor_parallel("--tensor_model_parallel_size", mesh.tp, tensor_parallel_sizes(spec), spec)
+    if mesh.pp > len(spec.layers):
         raise UserError(
-            f"--pipeline_model_parallel_size {mesh.pp} is more stages than the model's {dims.layers} layers. "
-            f"Use at most {dims.layers}."
+            f"--pipeline_model_parallel_size {mesh.pp} is more stages than the model's {len(spec.layers)} layers. "
+            f"Use at most {len(spec.layers)}."
         )
     if world_size % (needed := mesh.replica_ranks):
-        context = f" x --context_parallel_size {mesh.cp}" * (mesh.cp > 1)
+        context = f" x --context_parallel_size {mesh.cp}" if mesh.cp > 1 else ""
         raise UserError(
             f"--tensor_model_parallel_size {mesh.tp} x --pipeline_model_parallel_size {mesh.pp}{context} needs a "
             f"multiple of {needed} processes, and there are {world_size}. Set NPROC_PER_NODE={needed} (in a plan, "
             f"--gpus), or choose sizes whose product divides {world_size}."
         )
-    _check_expert_parallel(dims, world_size // mesh.pp, mesh.ep)
-    if dims.experts and mesh.tp > 1 and settings.sequence_parallel is False:
+    _check_expert_parallel(spec, world_size // mesh.pp, mesh.ep)
+    if spec.needs_sequence_parallel and mesh.tp > 1 and settings.sequence_parallel is False:
         raise UserError(
             f"A mixture of experts needs sequence parallelism with --tensor_model_parallel_size {mesh.tp}, so that "
             "each token goes to its experts from one rank. Leave out --sequence_parallel false."
         )
 
 
-def check_sampler_layout(dims: Dimensions, world_size: int, tp_size: int) -> None:
-    sizes = sampler_sizes(dims)
-    _check_tensor_parallel("--vllm_tensor_parallel_size", tp_size, sizes, dims)
+def check_sampler_layout(spec: ModelSpec, world_size: int, tp_size: int) -> None:
+    """Raise a UserError if vLLM's TP size doesn't fit the model or the number of ranks."""
+    sizes = sampler_sizes(spec)
+    _check_tensor_parallel("--vllm_tensor_parallel_size", tp_size, sizes, spec)
     if world_size % tp_size:
         raise UserError(
             f"--vllm_tensor_parallel_size {tp_size} doesn't divide the {world_size} processes. Set "
-            f"NPROC_PER_NODE={tp_size}, or use one of: {_listed(size for size in sizes if world_size % size == 0)}."
+            f"NPROC_PER_NODE={tp_size}, or use one of: {_join(size for size in sizes if world_size % size == 0)}."
         )
 
 
-def _check_tensor_parallel(flag: str, size: int, sizes: list[int], dims: Dimensions) -> None:
+def _check_tensor_parallel(flag: str, size: int, sizes: list[int], spec: ModelSpec) -> None:
     if size not in sizes:
-        experts = f"{dims.experts.count} experts, " if dims.experts else ""
-        raise UserError(
-            f"{flag} {size} can't split this model evenly ({dims.heads} attention heads, {dims.kv_heads} KV heads, "
-            f"{experts}MLP width {_mlp_width(dims)}, vocabulary {dims.vocab}). Use one of: {_listed(sizes)}."
-        )
+        limits = ", ".join(filter(None, (block.describe_sizes() for block in spec.blocks)))
+        raise UserError(f"{flag} {size} can't split this model evenly ({limits}). Use one of: {_join(sizes)}.")
 
 
-def _check_expert_parallel(dims: Dimensions, stage_ranks: int, size: int) -> None:
-    if size in (sizes := expert_parallel_sizes(dims, stage_ranks)):
+def _check_expert_parallel(spec: ModelSpec, stage_ranks: int, size: int) -> None:
+    if size in (sizes := expert_parallel_sizes(spec, stage_ranks)):
         return
-    if not dims.experts:
+    if not spec.experts:
         raise UserError(f"--expert_model_parallel_size {size} divides experts, and this model has none. Leave it out.")
     raise UserError(
-        f"--expert_model_parallel_size {size} must divide both the model's {dims.experts.count} experts and the "
-        f"{stage_ranks} processes of a pipeline stage. Use one of: {_listed(sizes)}; or change NPROC_PER_NODE (in a "
+        f"--expert_model_parallel_size {size} must divide both the model's {spec.experts.count} experts and the "
+        f"{stage_ranks} processes of a pipeline stage. Use one of: {_join(sizes)}; or change NPROC_PER_NODE (in a "
         "plan, --gpus)."
     )
 
 
-def _mlp_width(dims: Dimensions) -> int:
-    return dims.experts.intermediate if dims.experts else dims.intermediate
-
-
-def _listed(sizes: Iterable[int]) -> str:
+def _join(sizes: Iterable[int]) -> str:
     return ", ".join(map(str, sizes))

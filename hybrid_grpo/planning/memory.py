@@ -1,4 +1,4 @@
-"""Memory per GPU in each phase of a run, and per node on the host. It follows colocation.py's order of events."""
+"""Estimates the memory per GPU in each phase of a run, and the CPU RAM per node, in the order of `engines.py`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
@@ -6,7 +6,7 @@ from math import ceil
 
 from hybrid_grpo.planning.activations import Passes
 from hybrid_grpo.planning.hardware import (
-    FRAGMENTS,
+    FRAGMENTATION,
     HOST_BYTES_PER_RANK,
     process_bytes,
     trainer_communication_bytes,
@@ -19,10 +19,10 @@ FLOAT32 = 4
 
 @dataclass(frozen=True)
 class Parts:
-    """Bytes on one GPU at the fullest moment of a phase."""
+    """Bytes on one GPU at the peak of a phase."""
 
     weights: int = 0  # the trainer's, with its adapters
-    sampler_weights: int = 0  # what is not the trainer's own memory
+    sampler_weights: int = 0  # the part that is not shared with the trainer
     reference: int = 0
     gradients: int = 0
     optimizer: int = 0
@@ -39,68 +39,77 @@ class Parts:
 
 @dataclass(frozen=True)
 class Estimate:
+    """The memory that one candidate needs, in bytes."""
+
     arrangement: Candidate
-    phases: Mapping[str, Parts]  # each on the pipeline stage where it is fullest
+    phases: Mapping[str, Parts]  # each on the pipeline stage where it needs the most
     weights: int  # the most that one GPU holds of the policy, counting each copy of its base weights
     kv_cache: int
-    host: int  # per node
+    host: int  # CPU RAM per node
 
     @property
     def peak(self) -> int:
         return max(parts.total for parts in self.phases.values())
 
 
-def estimate(work: Workload, way: Candidate) -> Estimate:
-    # A middle stage holds no more than the first: no more layers, no embedding, and fewer rows in flight.
-    stages = [Stage(work, way, index) for index in sorted({0, way.pp - 1})]
+def estimate(work: Workload, candidate: Candidate) -> Estimate:
+    """Return the candidate's memory in each phase. The KV cache is sized from what the rest leaves free."""
+    # Where all layers are equal, a middle stage holds no more than the first: it has no more layers, no embedding, and
+    # fewer micro-batches in flight.
+    indices = sorted({0, candidate.pp - 1}) if len(work.spec.distinct_layers) == 1 else range(candidate.pp)
+    stages = [Stage(work, candidate, index) for index in indices]
     phases = [stage.phases() for stage in stages]
-    fullest = {name: max((found[name] for found in phases), key=lambda parts: parts.total) for name in phases[0]}
-    awake = list(fullest)[1:] if work.settings.sampler.use_vllm and way.sleep_level == 0 else ["sampling"]
-    room = usable_bytes(work.cluster) - max(fullest[name].total for name in awake)
-    own = work.sampler.own_bytes(way.sampler_tp, stages[0].sampler_weights)
-    cache = work.sampler.cache(way.sampler_tp, room, own)
-    fullest |= {name: replace(fullest[name], kv_cache=cache) for name in awake}
-    weights = max(parts.weights + (0 if way.shared else parts.sampler_weights) for parts in fullest.values())
+    peaks = {name: max((found[name] for found in phases), key=lambda parts: parts.total) for name in phases[0]}
+    awake = list(peaks)[1:] if work.settings.sampler.use_vllm and candidate.sleep_level == 0 else ["sampling"]
+    room = usable_bytes(work.cluster) - max(peaks[name].total for name in awake)
+    own = work.sampler.own_bytes(candidate.sampler_tp, stages[0].sampler_weights)
+    cache = work.sampler.cache(candidate.sampler_tp, room, own)
+    peaks |= {name: replace(peaks[name], kv_cache=cache) for name in awake}
+    weights = max(parts.weights + (0 if candidate.shared else parts.sampler_weights) for parts in peaks.values())
     host = work.cluster.ranks_per_node * max(stage.host() for stage in stages)
-    return Estimate(way, fullest, weights, cache, host)
+    return Estimate(candidate, peaks, weights, cache, host)
 
 
 def checkpoint_bytes(work: Workload) -> int:
-    """The trained tensors, with the optimizer's state that a resume needs."""
-    return work.trained.whole * (work.itemsize + _optimizer_bytes_each(work))
+    """Return a checkpoint's size: the trained tensors, and the optimizer state that a resume needs."""
+    return work.trained.whole * (work.itemsize + _optimizer_bytes_per_parameter(work))
 
 
 class Stage:
-    """One rank of a pipeline stage."""
+    """Estimates the memory of one rank of a pipeline stage."""
 
-    def __init__(self, work: Workload, way: Candidate, index: int) -> None:
-        self._work, self._way, self._passes = work, way, Passes(work, way, index)
-        self._trained = work.trained.on_trainer(way, index)
-        self._trained_experts = work.trained.experts(way, index)
-        self._base = work.base.on_trainer(way, index) * work.itemsize
-        self._owned = _owned(work, way, index)
-        self._sampler_base = 0 if way.shared else work.base.on_sampler(way.sampler_tp) * work.itemsize
-        adapters = work.served.on_sampler(way.sampler_tp) * work.itemsize if work.served else 0
+    def __init__(self, work: Workload, candidate: Candidate, index: int) -> None:
+        self._work, self._way, self._passes = work, candidate, Passes(work, candidate, index)
+        self._trained = work.trained.on_trainer(candidate, index)
+        self._trained_experts = work.trained.experts(candidate, index)
+        self._base = work.base.on_trainer(candidate, index) * work.itemsize
+        self._optimizer_share = _optimizer_share(work, candidate, index)
+        self._sampler_base = 0 if candidate.shared else work.base.on_sampler(candidate.sampler_tp) * work.itemsize
+        adapters = work.served.on_sampler(candidate.sampler_tp) * work.itemsize if work.served else 0
         self.sampler_weights = self._sampler_base + adapters
         self._weights = self._base + (self._trained * work.itemsize if work.lora else 0)
-        self._offloaded = self._base if way.offload_model and not way.shared else 0
+        self._offloaded = self._base if candidate.offload_model and not candidate.shared else 0
         self._reference = self._base if work.has_reference else 0
 
     def phases(self) -> dict[str, Parts]:
-        """Without the KV cache, which gets what these leave. Start-up comes first."""
-        work, way = self._work, self._way
-        lasting, tables = _lasting_overheads(work, way), work.sampler.tables(way.sampler_tp)
+        """Return the memory in each phase, without the KV cache. Start-up comes first."""
+        work, candidate = self._work, self._way
+        permanent, tables = _permanent_overheads(work, candidate), work.sampler.tables(candidate.sampler_tp)
         resident = Parts(
             weights=self._weights,
             sampler_weights=self.sampler_weights,
-            reference=0 if way.offload_model else self._reference,
-            gradients=0 if way.offload_model else FLOAT32 * self._trained,
-            optimizer=0 if way.offload_optimizer else _optimizer_bytes_each(work) * self._owned,
+            reference=0 if candidate.offload_model else self._reference,
+            gradients=0 if candidate.offload_model else FLOAT32 * self._trained,
+            optimizer=0
+            if candidate.offload_optimizer
+            else _optimizer_bytes_per_parameter(work) * self._optimizer_share,
             reward_models=work.rewards.parameters * work.itemsize,
-            overheads=lasting + tables,
+            overheads=permanent + tables,
         )
         asleep = (
-            replace(resident, sampler_weights=0, overheads=lasting) if way.sleep_level and not way.shared else resident
+            replace(resident, sampler_weights=0, overheads=permanent)
+            if candidate.sleep_level and not candidate.shared
+            else resident
         )
         phases = {"start-up": self._start_up(resident), "sampling": self._sampling(resident)}
         if work.rewards.parameters:
@@ -108,21 +117,22 @@ class Stage:
         if work.has_reference:
             phases["reference"] = replace(asleep, reference=self._reference, **vars(self._passes.forward_only()))
         phases["training"] = replace(asleep, gradients=FLOAT32 * self._trained, **vars(self._passes.training()))
-        return {name: _with_fragments(parts) for name, parts in phases.items()}
+        return {name: _add_fragmentation(parts) for name, parts in phases.items()}
 
     def host(self) -> int:
-        way, held = self._way, HOST_BYTES_PER_RANK
-        if way.offload_optimizer:
-            # Masters, two moments and the gradients. At start-up, Megatron briefly makes masters of the whole shard.
-            held += FLOAT32 * max(4 * self._owned, self._trained + self._owned)
-        if way.offload_model:
+        """Return the rank's CPU RAM."""
+        candidate, held = self._way, HOST_BYTES_PER_RANK
+        if candidate.offload_optimizer:
+            # Masters, two moments and the gradients. At start-up, Megatron briefly makes masters of the full shard.
+            held += FLOAT32 * max(4 * self._optimizer_share, self._trained + self._optimizer_share)
+        if candidate.offload_model:
             held += self._reference + self._offloaded
-        if way.sleep_level and not way.shared:  # level 2 keeps only the adapters
-            held += self.sampler_weights - (self._sampler_base if way.sleep_level == 2 else 0)
+        if candidate.sleep_level and not candidate.shared:  # level 2 keeps only the adapters
+            held += self.sampler_weights - (self._sampler_base if candidate.sleep_level == 2 else 0)
         return held
 
     def _start_up(self, resident: Parts) -> Parts:
-        """Before the sampler starts, which holds no more than sampling does."""
+        """Return the peak before the sampler starts. The sampler's own start needs no more than sampling does."""
         work = self._work
         bare = replace(resident, sampler_weights=0, reference=0, optimizer=0, gradients=FLOAT32 * self._trained)
         # DDP fills its own buffer while the tensors that it replaces are alive. The experts' buffer comes second.
@@ -131,7 +141,9 @@ class Stage:
             replace(bare, weights=self._weights + dense * work.itemsize, gradients=FLOAT32 * dense),
             replace(bare, weights=self._weights + experts * work.itemsize),
         ]
-        masters = max(resident.optimizer - 2 * FLOAT32 * self._owned, 0)  # the moments come with the first step
+        masters = max(
+            resident.optimizer - 2 * FLOAT32 * self._optimizer_share, 0
+        )  # the moments come with the first step
         bucket = work.settings.sampler.bucket_bytes
         loading = replace(
             bare, gradients=resident.gradients, optimizer=masters, reference=self._reference, activations=bucket
@@ -139,28 +151,32 @@ class Stage:
         return max(*wrapping, loading, key=lambda parts: parts.total)
 
     def _sampling(self, resident: Parts) -> Parts:
-        """With the sync before it."""
-        work, way = self._work, self._way
-        scratch = max(work.settings.sampler.bucket_bytes, work.sampler.workspace(way.sampler_tp))
+        """Return the peak of sampling and of the weight sync before it."""
+        work, candidate = self._work, self._way
+        scratch = max(work.settings.sampler.bucket_bytes, work.sampler.workspace(candidate.sampler_tp))
         return replace(resident, weights=self._weights - self._offloaded, activations=scratch)
 
 
-def _lasting_overheads(work: Workload, way: Candidate) -> int:
-    """Returns the overheads that no sleep releases."""
-    trainer = trainer_communication_bytes(work.cluster, work.dims, way, way.remote)
-    return process_bytes(work.cluster) + trainer + work.sampler.communication(way.sampler_tp) + work.sampler.graphs()
+def _permanent_overheads(work: Workload, candidate: Candidate) -> int:
+    """Return the overheads that stay while vLLM sleeps."""
+    trainer = trainer_communication_bytes(work.cluster, work.spec, candidate, candidate.remote)
+    return (
+        process_bytes(work.cluster) + trainer + work.sampler.communication(candidate.sampler_tp) + work.sampler.graphs()
+    )
 
 
-def _owned(work: Workload, way: Candidate, stage: int) -> int:
-    """By a rank's optimizer. The ranks that hold the same parameters divide them."""
-    ranks, trained = work.cluster.ranks // way.pp, work.trained
-    return ceil(trained.dense(way, stage) * way.tp / ranks) + ceil(trained.experts(way, stage) * way.ep / ranks)
+def _optimizer_share(work: Workload, candidate: Candidate, stage: int) -> int:
+    """Return how many parameters a rank's optimizer owns. The ranks that hold the same parameters divide them."""
+    ranks, trained = work.cluster.ranks // candidate.pp, work.trained
+    return ceil(trained.dense(candidate, stage) * candidate.tp / ranks) + ceil(
+        trained.experts(candidate, stage) * candidate.ep / ranks
+    )
 
 
-def _with_fragments(parts: Parts) -> Parts:
-    return replace(parts, overheads=parts.overheads + int(FRAGMENTS * (parts.activations + parts.head_scratch)))
+def _add_fragmentation(parts: Parts) -> Parts:
+    return replace(parts, overheads=parts.overheads + int(FRAGMENTATION * (parts.activations + parts.head_scratch)))
 
 
-def _optimizer_bytes_each(work: Workload) -> int:
-    """Adam's two moments, and a master weight unless the weight is float32 itself."""
+def _optimizer_bytes_per_parameter(work: Workload) -> int:
+    """Return the size of Adam's two moments, plus a master weight unless the weight is float32."""
     return FLOAT32 * (2 if work.itemsize == FLOAT32 else 3)

@@ -1,4 +1,4 @@
-"""What the classifiers of --reward_model hold on the GPU of a sampler's leader."""
+"""Estimates the memory of the --reward_model classifiers, which run on the first rank of each sampler."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ TOKENS_PER_PASS = 16384  # padding included, and at least one text
 
 @dataclass(frozen=True)
 class RewardModels:
-    """Counted in elements, since they take the run's dtype."""
+    """The size of all reward models together. It is counted in elements, since they use the run's dtype."""
 
     parameters: int = 0
     token_activations: int = 0  # of the widest model's layer
@@ -23,16 +23,17 @@ class RewardModels:
     def sized(
         cls, names: Sequence[str], trust_remote_code: bool = False, hub_commits: Mapping[str, str] | None = None
     ) -> "RewardModels":
-        sizes = [_size(name, trust_remote_code, (hub_commits or {}).get(name)) for name in names]
+        """Return the total size of the named models."""
+        sizes = [_measure(name, trust_remote_code, (hub_commits or {}).get(name)) for name in names]
         return cls(sum(one.parameters for one in sizes), max((one.token_activations for one in sizes), default=0))
 
     def scoring(self, sequence_tokens: int) -> int:
-        """The activations of one pass."""
+        """Return the number of activation values in one forward pass."""
         return max(TOKENS_PER_PASS, sequence_tokens) * self.token_activations
 
 
-def _size(name: str, trusted: bool, commit: str | None) -> RewardModels:
-    """Reads only config.json. A model on the meta device has shapes and no memory."""
+def _measure(name: str, trusted: bool, commit: str | None) -> RewardModels:
+    """Return one model's size from its config.json alone, by building it on the meta device."""
     folder = Path(name).expanduser()
     try:
         config = transformers.AutoConfig.from_pretrained(

@@ -1,4 +1,4 @@
-"""The rule: of the arrangements that keep the given flags and fit on the GPUs, take the one with the fewest points."""
+"""Chooses a candidate: of those that agree with the given flags and fit on the GPUs, the one with the fewest points."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -22,7 +22,7 @@ PER_MICRO_BATCH_HALVING = 2
 PER_KV_CACHE_HALVING = 15  # below its wanted size
 RECOMPUTE = 13
 SLEEP = 1
-CRAMPED_AWAKE = 2  # a cache that stays through training, and is smaller than it could use
+SMALL_RESIDENT_CACHE = 2  # a cache that stays through training, and is smaller than it could use
 TWO_COPIES = 40
 OFFLOAD_MODEL = {True: 10, False: 20}  # by whether the weights are shared, and so stay
 OFFLOAD_OPTIMIZER = 100
@@ -31,39 +31,42 @@ MICRO_BATCH_TOKENS = (16384, 8192, 4096, 2048)  # on a rank
 
 
 def best(work: Workload) -> Estimate | None:
-    """Host RAM has no say: it may differ between nodes, and every node must make the same choice."""
+    """Return the estimate of the best candidate that fits on the GPUs, or None.
+
+    CPU RAM is not considered: it may differ between nodes, and every node must make the same choice.
+    """
     chosen, fewest = None, inf
     for layout in sorted(_layouts(work), key=lambda layout: _layout_points(work, *layout)):
         if _layout_points(work, *layout) >= fewest:
             break
-        ways = _arrangements(work, *layout)
-        if not fits_gpus(work, estimate(work, ways[-1])):  # if the leanest doesn't fit, none does
+        candidates = _candidates(work, *layout)
+        if not fits_gpus(work, estimate(work, candidates[-1])):  # if the smallest doesn't fit, none does
             continue
-        for way in sorted(ways, key=partial(_points, work)):
-            if _points(work, way) >= fewest:
+        for candidate in sorted(candidates, key=partial(_points, work)):
+            if _points(work, candidate) >= fewest:
                 break
-            found = estimate(work, way)
+            found = estimate(work, candidate)
             if fits_gpus(work, found) and (total := points(work, found)) < fewest:
                 chosen, fewest = found, total
     return chosen
 
 
 def leanest(work: Workload) -> Estimate:
-    """The one that comes nearest to fitting."""
-    found = [estimate(work, _arrangements(work, *layout)[-1]) for layout in _layouts(work)]
+    """Return the estimate of the candidate that comes nearest to fitting."""
+    found = [estimate(work, _candidates(work, *layout)[-1]) for layout in _layouts(work)]
     return min(found, key=lambda one: (not holds_a_sequence(work, one), one.peak, _points(work, one.arrangement)))
 
 
 def plain(work: Workload) -> Estimate:
-    """For the CPU, where nothing is split, put to sleep or offloaded unless a flag says so."""
+    """Return the estimate for CPUs, where nothing is split, put to sleep or offloaded unless a flag says so."""
     parallel, memory, sampler = work.settings.parallel, work.settings.memory, work.settings.sampler
     mesh, rows = ParallelDims.given(parallel), work.settings.batch.per_device_train_batch_size
     sampler_tp = (sampler.vllm_tensor_parallel_size or mesh.tp) if sampler.use_vllm else 1
-    way = Candidate(
+    candidate = Candidate(
         **vars(mesh),
         sampler_tp=sampler_tp,
         shared=work.shares(mesh, sampler_tp),
-        sequence_parallel=bool(parallel.sequence_parallel or work.dims.experts) and mesh.tp > 1,
+        sequence_parallel=bool(parallel.sequence_parallel or work.spec.needs_sequence_parallel) and mesh.tp > 1,
         recompute=parallel.gradient_checkpointing is not False,
         micro_batch_tokens=parallel.micro_batch_tokens or rows * work.sequence_tokens,
         sleep_level=memory.sleep_level or 0,
@@ -71,7 +74,7 @@ def plain(work: Workload) -> Estimate:
         offload_optimizer=bool(memory.offload_optimizer),
         remote=sampler.uses_server,
     )
-    return estimate(work, way)
+    return estimate(work, candidate)
 
 
 def fits_gpus(work: Workload, found: Estimate) -> bool:
@@ -79,35 +82,38 @@ def fits_gpus(work: Workload, found: Estimate) -> bool:
 
 
 def fits_host(work: Workload, found: Estimate) -> bool:
+    """Return whether the estimate fits in a node's CPU RAM, or that size is unknown."""
     return work.cluster.host_bytes is None or found.host <= work.cluster.host_bytes
 
 
 def holds_a_sequence(work: Workload, found: Estimate) -> bool:
+    """Return whether the KV cache is large enough for the sampler to start."""
     return found.kv_cache >= work.sampler.least_cache(found.arrangement.sampler_tp)
 
 
 def points(work: Workload, found: Estimate) -> float:
-    way, sampler = found.arrangement, work.sampler
-    if way.remote or not sampler.settings.use_vllm:
-        return _points(work, way)
-    halvings = log2(max(sampler.wanted_cache(way.sampler_tp) / found.kv_cache, 1))
-    cramped = way.sleep_level == 0 and found.kv_cache < sampler.most_cache(way.sampler_tp)
-    return _points(work, way) + PER_KV_CACHE_HALVING * halvings + CRAMPED_AWAKE * cramped
+    """Return the candidate's estimated cost in time. Fewer points are better."""
+    candidate, sampler = found.arrangement, work.sampler
+    if candidate.remote or not sampler.settings.use_vllm:
+        return _points(work, candidate)
+    halvings = log2(max(sampler.wanted_cache(candidate.sampler_tp) / found.kv_cache, 1))
+    is_small_and_resident = candidate.sleep_level == 0 and found.kv_cache < sampler.most_cache(candidate.sampler_tp)
+    return _points(work, candidate) + PER_KV_CACHE_HALVING * halvings + SMALL_RESIDENT_CACHE * is_small_and_resident
 
 
 def _layouts(work: Workload) -> list[tuple[ParallelDims, int]]:
-    return layouts(work.settings, work.dims, work.cluster, work.sequence_tokens)
+    return layouts(work.settings, work.spec, work.cluster, work.sequence_tokens)
 
 
-def _arrangements(work: Workload, mesh: ParallelDims, sampler_tp: int) -> list[Candidate]:
-    """The last needs the least of a GPU."""
+def _candidates(work: Workload, mesh: ParallelDims, sampler_tp: int) -> list[Candidate]:
+    """Return the candidates for one layout. The last one needs the least GPU memory."""
     parallel, memory, shared = work.settings.parallel, work.settings.memory, work.shares(mesh, sampler_tp)
     # Level 1 keeps frozen weights from being sent again. Trained ones are sent anyway, so level 2 drops them.
-    deep = 1 if work.lora or shared else 2
+    sleep_level_to_try = 1 if work.lora or shared else 2
     choices = product(
         _given_or(parallel.gradient_checkpointing, [False, True]),
         _given_or(parallel.micro_batch_tokens, _micro_batch_sizes(work, mesh)),
-        _given_or(memory.sleep_level, [0, deep]),
+        _given_or(memory.sleep_level, [0, sleep_level_to_try]),
         _given_or(memory.offload_model, [False, True]),
         _given_or(memory.offload_optimizer, [False, True]),
     )
@@ -140,21 +146,21 @@ def _layout_points(work: Workload, mesh: ParallelDims, sampler_tp: int) -> float
     )
 
 
-def _points(work: Workload, way: Candidate) -> float:
-    """All but the KV cache's."""
-    halvings = log2(_micro_batch_sizes(work, way)[0] / way.micro_batch_tokens)
+def _points(work: Workload, candidate: Candidate) -> float:
+    """Return the candidate's points, without those for the size of its KV cache."""
+    halvings = log2(_micro_batch_sizes(work, candidate)[0] / candidate.micro_batch_tokens)
     return (
-        _layout_points(work, way, way.sampler_tp)
+        _layout_points(work, candidate, candidate.sampler_tp)
         + PER_MICRO_BATCH_HALVING * max(halvings, 0)
-        + RECOMPUTE * way.recompute
-        + SLEEP * (way.sleep_level > 0)
-        + OFFLOAD_MODEL[way.shared] * way.offload_model
-        + OFFLOAD_OPTIMIZER * way.offload_optimizer
+        + RECOMPUTE * candidate.recompute
+        + SLEEP * (candidate.sleep_level > 0)
+        + OFFLOAD_MODEL[candidate.shared] * candidate.offload_model
+        + OFFLOAD_OPTIMIZER * candidate.offload_optimizer
     )
 
 
 def _micro_batch_sizes(work: Workload, mesh: ParallelDims) -> list[int]:
-    """Largest first."""
+    """Return the micro-batch sizes to try, in tokens, largest first."""
     useful = work.replica_tokens(mesh) // (ROWS_PER_STAGE * mesh.pp if mesh.pp > 1 else 1)
     return list(dict.fromkeys(max(min(size * mesh.cp, useful), work.sequence_tokens) for size in MICRO_BATCH_TOKENS))
 

@@ -1,4 +1,4 @@
-"""What is to run, one way to run it, and how many parameters a rank then holds."""
+"""The planner's inputs: the job (`Workload`), one way to run it (`Candidate`), and parameter counts per rank."""
 
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -8,57 +8,61 @@ from hybrid_grpo.algorithm.schedule import prompts_per_generation, prompts_per_s
 from hybrid_grpo.config.engines import ParallelDims
 from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.models.lora import ALL_LINEAR, Lora, slot_rank
-from hybrid_grpo.models.spec import Architecture, Dimensions
+from hybrid_grpo.models.spec import ModelSpec, TensorTable
 from hybrid_grpo.planning.hardware import Cluster
 from hybrid_grpo.planning.reward_models import RewardModels
 from hybrid_grpo.planning.rollout_memory import NoLoad, SamplerLoad
-from hybrid_grpo.resharding.model_layouts import ShardSpec, pipeline_stages, same_slices, sharded_layout
-
-
-class Shards:
-    """Experts are counted apart: they are most of a table, every layer has the same, and they divide evenly."""
-
-    def __init__(self, table: Architecture) -> None:
-        self._dims = table.dims
-        self._dense = Architecture(table.dims, tuple(tensor for tensor in table.tensors if tensor.expert is None))
-        self._experts = sum(prod(tensor.shape) for tensor in table.tensors if tensor.expert is not None)
-        self._counted: dict[tuple[int, int, int], int] = {}
-        # In a checkpoint: no padding, and no copies.
-        self.whole = self._experts + sum(prod(tensor.shape) for tensor in self._dense.tensors)
-
-    def on_sampler(self, tp: int) -> int:
-        """vLLM splits each expert over its TP ranks."""
-        return self.dense(ParallelDims(tp), 0) + self._experts // tp
-
-    def on_trainer(self, mesh: ParallelDims, stage: int) -> int:
-        """All the ranks of a stage hold equally many."""
-        return self.dense(mesh, stage) + self.experts(mesh, stage)
-
-    def dense(self, mesh: ParallelDims, stage: int) -> int:
-        if (key := (mesh.tp, mesh.pp, stage)) not in self._counted:
-            shard_spec = ShardSpec(0, mesh.tp, self._layers(mesh, stage), mesh.pp > 1 and stage == mesh.pp - 1)
-            self._counted[key] = sum(map(prod, sharded_layout(self._dense, [shard_spec]).local_shapes[0].values()))
-        return self._counted[key]
-
-    def experts(self, mesh: ParallelDims, stage: int) -> int:
-        return self._experts and self._experts // self._dims.layers * len(self._layers(mesh, stage)) // mesh.ep
-
-    def _layers(self, mesh: ParallelDims, stage: int) -> range:
-        return pipeline_stages(self._dims.layers, mesh.pp)[stage]
-
-
-@lru_cache(maxsize=8)
-def shards_of(table: Architecture) -> Shards:
-    """Advice plans one model many times over."""
-    return Shards(table)
-
+from hybrid_grpo.resharding.model_layouts import ShardSpec, local_shapes_of, pipeline_stages, same_slices
 
 ITEMSIZES = {"bfloat16": 2, "float32": 4}
 
 
+class Shards:
+    """Counts the parameters of a model, or of its adapters, that one rank holds.
+
+    Experts are counted separately, for speed: they are most of the tensors, and they divide evenly.
+    """
+
+    def __init__(self, table: TensorTable, num_layers: int) -> None:
+        self._dense = [tensor for tensor in table.tensors if tensor.expert is None]
+        self._experts_by_layer = [0] * num_layers
+        for tensor in table.tensors:
+            if tensor.expert is not None:
+                self._experts_by_layer[tensor.layer] += prod(tensor.shape)
+        self._dense_counts: dict[tuple[int, int, int], int] = {}
+        self.whole = sum(prod(tensor.shape) for tensor in table.tensors)  # as in a checkpoint: no padding or replicas
+
+    def on_sampler(self, tp: int) -> int:
+        """Return the count on a rank of vLLM, which splits each expert over its TP ranks."""
+        return self.dense(ParallelDims(tp), 0) + sum(self._experts_by_layer) // tp
+
+    def on_trainer(self, mesh: ParallelDims, stage: int) -> int:
+        """Return the count on a rank of a pipeline stage. It is the same on all ranks of that stage."""
+        return self.dense(mesh, stage) + self.experts(mesh, stage)
+
+    def dense(self, mesh: ParallelDims, stage: int) -> int:
+        if (key := (mesh.tp, mesh.pp, stage)) not in self._dense_counts:
+            shard_spec = ShardSpec(0, mesh.tp, self._layers(mesh, stage), mesh.pp > 1 and stage == mesh.pp - 1)
+            self._dense_counts[key] = sum(map(prod, local_shapes_of(self._dense, shard_spec).values()))
+        return self._dense_counts[key]
+
+    def experts(self, mesh: ParallelDims, stage: int) -> int:
+        layers = self._layers(mesh, stage)
+        return sum(self._experts_by_layer[layers.start : layers.stop]) // mesh.ep
+
+    def _layers(self, mesh: ParallelDims, stage: int) -> range:
+        return pipeline_stages(len(self._experts_by_layer), mesh.pp)[stage]
+
+
+@lru_cache(maxsize=8)
+def shards_of(spec: ModelSpec, lora: Lora | None = None) -> Shards:
+    """Return the counts for the model, or for `lora` if given. Cached, since a refusal plans one model many times."""
+    return Shards(lora or spec, len(spec.layers))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Candidate(ParallelDims):
-    """The planner's choices, but for the KV cache's size."""
+    """One set of the planner's choices, except for the size of the KV cache."""
 
     sampler_tp: int
     shared: bool  # whether a GPU holds the weights once, and so never offloads them
@@ -89,15 +93,13 @@ class Candidate(ParallelDims):
 
 @dataclass(frozen=True)
 class Workload:
-    settings: Settings  # with its defaults, and None for what the planner is to choose
-    architecture: Architecture
-    cluster: Cluster
-    prompt_tokens: int  # of the longest
-    rewards: RewardModels
+    """A job to plan: its settings, its model and its hardware."""
 
-    @property
-    def dims(self) -> Dimensions:
-        return self.architecture.dims
+    settings: Settings  # with its defaults, and None for what the planner is to choose
+    spec: ModelSpec
+    cluster: Cluster
+    prompt_tokens: int  # of the longest prompt
+    rewards: RewardModels
 
     @property
     def itemsize(self) -> int:
@@ -109,24 +111,20 @@ class Workload:
 
     @property
     def has_reference(self) -> bool:
-        """Whether the KL term needs weights of its own. Otherwise it turns the adapters off."""
+        """Whether the KL term needs its own weights. With LoRA, the reference is the model without adapters."""
         return self.settings.loss.beta > 0 and (self.lora is None or self.settings.model.ref_model is not None)
 
     @cached_property
-    def normalises_heads(self) -> bool:
-        return self.architecture.has("q_norm.weight")
-
-    @cached_property
     def lora(self) -> Lora | None:
-        return Lora.of(self.settings.model, self.architecture)
+        return Lora.of(self.settings.model, self.spec)
 
     @cached_property
     def base(self) -> Shards:
-        return shards_of(self.architecture)
+        return shards_of(self.spec)
 
     @cached_property
     def trained(self) -> Shards:
-        return shards_of(self.lora.table) if self.lora else self.base
+        return shards_of(self.spec, self.lora) if self.lora else self.base
 
     @cached_property
     def served(self) -> Shards | None:
@@ -136,8 +134,8 @@ class Workload:
             return None
         if self.lora and self.settings.sampler.use_vllm:
             model = model.model_copy(update={"lora_rank": slot_rank(model.lora_rank), "target_modules": (ALL_LINEAR,)})
-        lora = Lora.of(model, self.architecture)
-        return shards_of(lora.table) if lora else None
+        lora = Lora.of(model, self.spec)
+        return shards_of(self.spec, lora) if lora else None
 
     @cached_property
     def sampler(self) -> SamplerLoad:
@@ -145,16 +143,17 @@ class Workload:
         completion, group_size = settings.completion_tokens, settings.batch.num_generations
         sizes = self.prompt_tokens, completion, prompts_per_generation(settings.batch, cluster.ranks), group_size
         load = NoLoad if settings.sampler.uses_server else SamplerLoad
-        return load(settings.sampler, self.dims, cluster, self.itemsize, *sizes, has_lora=self.lora is not None)
+        return load(settings.sampler, self.spec, cluster, self.itemsize, *sizes, has_lora=self.lora is not None)
 
     @cached_property
     def groups(self) -> int:
-        """In a step's batch."""
+        """The number of groups in a step's batch."""
         return prompts_per_step(self.settings.batch, self.cluster.ranks)
 
     def shares(self, mesh: ParallelDims, sampler_tp: int) -> bool:
+        """Return whether a GPU holds the weights only once with this layout."""
         remote = self.settings.sampler.uses_server
-        return remote or same_slices(mesh.tp, mesh.pp, sampler_tp, self.dims.experts, mesh.ep)
+        return remote or same_slices(mesh.tp, mesh.pp, sampler_tp, self.spec.experts, mesh.ep)
 
     def replicas(self, mesh: ParallelDims) -> int:
         return self.cluster.ranks // mesh.replica_ranks
@@ -163,6 +162,6 @@ class Workload:
         return ceil(self.groups / self.replicas(mesh))
 
     def replica_tokens(self, mesh: ParallelDims) -> int:
-        """The most that one data-parallel replica trains on in a step, with each group's prompt packed once."""
+        """Return the most tokens that one DP replica trains on in a step. A group's prompt counts once."""
         completions = self.settings.batch.num_generations * self.settings.completion_tokens
         return self.replica_groups(mesh) * (self.prompt_tokens + completions)

@@ -8,7 +8,7 @@ import torch
 
 type Shape = tuple[int, ...]
 
-EVERY_RANK = -1  # the holder of what any rank can read: files
+EVERY_RANK = -1  # the "rank" that holds files, which every rank can read
 
 
 class LayoutError(Exception):
@@ -24,6 +24,7 @@ class Box:
 
     @classmethod
     def whole(cls, shape: Shape) -> "Box":
+        """Return the box that covers a full tensor."""
         return cls((0,) * len(shape), shape)
 
     @property
@@ -35,17 +36,18 @@ class Box:
         return tuple(slice(start, start + size) for start, size in zip(self.start, self.size, strict=True))
 
     def along(self, dim: int, offset: int, size: int) -> "Box":
-        """The part that starts `offset` into this box on one dimension."""
+        """Return the part that starts `offset` into this box along one dimension."""
         return Box(
             (*self.start[:dim], self.start[dim] + offset, *self.start[dim + 1 :]),
             (*self.size[:dim], size, *self.size[dim + 1 :]),
         )
 
     def moved(self, origin: Shape, to: Shape) -> "Box":
-        """By the shift that takes `origin` to `to`."""
+        """Return this box, shifted by `to - origin`."""
         return Box(tuple(start - old + new for start, old, new in zip(self.start, origin, to, strict=True)), self.size)
 
     def overlap(self, other: "Box") -> "Box | None":
+        """Return the intersection of the two boxes, or None if it is empty."""
         start, size = [], []
         for a, a_size, b, b_size in zip(self.start, self.size, other.start, other.size, strict=True):
             start.append(max(a, b))
@@ -63,27 +65,33 @@ class Shard:
     local_start: Shape  # where the box's first element is in the local tensor
 
     def locate(self, part: Box) -> Box:
-        """Where a part of this shard is in the local tensor."""
+        """Return where a part of this shard is in the local tensor."""
         return part.moved(self.box.start, self.local_start)
 
 
 @dataclass(frozen=True)
 class Layout:
-    """The shards of one tensor are equal (replicas) or disjoint. Local elements outside every shard are padding."""
+    """Where each checkpoint tensor is held.
+
+    Any two shards of a tensor are either equal (replicas) or disjoint. Local elements outside every shard are padding.
+    """
 
     shapes: Mapping[str, Shape]  # by checkpoint name
     shards: Mapping[str, tuple[Shard, ...]]  # by checkpoint name
     local_shapes: Mapping[int, Mapping[str, Shape]]  # by rank, then local name
 
     def only(self, names: Collection[str]) -> "Layout":
+        """Return the layout of only these checkpoint tensors."""
         shapes = {name: self.shapes[name] for name in names}
         return Layout(shapes, {name: self.shards[name] for name in names}, self.local_shapes)
 
     def on_rank(self, rank: int) -> "Layout":
+        """Return the layout with only this rank's shards."""
         shards = {name: tuple(shard for shard in held if shard.rank == rank) for name, held in self.shards.items()}
         return Layout(self.shapes, shards, self.local_shapes)
 
     def shard_of(self, name: str, rank: int) -> Shard:
+        """Return the rank's first shard of a checkpoint tensor."""
         return next(shard for shard in self.shards[name] if shard.rank == rank)
 
     def check(self, rank: int, tensors: Mapping[str, torch.Tensor]) -> None:
@@ -95,7 +103,7 @@ class Layout:
 
 
 def describe_difference(expected: Mapping[str, Shape], found: Mapping[str, Shape]) -> str:
-    """The first few names that are missing, unknown or of another shape; empty if there is none."""
+    """Describe the first few tensors that are missing, unknown or of another shape. Return "" if there are none."""
     faults = [f"{name} is missing" for name in expected if name not in found]
     faults += [f"{name} is unknown" for name in found if name not in expected]
     faults += [
@@ -108,7 +116,10 @@ def describe_difference(expected: Mapping[str, Shape], found: Mapping[str, Shape
 
 @dataclass(frozen=True)
 class Weights:
-    """Where the trainer and the samplers meet. The tensors are the live ones, by local name, not copies."""
+    """One rank's tensors with their layout: the interface between the trainer and the samplers.
+
+    The tensors are the live ones, by local name, and not copies.
+    """
 
     layout: Layout
     rank: int
@@ -119,5 +130,5 @@ class Weights:
 
     @property
     def dtype(self) -> torch.dtype:
-        """A rank may hold no part of the optimizer's state, which is float32."""
+        """The tensors' dtype. A rank may hold no part of the optimizer state; then this is that state's float32."""
         return next((tensor.dtype for tensor in self.tensors.values()), torch.float32)

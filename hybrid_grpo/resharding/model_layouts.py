@@ -1,4 +1,8 @@
-"""The layouts of a model in the trainer, in vLLM and in transformers, and of the optimizer's state."""
+"""The layouts of a model in the trainer, in vLLM and in transformers, and of the optimizer state.
+
+The trainer uses vLLM's local names, QKV order and vocabulary padding. So `sharded_layout` describes both, and two ranks
+with equal `ShardSpec`s hold equal tensors.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -8,16 +12,11 @@ from math import lcm, prod
 
 from torch import Tensor
 
-from hybrid_grpo.models.spec import EMBEDDING, HEAD, Architecture, Dimensions, Experts, Split, TensorSpec
+from hybrid_grpo.models.blocks import VOCAB_MULTIPLE, Experts, Split, TensorSpec
+from hybrid_grpo.models.spec import ModelSpec, TensorTable
 from hybrid_grpo.resharding.layout import Box, Layout, Shape, Shard
 
-# The layouts that a model is held in.
-#
-# The trainer keeps vLLM's local names, QKV order and vocabulary padding, so `sharded_layout` describes both, and equal
-# seats hold equal tensors.
-
-
-VOCAB_MULTIPLE = 64  # vLLM's, whatever its TP size
+type Spans = Mapping[str, range]  # one rank's range of elements in each flattened tensor, by local name
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,7 @@ class ShardSpec:
     tp_size: int
     layers: range
     separate_head: bool = False  # holds a tied head as a second tensor
-    experts: range | None = None  # holds these experts whole; with None, its TP share of every expert
+    experts: range | None = None  # the rank holds these experts unsplit; with None, its TP slice of every expert
 
 
 def padded_vocab(vocab: int, tp_size: int) -> int:
@@ -37,31 +36,34 @@ def padded_vocab(vocab: int, tp_size: int) -> int:
 
 
 def vocab_rows(vocab: int, tp_rank: int, tp_size: int) -> range:
-    """The token ids on a rank; the rest of its rows, perhaps all, are padding."""
+    """Return the token ids that a TP rank holds. The rest of its rows, perhaps all, are padding."""
     rows = padded_vocab(vocab, tp_size) // tp_size
     return range(tp_rank * rows, min((tp_rank + 1) * rows, vocab))
 
 
 def pipeline_stages(layers: int, stages: int) -> list[range]:
-    """Spare layers go to the earlier stages, since the last one also runs the head."""
+    """Return each stage's layers. Extra layers go to the earlier stages, since the last stage also runs the head."""
     each, spare = divmod(layers, stages)
     edges = [stage * each + min(stage, spare) for stage in range(stages + 1)]
     return [range(edges[stage], edges[stage + 1]) for stage in range(stages)]
 
 
-def held_experts(dims: Dimensions, ep_rank: int, ep_size: int) -> range | None:
-    """A trainer's rank holds its experts whole, whatever its TP size. None for a dense model."""
-    if dims.experts is None:
+def held_experts(spec: ModelSpec, ep_rank: int, ep_size: int) -> range | None:
+    """Return the experts of a trainer rank, or None for a dense model. TP doesn't split the trainer's experts."""
+    if spec.experts is None:
         return None
-    each = dims.experts.count // ep_size
+    each = spec.experts.count // ep_size
     return range(ep_rank * each, (ep_rank + 1) * each)
 
 
 def trainer_shard_specs(
-    dims: Dimensions, world_size: int, tp_size: int, pp_size: int, ep_size: int = 1
+    spec: ModelSpec, world_size: int, tp_size: int, pp_size: int, ep_size: int = 1
 ) -> list[ShardSpec]:
-    """In Megatron's rank order: TP varies fastest, and PP slowest. Consecutive ranks also divide the experts."""
-    stages = pipeline_stages(dims.layers, pp_size)
+    """Return each trainer rank's part, in Megatron's order: TP varies fastest, and PP slowest.
+
+    Consecutive ranks also form an EP group.
+    """
+    stages = pipeline_stages(len(spec.layers), pp_size)
     per_stage = world_size // pp_size
     return [
         ShardSpec(
@@ -69,46 +71,58 @@ def trainer_shard_specs(
             tp_size,
             stages[rank // per_stage],
             separate_head=pp_size > 1 and rank >= world_size - per_stage,
-            experts=held_experts(dims, rank % ep_size, ep_size),
+            experts=held_experts(spec, rank % ep_size, ep_size),
         )
         for rank in range(world_size)
     ]
 
 
-def sampler_shard_specs(dims: Dimensions, world_size: int, tp_size: int) -> list[ShardSpec]:
-    """In vLLM's rank order: consecutive ranks form a TP group."""
-    return [ShardSpec(rank % tp_size, tp_size, range(dims.layers)) for rank in range(world_size)]
+def sampler_shard_specs(spec: ModelSpec, world_size: int, tp_size: int) -> list[ShardSpec]:
+    """Return each sampler rank's part, in vLLM's order: consecutive ranks form a TP group."""
+    return [ShardSpec(rank % tp_size, tp_size, range(len(spec.layers))) for rank in range(world_size)]
 
 
 def same_slices(
     tp_size: int, pp_size: int, sampler_tp_size: int, experts: Experts | None = None, ep_size: int = 1
 ) -> bool:
-    """Whether each rank's trainer and sampler hold the same part of the model, and so can hold it once."""
+    """Return whether each rank's trainer and sampler hold the same part of the model, and so can share it."""
     return pp_size == 1 and tp_size == sampler_tp_size and (experts is None or tp_size == ep_size == 1)
 
 
-def sharded_layout(architecture: Architecture, shard_specs: Sequence[ShardSpec]) -> Layout:
+def sharded_layout(table: TensorTable, shard_specs: Sequence[ShardSpec]) -> Layout:
+    """Return the layout in which rank i holds the part that `shard_specs[i]` describes."""
+    return _sharded_layout(table.tensors, shard_specs)
+
+
+def local_shapes_of(tensors: Iterable[TensorSpec], shard_spec: ShardSpec) -> dict[str, Shape]:
+    """Return the shapes of the local tensors in which one rank holds its part of `tensors`, padding included."""
+    return _rank_contents(tensors, shard_spec)[0]
+
+
+def _sharded_layout(tensors: Sequence[TensorSpec], shard_specs: Sequence[ShardSpec]) -> Layout:
     shards: dict[str, list[Shard]] = defaultdict(list)
     local_shapes: dict[int, dict[str, Shape]] = {}
-    contents = {shard_spec: _contents(architecture, shard_spec) for shard_spec in set(shard_specs)}
+    contents = {shard_spec: _rank_contents(tensors, shard_spec) for shard_spec in set(shard_specs)}
     for rank, shard_spec in enumerate(shard_specs):
         local_shapes[rank], parts = contents[shard_spec]
         for tensor, box, start in parts:
             shards[tensor.name].append(Shard(rank, box, tensor.fused_name, start))
-    return Layout(checkpoint_shapes(architecture), {name: tuple(found) for name, found in shards.items()}, local_shapes)
+    shapes = {tensor.name: tensor.shape for tensor in tensors}
+    return Layout(shapes, {name: tuple(found) for name, found in shards.items()}, local_shapes)
 
 
-def transformers_layout(architecture: Architecture, ranks: int) -> Layout:
-    """A whole model on every rank. transformers stacks the experts, and keeps the rest as a checkpoint has it."""
-    tensors = tuple(
+def transformers_layout(table: TensorTable, ranks: int) -> Layout:
+    """Return the layout with a full copy on every rank. transformers stacks the experts, and fuses nothing else."""
+    tensors = [
         replace(tensor, split=Split.NONE, fused_name=tensor.name) if tensor.expert is None else tensor
-        for tensor in architecture.tensors
-    )
-    return sharded_layout(replace(architecture, tensors=tensors), sampler_shard_specs(architecture.dims, ranks, 1))
+        for tensor in table.tensors
+    ]
+    all_layers = range(max(tensor.layer for tensor in tensors) + 1)
+    return _sharded_layout(tensors, [ShardSpec(tp_rank=0, tp_size=1, layers=all_layers)] * ranks)
 
 
 def unsharded_layout(shapes: Mapping[str, Shape], holders: Mapping[int, Iterable[str]]) -> Layout:
-    """Whole tensors under their checkpoint names, as in files."""
+    """Return the layout of unsplit tensors under their checkpoint names, as in files. `holders` is by rank."""
     local_shapes = {rank: {name: shapes[name] for name in names} for rank, names in holders.items()}
     shards: dict[str, tuple[Shard, ...]] = defaultdict(tuple)
     for rank, held in local_shapes.items():
@@ -117,20 +131,20 @@ def unsharded_layout(shapes: Mapping[str, Shape], holders: Mapping[int, Iterable
     return Layout({name: shapes[name] for name in shards}, dict(shards), local_shapes)
 
 
-def checkpoint_shapes(architecture: Architecture) -> dict[str, Shape]:
-    return {tensor.name: tensor.shape for tensor in architecture.tensors}
+def checkpoint_shapes(table: TensorTable) -> dict[str, Shape]:
+    return {tensor.name: tensor.shape for tensor in table.tensors}
 
 
-def _contents(
-    architecture: Architecture, shard_spec: ShardSpec
+def _rank_contents(
+    tensors: Iterable[TensorSpec], shard_spec: ShardSpec
 ) -> tuple[dict[str, Shape], list[tuple[TensorSpec, Box, Shape]]]:
-    """A seat's local shapes, and its box of each tensor with where that starts in the local one."""
+    """Return a rank's local shapes, and its box of each tensor with the box's start in the local tensor."""
     held: dict[str, Shape] = {}
     parts = []
-    cut = cache(partial(_slice, architecture.dims, shard_spec))  # thousands of experts have the same few shapes
-    for tensor in _seated(architecture, shard_spec):
-        is_whole = tensor.expert is not None and shard_spec.experts is not None
-        box, rows = cut(tensor.shape, Split.NONE if is_whole else tensor.split)
+    cut = cache(partial(_slice, shard_spec))  # thousands of experts have the same few shapes
+    for tensor in _tensors_on_rank(tensors, shard_spec):
+        is_unsplit = tensor.expert is not None and shard_spec.experts is not None
+        box, rows = cut(tensor.shape, Split.NONE if is_unsplit else tensor.split, tensor.kv_heads)
         first_row = held.get(tensor.fused_name, (0,))[0]
         held[tensor.fused_name] = (first_row + rows, *box.size[1:])
         if box.numel:
@@ -138,46 +152,46 @@ def _contents(
     return held, parts
 
 
-def _seated(architecture: Architecture, shard_spec: ShardSpec) -> Iterator[TensorSpec]:
-    for tensor in architecture.tensors:
-        elsewhere = (
-            tensor.expert is not None and shard_spec.experts is not None and tensor.expert not in shard_spec.experts
-        )
-        if tensor.layer in shard_spec.layers and not elsewhere:
+def _tensors_on_rank(tensors: Iterable[TensorSpec], shard_spec: ShardSpec) -> Iterator[TensorSpec]:
+    """Yield the tensors of which the rank holds a part."""
+    experts = shard_spec.experts
+    for tensor in tensors:
+        on_another_ep_rank = tensor.expert is not None and experts is not None and tensor.expert not in experts
+        if tensor.layer in shard_spec.layers and not on_another_ep_rank:
             yield tensor
-        if tensor.name == EMBEDDING and architecture.dims.tied and shard_spec.separate_head:
-            yield replace(tensor, fused_name=HEAD)
+        if tensor.tied_name and shard_spec.separate_head:
+            yield replace(tensor, fused_name=tensor.tied_name)
 
 
-def _slice(dims: Dimensions, shard_spec: ShardSpec, shape: Shape, split: Split) -> tuple[Box, int]:
-    """A seat's box of a tensor, and the local rows that it takes, padding included."""
+def _slice(shard_spec: ShardSpec, shape: Shape, split: Split, kv_heads: int) -> tuple[Box, int]:
+    """Return a rank's box of a tensor, and the number of local rows that it takes, padding included."""
     box, rank, ranks = Box.whole(shape), shard_spec.tp_rank, shard_spec.tp_size
     match split:
         case Split.VOCAB:
-            ids = vocab_rows(dims.vocab, rank, ranks)
-            return box.along(0, ids.start, len(ids)), padded_vocab(dims.vocab, ranks) // ranks
+            ids = vocab_rows(shape[0], rank, ranks)
+            return box.along(0, ids.start, len(ids)), padded_vocab(shape[0], ranks) // ranks
         case Split.ROWS:
-            box = _share(box, 0, rank, ranks)
+            box = _even_part(box, 0, rank, ranks)
         case Split.COLUMNS:
-            box = _share(box, 1, rank, ranks)
+            box = _even_part(box, 1, rank, ranks)
         case Split.KV_HEADS:
-            parts = min(ranks, dims.kv_heads)
-            box = _share(box, 0, rank * parts // ranks, parts)
+            parts = min(ranks, kv_heads)
+            box = _even_part(box, 0, rank * parts // ranks, parts)
     return box, box.size[0]
 
 
-def _share(box: Box, dim: int, part: int, parts: int) -> Box:
+def _even_part(box: Box, dim: int, part: int, parts: int) -> Box:
     size = box.size[dim] // parts
     return box.along(dim, part * size, size)
 
 
-type Spans = Mapping[str, range]  # one rank's runs of elements, by local name
-
-
 def flat_layout(layout: Layout, spans: Sequence[Spans]) -> Layout:
-    """`spans` is by rank. Each run becomes up to three local tensors, which `flat_views` gives."""
+    """Return the layout of the distributed optimizer's state, in which a rank holds a span of each flattened tensor.
+
+    `spans` is by rank. Each span becomes up to three local tensors, which `flat_views` returns.
+    """
     pieces = {
-        (rank, name): _pieces(name, layout.local_shapes[rank][name], span)
+        (rank, name): _span_boxes(name, layout.local_shapes[rank][name], span)
         for rank, held in enumerate(spans)
         for name, span in held.items()
     }
@@ -185,24 +199,26 @@ def flat_layout(layout: Layout, spans: Sequence[Spans]) -> Layout:
     for (rank, _), boxes in pieces.items():
         local_shapes[rank] |= {piece: box.size for piece, box in boxes.items()}
     shards = {
-        name: tuple(part for shard in whole for part in _cut(shard, pieces.get((shard.rank, shard.local_name), {})))
+        name: tuple(
+            part for shard in whole for part in _intersect_shard(shard, pieces.get((shard.rank, shard.local_name), {}))
+        )
         for name, whole in layout.shards.items()
     }
     return Layout(layout.shapes, shards, dict(local_shapes))
 
 
 def flat_views(shapes: Mapping[str, Shape], spans: Spans, flat: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """One rank's tensors in a `flat_layout`, as views of its runs. `shapes` are those of its whole local tensors."""
+    """Return one rank's tensors in a `flat_layout`, as views of `flat`. `shapes` are its unflattened local shapes."""
     views = {}
     for name, span in spans.items():
-        boxes = _pieces(name, shapes[name], span)
+        boxes = _span_boxes(name, shapes[name], span)
         for (piece, box), part in zip(boxes.items(), flat[name].split([b.numel for b in boxes.values()]), strict=True):
             views[piece] = part.view(box.size)
     return views
 
 
-def _pieces(name: str, shape: Shape, span: range) -> dict[str, Box]:
-    """A run of a matrix is the end of a row, whole rows, and the start of a row."""
+def _span_boxes(name: str, shape: Shape, span: range) -> dict[str, Box]:
+    """Return a span of a flattened matrix as up to three boxes: the end of a row, full rows, and the start of a row."""
     if len(shape) == 1:
         return {name: Box((span.start,), (len(span),))}
     width, boxes, at = prod(shape[1:]), [], span.start
@@ -214,7 +230,7 @@ def _pieces(name: str, shape: Shape, span: range) -> dict[str, Box]:
     return {f"{name}#{number}": box for number, box in enumerate(boxes)}
 
 
-def _cut(shard: Shard, pieces: Mapping[str, Box]) -> list[Shard]:
+def _intersect_shard(shard: Shard, pieces: Mapping[str, Box]) -> list[Shard]:
     parts = []
     for piece, box in pieces.items():
         if common := box.overlap(shard.locate(shard.box)):

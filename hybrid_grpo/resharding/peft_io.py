@@ -1,4 +1,4 @@
-"""A LoRA adapter's folder, as PEFT writes and reads it."""
+"""Reads and writes a LoRA adapter's folder in PEFT's format."""
 
 import json
 import math
@@ -9,7 +9,7 @@ from typing import Any
 from hybrid_grpo.errors import UserError
 from hybrid_grpo.models.config import read_json_object
 from hybrid_grpo.models.lora import Lora
-from hybrid_grpo.models.spec import Architecture
+from hybrid_grpo.models.spec import ModelSpec
 from hybrid_grpo.resharding.layout import describe_difference
 from hybrid_grpo.resharding.model_layouts import checkpoint_shapes
 from hybrid_grpo.resharding.safetensors_io import WeightFiles, stored_tensors
@@ -34,7 +34,7 @@ VARIANTS = (
     "monteclora_config",
 )
 # The other initialisations change the base's weights, which the folder doesn't hold.
-PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 @dataclass(frozen=True)
@@ -44,14 +44,17 @@ class AdapterFolder:
 
     @classmethod
     def at(cls, path: Path) -> "AdapterFolder | None":
-        """None if that is no adapter's folder."""
+        """Return the adapter at `path`, or None if there is none. Refuse anything but plain LoRA."""
         if not (path / ADAPTER_CONFIG).is_file():
             return None
         config = read_json_object(path / ADAPTER_CONFIG)
         found = [key for key in VARIANTS if config.get(key)]
-        found += ["peft_type"] * (config.get("peft_type") != "LORA")
-        found += ["bias"] * (config.get("bias", "none") != "none")
-        found += ["init_lora_weights"] * (config.get("init_lora_weights", True) not in PLAIN_STARTS)
+        if config.get("peft_type") != "LORA":
+            found.append("peft_type")
+        if config.get("bias", "none") != "none":
+            found.append("bias")
+        if config.get("init_lora_weights", True) not in PLAIN_INITIALISATIONS:
+            found.append("init_lora_weights")
         found += [
             key for key in ("r", "lora_alpha") if not isinstance(config.get(key), int | float) or config[key] <= 0
         ]
@@ -68,15 +71,18 @@ class AdapterFolder:
             raise UserError(f"{self.path / ADAPTER_CONFIG} names no model. Set base_model_name_or_path there.")
         return name
 
-    def open(self, architecture: Architecture) -> tuple[Lora, WeightFiles]:
-        """The targets are read off the tensors, since the config may give them as a regular expression."""
+    def open(self, spec: ModelSpec) -> tuple[Lora, WeightFiles]:
+        """Check the adapter against the model, and return its description and its files.
+
+        The targets come from the tensors' names, since the config may give them as a regular expression.
+        """
         tensors = {tensor.name: tensor for tensor in stored_tensors(self.path / ADAPTER_FILE)}
         rank = self.config["r"]
         alpha = self.config["lora_alpha"] * (math.sqrt(rank) if self.config.get("use_rslora") else 1)
-        everything = Lora.on(architecture, rank, alpha)
+        everything = Lora.on(spec, rank, alpha)
         held = tuple(name for name in everything.projections if any(f".{name}.lora_" in key for key in tensors))
-        lora = Lora.on(architecture, rank, alpha, held) if held else everything
-        shapes = checkpoint_shapes(lora.table)
+        lora = Lora.on(spec, rank, alpha, held) if held else everything
+        shapes = checkpoint_shapes(lora)
         if difference := describe_difference(shapes, {name: tensor.shape for name, tensor in tensors.items()}):
             raise UserError(
                 f"The adapter in {self.path} doesn't fit the model: {difference}. Use the model that it was trained "
@@ -86,7 +92,7 @@ class AdapterFolder:
 
 
 def write_adapter_config(folder: Path, lora: Lora, base_model: str) -> None:
-    """Only keys that every release of PEFT knows."""
+    """Write adapter_config.json, with only the keys that every release of PEFT knows."""
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",

@@ -1,4 +1,4 @@
-"""The slice copies that turn one layout into another. A plan needs shapes alone, and is the same on every rank."""
+"""Plans the slice copies from one layout to another. A plan needs only shapes, and is the same on every rank."""
 
 from collections import Counter, defaultdict
 from functools import cache
@@ -33,15 +33,15 @@ class Copy(NamedTuple):
 
 
 def plan(source: Layout, target: Layout) -> list[Copy]:
-    """Copies that write each element of each target shard once.
+    """Return copies that write each element of each target shard exactly once.
 
-    A rank takes from itself what it has; of the other holders, the one that has sent least so far sends.
+    A rank copies from itself where it can. Otherwise the sender is the holder that has sent the least so far.
     """
     if difference := describe_difference(target.shapes, source.shapes):
         raise LayoutError(f"the source's tensors are not the target's: {difference}")
     copies = []
     sent: Counter[int] = Counter()
-    # Thousands of experts are cut in the same few ways, and lie at the same places in every layer.
+    # Thousands of experts are split in the same few ways, and have the same offsets in every layer.
     disjoint, overlaps, locate = cache(_disjoint), cache(_overlaps), cache(Box.moved)
     for name in target.shapes:
         replicas: dict[Box, dict[int, Shard]] = defaultdict(dict)
@@ -73,6 +73,6 @@ def _disjoint(boxes: tuple[Box, ...]) -> bool:
 
 
 def _overlaps(boxes: tuple[Box, ...], wanted: Box) -> list[tuple[int, Box]] | None:
-    """The parts of `wanted`, each with the index of the box that has it. None if the boxes leave a gap."""
+    """Return the parts of `wanted`, each with the index of the box that has it, or None if the boxes leave a gap."""
     parts = [(index, part) for index, box in enumerate(boxes) if (part := box.overlap(wanted))]
     return parts if sum(part.numel for _, part in parts) == wanted.numel else None

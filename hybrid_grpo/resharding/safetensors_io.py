@@ -12,8 +12,9 @@ from safetensors import SafetensorError, safe_open
 
 from hybrid_grpo.distributed.world import World
 from hybrid_grpo.errors import UserError
+from hybrid_grpo.models.blocks import EMBEDDING, HEAD
 from hybrid_grpo.models.config import read_json_object
-from hybrid_grpo.models.spec import EMBEDDING, HEAD, Architecture
+from hybrid_grpo.models.spec import ModelSpec
 from hybrid_grpo.resharding.layout import EVERY_RANK, Layout, Shape, Weights, describe_difference
 from hybrid_grpo.resharding.model_layouts import checkpoint_shapes, unsharded_layout
 from hybrid_grpo.resharding.plan import plan
@@ -23,10 +24,15 @@ SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 TIE_CHECK_ROWS = 256
 DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+FILE_BYTES = 2 * 2**30
+DTYPE_CODES = {dtype: code for code, dtype in DTYPES.items()}
+HEADER_ALIGNMENT = 8
 
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """A tensor in a safetensors file, read one slice at a time."""
+
     path: Path
     name: str
     shape: Shape
@@ -43,23 +49,25 @@ class StoredTensor:
 
 @dataclass(frozen=True)
 class WeightFiles:
+    """Tensors in files, with their layout."""
+
     layout: Layout
     tensors: Mapping[str, StoredTensor]
 
     @classmethod
-    def open(cls, folder: Path, architecture: Architecture) -> "WeightFiles":
-        """Checks the files' headers against the model's table."""
+    def open(cls, folder: Path, spec: ModelSpec) -> "WeightFiles":
+        """Open a model's weight files, and check their headers against its spec."""
         # Older Llama checkpoints store RoPE's frequencies, which follow from the config.
         tensors = {t.name: t for t in tensors_in(folder) if not t.name.endswith("rotary_emb.inv_freq")}
-        spare_head = tensors.pop(HEAD, None) if architecture.dims.tied else None
-        shapes = checkpoint_shapes(architecture)
+        stored_head = tensors.pop(HEAD, None) if spec.tied else None
+        shapes = checkpoint_shapes(spec)
         if difference := describe_difference(shapes, {name: tensor.shape for name, tensor in tensors.items()}):
             raise UserError(
                 f"--model: the weights in {folder} don't match its config.json: {difference}. "
                 "Use the config that was saved with these weights."
             )
-        sample = (slice(0, min(TIE_CHECK_ROWS, architecture.dims.vocab)),)
-        if spare_head and not torch.equal(spare_head[sample], tensors[EMBEDDING][sample]):
+        sample = (slice(0, min(TIE_CHECK_ROWS, spec.vocab)),)
+        if stored_head and not torch.equal(stored_head[sample], tensors[EMBEDDING][sample]):
             raise UserError(
                 f"--model: {folder / 'config.json'} ties the head to the embedding, but the two differ in the "
                 'weights. Set "tie_word_embeddings": false there.'
@@ -72,17 +80,19 @@ class WeightFiles:
         return cls(unsharded_layout(shapes, {EVERY_RANK: shapes}), tensors)
 
     def load_into(self, weights: Weights, world: World, bucket_bytes: int) -> None:
-        """Reads this rank's slices and no others."""
+        """Read this rank's slices, and no others, into `weights`."""
         copies = plan(self.layout, weights.layout.on_rank(world.rank))
         Transfer(copies, world, torch.float32, bucket_bytes).run(self.tensors, weights.tensors)
 
 
 def tensors_in(folder: Path) -> Iterator[StoredTensor]:
-    for path in _paths(folder):
+    """Yield the tensors of the model in `folder`, from its single file or its index."""
+    for path in _weight_paths(folder):
         yield from stored_tensors(path)
 
 
 def stored_tensors(path: Path) -> list[StoredTensor]:
+    """Return the tensors of one safetensors file."""
     try:
         with safe_open(path, "pt") as file:
             names = file.keys()
@@ -91,7 +101,7 @@ def stored_tensors(path: Path) -> list[StoredTensor]:
         raise UserError(f"can't read {path}: {error}. Copy or download that file again.") from error
 
 
-def _paths(folder: Path) -> list[Path]:
+def _weight_paths(folder: Path) -> list[Path]:
     if (folder / SINGLE_FILE).is_file():
         return [folder / SINGLE_FILE]
     if (folder / INDEX_FILE).is_file():
@@ -102,16 +112,11 @@ def _paths(folder: Path) -> list[Path]:
     )
 
 
-FILE_BYTES = 2 * 2**30
-DTYPE_CODES = {dtype: code for code, dtype in DTYPES.items()}
-HEADER_ALIGNMENT = 8
-
-
 class FileWriter:
-    """Takes the tensors in the order of `shapes`. With the last one, the file is whole and on the disk."""
+    """Writes a safetensors file one tensor at a time, in the order of `shapes`. The last `append` syncs it to disk."""
 
     def __init__(self, path: Path, shapes: Mapping[str, Shape], dtypes: Mapping[str, torch.dtype]) -> None:
-        self._path, self._dtypes, self._awaited = path, dtypes, list(shapes.items())[::-1]
+        self._path, self._dtypes, self._remaining = path, dtypes, list(shapes.items())[::-1]
         entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
         end = 0
         for name, shape in shapes.items():
@@ -122,17 +127,17 @@ class FileWriter:
         path.write_bytes(len(header).to_bytes(8, "little") + header)
 
     def append(self, name: str, tensor: torch.Tensor) -> None:
-        if (name, tuple(tensor.shape)) != (awaited := self._awaited.pop()):
+        if (name, tuple(tensor.shape)) != (awaited := self._remaining.pop()):
             raise ValueError(f"{self._path} awaits {awaited}, not {name} of shape {tuple(tensor.shape)}")
         with self._path.open("ab") as file:
             file.write(tensor.detach().to("cpu", self._dtypes[name]).contiguous().view(torch.uint8).numpy().data)
-            if not self._awaited:
+            if not self._remaining:
                 file.flush()
                 os.fsync(file.fileno())
 
 
 def bundles(shapes: Mapping[str, Shape], capacity: int) -> list[dict[str, Shape]]:
-    """The tensors in order, in runs of at most `capacity` elements. A larger tensor is a run by itself."""
+    """Group the tensors, in order, into bundles of at most `capacity` elements. A larger tensor gets its own bundle."""
     found: list[dict[str, Shape]] = []
     room = 0
     for name, shape in shapes.items():
@@ -145,7 +150,7 @@ def bundles(shapes: Mapping[str, Shape], capacity: int) -> list[dict[str, Shape]
 
 
 def model_files(shapes: Mapping[str, Shape], dtype: torch.dtype, file_bytes: int) -> dict[str, dict[str, Shape]]:
-    """Each file's tensors, under the names that transformers looks for."""
+    """Return each file's tensors, under the file names that transformers looks for."""
     contents = bundles(shapes, file_bytes // dtype.itemsize)
     if len(contents) == 1:
         return {SINGLE_FILE: contents[0]}
@@ -153,7 +158,7 @@ def model_files(shapes: Mapping[str, Shape], dtype: torch.dtype, file_bytes: int
 
 
 def write_index(folder: Path, files: Mapping[str, Mapping[str, Shape]], dtypes: Mapping[str, torch.dtype]) -> None:
-    """A single file needs none."""
+    """Write the index of a model with several files. A single file needs no index."""
     if len(files) > 1:
         sizes = (prod(shape) * dtypes[name].itemsize for held in files.values() for name, shape in held.items())
         index = {

@@ -21,24 +21,24 @@ class Sliceable(Protocol):
 
 @dataclass(frozen=True)
 class Round:
-    """One rank's part in one all-to-all, each list in the order of the other end's rank."""
+    """One rank's part in one all-to-all. Each list is sorted by the peer's rank."""
 
     sends: list[Copy]
     receives: list[Copy]
 
 
 class Transfer:
-    """A plan, cut into bucket-sized rounds once and run as often as the weights change.
+    """A plan, split once into bucket-sized rounds, and run whenever the weights change.
 
-    All ranks run it together, unless every copy is local. Values travel as `dtype`.
+    All ranks must run it together, unless every copy is local. Values are sent as `dtype`.
     """
 
     def __init__(self, copies: Sequence[Copy], world: World, dtype: torch.dtype, bucket_bytes: int) -> None:
         self._world, self._dtype = world, dtype
         self.total_bytes = sum(copy.numel for copy in copies) * dtype.itemsize  # written, over all ranks
         capacity = max(bucket_bytes // dtype.itemsize, 1)
-        # Local copies are cut too: a read from a file, or a copy between devices, makes a temporary.
-        self._local = list(_cut((c for c in copies if c.is_local and c.target.rank == world.rank), capacity))
+        # Local copies are split too: a read from a file, or a copy between devices, makes a temporary.
+        self._local = list(_split_copies((c for c in copies if c.is_local and c.target.rank == world.rank), capacity))
         self._rounds = [
             Round(
                 sorted((copy for copy in batch if copy.source.rank == world.rank), key=lambda copy: copy.target.rank),
@@ -49,6 +49,7 @@ class Transfer:
 
     @torch.no_grad()
     def run(self, source: Mapping[str, Sliceable], target: Mapping[str, torch.Tensor]) -> None:
+        """Copy from this rank's `source` tensors and its peers' into its `target` tensors. Both are by local name."""
         for copy in self._local:
             target[copy.target.name][copy.target.box.index].copy_(source[copy.source.name][copy.source.box.index])
             progress.advance()
@@ -67,22 +68,22 @@ class Transfer:
         for copy in turn.receives:
             from_rank[copy.source.rank] += copy.numel
         outgoing, incoming = bucket[: sum(to_rank) + sum(from_rank)].split([sum(to_rank), sum(from_rank)])
-        for copy, slot in _slots(turn.sends, outgoing):
+        for copy, slot in _bucket_views(turn.sends, outgoing):
             slot.copy_(source[copy.source.name][copy.source.box.index])
         dist.all_to_all_single(incoming, outgoing, from_rank, to_rank)
-        for copy, slot in _slots(turn.receives, incoming):
+        for copy, slot in _bucket_views(turn.receives, incoming):
             target[copy.target.name][copy.target.box.index].copy_(slot)
 
 
 def rounds(copies: Iterable[Copy], capacity: int) -> list[list[Copy]]:
-    """Batches of copies in which no rank sends and receives more than `capacity` elements in all.
+    """Return batches of copies in which no rank sends and receives more than `capacity` elements in total.
 
-    Each receiver fills them from the first, so that receivers work at once even if the plan names them in turn.
+    Each receiver starts at the first batch, so receivers work in parallel even if the plan lists them one by one.
     """
     batches: defaultdict[int, list[Copy]] = defaultdict(list)
     load: Counter[tuple[int, int]] = Counter()  # by batch and rank
     reached: Counter[int] = Counter()  # each receiver's latest batch
-    for copy in _cut(copies, capacity):
+    for copy in _split_copies(copies, capacity):
         sender, receiver, size = copy.source.rank, copy.target.rank, copy.numel
         turn = reached[receiver]
         while max(load[turn, sender], load[turn, receiver]) + size > capacity:
@@ -94,8 +95,8 @@ def rounds(copies: Iterable[Copy], capacity: int) -> list[list[Copy]]:
     return list(batches.values())
 
 
-def _cut(copies: Iterable[Copy], capacity: int) -> Iterator[Copy]:
-    """The same copies in pieces of at most `capacity` elements, cut along the outermost dimension that allows it."""
+def _split_copies(copies: Iterable[Copy], capacity: int) -> Iterator[Copy]:
+    """Yield the copies in pieces of at most `capacity` elements, split along the outermost possible dimension."""
     for copy in copies:
         if copy.numel <= capacity:
             yield copy
@@ -103,10 +104,10 @@ def _cut(copies: Iterable[Copy], capacity: int) -> Iterator[Copy]:
         dim, length = next((dim, length) for dim, length in enumerate(copy.target.box.size) if length > 1)
         stride = max(capacity // (copy.numel // length), 1)
         spans = [(dim, offset, min(stride, length - offset)) for offset in range(0, length, stride)]
-        yield from _cut((Copy(copy.source.along(*span), copy.target.along(*span)) for span in spans), capacity)
+        yield from _split_copies((Copy(copy.source.along(*span), copy.target.along(*span)) for span in spans), capacity)
 
 
-def _slots(copies: list[Copy], buffer: torch.Tensor) -> Iterator[tuple[Copy, torch.Tensor]]:
+def _bucket_views(copies: list[Copy], buffer: torch.Tensor) -> Iterator[tuple[Copy, torch.Tensor]]:
     offset = 0
     for copy in copies:
         yield copy, buffer[offset : offset + copy.numel].view(copy.target.box.size)

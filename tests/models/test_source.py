@@ -22,7 +22,7 @@ def test_a_familys_table_lists_the_parameters_of_transformers(tmp_path, family, 
     source = open_config(tmp_path, family, tie_word_embeddings=tied)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(source.config)
-    assert checkpoint_shapes(source.architecture) == {name: p.shape for name, p in model.named_parameters()}
+    assert checkpoint_shapes(source.spec) == {name: p.shape for name, p in model.named_parameters()}
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def test_what_would_be_computed_wrongly_is_refused(tmp_path, family, changes, me
 
 def test_a_sliding_window_that_is_not_in_use_is_accepted(tmp_path):
     source = open_config(tmp_path, "qwen2", sliding_window=8, use_sliding_window=False, layer_types=None)
-    assert source.architecture.dims.layers == 3
+    assert len(source.spec.layers) == 3
 
 
 def test_a_missing_folder_config_or_tokenizer_is_named(tmp_path):

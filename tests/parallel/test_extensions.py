@@ -10,34 +10,35 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 import pytest
+from megatron.core.transformer.identity_op import IdentityOp
 
+from hybrid_grpo.models.config import describe
 from hybrid_grpo.parallel.extensions import PACKAGES
-from hybrid_grpo.parallel.megatron_names import FUSED_NORMS, LAYER_NAMES, unfused
+from hybrid_grpo.parallel.megatron_names import FUSED_NORMS, unfused
 from hybrid_grpo.parallel.model import layers
 from hybrid_grpo.parallel.model import layers as linears
-from hybrid_grpo.parallel.model.moe import with_experts
+from hybrid_grpo.parallel.model.builders import LAYER_SPECS, BuildContext, build_layer
 from tests.support.command import hybrid_grpo, train_words
-from tests.support.tiny import write_tiny_model
+from tests.support.tiny import tiny_config, write_tiny_model
 
 TE = {"transformer_impl": "transformer_engine"}
 
 
 def test_the_table_of_fused_norms_is_megatrons_own():
-    local, engine = (spec().submodules for spec in layers.LAYER_SPECS.values())
+    local, engine = (spec().submodules for spec in LAYER_SPECS.values())
+    modules = {tensor.megatron_name.rpartition(".")[0] for tensor in describe(tiny_config()).layers[0].tensors(128)}
     assert local.sharded_state_dict_keys_map == FUSED_NORMS
     for own, fused in local.sharded_state_dict_keys_map.items():
-        assert unfused(f"{fused}weight") == f"{own}weight" and own.rstrip(".") in LAYER_NAMES
-        assert getattr(engine, own.rstrip(".")) is layers.IdentityOp
+        assert unfused(f"{fused}weight") == f"{own}weight" and own.rstrip(".") in modules
+        assert getattr(engine, own.rstrip(".")) is IdentityOp
     for name in engine.sharded_state_dict_keys_map.values():
-        assert unfused(name).rpartition(".")[0] in LAYER_NAMES
+        assert unfused(name).rpartition(".")[0] in modules
 
 
-@pytest.mark.parametrize("experts", [None, 4])
+@pytest.mark.parametrize("experts", [False, True])
 def test_the_engines_spec_keeps_our_attention_and_only_the_norms_that_it_cannot_fuse(experts):
-    sizes = {"num_layers": 2, "hidden_size": 32, "num_attention_heads": 2}
-    config = layers.TransformerConfig(**sizes, qk_layernorm=True, num_moe_experts=experts, add_bias_linear=False, **TE)
-    block = layers.block_spec(config, 1)
-    layer = (with_experts(block) if experts else block).layer_specs[0].submodules
+    spec = describe(tiny_config("qwen3_moe" if experts else "qwen3"))
+    layer = build_layer(spec.layers[0], BuildContext("transformer_engine", tp=1, ep=1)).submodules
     attention = layer.self_attention.submodules
     assert layer.self_attention.module is layers.StackedSelfAttention
     assert attention.core_attention is layers.PackedCoreAttention and attention.q_layernorm is layers.RMSNorm
@@ -47,8 +48,8 @@ def test_the_engines_spec_keeps_our_attention_and_only_the_norms_that_it_cannot_
         mlp = layer.mlp.keywords["submodules"]
         assert layer.mlp.func == layers.GatedMLP.as_mlp_submodule
         assert (mlp.linear_fc1, mlp.linear_fc2) == (attention.linear_qkv, attention.linear_proj)
-    assert layer.input_layernorm is layers.IdentityOp
-    assert layer.pre_mlp_layernorm is (layers.RMSNorm if experts else layers.IdentityOp)
+    assert layer.input_layernorm is IdentityOp
+    assert layer.pre_mlp_layernorm is (layers.RMSNorm if experts else IdentityOp)
 
 
 def test_the_modules_that_are_probed_and_the_switch_for_apex_are_those_that_megatron_uses():

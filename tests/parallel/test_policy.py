@@ -55,8 +55,8 @@ def as_row(sample):
     }
 
 
-def assert_updates_as_transformers(model, tmp_path, ranks, batch, rows, **flags):
-    metrics = run_ranks(ranks, update_once, train_words(model, tmp_path, max_grad_norm=0, **flags), batch)
+def assert_updates_as_transformers(model, tmp_path, ranks, batch, rows, update=update_once, **flags):
+    metrics = run_ranks(ranks, update, train_words(model, tmp_path, max_grad_norm=0, **flags), batch)
     before, expected = load(model), load(model)
     loss, _ = backpropagate(expected, before, rows, ARGS | flags)
     norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in expected.parameters()])

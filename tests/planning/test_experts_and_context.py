@@ -5,7 +5,7 @@ import pytest
 
 from hybrid_grpo.config.engines import ParallelDims
 from hybrid_grpo.errors import UserError
-from hybrid_grpo.models.spec import Experts
+from hybrid_grpo.models.blocks import Experts
 from hybrid_grpo.planning.layouts import check_sampler_layout
 from hybrid_grpo.planning.workload import shards_of
 from hybrid_grpo.resharding.model_layouts import sampler_shard_specs, sharded_layout, trainer_shard_specs
@@ -19,10 +19,10 @@ def test_a_ranks_parameters_are_those_of_its_layout():
     def held(shard_spec):
         return sum(map(prod, sharded_layout(QWEN_30B_A3B, [shard_spec]).local_shapes[0].values()))
 
-    shards, dims = shards_of(QWEN_30B_A3B), QWEN_30B_A3B.dims
+    shards, spec = shards_of(QWEN_30B_A3B), QWEN_30B_A3B
     assert shards.whole == QWEN_30B_A3B_PARAMETERS
-    assert shards.on_trainer(ParallelDims(tp=2, pp=5, ep=4), 4) == held(trainer_shard_specs(dims, 20, 2, 5, 4)[-1])
-    assert shards.on_sampler(8) == held(sampler_shard_specs(dims, 8, 8)[3])
+    assert shards.on_trainer(ParallelDims(tp=2, pp=5, ep=4), 4) == held(trainer_shard_specs(spec, 20, 2, 5, 4)[-1])
+    assert shards.on_sampler(8) == held(sampler_shard_specs(spec, 8, 8)[3])
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,9 @@ def test_without_sequence_parallelism_experts_get_no_tensor_parallelism():
 
 def test_vllm_gets_no_more_ranks_than_experts():
     with pytest.raises(UserError, match=r"4 experts.*Use one of: 1, 2, 4\."):
-        check_sampler_layout(replace(QWEN_30B_A3B.dims, experts=Experts(4, 2, 768)), 8, 8)
+        check_sampler_layout(
+            replace(QWEN_30B_A3B, layers=(replace(QWEN_30B_A3B.layers[0], mlp=Experts(4, 2, 768)),)), 8, 8
+        )
 
 
 def test_experts_stay_inside_a_node():

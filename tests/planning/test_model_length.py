@@ -40,6 +40,6 @@ def test_it_is_not_rounded_where_that_gains_nothing_or_would_stop_the_run(option
 
 
 def test_a_sampler_alone_gets_a_round_length_and_a_cache_that_holds_it():
-    load = SamplerLoad(SamplerSettings(use_vllm=True), QWEN_7B.dims, gpus(1), 2, 10, 10, 1, 1)
+    load = SamplerLoad(SamplerSettings(use_vllm=True), QWEN_7B, gpus(1), 2, 10, 10, 1, 1)
     settings = plan_sampler(load, QWEN_7B, positions=32768)
     assert settings.vllm_max_model_len == 1024 < settings.kv_cache_bytes / TOKEN_BYTES

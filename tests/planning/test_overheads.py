@@ -25,7 +25,7 @@ AWAKE = {"sleep_level": 0, "offload_model": False, "offload_optimizer": False, "
 def overhead(model, cluster, phase="start-up", **flags):
     """Without the allocator's gaps."""
     parts = planned(model, cluster, **flags).estimate.phases[phase]
-    return parts.overheads - int(hardware.FRAGMENTS * (parts.activations + parts.head_scratch))
+    return parts.overheads - int(hardware.FRAGMENTATION * (parts.activations + parts.head_scratch))
 
 
 @pytest.mark.parametrize(
@@ -46,10 +46,10 @@ def test_nccl_gets_room_for_each_group_that_a_run_uses(tmp_path, monkeypatch, fa
     used = max((json.loads(path.read_text()) for path in tmp_path.glob("*.json")), key=len)
 
     flags = {"context_parallel_size": 1, "expert_model_parallel_size": 1} | flags
-    architecture, cluster = describe(read_config(model)), gpus(flags.pop("ranks"))
-    budget = overhead(architecture, cluster, **flags)
+    spec, cluster = describe(read_config(model)), gpus(flags.pop("ranks"))
+    budget = overhead(spec, cluster, **flags)
     monkeypatch.setattr(hardware, "COMMUNICATOR_BYTES", 0)
-    assert budget - overhead(architecture, cluster, **flags) == len(used) * GIB // 2, used
+    assert budget - overhead(spec, cluster, **flags) == len(used) * GIB // 2, used
 
 
 def test_a_lone_rank_has_a_communicator_only_for_a_server():

@@ -217,7 +217,7 @@ def test_a_cache_too_small_for_one_sequence_is_always_refused(cluster):
 
 def test_a_sampler_alone_is_split_only_to_make_room(tmp_path):
     def alone(model, cluster, *reward_models):
-        load = SamplerLoad(SamplerSettings(use_vllm=True), model.dims, cluster, 2, 2048, 2048, 500, 1)
+        load = SamplerLoad(SamplerSettings(use_vllm=True), model, cluster, 2, 2048, 2048, 500, 1)
         return plan_sampler(load, model, reward_models)
 
     assert [alone(model, gpus(8)).vllm_tensor_parallel_size for model in (QWEN_7B, QWEN_72B)] == [1, 8]

@@ -16,17 +16,17 @@ from tests.support.tiny import write_tiny_model
 
 
 def open_files(folder):
-    return WeightFiles.open(folder, ModelSource.open(str(folder)).architecture)
+    return WeightFiles.open(folder, ModelSource.open(str(folder)).spec)
 
 
 def test_a_rank_reads_its_own_slices_of_sharded_files_and_no_others(tmp_path, monkeypatch):
     model = AutoModelForCausalLM.from_pretrained(write_tiny_model(tmp_path / "whole"))
     model.save_pretrained(tmp_path / "sharded", max_shard_size="300KB")
-    architecture = ModelSource.open(str(tmp_path / "sharded")).architecture
-    shard_specs = trainer_shard_specs(architecture.dims, 4, 2, 2)
-    expected = shard_by_hand(model.state_dict(), architecture.dims, shard_specs[3])
+    spec = ModelSource.open(str(tmp_path / "sharded")).spec
+    shard_specs = trainer_shard_specs(spec, 4, 2, 2)
+    expected = shard_by_hand(model.state_dict(), spec, shard_specs[3])
     weights = Weights(
-        sharded_layout(architecture, shard_specs), 3, {n: torch.full_like(t, PADDING) for n, t in expected.items()}
+        sharded_layout(spec, shard_specs), 3, {n: torch.full_like(t, PADDING) for n, t in expected.items()}
     )
 
     shapes, read = [], StoredTensor.__getitem__

@@ -14,16 +14,16 @@ from hybrid_grpo.resharding.plan import plan
 from tests.support.sharding import numbered_checkpoint, shard_by_hand
 from tests.support.tiny import tiny_config
 
-ARCHITECTURE = describe(tiny_config(num_hidden_layers=1, hidden_size=16, intermediate_size=6, num_key_value_heads=1))
+SPEC = describe(tiny_config(num_hidden_layers=1, hidden_size=16, intermediate_size=6, num_key_value_heads=1))
 
 
 @given(st.data())
 @settings(max_examples=25, deadline=None, derandomize=True)
 def test_runs_cut_anywhere_add_up_to_the_checkpoint(data):
-    whole, shard_specs = numbered_checkpoint(ARCHITECTURE), trainer_shard_specs(ARCHITECTURE.dims, 6, 2, 1)
-    layout = sharded_layout(ARCHITECTURE, shard_specs)
+    whole, shard_specs = numbered_checkpoint(SPEC), trainer_shard_specs(SPEC, 6, 2, 1)
+    layout = sharded_layout(SPEC, shard_specs)
     spans, views = [{} for _ in shard_specs], []
-    local = [shard_by_hand(whole, ARCHITECTURE.dims, shard_spec) for shard_spec in shard_specs]
+    local = [shard_by_hand(whole, SPEC, shard_spec) for shard_spec in shard_specs]
     for name, tensor in local[0].items():
         cuts = [0, *sorted(data.draw(st.integers(0, tensor.numel())) for _ in range(2)), tensor.numel()]
         for rank in range(6):

@@ -9,8 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hybrid_grpo.models.decoder import decoder_tensors
-from hybrid_grpo.models.spec import Architecture, Dimensions, Experts
+from hybrid_grpo.models.blocks import DenseMLP, Experts
 from hybrid_grpo.planning.layouts import expert_parallel_sizes, tensor_parallel_sizes
 from hybrid_grpo.resharding.layout import EVERY_RANK, Box, Layout, LayoutError, Shard
 from hybrid_grpo.resharding.model_layouts import (
@@ -22,14 +21,10 @@ from hybrid_grpo.resharding.model_layouts import (
 )
 from hybrid_grpo.resharding.plan import Copy, Region, plan
 from hybrid_grpo.resharding.transfer import rounds
-from tests.support.sharding import PADDING, numbered_checkpoint, shard_by_hand
+from tests.support.sharding import PADDING, make_spec, numbered_checkpoint, shard_by_hand
 
 SEEDED = settings(max_examples=150, derandomize=True, database=None, deadline=None)
-QWEN_72B = Dimensions(80, 8192, 29568, heads=64, kv_heads=8, head_dim=128, vocab=152064, tied=False)
-
-
-def architecture_of(dims, **options):
-    return Architecture(dims, tuple(decoder_tensors(dims, **options)))
+QWEN_72B = make_spec(80, 8192, 29568, heads=64, kv_heads=8, head_dim=128, vocab=152064, tied=False, qkv_bias=True)
 
 
 def carry_out(copies, sources, expected):
@@ -52,26 +47,25 @@ def placed_models(draw):
     """A model, and two placements of it: (layout, each rank's tensors)."""
     kv_heads = draw(st.sampled_from([1, 2, 3, 4]))
     heads = kv_heads * draw(st.sampled_from([1, 2, 4]))
-    dims = Dimensions(
-        draw(st.integers(1, 5)), 3, 24, heads, kv_heads, 2, draw(st.integers(1, 140)), draw(st.booleans())
-    )
-    dims = replace(dims, experts=draw(st.sampled_from([None, Experts(4, 2, 24)])))
-    architecture = architecture_of(dims, qkv_bias=draw(st.booleans()), qk_norm=draw(st.booleans()))
-    checkpoint, ranks = numbered_checkpoint(architecture), draw(st.sampled_from([1, 2, 4, 6, 8]))
-    shapes = checkpoint_shapes(architecture)
+    options = {name: draw(st.booleans()) for name in ("tied", "qkv_bias", "qk_norm")}
+    spec = make_spec(1, 3, 24, heads, kv_heads, 2, draw(st.integers(1, 140)), **options)
+    mlps = draw(st.lists(st.sampled_from([DenseMLP(24), Experts(4, 2, 24)]), min_size=1, max_size=5))
+    spec = replace(spec, layers=tuple(replace(spec.layers[0], mlp=mlp) for mlp in mlps))
+    checkpoint, ranks = numbered_checkpoint(spec), draw(st.sampled_from([1, 2, 4, 6, 8]))
+    shapes = checkpoint_shapes(spec)
 
     def place(kind):
         if kind in ("files", "whole"):
             holders = [EVERY_RANK] if kind == "files" else range(ranks)
             return unsharded_layout(shapes, dict.fromkeys(holders, shapes)), [checkpoint] * ranks
-        tp = draw(st.sampled_from([size for size in tensor_parallel_sizes(dims) if ranks % size == 0]))
-        pp = draw(st.sampled_from([size for size in range(1, dims.layers + 1) if ranks // tp % size == 0]))
-        ep = draw(st.sampled_from(expert_parallel_sizes(dims, ranks // pp)))
+        tp = draw(st.sampled_from([size for size in tensor_parallel_sizes(spec) if ranks % size == 0]))
+        pp = draw(st.sampled_from([size for size in range(1, len(spec.layers) + 1) if ranks // tp % size == 0]))
+        ep = draw(st.sampled_from(expert_parallel_sizes(spec, ranks // pp)))
         shard_specs = (
-            trainer_shard_specs(dims, ranks, tp, pp, ep) if kind == "trainer" else sampler_shard_specs(dims, ranks, tp)
+            trainer_shard_specs(spec, ranks, tp, pp, ep) if kind == "trainer" else sampler_shard_specs(spec, ranks, tp)
         )
-        return sharded_layout(architecture, shard_specs), [
-            shard_by_hand(checkpoint, dims, shard_spec) for shard_spec in shard_specs
+        return sharded_layout(spec, shard_specs), [
+            shard_by_hand(checkpoint, spec, shard_spec) for shard_spec in shard_specs
         ]
 
     kinds = ["trainer", "sampler", "whole"]
@@ -126,11 +120,11 @@ def test_receivers_that_a_plan_names_in_turn_share_their_rounds():
 
 
 def test_72b_from_tp4_pp2_to_tp8_sends_no_rank_more_than_it_keeps():
-    architecture = architecture_of(QWEN_72B, qkv_bias=True)
-    assert sum(map(prod, checkpoint_shapes(architecture).values())) == 72_706_203_648
+    spec = QWEN_72B
+    assert sum(map(prod, checkpoint_shapes(spec).values())) == 72_706_203_648
     started = time.process_time()  # not the clock, which a busy machine would move
-    source = sharded_layout(architecture, trainer_shard_specs(QWEN_72B, 8, 4, 2))
-    target = sharded_layout(architecture, sampler_shard_specs(QWEN_72B, 8, 8))
+    source = sharded_layout(spec, trainer_shard_specs(QWEN_72B, 8, 4, 2))
+    target = sharded_layout(spec, sampler_shard_specs(QWEN_72B, 8, 8))
     copies = plan(source, target)
     assert time.process_time() - started < 5
 
@@ -141,10 +135,10 @@ def test_72b_from_tp4_pp2_to_tp8_sends_no_rank_more_than_it_keeps():
     assert max(written.values()) < 72_706_203_648 / 8 * 1.001
 
 
-def test_equal_seats_exchange_nothing():
-    architecture = architecture_of(replace(QWEN_72B, layers=2, kv_heads=2, vocab=32003))
-    source = sharded_layout(architecture, trainer_shard_specs(architecture.dims, 8, 4, 1))
-    target = sharded_layout(architecture, sampler_shard_specs(architecture.dims, 8, 4))
+def test_equal_shard_specs_exchange_nothing():
+    spec = make_spec(2, 8192, 29568, heads=64, kv_heads=2, head_dim=128, vocab=32003, tied=False)
+    source = sharded_layout(spec, trainer_shard_specs(spec, 8, 4, 1))
+    target = sharded_layout(spec, sampler_shard_specs(spec, 8, 4))
     assert all(copy.source == copy.target for copy in plan(source, target))
 
 

@@ -1,4 +1,4 @@
-"""One conversion: find out what the source is, check all of it, then write the target."""
+"""Runs one conversion: finds out what the source is, checks all of it, and then writes the target."""
 
 import errno
 import glob
@@ -20,9 +20,9 @@ from hybrid_grpo.checkpoint.write import copy_metadata
 from hybrid_grpo.config.commands import ConvertSettings
 from hybrid_grpo.errors import UserError
 from hybrid_grpo.files import publish, temporary_path
+from hybrid_grpo.models.blocks import EMBEDDING
 from hybrid_grpo.models.config import read_json_object
 from hybrid_grpo.models.source import ModelSource, Snapshot, is_hub_id, local_folder
-from hybrid_grpo.models.spec import EMBEDDING
 from hybrid_grpo.resharding.initial_weights import StoredModel
 from hybrid_grpo.resharding.layout import Shape
 from hybrid_grpo.resharding.model_layouts import unsharded_layout
@@ -37,56 +37,13 @@ from hybrid_grpo.resharding.safetensors_io import (
 )
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-
-
-def check_unused(folder: Path) -> None:
-    """An empty folder will do, unless a rename can't take its place or would pull it from under the user's shell."""
-    with _explaining(folder):
-        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-            raise UserError(f"{folder} already exists, and convert never overwrites. Give a new folder.")
-        if folder.is_mount() or folder == Path.cwd():
-            raise UserError(f"{folder} is a mount point or the current folder. Give a new folder inside it.")
-
-
-@contextmanager
-def drafting(folder: Path, needed_bytes: int) -> Iterator[Path]:
-    """Yields a draft of its own, so that of two conversions to one folder the first to finish wins."""
-    prefix = f"{temporary_path(folder).name}-"
-    draft = folder.with_name(prefix + token_hex(4))
-    with _explaining(folder):
-        for other in folder.parent.glob(f"{glob.escape(prefix)}*"):
-            print(f"{other} is another conversion's draft. Delete it if that one was killed.", file=sys.stderr)
-        draft.mkdir(parents=True)
-        try:
-            space = shutil.disk_usage(draft)
-            if space.total and space.free < needed_bytes:  # some network file systems report no size
-                raise UserError(
-                    f"{folder} needs {needed_bytes / 2**20:,.0f} MiB, and its disk has {space.free / 2**20:,.0f} MiB "
-                    "free. Free some space, or write to another disk."
-                )
-            yield draft
-            check_unused(folder)
-            publish(draft, folder)  # a rename fails on a folder that has gained a file since
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
-
-
-@contextmanager
-def _explaining(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        fix = "Free some space, or write to another disk" if error.errno in NO_ROOM else "Check that path"
-        raise UserError(f"Can't write {folder}: {error}. {fix}.") from error
-
-
 CONFIGS = ("config.json", "generation_config.json")
 DTYPE_KEYS = ("dtype", "torch_dtype")
 
 
 @dataclass(frozen=True)
 class Input:
-    """A whole model, checked and not yet read."""
+    """A full model that is checked but not yet read."""
 
     model: ModelSource
     weights: WeightSource
@@ -96,37 +53,37 @@ class Input:
 
 
 def convert(settings: ConvertSettings) -> list[str]:
-    """Returns what there is to tell the user."""
+    """Run the conversion, and return the lines to show to the user."""
     target = Path(settings.dst).expanduser().resolve()
     check_unused(target)
     dtype = getattr(torch, settings.torch_dtype) if settings.torch_dtype else None
-    folder = _source_folder(settings.src)
+    folder = _open_source_folder(settings.src)
     if (folder / MANIFEST).exists():
         Manifest.read(folder)  # refuses a newer format
     adapter = AdapterFolder.at(folder)
     if adapter and not settings.merge_lora:
         _check_adapter_flags(settings)
-        _strip_adapter(adapter, target, dtype)
+        _export_adapter(adapter, target, dtype)
         return [f"Wrote {target}: the adapter alone. --merge_lora true would add it to its base model."]
-    found = _merge(adapter, settings.model, dtype) if adapter else _whole_model(folder, settings, dtype)
+    found = _merge(adapter, settings.model, dtype) if adapter else _open_full_model(folder, settings, dtype)
     weights, dtype = found.weights, found.weights.dtypes[EMBEDDING]
     dtype_name = str(dtype).removeprefix("torch.")
-    with drafting(target, weights.total_bytes) as draft:
-        _write_metadata(draft, found, dtype_name)
+    with atomic_folder(target, weights.total_bytes) as temporary:
+        _write_metadata(temporary, found, dtype_name)
         if settings.to == "megatron":
-            write_megatron(draft, weights, found.model.architecture)
+            write_megatron(temporary, weights, found.model.spec)
         else:
             files = model_files(weights.layout.shapes, dtype, FILE_BYTES)
-            _write_safetensors(draft, weights, files)
-            write_index(draft, files, weights.dtypes)
+            _write_safetensors(temporary, weights, files)
+            write_index(temporary, files, weights.dtypes)
     notes = [*found.notes, *([found.rounding.report(dtype_name)] if found.rounding else [])]
     if not any(target.glob("tokenizer*")):
         notes.append(f"{found.tokenizer_folder} has no tokenizer, so the output has none.")
     return [f"Wrote {target}: {weights.total_bytes / 2**20:,.1f} MiB of {dtype_name} weights.", *notes]
 
 
-def _source_folder(name: str) -> Path:
-    with _blaming("SRC"):
+def _open_source_folder(name: str) -> Path:
+    with _attribute_errors_to("SRC"):
         folder = local_folder(name, first_of=("config.json", ADAPTER_CONFIG))
         if is_hub_id(name):
             snapshot = Snapshot(name, folder, "SRC")
@@ -136,33 +93,34 @@ def _source_folder(name: str) -> Path:
         return folder
 
 
-def _whole_model(folder: Path, settings: ConvertSettings, dtype: torch.dtype | None) -> Input:
+def _open_full_model(folder: Path, settings: ConvertSettings, dtype: torch.dtype | None) -> Input:
     if settings.merge_lora:
         raise UserError(
             f"--merge_lora: {settings.src} has no {ADAPTER_CONFIG}. Give the adapter's folder as SRC, or drop the flag."
         )
     if iteration := find_checkpoint(folder):
-        model = _model_of(iteration, settings.model)
-        weights, rows = read_megatron(iteration, model.architecture)
-        note = f"Read {iteration}, and kept {model.architecture.dims.vocab:,} of its vocabulary's {rows:,} rows."
+        model = _open_model_of(iteration, settings.model)
+        weights, rows = read_megatron(iteration, model.spec)
+        note = f"Read {iteration}, and kept {model.spec.vocab:,} of its vocabulary's {rows:,} rows."
         return Input(model, weights.cast(dtype), model.folder, (note,))
     if settings.model:
         raise UserError(f"--model is for a Megatron checkpoint or a merge, and {settings.src} is neither. Drop it.")
     saved = checkpoints_in(folder)
     if saved and not (folder / "config.json").exists():
         raise UserError(f"SRC: {folder} is a run's folder. Give one of its checkpoints, such as {saved[max(saved)]}.")
-    with _blaming("SRC"):
+    with _attribute_errors_to("SRC"):
         model = ModelSource.open(settings.src)
-        return Input(model, _hf_weights(model).cast(dtype), model.folder)
+        return Input(model, _open_hf_weights(model).cast(dtype), model.folder)
 
 
-def _model_of(iteration: Path, name: str | None) -> ModelSource:
-    """The Hugging Face model that a Megatron checkpoint is. We leave its files beside the tracker."""
+def _open_model_of(iteration: Path, name: str | None) -> ModelSource:
+    """Open the Hugging Face model of a Megatron checkpoint: --model, or the files that `convert` saved with it."""
     if name:
         return ModelSource.open(name)
-    for folder in [iteration, *[iteration.parent] * (iteration.parent / TRACKER).is_file()]:
+    folders = [iteration, iteration.parent] if (iteration.parent / TRACKER).is_file() else [iteration]
+    for folder in folders:
         if (folder / "config.json").is_file():
-            with _blaming("SRC"):
+            with _attribute_errors_to("SRC"):
                 return ModelSource.open(str(folder))
     raise UserError(
         f"{iteration} has no config.json or tokenizer. Give --model the Hugging Face model that it was trained from; "
@@ -175,18 +133,20 @@ def _merge(adapter: AdapterFolder, base: str | None, dtype: torch.dtype | None) 
         raise UserError(
             f"{adapter.path} is for revision {revision} of its base. Download that, and give it to --model."
         )
-    with _blaming("--model" if base else f"The base model in {adapter.path / ADAPTER_CONFIG} (--model replaces it)"):
+    with _attribute_errors_to(
+        "--model" if base else f"The base model in {adapter.path / ADAPTER_CONFIG} (--model replaces it)"
+    ):
         name = base or adapter.base_model
         model = ModelSource.open(name, saved_commit(adapter.path, name))
-        lora, factors = adapter.open(model.architecture)
-        weights = _hf_weights(model).cast(dtype)
+        lora, factors = adapter.open(model.spec)
+        weights = _open_hf_weights(model).cast(dtype)
     rounding = Rounding()
     tokenizer_folder = adapter.path if any(adapter.path.glob("tokenizer*")) else model.folder
     note = f"Merged {len(lora.modules)} projections of rank {lora.rank} into {model.name}."
     return Input(model, merged(weights, lora, factors, rounding), tokenizer_folder, (note,), rounding)
 
 
-def _hf_weights(model: ModelSource) -> WeightSource:
+def _open_hf_weights(model: ModelSource) -> WeightSource:
     return WeightSource.of(StoredModel.open(model).files)
 
 
@@ -196,13 +156,14 @@ def _check_adapter_flags(settings: ConvertSettings) -> None:
         raise UserError(f"{settings.src} is a LoRA adapter, so {flag} needs --merge_lora true.")
 
 
-def _strip_adapter(adapter: AdapterFolder, target: Path, dtype: torch.dtype | None) -> None:
+def _export_adapter(adapter: AdapterFolder, target: Path, dtype: torch.dtype | None) -> None:
+    """Write the adapter alone, without the training state of its checkpoint."""
     stored = {tensor.name: tensor for tensor in stored_tensors(adapter.path / ADAPTER_FILE)}
     weights = WeightSource.of(WeightFiles.of(stored)).cast(dtype)
-    with drafting(target, weights.total_bytes) as draft:
-        copy_metadata(adapter.path, draft)
-        shutil.copyfile(adapter.path / ADAPTER_CONFIG, draft / ADAPTER_CONFIG)
-        _write_safetensors(draft, weights, {ADAPTER_FILE: dict(weights.layout.shapes)})
+    with atomic_folder(target, weights.total_bytes) as temporary:
+        copy_metadata(adapter.path, temporary)
+        shutil.copyfile(adapter.path / ADAPTER_CONFIG, temporary / ADAPTER_CONFIG)
+        _write_safetensors(temporary, weights, {ADAPTER_FILE: dict(weights.layout.shapes)})
 
 
 def _write_safetensors(folder: Path, weights: WeightSource, files: dict[str, dict[str, Shape]]) -> None:
@@ -214,7 +175,7 @@ def _write_safetensors(folder: Path, weights: WeightSource, files: dict[str, dic
 
 
 def _write_metadata(folder: Path, found: Input, dtype_name: str) -> None:
-    """Copies, but for a config that names another dtype: loaders would cast the weights back to that."""
+    """Copy the configs and the tokenizer. Update config.json's dtype, or loaders would cast the weights back."""
     copy_metadata(found.tokenizer_folder, folder, leave_out=CONFIGS)
     for name in CONFIGS:
         if (found.model.folder / name).is_file():
@@ -226,9 +187,56 @@ def _write_metadata(folder: Path, found: Input, dtype_name: str) -> None:
 
 
 @contextmanager
-def _blaming(culprit: str) -> Iterator[None]:
-    """The readers of a model blame --model, which here is seldom where its name came from."""
+def _attribute_errors_to(argument: str) -> Iterator[None]:
+    """Make errors name `argument` in place of --model, which the model's readers assume."""
     try:
         yield
     except UserError as error:
-        raise UserError(str(error).replace("--model:", f"{culprit}:", 1)) from error
+        raise UserError(str(error).replace("--model:", f"{argument}:", 1)) from error
+
+
+def check_unused(folder: Path) -> None:
+    """Raise a UserError unless the folder is missing or empty.
+
+    A mount point is refused because a rename can't replace it, and the current folder because the shell would lose it.
+    """
+    with _explain_write_errors(folder):
+        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise UserError(f"{folder} already exists, and convert never overwrites. Give a new folder.")
+        if folder.is_mount() or folder == Path.cwd():
+            raise UserError(f"{folder} is a mount point or the current folder. Give a new folder inside it.")
+
+
+@contextmanager
+def atomic_folder(folder: Path, needed_bytes: int) -> Iterator[Path]:
+    """Yield a temporary folder, and rename it to `folder` if the block succeeds.
+
+    Each conversion has its own temporary folder, so of two with the same target, the first to finish wins.
+    """
+    prefix = f"{temporary_path(folder).name}-"
+    temporary = folder.with_name(prefix + token_hex(4))
+    with _explain_write_errors(folder):
+        for other in folder.parent.glob(f"{glob.escape(prefix)}*"):
+            print(f"{other} is another conversion's draft. Delete it if that one was killed.", file=sys.stderr)
+        temporary.mkdir(parents=True)
+        try:
+            space = shutil.disk_usage(temporary)
+            if space.total and space.free < needed_bytes:  # some network file systems report no size
+                raise UserError(
+                    f"{folder} needs {needed_bytes / 2**20:,.0f} MiB, and its disk has {space.free / 2**20:,.0f} MiB "
+                    "free. Free some space, or write to another disk."
+                )
+            yield temporary
+            check_unused(folder)
+            publish(temporary, folder)  # a rename fails on a folder that has gained a file since
+        finally:
+            shutil.rmtree(temporary, ignore_errors=True)
+
+
+@contextmanager
+def _explain_write_errors(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        fix = "Free some space, or write to another disk" if error.errno in NO_ROOM else "Check that path"
+        raise UserError(f"Can't write {folder}: {error}. {fix}.") from error

@@ -1,4 +1,4 @@
-"""Megatron-LM's checkpoint folder, and the keys under which Megatron-Core saves a GPTModel in it."""
+"""Reads and writes Megatron-LM's checkpoint folder, with the keys under which Megatron-Core saves a GPTModel."""
 
 import json
 import re
@@ -13,8 +13,8 @@ import torch
 from hybrid_grpo.checkpoint.convert.source import RANK, WeightSource
 from hybrid_grpo.checkpoint.convert.torch_dist import INDEX, ChunkedTensor, Writer, read_index
 from hybrid_grpo.errors import UserError
-from hybrid_grpo.models.spec import Architecture, Dimensions
-from hybrid_grpo.parallel.megatron_names import FUSED_NORMS, megatron_layout, megatron_name
+from hybrid_grpo.models.spec import ModelSpec
+from hybrid_grpo.parallel.megatron_names import FUSED_NORMS, megatron_layout
 from hybrid_grpo.resharding.layout import EVERY_RANK, Box, describe_difference
 
 TRACKER = "latest_checkpointed_iteration.txt"
@@ -29,7 +29,7 @@ NOT_A_WEIGHT = re.compile(r"\b(optimizer|rng_state|rerun_state_machine_state|_ex
 
 
 def find_checkpoint(folder: Path) -> Path | None:
-    """The iteration that this folder is or points to; None if it is not Megatron's."""
+    """Return the iteration's folder that `folder` is or points to, or None if it is not a Megatron checkpoint."""
     if (folder / TRACKER).is_file():
         latest = (folder / TRACKER).read_text(encoding="utf-8", errors="replace").strip()
         iteration = folder / (f"iter_{int(latest):07d}" if latest.isdecimal() else RELEASE)
@@ -43,13 +43,13 @@ def find_checkpoint(folder: Path) -> Path | None:
     return folder
 
 
-def read_megatron(folder: Path, architecture: Architecture) -> tuple[WeightSource, int]:
-    """The weights, and how many rows their padded vocabulary has. Checks them against the model's table."""
+def read_megatron(folder: Path, spec: ModelSpec) -> tuple[WeightSource, int]:
+    """Check the checkpoint against the spec, and return its weights and the size of its padded vocabulary."""
     saved = {key: tensor for key, tensor in read_index(folder).items() if not NOT_A_WEIGHT.search(key)}
-    found = _with_halves_joined(_by_parameter(saved))
-    embedding = found.get(megatron_name(architecture.tensors[0]))
-    vocab_rows = max(embedding.shape[0] if embedding else 0, architecture.dims.vocab)
-    layout = megatron_layout(architecture, vocab_rows, EVERY_RANK)
+    found = _join_gate_and_up(_rename_to_parameters(saved))
+    embedding = found.get(spec.tensors[0].megatron_name)
+    vocab_rows = max(embedding.shape[0] if embedding else 0, spec.vocab)
+    layout = megatron_layout(spec, vocab_rows, EVERY_RANK)
     if difference := describe_difference(layout.local_shapes[EVERY_RANK], {k: t.shape for k, t in found.items()}):
         raise UserError(
             f"The weights in {folder} don't match the model's config.json: {difference}. "
@@ -57,17 +57,19 @@ def read_megatron(folder: Path, architecture: Architecture) -> tuple[WeightSourc
         )
     for name, tensor in found.items():
         tensor.check(name, folder)
-    dtypes = {tensor.name: found[megatron_name(tensor)].dtype for tensor in architecture.tensors}
-    return WeightSource(layout, _OneAtATime(found), dtypes), vocab_rows
+    dtypes = {tensor.name: found[tensor.megatron_name].dtype for tensor in spec.tensors}
+    return WeightSource(layout, _LastTensorCache(found), dtypes), vocab_rows
 
 
-def write_megatron(folder: Path, source: WeightSource, architecture: Architecture) -> None:
-    dims = architecture.dims
+def write_megatron(folder: Path, source: WeightSource, spec: ModelSpec) -> None:
+    """Write the weights as a Megatron-LM release checkpoint in the torch_dist format."""
+    if len(spec.distinct_layers) > 1:
+        raise UserError("--to megatron stacks all layers in one tensor, and this model's layers differ. Use --to hf.")
     (folder / RELEASE).mkdir()
     writer = Writer(folder / RELEASE)
-    layout = megatron_layout(architecture, -(-dims.vocab // VOCAB_MULTIPLE) * VOCAB_MULTIPLE, RANK)
+    layout = megatron_layout(spec, -(-spec.vocab // VOCAB_MULTIPLE) * VOCAB_MULTIPLE, RANK)
     for name, tensor in source.stream(layout):
-        _write_parameter(writer, name, tensor, dims)
+        _write_parameter(writer, name, tensor, spec)
     # Megatron names an object for its offset and the shape of its grid, and saves it in a list.
     writer.add_object("common_state/shard_0_1", [COMMON_STATE])
     writer.finish()
@@ -75,10 +77,10 @@ def write_megatron(folder: Path, source: WeightSource, architecture: Architectur
     (folder / TRACKER).write_text(RELEASE, encoding="utf-8")
 
 
-def _write_parameter(writer: Writer, name: str, tensor: torch.Tensor, dims: Dimensions) -> None:
-    """A parameter of a layer is saved as one slice of a tensor that stacks all layers, and all their experts."""
+def _write_parameter(writer: Writer, name: str, tensor: torch.Tensor, spec: ModelSpec) -> None:
+    """Write a parameter. That of a layer is one slice of a tensor that stacks all layers, and all their experts."""
     key, place = NUMBER.sub("", name), tuple(map(int, NUMBER.findall(name)))
-    grid = (dims.layers, dims.experts.count if dims.experts else 0)[: len(place)]
+    grid = (len(spec.layers), spec.experts.count if spec.experts else 0)[: len(place)]
     if ".linear_" in key and tensor.dim() == 2:  # a linear layer asks for its FP8 state even where it has none
         shard = "_".join(".".join(map(str, numbers)) for numbers in (place, grid))
         writer.add_object(f"{key.removesuffix('weight')}_extra_state/shard_{shard}", [None])
@@ -86,27 +88,29 @@ def _write_parameter(writer: Writer, name: str, tensor: torch.Tensor, dims: Dime
     for module, saved in FUSED_NORMS.items():
         if module in key:
             # The local spec saves these under Transformer Engine's names. That has no linear layer before experts.
-            keys = [key.replace(module, saved), *[key] * (dims.experts is not None and saved.startswith("mlp."))]
+            keys = [key.replace(module, saved)]
+            if spec.experts and saved.startswith("mlp."):
+                keys.append(key)
     rows = max(CHUNK_BYTES // tensor[0].nbytes, 1)
     for key, row in product(keys, range(0, len(tensor), rows)):
         start = (*place, row, *[0] * (tensor.dim() - 1))
         writer.add_chunk(key, (*grid, *tensor.shape), start, tensor[row : row + rows][(None,) * len(place)])
 
 
-def _by_parameter(saved: Mapping[str, ChunkedTensor]) -> dict[str, ChunkedTensor]:
-    """Under the names of the model's parameters, whether layers and experts were saved stacked or one by one."""
+def _rename_to_parameters(saved: Mapping[str, ChunkedTensor]) -> dict[str, ChunkedTensor]:
+    """Return the tensors by parameter name, whether layers and experts were saved stacked or one by one."""
     found = {}
     for key, tensor in saved.items():
         for module, saved_name in FUSED_NORMS.items():
             key = key.replace(saved_name, module)
         found[key] = tensor
     for prefix in STACKS:
-        found = dict(pair for key, tensor in found.items() for pair in _unstacked(key, tensor, prefix))
+        found = dict(pair for key, tensor in found.items() for pair in _unstack(key, tensor, prefix))
     return found
 
 
-def _unstacked(key: str, tensor: ChunkedTensor, prefix: str) -> Iterator[tuple[str, ChunkedTensor]]:
-    """Where no number follows `prefix` in the key, it is the tensor's first index."""
+def _unstack(key: str, tensor: ChunkedTensor, prefix: str) -> Iterator[tuple[str, ChunkedTensor]]:
+    """Yield the tensor's slices along its first index, unless a number already follows `prefix` in the key."""
     start, _, rest = key.partition(prefix)
     if not rest or rest[0].isdecimal():
         yield key, tensor
@@ -118,8 +122,8 @@ def _unstacked(key: str, tensor: ChunkedTensor, prefix: str) -> Iterator[tuple[s
         yield f"{start}{prefix}{number}.{rest}", ChunkedTensor(tensor.shape[1:], tensor.dtype, tuple(chunks[number]))
 
 
-def _with_halves_joined(found: dict[str, ChunkedTensor]) -> dict[str, ChunkedTensor]:
-    """With `singleton_local_shards`, Megatron saves the gate and the up projection under keys of their own."""
+def _join_gate_and_up(found: dict[str, ChunkedTensor]) -> dict[str, ChunkedTensor]:
+    """Join the gate and up projections, which Megatron saves separately with `singleton_local_shards`."""
     for name in [key.removesuffix("_w") for key in found if key.endswith("_w") and f"{key[:-2]}_v" in found]:
         gate, up = found.pop(f"{name}_w"), found.pop(f"{name}_v")
         below = tuple(replace(chunk, box=chunk.box.along(0, gate.shape[0], chunk.box.size[0])) for chunk in up.chunks)
@@ -127,8 +131,8 @@ def _with_halves_joined(found: dict[str, ChunkedTensor]) -> dict[str, ChunkedTen
     return found
 
 
-class _OneAtATime(dict[str, torch.Tensor]):
-    """Holds the parameter that was last asked for: a chunk can only be read whole, and is sliced many times."""
+class _LastTensorCache(dict[str, torch.Tensor]):
+    """Keeps the parameter that was last read. A chunk can only be read in full, and is sliced many times."""
 
     def __init__(self, stored: Mapping[str, ChunkedTensor]) -> None:
         self._stored = stored

@@ -17,12 +17,16 @@ from hybrid_grpo.resharding.plan import Copy, plan
 from hybrid_grpo.resharding.safetensors_io import StoredTensor, WeightFiles
 from hybrid_grpo.resharding.transfer import Sliceable, Transfer
 
-RANK = 0  # the only one
+RANK = 0  # a conversion has one process
 BUCKET_BYTES = 2**23  # read at a time; a merge needs several temporaries of this size
+NOTICEABLE_ERROR = 0.01
+ALL = slice(None)
 
 
 @dataclass(frozen=True)
 class WeightSource:
+    """Tensors that are read on demand, with their layout and their output dtypes."""
+
     layout: Layout
     tensors: Mapping[str, Sliceable]  # by local name
     dtypes: Mapping[str, torch.dtype]  # in which each is to be written, by checkpoint name
@@ -39,7 +43,7 @@ class WeightSource:
         return sum(prod(shape) * self.dtypes[name].itemsize for name, shape in self.layout.shapes.items())
 
     def stream(self, target: Layout) -> Iterator[tuple[str, torch.Tensor]]:
-        """Each of the target's local tensors in turn, with zeros as padding."""
+        """Yield the target's local tensors one at a time, with zeros as padding."""
         copies: dict[str, list[Copy]] = defaultdict(list)
         for copy in plan(self.layout, target):
             copies[copy.target.name].append(copy)
@@ -57,13 +61,9 @@ class WeightSource:
                 bar.update(sum(copy.numel for copy in copies[name]))
 
 
-NOTICEABLE_ERROR = 0.01
-ALL = slice(None)
-
-
 @dataclass
 class Rounding:
-    """Sums over the adapted weights that have been read so far."""
+    """Measures how much of an adapter's update is lost when the merged weights are rounded."""
 
     update_squares: float = 0.0
     error_squares: float = 0.0
@@ -71,7 +71,7 @@ class Rounding:
     moved: int = 0
 
     def add(self, update: torch.Tensor, kept: torch.Tensor) -> None:
-        """`kept` is how far the stored weights moved."""
+        """Count one slice. `update` is exact, and `kept` is how far the rounded weights moved."""
         update, error = update.flatten(), (kept - update).flatten()
         self.update_squares += update.dot(update).item()
         self.error_squares += error.dot(error).item()
@@ -82,11 +82,13 @@ class Rounding:
         if not self.update_squares:
             return "The adapter's update is zero, so the merged model equals its base."
         error = (self.error_squares / self.update_squares) ** 0.5
-        advice = error > NOTICEABLE_ERROR and dtype_name != "float32"
-        return (
+        report = (
             f"Rounding to {dtype_name} changes the adapter's update by {error:.2%} of its norm, and leaves "
             f"{1 - self.moved / self.adapted:.2%} of the adapted weights as they were."
-        ) + " To keep it, pass --torch_dtype float32, or serve the adapter unmerged." * advice
+        )
+        if error > NOTICEABLE_ERROR and dtype_name != "float32":
+            report += " To keep it, pass --torch_dtype float32, or serve the adapter unmerged."
+        return report
 
 
 @dataclass(frozen=True)
@@ -112,7 +114,10 @@ class _Merged:
 
 
 def merged(base: WeightSource, lora: Lora, factors: WeightFiles, rounding: Rounding) -> WeightSource:
-    """`base` holds whole tensors under their checkpoint names. `rounding` fills as the result is read."""
+    """Return `base` with the adapter merged in. `rounding` is updated as the result is read.
+
+    `base` must hold unsplit tensors under their checkpoint names.
+    """
     tensors = dict(base.tensors)
     for module in lora.modules:
         name = f"{module}.weight"

@@ -58,6 +58,8 @@ class Chunk:
 
 @dataclass(frozen=True)
 class ChunkedTensor:
+    """A tensor that is stored as chunks."""
+
     shape: Shape
     dtype: torch.dtype
     chunks: tuple[Chunk, ...]
@@ -73,24 +75,26 @@ class ChunkedTensor:
                 raise UserError(f"{chunk.path} is truncated: it has {size} bytes, and {name} ends at {end}. {RESTORE}")
 
     def read(self) -> torch.Tensor:
-        whole = torch.empty(self.shape, dtype=self.dtype)
+        tensor = torch.empty(self.shape, dtype=self.dtype)
         for chunk in self.chunks:
-            whole[chunk.box.index] = chunk.read()
-        return whole
+            tensor[chunk.box.index] = chunk.read()
+        return tensor
 
 
 def read_index(folder: Path) -> dict[str, ChunkedTensor]:
-    """The checkpoint's tensors by key. Its other objects are pickles, and stay unread."""
+    """Return the checkpoint's tensors by key. Its other objects are pickles, and are not read."""
     try:
         with (folder / INDEX).open("rb") as file:
             index = _IndexUnpickler(file).load()
         entries = index.state_dict_metadata
-        return {key: _tensor(index, key, folder) for key in entries if type(entries[key]) is dcp.TensorStorageMetadata}
+        return {
+            key: _read_entry(index, key, folder) for key in entries if type(entries[key]) is dcp.TensorStorageMetadata
+        }
     except Exception as error:  # a damaged pickle can raise anything
         raise UserError(f"Can't read {folder / INDEX}: {error}. {RESTORE}") from error
 
 
-def _tensor(index: Any, key: str, folder: Path) -> ChunkedTensor:
+def _read_entry(index: Any, key: str, folder: Path) -> ChunkedTensor:
     entry, chunks = index.state_dict_metadata[key], []
     for chunk in entry.chunks:
         place = index.storage_data[dcp.MetadataIndex(key, chunk.offsets)]

@@ -1,4 +1,4 @@
-"""Attention over a rank's part of a packed row, in a few launches and in memory linear in its length."""
+"""Attention over a rank's part of a packed sequence, in a few kernel launches and in memory linear in its length."""
 
 from typing import Any
 
@@ -18,34 +18,37 @@ type Group = dist.ProcessGroup | None
 
 
 def packed_attention(query: Tensor, key: Tensor, value: Tensor, pattern: AttentionPlan, group: Group = None) -> Tensor:
-    """[part, heads, d], [part, kv_heads, d], [part, kv_heads, d] -> [part, heads, d]
+    """Return the attention output for this rank's tokens, [tokens, heads, d].
 
-    The ranks of `group` hold the row's parts, and call this together.
+    `query` is [tokens, heads, d], and `key` and `value` are [tokens, kv_heads, d]. `group` is the CP group, whose ranks
+    must call this together.
     """
     width, group = query.shape[2], group if group is not None and group.size() > 1 else None
-    if not (spare := -width % HEAD_MULTIPLE):
+    if not (padding := -width % HEAD_MULTIPLE):
         return _Attention.apply(query, key, value, pattern, group, width**-0.5)
-    padded = (F.pad(x, (0, spare)) for x in (query, key, value))
+    padded = (F.pad(x, (0, padding)) for x in (query, key, value))
     return _Attention.apply(*padded, pattern, group, width**-0.5)[..., :width].contiguous()
 
 
 class _Attention(torch.autograd.Function):
-    """Joins the launches' outputs by their log-sum-exps, in float32, and rounds the result once.
+    """Merges the launches' outputs by their log-sum-exps, in float32, and rounds the result once.
 
-    Only the rank's own keys and values are kept for backward.
+    Only the rank's own keys and values are saved for the backward pass.
     """
 
     @staticmethod
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, pattern: AttentionPlan, group: Group, scale: float
     ) -> Tensor:
-        kernel, row = choose_kernel(q), _gathered(k, v, group)
+        kernel, all_kv = choose_kernel(q), _gather_keys_values(k, v, group)
         output, lse = kernel.forward(q, k, v, pattern.diagonal, scale)
         output = output.float()
         for launch in pattern.below:
             queries = launch.queries
-            keys, values = (x.index_select(0, launch.keys) for x in row)
-            _join(output, lse, queries, kernel.forward(q.index_select(0, queries), keys, values, launch.blocks, scale))
+            keys, values = (x.index_select(0, launch.keys) for x in all_kv)
+            _merge_outputs(
+                output, lse, queries, kernel.forward(q.index_select(0, queries), keys, values, launch.blocks, scale)
+            )
         output = output.to(q.dtype)
         ctx.save_for_backward(q, k, v, output, lse)
         ctx.pattern, ctx.group, ctx.scale = pattern, group, scale
@@ -54,27 +57,31 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (q, k, v, output, lse), upstream = ctx.saved_tensors, upstream.contiguous()
-        kernel, row = choose_kernel(q), _gathered(k, v, ctx.group)
+        kernel, all_kv = choose_kernel(q), _gather_keys_values(k, v, ctx.group)
         q_grad, k_grad, v_grad = kernel.backward(
             upstream, q, k, v, Result(output, lse), ctx.pattern.diagonal, ctx.scale
         )
         # On one rank a gradient has at most two parts, so adding them in their own dtype also rounds once.
         total_dtype = q.dtype if ctx.group is None else torch.float32
-        q_grad, row_grad = q_grad.to(total_dtype), k.new_zeros(len(row[0]), 2, *k.shape[1:], dtype=total_dtype)
+        q_grad, all_kv_grad = q_grad.to(total_dtype), k.new_zeros(len(all_kv[0]), 2, *k.shape[1:], dtype=total_dtype)
         for launch in ctx.pattern.below:
-            its_upstream, its_q, its_output = (x.index_select(0, launch.queries) for x in (upstream, q, output))
-            keys, values = (x.index_select(0, launch.keys) for x in row)
-            whole = Result(its_output, lse.index_select(1, launch.queries))
-            more, *more_of_row = kernel.backward(its_upstream, its_q, keys, values, whole, launch.blocks, ctx.scale)
+            part_upstream, part_q, part_output = (x.index_select(0, launch.queries) for x in (upstream, q, output))
+            keys, values = (x.index_select(0, launch.keys) for x in all_kv)
+            merged = Result(part_output, lse.index_select(1, launch.queries))
+            more, *more_kv = kernel.backward(part_upstream, part_q, keys, values, merged, launch.blocks, ctx.scale)
             q_grad.index_add_(0, launch.queries, more.to(total_dtype))
-            for total, part in zip(row_grad.unbind(1), more_of_row, strict=True):
+            for total, part in zip(all_kv_grad.unbind(1), more_kv, strict=True):
                 total.index_add_(0, launch.keys, part.to(total_dtype))
-        own = row_grad if ctx.group is None else reduce_scatter_to_sequence_parallel_region(row_grad, group=ctx.group)
+        own = (
+            all_kv_grad
+            if ctx.group is None
+            else reduce_scatter_to_sequence_parallel_region(all_kv_grad, group=ctx.group)
+        )
         return q_grad.to(q.dtype), k_grad.add_(own[:, 0]), v_grad.add_(own[:, 1]), None, None, None
 
 
-def _join(output: Tensor, lse: Tensor, queries: Tensor, more: Result) -> None:
-    """Updates the float32 `output` and `lse` in place with what `queries` found among more keys."""
+def _merge_outputs(output: Tensor, lse: Tensor, queries: Tensor, more: Result) -> None:
+    """Merge the result of `queries` over further keys into the float32 `output` and `lse`, in place."""
     so_far = lse.index_select(1, queries)
     joined = torch.logaddexp(so_far, more.lse)
     weight, more_weight = ((part - joined).exp().T[..., None] for part in (so_far, more.lse))
@@ -82,7 +89,7 @@ def _join(output: Tensor, lse: Tensor, queries: Tensor, more: Result) -> None:
     lse.index_copy_(1, queries, joined)
 
 
-def _gathered(k: Tensor, v: Tensor, group: Group) -> tuple[Tensor, ...]:
+def _gather_keys_values(k: Tensor, v: Tensor, group: Group) -> tuple[Tensor, ...]:
     if group is None:
         return k, v
     return gather_from_sequence_parallel_region(torch.stack([k, v], dim=1), group=group).unbind(1)

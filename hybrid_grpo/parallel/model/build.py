@@ -1,93 +1,132 @@
-"""One rank's part of a Hugging Face model, as a Megatron GPTModel."""
+"""Builds one rank's part of a `ModelSpec` as a Megatron GPTModel.
+
+Megatron 0.21 deprecates GPTModel in favour of HybridModel. Our modules do run in a HybridModel, but moving would remove
+none of them, and has these costs:
+
+- HybridModel counts an attention and an MLP as two layers. Layer numbers, router replay and pipeline stages would no
+  longer match the Hugging Face model, and recomputation would save two inputs per layer unless it is regrouped.
+- It has no `_preprocess`, and its RoPE ignores `position_ids`. The RoPE table, the routes and the pad token's gradient
+  would have to go in through hooks.
+- Its parameter names differ from those of the GPTModel checkpoints that `convert` reads and writes.
+
+HybridModel's advantage is a config for each layer. Move when a family needs layers that differ in a config value, which
+`merge_arguments` refuses, or when Megatron removes GPTModel.
+"""
 
 from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from megatron.core.distributed import finalize_model_grads
 from megatron.core.models.gpt import GPTModel
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor, nn
 
 from hybrid_grpo.distributed.memory import leave_room_for_nccl
+from hybrid_grpo.models.blocks import HEAD, MEGATRON_HEAD
 from hybrid_grpo.models.config import rotary_frequencies
 from hybrid_grpo.models.source import ModelSource
+from hybrid_grpo.models.spec import ModelSpec
 from hybrid_grpo.parallel.groups import ParallelState
-from hybrid_grpo.parallel.megatron_names import LAYER_NAMES, OUTER_NAMES, unfused
-from hybrid_grpo.parallel.model.layers import block_spec
-from hybrid_grpo.parallel.model.moe import expert_options, with_experts
+from hybrid_grpo.parallel.megatron_names import unfused
+from hybrid_grpo.parallel.model.builders import BuildContext, build_block, build_layer, merge_arguments
 from hybrid_grpo.parallel.router_replay import row_routes
 from hybrid_grpo.resharding.layout import Weights
-from hybrid_grpo.resharding.model_layouts import padded_vocab, pipeline_stages, sharded_layout, trainer_shard_specs
+from hybrid_grpo.resharding.model_layouts import pipeline_stages, sharded_layout, trainer_shard_specs
 
 
 class PackedGPT(GPTModel):
-    """Takes each token's position from `position_ids`, which GPTModel's RoPE ignores. Built with all weights 0."""
+    """One rank's part of a model, for packed sequences. It is built with all weights 0.
+
+    Each token's position comes from `position_ids`, which GPTModel's own RoPE ignores.
+    """
 
     def __init__(self, source: ModelSource, grid: ParallelState, dtype: torch.dtype, recompute: bool) -> None:
-        dims, tp_size = source.architecture.dims, grid.groups.tp.size()
-        shard_specs = trainer_shard_specs(dims, grid.world.size, tp_size, grid.groups.pp.size(), grid.groups.ep.size())
-        config = _megatron_config(source, grid, dtype, recompute)
-        block = block_spec(config, len(shard_specs[grid.world.rank].layers))
+        spec, groups = source.spec, grid.groups
+        context = BuildContext(grid.transformer_impl, groups.tp.size(), groups.ep.size())
+        shard_specs = trainer_shard_specs(spec, grid.world.size, context.tp, groups.pp.size(), context.ep)
+        blocks = [build_block(block, context) for block in spec.blocks]
+        decoder = TransformerBlockSubmodules(
+            layer_specs=[build_layer(spec.layers[index], context) for index in shard_specs[grid.world.rank].layers],
+            layer_norm=build_block(spec.final_norm, context).module,
+        )
         super().__init__(
-            config,
-            with_experts(block) if dims.experts else block,
-            vocab_size=padded_vocab(dims.vocab, tp_size),
+            _megatron_config(spec, merge_arguments(block.config for block in blocks), grid, dtype, recompute),
+            decoder,
+            **merge_arguments(block.model_arguments for block in blocks),
             max_sequence_length=source.config.max_position_embeddings,
             pre_process=grid.is_first_stage,
             post_process=grid.is_last_stage,
-            share_embeddings_and_output_weights=dims.tied,
             position_embedding_type="none",
             pg_collection=grid.groups,
         )
         pad_id = source.config.pad_token_id
-        self.pad_id = None if pad_id is None else pad_id % dims.vocab  # negative ids count from the end
+        self.pad_id = None if pad_id is None else pad_id % spec.vocab  # negative ids count from the end
         frequencies, self._rope_scale = rotary_frequencies(source.config)
         self.frequencies = frequencies.to(grid.world.device)
         for parameter in self.parameters():
             nn.init.zeros_(parameter)  # no file fills the vocabulary's padding
-        # Parameters, not their data: DDP moves that into its own buffer.
-        tensors = {self._local_name(name): parameter for name, parameter in self.named_parameters()}
-        self.weights = Weights(sharded_layout(source.architecture, shard_specs), grid.world.rank, tensors)
-        self.shard_specs, self._table, self._dims = shard_specs, source.architecture.tensors, dims
+        self.shard_specs, self._spec = shard_specs, spec
+        self.weights = Weights(sharded_layout(spec, shard_specs), grid.world.rank, self._local_parameters())
 
     def projections_in(self, weight: Tensor) -> list[tuple[str, int]]:
-        """The Hugging Face modules whose rows a linear's weight stacks, in order, with how many this rank holds."""
+        """Return the Hugging Face modules that a linear's weight stacks, in order, each with its rows on this rank."""
         layout, rank = self.weights.layout, self.weights.rank
         return [
             (tensor.name.removesuffix(".weight"), layout.shard_of(tensor.name, rank).box.size[0])
-            for tensor in self._table
+            for tensor in self._spec.tensors
             if self.weights.tensors.get(tensor.fused_name) is weight
         ]
 
     def _preprocess(self, *, input_ids: Tensor, position_ids: Tensor, **inputs: Any) -> tuple[Any, ...]:
-        """Private in GPTModel, whose forward gives each layer the second item: RoPE's [row, cos | sin]."""
+        """Embed the tokens, and compute RoPE's table, [tokens, cos | sin].
+
+        Relies on this private method of GPTModel, whose `forward` passes the second item of the result to each layer.
+        """
         embedded, _, *rest = super()._preprocess(input_ids=input_ids, position_ids=position_ids, **inputs)
         if self.pre_process and self.pad_id is not None:
             # transformers gives the pad token's row no gradient from look-ups, even where a template uses that token.
-            is_pad = self._between_layers((input_ids == self.pad_id).view(-1, 1, 1))
+            is_pad = self._sequence_parallel_part((input_ids == self.pad_id).view(-1, 1, 1))
             embedded = torch.where(is_pad, embedded.detach(), embedded)
         if self.pre_process and self.config.recompute_granularity and not embedded.requires_grad:
             # Megatron's recomputation gives no gradient to the adapters in a layer whose input needs none.
             embedded = embedded.detach().requires_grad_(torch.is_grad_enabled())
         params = inputs["packed_seq_params"]
-        if (routes := row_routes(params.row, self._dims)) is not None:
-            params.routes = self._between_layers(routes).to(position_ids.device)
+        if (routes := row_routes(params.row, self._spec)) is not None:
+            params.routes = self._sequence_parallel_part(routes).to(position_ids.device)
         angles = position_ids.view(-1, 1).float() * self.frequencies
         return embedded, self._rope_scale * torch.cat([angles.cos(), angles.sin()], dim=-1), *rest
 
-    def _between_layers(self, by_token: Tensor) -> Tensor:
-        """The entries of the tokens whose hidden states this rank holds there."""
+    def _sequence_parallel_part(self, by_token: Tensor) -> Tensor:
+        """Return the entries of the tokens whose hidden states this rank holds between layers."""
         return by_token.chunk(self.tp_group.size())[self.tp_group.rank()] if self.config.sequence_parallel else by_token
 
-    def _local_name(self, name: str) -> str:
-        if name in OUTER_NAMES:
-            return OUTER_NAMES[name]
-        index, _, rest = name.removeprefix("decoder.layers.").partition(".")
-        module, _, leaf = unfused(rest).rpartition(".")
-        # Indices restart on each stage; layer_number counts through the model, from 1.
-        return f"model.layers.{self.decoder.layers[int(index)].layer_number - 1}.{LAYER_NAMES[module]}.{leaf}"
+    def _local_parameters(self) -> dict[str, Tensor]:
+        """Return the parameters under the layouts' local names. Raise if one has another dtype than its block wants.
+
+        These are the parameters and not their data, which DDP moves into its own buffer.
+        """
+        fused_names = {tensor.megatron_name: tensor.fused_name for tensor in self._spec.tensors} | {MEGATRON_HEAD: HEAD}
+        parameters: dict[str, Tensor] = {}
+        for name, parameter in self.named_parameters():
+            if not name.startswith("decoder.layers."):
+                parameters[fused_names[name]] = parameter
+                continue
+            local_index, _, rest = name.removeprefix("decoder.layers.").partition(".")
+            # Indices restart on each stage; layer_number counts through the model, from 1.
+            index = self.decoder.layers[int(local_index)].layer_number - 1
+            # A parameter that stock Megatron lacks, such as a stack of experts, already has its local name.
+            own_name = f"model.layers.{index}.{rest}"
+            parameters[fused_names.get(f"decoder.layers.{index}.{unfused(rest)}", own_name)] = parameter
+        for tensor in self._spec.tensors:
+            if (
+                tensor.dtype
+                and (built := parameters.get(tensor.fused_name)) is not None
+                and built.dtype != tensor.dtype
+            ):
+                raise NotImplementedError(f"{tensor.name} must be {tensor.dtype}, but its builder made {built.dtype}.")
+        return parameters
 
 
 def _sum_gradients(device: torch.device, model: list[nn.Module], num_tokens: Tensor, **options: Any) -> None:
@@ -96,27 +135,17 @@ def _sum_gradients(device: torch.device, model: list[nn.Module], num_tokens: Ten
 
 
 def _megatron_config(
-    source: ModelSource, grid: ParallelState, dtype: torch.dtype, recompute: bool
+    spec: ModelSpec, block_arguments: dict[str, Any], grid: ParallelState, dtype: torch.dtype, recompute: bool
 ) -> TransformerConfig:
-    dims, tp_size, pp_size = source.architecture.dims, grid.groups.tp.size(), grid.groups.pp.size()
-    stages = [["decoder"] * len(layers) for layers in pipeline_stages(dims.layers, pp_size)]
+    """Return Megatron's config: the blocks' arguments, plus the run's dtype, parallelism and recomputation."""
+    tp_size, pp_size = grid.groups.tp.size(), grid.groups.pp.size()
+    stages = [["decoder"] * len(layers) for layers in pipeline_stages(len(spec.layers), pp_size)]
     stages[0].insert(0, "embedding")
     stages[-1].append("loss")
     recomputation = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
     return TransformerConfig(
-        num_layers=dims.layers,
-        hidden_size=dims.hidden,
-        ffn_hidden_size=dims.intermediate,
-        num_attention_heads=dims.heads,
-        num_query_groups=max(dims.kv_heads, tp_size),  # with more ranks than KV heads, each rank holds a whole copy
-        kv_channels=dims.head_dim,
-        normalization="RMSNorm",
-        layernorm_epsilon=source.config.rms_norm_eps,
-        gated_linear_unit=True,
-        activation_func=F.silu,
-        add_bias_linear=False,
-        add_qkv_bias=source.architecture.has("q_proj.bias"),
-        qk_layernorm=source.architecture.has("q_norm.weight"),
+        num_layers=len(spec.layers),
+        hidden_size=spec.hidden,
         hidden_dropout=0.0,
         attention_dropout=0.0,
         transformer_impl=grid.transformer_impl,
@@ -134,5 +163,5 @@ def _megatron_config(
         calculate_per_token_loss=True,
         finalize_model_grads_func=partial(_sum_gradients, grid.world.device),
         **(recomputation if recompute else {}),
-        **(expert_options(dims.experts, grid) if dims.experts else {}),
+        **block_arguments,
     )

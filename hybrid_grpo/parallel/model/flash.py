@@ -29,28 +29,30 @@ class Result(NamedTuple):
 
 
 class Kernel(ABC):
+    """An attention kernel that also returns its log-sum-exp."""
+
     @abstractmethod
     def forward(self, q: Tensor, k: Tensor, v: Tensor, blocks: Blocks, scale: float) -> Result: ...
 
     @abstractmethod
     def backward(
-        self, upstream: Tensor, q: Tensor, k: Tensor, v: Tensor, whole: Result, blocks: Blocks, scale: float
+        self, upstream: Tensor, q: Tensor, k: Tensor, v: Tensor, merged: Result, blocks: Blocks, scale: float
     ) -> Gradients:
-        """These blocks' share of the gradients. `whole` is over all the keys that the queries see, here or not."""
+        """Return these blocks' share of the gradients. `merged` is the result over all keys that the queries see."""
 
 
 class VariableLengthFlash(Kernel):
-    """One launch for all the blocks."""
+    """Flash attention on a GPU, with one launch for all the blocks."""
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, blocks: Blocks, scale: float) -> Result:
         output, lse, *_ = aten._flash_attention_forward(q, k, v, *self._options(blocks), False, scale=scale)
         return Result(output, lse)
 
     def backward(
-        self, upstream: Tensor, q: Tensor, k: Tensor, v: Tensor, whole: Result, blocks: Blocks, scale: float
+        self, upstream: Tensor, q: Tensor, k: Tensor, v: Tensor, merged: Result, blocks: Blocks, scale: float
     ) -> Gradients:
         for_dropout = q.new_zeros(2, dtype=torch.uint64), q.new_empty(0)
-        tensors = upstream, q, k, v, whole.output, whole.lse.contiguous()
+        tensors = upstream, q, k, v, merged.output, merged.lse.contiguous()
         return aten._flash_attention_backward(*tensors, *self._options(blocks), *for_dropout, scale=scale)
 
     def _options(self, blocks: Blocks) -> tuple[Tensor, Tensor, int, int, float, bool]:
@@ -60,23 +62,27 @@ class VariableLengthFlash(Kernel):
 
 
 class _BlockByBlock(Kernel):
-    """For kernels that take [1, heads, tokens, d]."""
+    """Launches once per block, for kernels that take [1, heads, tokens, d]."""
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, blocks: Blocks, scale: float) -> Result:
-        runs = _runs(q, blocks.query_lengths), _runs(k, blocks.key_lengths), _runs(v, blocks.key_lengths)
-        outputs, lses = zip(
-            *(self._forward(*one, blocks.is_causal, scale) for one in zip(*runs, strict=True)), strict=True
+        pieces = (
+            _split_blocks(q, blocks.query_lengths),
+            _split_blocks(k, blocks.key_lengths),
+            _split_blocks(v, blocks.key_lengths),
         )
-        return Result(_joined(outputs), torch.cat(lses, dim=2)[0])
+        outputs, lses = zip(
+            *(self._forward(*one, blocks.is_causal, scale) for one in zip(*pieces, strict=True)), strict=True
+        )
+        return Result(_concat_blocks(outputs), torch.cat(lses, dim=2)[0])
 
     def backward(
-        self, upstream: Tensor, q: Tensor, k: Tensor, v: Tensor, whole: Result, blocks: Blocks, scale: float
+        self, upstream: Tensor, q: Tensor, k: Tensor, v: Tensor, merged: Result, blocks: Blocks, scale: float
     ) -> Gradients:
         queries, keys = blocks.query_lengths, blocks.key_lengths
-        runs = (*map(_runs, (upstream, q, k, v, whole.output), (queries, queries, keys, keys, queries)),)
-        lses = whole.lse[None].split(list(queries), dim=2)
-        found = [self._backward(one, lse, blocks.is_causal, scale) for *one, lse in zip(*runs, lses, strict=True)]
-        q_grad, k_grad, v_grad = map(_joined, zip(*found, strict=True))
+        pieces = (*map(_split_blocks, (upstream, q, k, v, merged.output), (queries, queries, keys, keys, queries)),)
+        lses = merged.lse[None].split(list(queries), dim=2)
+        found = [self._backward(one, lse, blocks.is_causal, scale) for *one, lse in zip(*pieces, lses, strict=True)]
+        q_grad, k_grad, v_grad = map(_concat_blocks, zip(*found, strict=True))
         return q_grad, k_grad, v_grad
 
     @abstractmethod
@@ -117,14 +123,15 @@ class MemoryEfficient(_BlockByBlock):
 
 
 def choose_kernel(q: Tensor) -> Kernel:
+    """Return the fastest kernel for the queries' device, dtype and head size."""
     if q.device.type == "cpu":
         return CpuFlash()
     return VariableLengthFlash() if q.dtype != torch.float32 and q.shape[2] <= FLASH_WIDEST_HEAD else MemoryEfficient()
 
 
-def _runs(tensor: Tensor, lengths: Sequence[int]) -> Sequence[Tensor]:
+def _split_blocks(tensor: Tensor, lengths: Sequence[int]) -> Sequence[Tensor]:
     return tensor[None].transpose(1, 2).split(list(lengths), dim=2)
 
 
-def _joined(runs: Sequence[Tensor]) -> Tensor:
-    return torch.cat([run[0].transpose(0, 1) for run in runs])
+def _concat_blocks(pieces: Sequence[Tensor]) -> Tensor:
+    return torch.cat([piece[0].transpose(0, 1) for piece in pieces])

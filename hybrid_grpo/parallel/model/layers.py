@@ -1,6 +1,6 @@
-"""Megatron's layer, local or Transformer Engine's, with the parts that it lacks or lays out differently from vLLM."""
+"""Our norm, MLP and attention, which replace Megatron's where those lack a feature or lay out weights unlike vLLM."""
 
-from functools import partial
+from collections.abc import Iterable
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,16 +10,10 @@ from megatron.core.extensions.transformer_engine import (
     TELayerNormColumnParallelLinear,
     TERowParallelLinear,
 )
-from megatron.core.models.gpt.gpt_layer_specs import (
-    get_gpt_layer_local_spec,
-    get_gpt_layer_with_transformer_engine_spec,
-)
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, layers
 from megatron.core.transformer.attention import SelfAttention
-from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.mlp import MLP
-from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor, nn
 
@@ -40,25 +34,62 @@ FUSION_SWITCHES = {
 }
 
 
+# Megatron's modules read these switches, and the modules below that replace them don't. Each must keep its default.
+NORM_SWITCHES = ("layernorm_zero_centered_gamma",)
+ACTIVATION_SWITCHES = (
+    "activation_func_clamp_value",
+    "activation_func_tanh_clamp_scale",
+    "activation_func_tanh_clamp_scale_linear",
+    "activation_func_fp8_input_store",
+    "glu_linear_offset",
+)
+ATTENTION_SWITCHES = (
+    "window_size",
+    "softmax_scale",
+    "softmax_type",
+    "attn_logit_softcapping",
+    "apply_query_key_layer_scaling",
+    "attention_output_gate",
+    "qk_l2_norm",
+    "qk_clip",
+    "no_rope_freq",
+    "rotary_interleaved",
+    "multi_latent_attention",
+)
+SWIGLU = {"gated_linear_unit": True, "activation_func": F.silu, "add_bias_linear": False}
+
+
+def check_switches(module: type, config: TransformerConfig, defaults: Iterable[str], **required: object) -> None:
+    """Raise if `config` asks for something that `module` would ignore.
+
+    The switches in `defaults` must have Megatron's default values, and those in `required` the given values.
+    """
+    for name, value in ({name: getattr(TransformerConfig, name) for name in defaults} | required).items():
+        if (found := getattr(config, name)) != value:
+            raise NotImplementedError(f"{module.__name__} doesn't implement {name} = {found!r}, only {value!r}.")
+
+
 def is_linear(module: nn.Module) -> bool:
     return type(module) in FUSION_SWITCHES
 
 
 def splits_inputs(linear: nn.Module) -> bool:
+    """Return whether the linear layer is row-parallel."""
     return type(linear) in (RowParallelLinear, TERowParallelLinear)
 
 
 def weight_input(linear: nn.Module, inputs: Tensor) -> Tensor:
-    """What the weight multiplies. A linear with a norm fused into it keeps that to itself, so it is computed again."""
+    """Return what the linear's weight multiplies. A fused norm doesn't expose its output, so it is recomputed."""
     norm = getattr(linear, "layer_norm_weight", None)
     return inputs if norm is None else F.rms_norm(inputs, norm.shape, norm, linear.eps)  # type: ignore[arg-type]
 
 
 def fuse_gradient_accumulation(model: nn.Module) -> None:
-    """A linear's weight gradient is then neither rounded to bfloat16 nor stored before it is added.
+    """Make each linear layer add its weight gradient straight into DDP's float32 buffer.
 
-    Megatron's own switch refuses to work without apex, to which its local linears leave that one product, by this name
-    in their module. apex's may round float32.
+    The gradient is then neither stored nor rounded to bfloat16. Megatron's own switch refuses to work without apex,
+    whose kernel may round float32. Relies on Megatron's local linears calling that kernel through the name replaced
+    here.
     """
     if not (extension(APEX).is_active and next(model.parameters()).dtype == torch.bfloat16):
         layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(wgrad_gemm_accum_fp32=_accumulate)
@@ -71,25 +102,24 @@ def _accumulate(inputs: Tensor, output_grad: Tensor, total: Tensor) -> None:
 
 
 class GatedMLP(MLP):
-    """Megatron's own fusion goes through torch.compile, and so compiles again when a row's length changes."""
+    """SwiGLU with our kernel. Megatron's fusion uses torch.compile, which recompiles when the length changes."""
+
+    def __init__(self, config: TransformerConfig, **megatron_options: Any) -> None:
+        check_switches(GatedMLP, config, ACTIVATION_SWITCHES, **SWIGLU)
+        super().__init__(config, **megatron_options)
 
     def forward(self, hidden_states: Tensor, **_: Any) -> tuple[Tensor, Tensor | None]:
         gate_up, _no_bias = self.linear_fc1(hidden_states)
         return self.linear_fc2(swiglu(gate_up))
 
 
-LAYER_SPECS = {
-    "local": partial(get_gpt_layer_local_spec, normalization="RMSNorm"),
-    "transformer_engine": get_gpt_layer_with_transformer_engine_spec,
-}
-
-
 class RMSNorm(nn.RMSNorm):
-    """Megatron's own refuses sequence parallelism, and ignores the model's dtype and device."""
+    """Replaces Megatron's local norm, which refuses sequence parallelism and ignores the model's dtype and device."""
 
     returns_residual = False
 
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
+        check_switches(RMSNorm, config, NORM_SWITCHES, normalization="RMSNorm")
         device = "cpu" if config.use_cpu_initialization else torch.cuda.current_device()
         super().__init__(hidden_size, eps, device=device, dtype=config.params_dtype)
         # Tells Megatron to sum this gradient over the TP ranks, each of which saw a part of the sequence.
@@ -97,23 +127,26 @@ class RMSNorm(nn.RMSNorm):
 
 
 class RowParams(PackedSeqParams):
-    """What a layer needs to know of a row: the one argument that recomputation passes on untouched."""
+    """What a layer needs to know about a packed sequence. It is the only argument that recomputation keeps as is."""
 
     def __init__(self, row: PackedRow, dropout_seed: int | None) -> None:
         super().__init__()
         self.row, self.dropout_seed = row, dropout_seed
-        self.routes: Tensor | None = None  # the model puts this rank's here: [tokens, layers, experts per token]
+        self.routes: Tensor | None = None  # this rank's, set by the model: [tokens, layers, experts per token]
 
 
 class PackedCoreAttention(nn.Module):
-    def __init__(self, pg_collection: Any, **megatron_options: Any) -> None:
+    """Applies RoPE, and attends over a packed sequence whose completions share their prompts."""
+
+    def __init__(self, config: TransformerConfig, pg_collection: Any, **megatron_options: Any) -> None:
+        check_switches(PackedCoreAttention, config, ATTENTION_SWITCHES, attention_dropout=0.0)
         super().__init__()
         self._group = pg_collection.cp
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, *_: None, attention_bias: Tensor, packed_seq_params: RowParams, **__: Any
     ) -> Tensor:
-        """[row, 1, heads, d] -> [row, 1, heads * d]. `attention_bias` brings RoPE's cosines and sines."""
+        """Map [tokens, 1, heads, d] to [tokens, 1, heads * d]. `attention_bias` carries RoPE's cosines and sines."""
         q, k = (rotate(x.squeeze(1), attention_bias) for x in (q, k))
         output = packed_attention(q, k, v.squeeze(1), packed_seq_params.row.pattern, self._group)
         return output.view(len(q), 1, -1)
@@ -122,8 +155,12 @@ class PackedCoreAttention(nn.Module):
 class StackedSelfAttention(SelfAttention):
     """Keeps a rank's QKV rows as [q | k | v], like vLLM. Megatron interleaves them by KV head."""
 
+    def __init__(self, config: TransformerConfig, **megatron_options: Any) -> None:
+        check_switches(StackedSelfAttention, config, ATTENTION_SWITCHES)
+        super().__init__(config, **megatron_options)
+
     def forward(self, *args: Any, rotary_pos_emb: Tensor, **options: Any) -> Any:
-        """The core attention rotates in one kernel. The bias is the only tensor that Megatron passes it untouched."""
+        """Pass RoPE's table to the core attention as its bias, the only tensor that Megatron passes on unchanged."""
         return super().forward(*args, **options | {"attention_bias": rotary_pos_emb})
 
     def get_query_key_value_tensors(self, hidden_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -134,17 +171,3 @@ class StackedSelfAttention(SelfAttention):
         if self.config.qk_layernorm:
             query, key = self.q_layernorm(query), self.k_layernorm(key)
         return query, key, value
-
-
-def block_spec(config: TransformerConfig, layers: int) -> TransformerBlockSubmodules:
-    spec = LAYER_SPECS[config.transformer_impl]()
-    layer, attention = spec.submodules, spec.submodules.self_attention
-    for norm in ("input_layernorm", "pre_mlp_layernorm"):
-        if getattr(layer, norm) is not IdentityOp:  # else the next linear has it
-            setattr(layer, norm, RMSNorm)
-    layer.mlp = partial(GatedMLP.as_mlp_submodule, **layer.mlp.keywords)
-    attention.module = StackedSelfAttention
-    attention.submodules.core_attention = PackedCoreAttention
-    if config.qk_layernorm:
-        attention.submodules.q_layernorm = attention.submodules.k_layernorm = RMSNorm
-    return TransformerBlockSubmodules(layer_specs=[spec] * layers, layer_norm=RMSNorm)

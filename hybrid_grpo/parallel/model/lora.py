@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from torch import Tensor, nn
 
+from hybrid_grpo.models.blocks import Split
 from hybrid_grpo.models.lora import Lora, factor_name
-from hybrid_grpo.models.spec import Split
 from hybrid_grpo.parallel.groups import ParallelState
 from hybrid_grpo.parallel.model.build import PackedGPT
 from hybrid_grpo.parallel.model.layers import is_linear, splits_inputs, weight_input
@@ -20,23 +20,23 @@ from hybrid_grpo.resharding.model_layouts import sharded_layout
 
 
 class Adapters:
-    """Freezes a model and adds its adapters, as PEFT starts them. Build it before DDP."""
+    """Freezes a model and adds its LoRA adapters, initialised as in PEFT. Build it before DDP."""
 
     def __init__(self, model: PackedGPT, lora: Lora, grid: ParallelState, seed: int) -> None:
         model.requires_grad_(False)
         self._model, self._linears = model, list[_LinearAdapters]()
-        self.weights = _factors(model, lora, grid.world.rank, seed)
+        self.weights = _init_factors(model, lora, grid.world.rank, seed)
         for layer in model.decoder.layers:
             for linear in filter(is_linear, layer.modules()):
                 projections = model.projections_in(linear.weight)
                 if any(module in lora.modules for module, _ in projections):
                     adapters = _LinearAdapters(linear, projections, self.weights, lora, grid, seed)
-                    layer.register_forward_pre_hook(adapters.see_row, with_kwargs=True)
+                    layer.register_forward_pre_hook(adapters.record_dropout_seed, with_kwargs=True)
                     self._linears.append(adapters)
 
     @contextmanager
     def off(self) -> Iterator[PackedGPT]:
-        """The model as it was before training."""
+        """Disable the adapters inside the block, and yield the base model."""
         self._switch(on=False)
         try:
             yield self._model
@@ -48,11 +48,11 @@ class Adapters:
             linear.is_on = on
 
 
-def _factors(model: PackedGPT, lora: Lora, rank: int, seed: int) -> Weights:
-    """B is 0. A is drawn whole and then cut, so it is the same on every layout."""
-    layout, like = sharded_layout(lora.table, model.shard_specs), next(model.parameters())
+def _init_factors(model: PackedGPT, lora: Lora, rank: int, seed: int) -> Weights:
+    """Return this rank's factors. B is 0. A is generated in full and then sliced, so no layout changes it."""
+    layout, like = sharded_layout(lora, model.shard_specs), next(model.parameters())
     factors = {name: nn.Parameter(like.new_zeros(shape)) for name, shape in layout.local_shapes[rank].items()}
-    for tensor in lora.table.tensors:
+    for tensor in lora.tensors:
         if (factor := factors.get(tensor.name)) is None:
             continue
         if tensor.split == Split.NONE:  # under sequence parallelism, each TP rank's gradient is of its own tokens
@@ -61,8 +61,8 @@ def _factors(model: PackedGPT, lora: Lora, rank: int, seed: int) -> Weights:
             tensor_parallel.set_tensor_model_parallel_attributes(factor, True, int(tensor.split == Split.COLUMNS), 1)
     for name in {factor_name(module, "A") for module in lora.modules} & factors.keys():
         generator = torch.Generator().manual_seed(derive_seed(seed, name))
-        whole = nn.init.kaiming_uniform_(torch.empty(layout.shapes[name]), a=5**0.5, generator=generator)
-        factors[name].data.copy_(whole[layout.shard_of(name, rank).box.index])
+        full = nn.init.kaiming_uniform_(torch.empty(layout.shapes[name]), a=5**0.5, generator=generator)
+        factors[name].data.copy_(full[layout.shard_of(name, rank).box.index])
     return Weights(layout, rank, factors)
 
 
@@ -87,31 +87,31 @@ class _LinearAdapters(nn.Module):
         self._splits_inputs = splits_inputs(linear)
         # TP ranks that hold the same input must drop the same values, or their copies of A would drift apart.
         part = grid.groups.tp.rank() if self._splits_inputs or grid.sequence_parallel else 0
-        self._seed, self._row_seed = derive_seed(seed, adapted[0], grid.groups.dp_cp.rank(), part), None
+        self._seed, self._batch_seed = derive_seed(seed, adapted[0], grid.groups.dp_cp.rank(), part), None
         linear.adapters = self
-        linear.register_forward_hook(self._add)
+        linear.register_forward_hook(self._add_update)
 
-    def see_row(self, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-        """Recomputation calls the layer again with the same row, and so drops the same values."""
-        self._row_seed = kwargs["packed_seq_params"].dropout_seed
+    def record_dropout_seed(self, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        """Note the micro-batch's seed. Recomputation passes the same seed, and so drops the same values."""
+        self._batch_seed = kwargs["packed_seq_params"].dropout_seed
 
-    def _add(self, linear: nn.Module, args: tuple[Tensor], result: tuple[Tensor, Any]) -> tuple[Tensor, Any]:
+    def _add_update(self, linear: nn.Module, args: tuple[Tensor], result: tuple[Tensor, Any]) -> tuple[Tensor, Any]:
         if not self.is_on:
             return result
         inputs, (outputs, bias), scale = weight_input(linear, *args), result, self._lora.scale
-        if self._lora.dropout and self._row_seed is not None:
-            generator = torch.Generator(inputs.device).manual_seed(derive_seed(self._seed, self._row_seed))
+        if self._lora.dropout and self._batch_seed is not None:
+            generator = torch.Generator(inputs.device).manual_seed(derive_seed(self._seed, self._batch_seed))
             kept = torch.empty_like(inputs, dtype=torch.bool).bernoulli_(1 - self._lora.dropout, generator=generator)
             inputs, scale = inputs * kept, scale / (1 - self._lora.dropout)
-        inner = self._across_ranks(F.linear(inputs, torch.cat(list(self.a))))
+        inner = self._exchange(F.linear(inputs, torch.cat(list(self.a))))
         factors = iter(self.b)
         b = torch.block_diag(
             *(next(factors) if adapted else inner.new_zeros(rows, 0) for adapted, rows in self._blocks)
         )
         return torch.addmm(outputs.squeeze(1), inner.squeeze(1), b.T, alpha=scale).unsqueeze(1), bias
 
-    def _across_ranks(self, inner: Tensor) -> Tensor:
-        """Does to A's output, [row, 1, ranks], what Megatron does to the linear's much wider input or output."""
+    def _exchange(self, inner: Tensor) -> Tensor:
+        """Apply to A's narrow output the TP collective that Megatron applies to the linear's input or output."""
         exchange = {
             (False, False): tensor_parallel.copy_to_tensor_model_parallel_region,
             (False, True): tensor_parallel.gather_from_sequence_parallel_region,

@@ -1,37 +1,45 @@
-"""Megatron's mixture-of-experts layer, with a rank's experts in two stacks and a router that can be told its choices.
+"""Megatron's mixture-of-experts layer, with stacked experts, and a router that can replay the sampler's routes.
 
-Without Transformer Engine, Megatron's own experts are a Python loop with two parameters for each.
+Without Transformer Engine, Megatron's own experts are a Python loop with two parameters for each expert.
 """
 
-from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from megatron.core import tensor_parallel
-from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
+from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.moe.moe_utils import topk_routing_with_score_function
 from megatron.core.transformer.moe.router import TopKRouter
 from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
-from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor, nn
 
-from hybrid_grpo.models.spec import Experts
-from hybrid_grpo.parallel.groups import ParallelState
-from hybrid_grpo.parallel.model.layers import RowParams
+from hybrid_grpo.parallel.model.layers import ACTIVATION_SWITCHES, SWIGLU, RowParams, check_switches
 from hybrid_grpo.parallel.router_replay import OWN_CHOICE
 
-# Megatron's all-to-all token dispatcher, with each token's rows summed in float32 and in the order of their experts.
-#
-# Megatron sums them in the model's dtype, on a GPU with atomics: in `unpermute`, and in the backward pass of `permute`.
+# Megatron's modules read these switches, and the modules below that replace them don't. Each must keep its default.
+ROUTER_SWITCHES = (
+    "moe_router_score_function",
+    "moe_router_enable_expert_bias",
+    "moe_router_topk_scaling_factor",
+    "moe_router_num_groups",
+    "moe_router_group_topk",
+    "moe_expert_capacity_factor",
+    "moe_z_loss_coeff",
+)
+DISPATCHER_SWITCHES = ("moe_shared_expert_intermediate_size", "moe_latent_size")
+EXPERT_SWITCHES = (*ACTIVATION_SWITCHES, "moe_apply_probs_on_input", "moe_mlp_glu_interleave_size")
 
 
 class Dispatcher(MoEAlltoAllTokenDispatcher):
-    """For layers that drop no token and have no shared expert.
+    """Megatron's all-to-all dispatcher, but each token's rows are summed in float32, in the order of their experts.
 
-    Relies on `dispatch_preprocess` leaving each permuted row's token in `reversed_local_input_permutation_mapping`,
-    the input's shape in `hidden_shape`, and the router's output in `probs`.
+    Megatron sums them in the model's dtype, with atomics on a GPU: in `unpermute`, and in the backward pass of
+    `permute`. This class is for layers that drop no token and have no shared expert.
+
+    Relies on `dispatch_preprocess` leaving each permuted row's token in `reversed_local_input_permutation_mapping`, the
+    input's shape in `hidden_shape`, and the router's output in `probs`.
     """
 
     def dispatch_preprocess(self, hidden_states: Tensor, routing_map: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
@@ -47,7 +55,7 @@ class Dispatcher(MoEAlltoAllTokenDispatcher):
 
 
 def _sum_by_token(rows: Tensor, rows_of_token: Tensor) -> Tensor:
-    """[tokens * k, hidden], [tokens, k] -> [tokens, hidden]. On a GPU, the sum makes no float32 copy of its input."""
+    """Sum [tokens * k, hidden] to [tokens, hidden]. On a GPU, this makes no float32 copy of its input."""
     return rows[rows_of_token].sum(1, dtype=torch.float32).to(rows.dtype)
 
 
@@ -75,31 +83,12 @@ class _Unpermute(torch.autograd.Function):
         return grad.index_select(0, *ctx.saved_tensors), None, None
 
 
-def expert_options(experts: Experts, grid: ParallelState) -> dict[str, Any]:
-    """For TransformerConfig. No token is dropped, and there is no auxiliary loss."""
-    return {
-        "num_moe_experts": experts.count,
-        "moe_router_topk": experts.per_token,
-        "moe_ffn_hidden_size": experts.intermediate,
-        "moe_router_pre_softmax": not experts.renormalized,
-        "moe_router_dtype": "fp32",
-        "moe_router_load_balancing_type": "none",
-        "moe_token_dispatcher_type": "alltoall",
-        "expert_model_parallel_size": grid.groups.ep.size(),
-        "expert_tensor_parallel_size": 1,
-    }
-
-
-def with_experts(block: TransformerBlockSubmodules) -> TransformerBlockSubmodules:
-    for spec in block.layer_specs:
-        spec.submodules.mlp = partial(ExpertLayer, submodules=MoESubmodules(experts=StackedExperts, router=Router))
-        spec.submodules.pre_mlp_layernorm = block.layer_norm  # there is no linear layer to fuse it into
-    return block
-
-
 class ExpertLayer(MoELayer):
-    def __init__(self, *args: Any, pg_collection: Any, **megatron_options: Any) -> None:
-        super().__init__(*args, pg_collection=pg_collection, **megatron_options)
+    """Megatron's MoELayer with our dispatcher."""
+
+    def __init__(self, config: TransformerConfig, pg_collection: Any, **megatron_options: Any) -> None:
+        check_switches(ExpertLayer, config, DISPATCHER_SWITCHES)
+        super().__init__(config, pg_collection=pg_collection, **megatron_options)
         # MoESubmodules has no entry for the dispatcher. Relies on MoELayer looking it up by this name in each pass.
         self.token_dispatcher = Dispatcher(
             self.num_local_experts, self.local_expert_indices, self.config, pg_collection
@@ -107,14 +96,17 @@ class ExpertLayer(MoELayer):
 
 
 class Router(TopKRouter):
+    """A top-k softmax router that uses the sampler's choice of experts where one is given."""
+
     def __init__(self, config: TransformerConfig, **megatron_options: Any) -> None:
+        check_switches(Router, config, ROUTER_SWITCHES, moe_router_load_balancing_type="none")
         super().__init__(config, **megatron_options)
         self.to(_device(config))  # Megatron leaves it on the CPU until its first use, and DDP comes before that
 
     def routing(self, logits: Tensor, *, packed_seq_params: RowParams, **_: Any) -> tuple[Tensor, Tensor]:
-        """Each token's weights, and whether it goes to each expert. Both are [tokens, experts].
+        """Return each token's weights, and whether it goes to each expert. Both are [tokens, experts].
 
-        Routes come with the row. Megatron's own replay queues them in global state, by the order of the passes.
+        Replayed routes come with the packed sequence. Megatron's own replay queues them in global state, by pass order.
         """
         logits, routes = logits.flatten(0, 1), packed_seq_params.routes
         chosen = logits.detach().topk(self.topk).indices
@@ -127,28 +119,31 @@ class Router(TopKRouter):
 
 
 class StackedExperts(nn.Module):
+    """A rank's SwiGLU experts, in two weights with vLLM's layout."""
+
     def __init__(self, count: int, config: TransformerConfig, **megatron_options: Any) -> None:
+        check_switches(StackedExperts, config, EXPERT_SWITCHES, **SWIGLU)
         super().__init__()
         hidden, inner = config.hidden_size, config.moe_ffn_hidden_size
         self.gate_up_proj = _stack(count * 2 * inner, hidden, config)
         self.down_proj = _stack(count * hidden, inner, config)
 
     def forward(self, tokens: Tensor, counts: Tensor, weights: Tensor) -> tuple[Tensor, None]:
-        """`tokens` are in the order of their experts, and `counts`, on the host, says how many each has."""
+        """Apply the experts to `tokens`, which are sorted by expert. `counts`, on the CPU, has each one's number."""
         gate, up = grouped_linear(tokens, self.gate_up_proj, counts).chunk(2, dim=-1)
         inner = F.silu(gate) * up * weights.to(tokens.dtype)[:, None]
         return grouped_linear(inner, self.down_proj, counts), None
 
 
 def grouped_linear(rows: Tensor, stack: Tensor, counts: Tensor) -> Tensor:
-    """Each run of `counts[i]` rows, times the transpose of the stack's i-th matrix."""
+    """Multiply each group of `counts[i]` rows by the transpose of the stack's i-th matrix."""
     matrices = stack.unflatten(0, (len(counts), -1))
     if not len(rows):  # the kernel takes no empty operand, and the stack still needs its gradient
         return F.linear(rows, matrices[0])
     if matrices.requires_grad and not counts.all():
         # On some GPUs the kernel leaves the gradient of an expert without rows unwritten.
-        idle = (counts == 0).nonzero().view(-1).to(rows.device, non_blocking=True)
-        matrices.register_hook(lambda gradient: gradient.index_fill_(0, idle, 0))
+        unused = (counts == 0).nonzero().view(-1).to(rows.device, non_blocking=True)
+        matrices.register_hook(lambda gradient: gradient.index_fill_(0, unused, 0))
     ends = counts.cumsum(0, dtype=torch.int32).to(rows.device, non_blocking=True)
     return F.grouped_mm(rows, matrices.mT, offs=ends)
 

@@ -8,37 +8,42 @@ import torch
 from vllm.distributed.aux_output_connector import worker as connector
 from vllm.model_executor.layers.fused_moe.oracle import unquantized
 
-from hybrid_grpo.models.spec import Dimensions
+from hybrid_grpo.models.spec import ModelSpec
 
 
-def expert_arguments(dims: Dimensions, on_gpu: bool) -> dict[str, Any]:
-    """The other kernels for a GPU swap, interleave or pad the experts' rows once they are loaded."""
-    if dims.experts is None or not on_gpu:
+def expert_arguments(spec: ModelSpec, on_gpu: bool) -> dict[str, Any]:
+    """Return vLLM's arguments for a model with experts, and patch vLLM to respect them.
+
+    On a GPU, only the Triton backend leaves the weights in place. The others swap, interleave or pad their rows.
+    """
+    if spec.experts is None or not on_gpu:
         return {}
     heed_moe_backend()
     return {"moe_backend": "triton"}
 
 
 def heed_moe_backend() -> None:
-    """For each process that builds the model. With LoRA on Blackwell, vLLM asks this private function first."""
+    """Make vLLM respect `moe_backend`. Call it in each process that builds the model.
+
+    With LoRA on Blackwell, vLLM asks this private function first.
+    """
     unquantized._trtllm_bf16_lora_supported = lambda moe_config: False
 
 
 def keep_routes_on_every_rank() -> None:
-    """In the trainer's ranks each worker has a scheduler of its own, and each scheduler demands its requests' routes.
+    """Make every TP worker keep the routed experts, and not only the first.
 
-    Relies on the connector asking this name, and for nothing else, whether it is the one worker that keeps them.
+    In the trainer's ranks each worker has its own scheduler, which demands its requests' routes. Relies on the
+    connector using `get_tp_group` only to ask whether it is the worker that keeps them.
     """
     connector.get_tp_group = lambda: SimpleNamespace(is_first_rank=True)
 
 
-# Makes vLLM report log-probabilities at the request's temperature and over the whole vocabulary.
-#
-# Its `raw_logprobs` ignore the temperature, and its `processed_logprobs` are renormalised after top-k and top-p.
-
-
 def temper_raw_logprobs(sampler: Any) -> None:
-    """Divide the raw logits by the temperature once the token is drawn. `sampler` is the model runner's.
+    """Make vLLM report log-probabilities at the request's temperature and over the full vocabulary.
+
+    Its `raw_logprobs` ignore the temperature, and its `processed_logprobs` are renormalised after top-k and top-p. So
+    this divides the raw logits by the temperature after the token is sampled. `sampler` is the model runner's.
 
     Relies on what the GPU and CPU runners' samplers have in common: `__call__` passes the logits to `self.sample`,
     which scales and truncates only a copy, and then takes the raw log-probabilities from the tensor that it passed.
@@ -53,8 +58,8 @@ def temper_raw_logprobs(sampler: Any) -> None:
         *args: object,
         **kwargs: object,
     ) -> object:
-        drawn = sample(logits, expanded_idx_mapping, idx_mapping, idx_mapping_np, *args, **kwargs)
+        sampled = sample(logits, expanded_idx_mapping, idx_mapping, idx_mapping_np, *args, **kwargs)
         states.apply_temperature(logits, expanded_idx_mapping, idx_mapping_np)
-        return drawn
+        return sampled
 
     sampler.sample = sample_then_temper

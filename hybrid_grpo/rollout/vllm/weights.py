@@ -11,9 +11,9 @@ from torch.overrides import TorchFunctionMode
 from vllm.lora.request import LoRARequest
 from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
 
-from hybrid_grpo.models.decoder import DOWN_STACK, GATE_UP_STACK, ROUTER
+from hybrid_grpo.models.blocks import DOWN_STACK, EMBEDDING, GATE_UP_STACK, HEAD, ROUTER
 from hybrid_grpo.models.lora import Lora, factor_name
-from hybrid_grpo.models.spec import EMBEDDING, HEAD, Architecture
+from hybrid_grpo.models.spec import ModelSpec
 from hybrid_grpo.resharding.layout import Weights, describe_difference
 from hybrid_grpo.resharding.model_layouts import ShardSpec, sharded_layout
 
@@ -25,14 +25,16 @@ LOCAL_NAMES = {
     "mlp.experts.routed_experts.w2_weight": DOWN_STACK,
     "mlp.experts.gate.weight": ROUTER,  # a second way to the same module
 }
+# The path is never read. If vLLM ever evicted the adapter, it would look there and fail.
+POLICY_ADAPTER = LoRARequest("policy", 1, "/held/in/memory")
 
 # Not in the engine's config, which vLLM copies and prints.
-_shared_tensors: ContextVar[Mapping[str, torch.Tensor]] = ContextVar("lent")
+_shared_tensors: ContextVar[Mapping[str, torch.Tensor]] = ContextVar("shared_tensors")
 
 
 @contextmanager
 def sharing_weights(tensors: Mapping[str, torch.Tensor]) -> Iterator[None]:
-    """An engine that starts in this block with SHARED_FORMAT takes these as its parameters."""
+    """Make an engine that starts in this block with SHARED_FORMAT use `tensors` as its parameters."""
     token = _shared_tensors.set(tensors)
     try:
         yield
@@ -41,13 +43,16 @@ def sharing_weights(tensors: Mapping[str, torch.Tensor]) -> Iterator[None]:
 
 
 def parameters_of(model: nn.Module) -> dict[str, torch.Tensor]:
-    """By local name."""
+    """Return the parameters of vLLM's model under the layouts' local names."""
     return {_local_name(name): _as_matrix(parameter) for name, parameter in model.named_parameters()}
 
 
 @register_model_loader(SHARED_FORMAT)
 class SharedLoader(BaseModelLoader):
-    """Relies on the runner calling its loader before it wraps layers for LoRA, compiles or captures CUDA graphs."""
+    """A vLLM model loader that binds the trainer's tensors in place of reading files.
+
+    Relies on the runner calling its loader before it wraps layers for LoRA, compiles or captures CUDA graphs.
+    """
 
     def download_model(self, model_config: object) -> None:
         """There is nothing to fetch."""
@@ -57,24 +62,25 @@ class SharedLoader(BaseModelLoader):
             return super().create_model(*args, **kwargs)
 
     def load_weights(self, model: nn.Module, model_config: object) -> None:
-        lent = dict(_shared_tensors.get())
+        shared = dict(_shared_tensors.get())
         places = {_local_name(name): (name, held) for name, held in model.named_parameters(remove_duplicate=False)}
-        lent.setdefault(HEAD, lent[EMBEDDING])  # vLLM unties a tied model whose files hold a head
-        _require_alike({local: _as_matrix(held) for local, (_, held) in places.items()}, lent)
-        bound: dict[int, nn.Parameter] = {}  # by the lent tensor, so that what is tied stays tied
+        shared.setdefault(HEAD, shared[EMBEDDING])  # vLLM unties a tied model whose files hold a head
+        _check_compatible({local: _as_matrix(held) for local, (_, held) in places.items()}, shared)
+        bound: dict[int, nn.Parameter] = {}  # by the shared tensor, so that what is tied stays tied
         for local, (name, held) in places.items():
             # `.data` has a version counter of its own, so nothing that vLLM does shows on the trainer's parameters.
-            parameter = nn.Parameter(lent[local].data.view_as(held), requires_grad=False)
+            parameter = nn.Parameter(shared[local].data.view_as(held), requires_grad=False)
             owner, _, leaf = name.rpartition(".")
-            setattr(model.get_submodule(owner), leaf, bound.setdefault(id(lent[local]), parameter))
-        if left := list(_on_meta(model)):
+            setattr(model.get_submodule(owner), leaf, bound.setdefault(id(shared[local]), parameter))
+        if left := list(_find_meta_tensors(model)):
             raise RuntimeError(f"vLLM's model has tensors with no memory that are not weights: {', '.join(left[:3])}.")
 
 
 class _EmptyOnMeta(TorchFunctionMode):
-    """Relies on vLLM and transformers making matrices with torch.empty.
+    """Puts the results of `torch.empty` on the meta device, so that the weights take no memory.
 
-    `torch.device("meta")` would also take the tensors that are computed, such as RoPE's tables.
+    Relies on vLLM and transformers creating matrices with `torch.empty`. `torch.device("meta")` would also catch
+    computed tensors, such as RoPE's tables.
     """
 
     def __torch_function__(
@@ -90,11 +96,11 @@ def _local_name(name: str) -> str:
 
 
 def _as_matrix(parameter: torch.Tensor) -> torch.Tensor:
-    """vLLM's stacks of experts are [experts, rows, columns]."""
+    """View a stack of experts, [experts, rows, columns], as a matrix. Return any other parameter as it is."""
     return parameter.data.view(-1, parameter.shape[-1]) if parameter.dim() == 3 else parameter
 
 
-def _require_alike(placeholders: Mapping[str, torch.Tensor], bound: Mapping[str, torch.Tensor]) -> None:
+def _check_compatible(placeholders: Mapping[str, torch.Tensor], bound: Mapping[str, torch.Tensor]) -> None:
     expected, found = ({name: tuple(t.shape) for name, t in tensors.items()} for tensors in (placeholders, bound))
     if difference := describe_difference(expected, found):
         raise RuntimeError(f"vLLM can't share the trainer's weights: {difference}.")
@@ -103,54 +109,49 @@ def _require_alike(placeholders: Mapping[str, torch.Tensor], bound: Mapping[str,
             raise RuntimeError(f"vLLM can't share {name}, which is not a contiguous {placeholders[name].dtype} tensor.")
 
 
-def _on_meta(model: nn.Module) -> Iterator[str]:
+def _find_meta_tensors(model: nn.Module) -> Iterator[str]:
     for prefix, module in model.named_modules():
         for name, value in (*module.named_buffers(recurse=False), *vars(module).items()):
             if isinstance(value, torch.Tensor) and value.is_meta:
                 yield f"{prefix}.{name}"
 
 
-# One LoRA adapter that stays in vLLM's slot for good, and is updated there in place.
-#
-# Loading each update as a new adapter would take whole factors through the host on every rank.
-
-
-POLICY_ADAPTER = LoRARequest("policy", 1, "/held/in/memory")  # if vLLM ever dropped it, it would look there and fail
-
-
 class AdapterSlot:
-    """`factors` are views of the buffers that vLLM's kernels and CUDA graphs read."""
+    """One LoRA adapter that stays in vLLM's slot, and is updated there in place.
 
-    def __init__(
-        self, runner: Any, architecture: Architecture, lora: Lora, shard_specs: Sequence[ShardSpec], rank: int
-    ) -> None:
+    `factors` are views of the buffers that vLLM's kernels and CUDA graphs read. Loading each update as a new adapter
+    would copy the full factors through the CPU on every rank.
+    """
+
+    def __init__(self, runner: Any, spec: ModelSpec, lora: Lora, shard_specs: Sequence[ShardSpec], rank: int) -> None:
         self.request = POLICY_ADAPTER
         # Relies on the runner's `lora_manager`, which makes zero adapters for the warm-up. Pinning copies this one
         # into the only slot, and vLLM then has no cause to write there again.
         runner.lora_manager.add_dummy_lora(self.request, rank=1)
         runner.pin_lora(self.request.lora_int_id)
-        views = dict(_views(runner.get_model(), architecture, lora))
-        self.factors = Weights(sharded_layout(lora.table, shard_specs), rank, views)
+        views = dict(_slot_views(runner.get_model(), spec, lora))
+        self.factors = Weights(sharded_layout(lora, shard_specs), rank, views)
         self._scale = lora.scale
         self._scaled_at = dict.fromkeys((factor_name(module, "B") for module in lora.modules), -1)  # version counters
         for factor in views.values():
             factor.fill_(torch.nan)
 
     def scale_written(self) -> None:
-        """vLLM's kernels expect alpha / rank to be part of B."""
+        """Multiply each newly written B by alpha / rank, as vLLM's kernels expect."""
         factors = self.factors.tensors
         if stale := [name for name, version in self._scaled_at.items() if factors[name]._version == version]:
             raise RuntimeError(f"{stale[0]} was not written since the last update, and would be scaled twice.")
         self._scaled_at = {name: factors[name].mul_(self._scale)._version for name in self._scaled_at}
 
 
-def _views(model: torch.nn.Module, architecture: Architecture, lora: Lora) -> Iterator[tuple[str, torch.Tensor]]:
-    """Relies on a LoRA layer having one buffer per fused projection, in their order, split as that projection is.
+def _slot_views(model: torch.nn.Module, spec: ModelSpec, lora: Lora) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield each factor's name and its view in vLLM's buffers.
 
+    Relies on a LoRA layer having one buffer per fused projection, in their order, split as that projection is.
     `lora_a_stacked` holds [slots, 1, rank, inputs], and `lora_b_stacked` [slots, 1, outputs, rank].
     """
     fused: dict[str, list[str]] = {}
-    for tensor in architecture.tensors:
+    for tensor in spec.tensors:
         fused.setdefault(tensor.fused_name.removesuffix(".weight"), []).append(tensor.name.removesuffix(".weight"))
     for owner, modules in fused.items():
         for index, module in enumerate(modules):

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 from benchmarks.convert_memory import CONVERSIONS, compare
-from hybrid_grpo.checkpoint.convert.conversion import drafting
+from hybrid_grpo.checkpoint.convert.conversion import atomic_folder
 from hybrid_grpo.errors import UserError
 from hybrid_grpo.resharding.safetensors_io import FileWriter
 from tests.checkpoint.convert.folders import assert_same_bits, convert, tensors_of
@@ -61,14 +61,14 @@ def test_nothing_is_overwritten_but_an_empty_folder_will_do(tmp_path, model):
 
 
 def test_a_target_that_appears_meanwhile_is_kept(tmp_path, model):
-    with pytest.raises(UserError, match="never overwrites"), drafting(tmp_path / "out", 0) as draft:
+    with pytest.raises(UserError, match="never overwrites"), atomic_folder(tmp_path / "out", 0) as draft:
         (draft / "slower").touch()
         convert(model, tmp_path / "out")
     assert names_in(tmp_path / "out") == names_in(model) and names_in(tmp_path) == ["hf", "out"]
 
 
 def test_a_disk_that_is_too_small_is_found_before_writing(tmp_path):
-    with pytest.raises(UserError, match=r"needs .* MiB, and its disk has"), drafting(tmp_path / "out", 2**60):
+    with pytest.raises(UserError, match=r"needs .* MiB, and its disk has"), atomic_folder(tmp_path / "out", 2**60):
         pytest.fail("it began to write")
     assert not names_in(tmp_path)
 
