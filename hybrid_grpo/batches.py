@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import TYPE_CHECKING
 
 from hybrid_grpo.algorithm.advantages import advantages, rollout_logprobs
-from hybrid_grpo.config.settings import Settings
+from hybrid_grpo.config.resolved import ResolvedSettings
 from hybrid_grpo.records import Batch, Metrics, Sample, ScoredGroup, samples_of
 from hybrid_grpo.reporting.metrics import dataset_metrics, group_metrics
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from hybrid_grpo.parallel.policy import Policy
 
 
-def compute_advantages(groups: Sequence[ScoredGroup], policy: "Policy", settings: Settings) -> list[Sample]:
+def compute_advantages(groups: Sequence[ScoredGroup], policy: "Policy", settings: ResolvedSettings) -> list[Sample]:
     """Return a sample with its advantage for each completion. --kl_in_reward takes the KL off the reward first."""
     samples: Sequence[Sample] = samples_of(groups)
     scores = [sample.score for sample in samples]
@@ -35,7 +35,11 @@ def compute_advantages(groups: Sequence[ScoredGroup], policy: "Policy", settings
 
 
 def make_batches(
-    samples: Sequence[Sample], groups: Sequence[ScoredGroup], first_step: int, policy: "Policy", settings: Settings
+    samples: Sequence[Sample],
+    groups: Sequence[ScoredGroup],
+    first_step: int,
+    policy: "Policy",
+    settings: ResolvedSettings,
 ) -> list[Batch]:
     """Cut the samples into batches, and give each batch its steps, its old log-probabilities and its reward metrics.
 
@@ -64,7 +68,7 @@ def make_batches(
     return batches
 
 
-def reward_metrics(groups: Sequence[ScoredGroup], settings: Settings) -> Metrics:
+def reward_metrics(groups: Sequence[ScoredGroup], settings: ResolvedSettings) -> Metrics:
     """Return the groups' reward and length metrics, also by dataset if there are several."""
     return group_metrics(groups) | (dataset_metrics(groups) if len(settings.data.dataset) > 1 else {})
 

@@ -10,7 +10,7 @@ from hybrid_grpo.algorithm.advantages import reward_std
 from hybrid_grpo.algorithm.schedule import chord_mu
 from hybrid_grpo.batches import reward_metrics
 from hybrid_grpo.checkpoint.format import BufferState
-from hybrid_grpo.config.settings import Settings
+from hybrid_grpo.config.resolved import ResolvedSettings
 from hybrid_grpo.data.dataset import ShuffledOrder
 from hybrid_grpo.errors import CollectiveError
 from hybrid_grpo.records import Batch, Prompt, Sample, ScoredGroup, SFTExample
@@ -26,9 +26,10 @@ class RolloutBuffer:
     in `add`, so a run whose rollout fails can still be saved.
     """
 
-    def __init__(self, settings: Settings, prompts: Sequence[Prompt], sft_examples: Sequence[SFTExample]) -> None:
+    def __init__(
+        self, settings: ResolvedSettings, prompts: Sequence[Prompt], sft_examples: Sequence[SFTExample]
+    ) -> None:
         self._settings, seed = settings, settings.batch.seed
-        assert settings.batch.generation_batch_size
         self._groups_per_generation = settings.batch.generation_batch_size // settings.batch.num_generations
         # These three strings are part of the seeds. Changing one would change the order of a resumed run's data.
         self._prompts = ShuffledOrder(prompts, seed, "prompt order")
@@ -165,7 +166,7 @@ class PrefetchedRollout:
         return self.result
 
 
-def request_fingerprint(prompts: NumberedPrompts, settings: Settings) -> str:
+def request_fingerprint(prompts: NumberedPrompts, settings: ResolvedSettings) -> str:
     """Hash a rollout's prompts and settings. Its groups can't show them, because a scheduler may edit a prompt.
 
     Checkpoints hold this hash. If it changes, a resumed run samples its prefetched groups again.

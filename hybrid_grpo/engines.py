@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 
 from hybrid_grpo.config.engines import ParallelDims, api_key
-from hybrid_grpo.config.settings import Settings
+from hybrid_grpo.config.resolved import ResolvedSettings
 from hybrid_grpo.distributed import stop
 from hybrid_grpo.distributed.memory import Phase, explaining_memory
 from hybrid_grpo.distributed.world import World
@@ -40,7 +40,7 @@ from hybrid_grpo.rollout.server.spawn import SpawnedServer
 from hybrid_grpo.rollout.server.weight_sender import WeightSender, weight_buckets
 
 
-def start_engines(world: World, settings: Settings, initial_weights: InitialWeights) -> "Engines":
+def start_engines(world: World, settings: ResolvedSettings, initial_weights: InitialWeights) -> "Engines":
     """Build the trainer and its sampler. Use the result in a `with` block."""
     if len(set(world.gather((settings.parallel, settings.memory, settings.sampler)))) > 1:
         raise CollectiveError("The nodes made different plans. Give all the same flags, and the same --gpu_memory_gb.")
@@ -82,7 +82,7 @@ class ColocatedEngines(Engines):
 
     samples_during_training = False
 
-    def __init__(self, world: World, settings: Settings, initial_weights: InitialWeights) -> None:
+    def __init__(self, world: World, settings: ResolvedSettings, initial_weights: InitialWeights) -> None:
         adopt_engine_stream(settings.sampler, world.device)
         self._world, self._settings, shared = world, settings, _shares_weights(settings, initial_weights.model.source)
         # The trainer goes first: it owns the weights, and DDP moves them as it starts.
@@ -148,12 +148,12 @@ class ColocatedEngines(Engines):
     @explaining_memory(Phase.SAMPLER)
     def _start_sampler(self, source: ModelSource, shared: Weights | None) -> LocalSampler:
         settings, dtype, lora = self._settings.sampler, self.policy.model.weights.dtype, self.train_engine.lora
-        sleep_level = self._settings.memory.sleep_level or 0
+        sleep_level = self._settings.memory.sleep_level
         return start_sampler(source, dtype, self._world, settings, lora=lora, shared=shared, sleep_level=sleep_level)
 
 
-def _shares_weights(settings: Settings, source: ModelSource) -> bool:
-    mesh, sampler_tp_size = ParallelDims.given(settings.parallel), settings.sampler.vllm_tensor_parallel_size or 1
+def _shares_weights(settings: ResolvedSettings, source: ModelSource) -> bool:
+    mesh, sampler_tp_size = ParallelDims.given(settings.parallel), settings.sampler.tp_size
     return same_slices(mesh.tp, mesh.pp, sampler_tp_size, source.architecture.dims.experts, mesh.ep)
 
 
@@ -162,7 +162,7 @@ class ServerEngines(Engines):
 
     samples_during_training = True
 
-    def __init__(self, world: World, settings: Settings, initial_weights: InitialWeights) -> None:
+    def __init__(self, world: World, settings: ResolvedSettings, initial_weights: InitialWeights) -> None:
         self._world, self._settings, source = world, settings, initial_weights.model.source
         self._own: SpawnedServer | None = None
         with ExitStack() as self._ending:

@@ -31,7 +31,7 @@ from hybrid_grpo.rollout.generate import sample_groups
 
 def sample_rows(world: World, sampler: Sampler, validation: Validation) -> list[Group]:
     """This rank's share. A row's seeds follow from the row alone, so every evaluation of it makes the same draws."""
-    generations = validation.settings.num_generations_eval or 1
+    generations = validation.settings.num_generations_eval
     prompts = [(derive_seed(prompt.row, *prompt.ids), prompt) for prompt in validation.prompts]
     groups = []
     hidden = None if world.is_main else True  # None shows it on a terminal alone
@@ -93,7 +93,7 @@ def evaluate(world: World, job: EvalJob) -> None:
         with world.sync_errors():
             reward_manager = RewardManager(job.settings.rewards, context)
             _say(reward_manager.check(validation.prompts) if world.is_main else [])
-            if validation.episodes and world.rank % (job.settings.sampler.vllm_tensor_parallel_size or 1) == 0:
+            if validation.episodes and world.rank % job.settings.sampler.tp_size == 0:
                 validation.episodes.start()
         sampler = _loaded_sampler(world, job)
         with reward_manager:
@@ -110,7 +110,7 @@ def evaluate(world: World, job: EvalJob) -> None:
 
 
 def _loaded_sampler(world: World, job: EvalJob) -> LocalSampler:
-    settings, dtype = job.settings.sampler, getattr(torch, str(job.settings.torch_dtype))
+    settings, dtype = job.settings.sampler, getattr(torch, job.settings.torch_dtype)
     lora, factors = job.adapter or (None, None)
     adopt_engine_stream(settings, world.device)
     sampler = start_sampler(job.source, dtype, world, settings, lora=lora)

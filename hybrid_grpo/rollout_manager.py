@@ -10,7 +10,7 @@ from itertools import chain
 from hybrid_grpo.distributed.background import in_background
 from hybrid_grpo.distributed.world import World
 from hybrid_grpo.engines import Engines
-from hybrid_grpo.errors import UserError
+from hybrid_grpo.errors import UserError, notify
 from hybrid_grpo.job import Job
 from hybrid_grpo.records import Group, Metrics, Prompt, ScoredGroup
 from hybrid_grpo.reporting.logger import RunLogger
@@ -28,8 +28,8 @@ class LocalRollout:
     stats: RolloutStats
 
 
-def start_reward_manager(world: World, job: Job) -> tuple[RewardManager, list[str]]:
-    """Build the reward manager and check it on the data. Returns it with its notices for the user.
+def start_reward_manager(world: World, job: Job) -> RewardManager:
+    """Build the reward manager and check it on the data.
 
     Call this before any weights load: a mistake then shows sooner, and vLLM sees the reward models' memory as taken.
     """
@@ -37,12 +37,14 @@ def start_reward_manager(world: World, job: Job) -> tuple[RewardManager, list[st
     with world.sync_errors():
         context = replace(job.rewards, flags=settings.flat(), columns=job.columns, device=str(world.device))
         reward_manager = RewardManager(settings.rewards, context)
-        notices = reward_manager.check(job.every_prompt) if world.is_main else []
+        if world.is_main:
+            for notice in reward_manager.check(job.every_prompt):
+                notify(notice)
         if world.rank % settings.sampler.replica_ranks == 0:  # only the first rank of a sampler replica scores
             reward_manager.start()
             if job.episodes:
                 job.episodes.start()
-    return reward_manager, notices
+    return reward_manager
 
 
 class RolloutManager:

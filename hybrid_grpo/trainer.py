@@ -7,10 +7,11 @@ from hybrid_grpo.batches import compute_advantages, make_batches
 from hybrid_grpo.buffer import RolloutBuffer
 from hybrid_grpo.checkpoint.resume import check_nodes_agree
 from hybrid_grpo.checkpoint.save import Checkpointer
-from hybrid_grpo.config.settings import Settings
+from hybrid_grpo.config.resolved import ResolvedSettings
 from hybrid_grpo.distributed.stop import stop_before_training
 from hybrid_grpo.distributed.world import World
 from hybrid_grpo.engines import start_engines
+from hybrid_grpo.errors import collect_notices
 from hybrid_grpo.evaluate import Evaluator
 from hybrid_grpo.job import Job
 from hybrid_grpo.parallel.policy import Policy
@@ -20,7 +21,7 @@ from hybrid_grpo.rollout_manager import RolloutManager, start_reward_manager
 
 def run_steps(
     steps: range,
-    settings: Settings,
+    settings: ResolvedSettings,
     buffer: RolloutBuffer,
     rollout: RolloutManager,
     policy: Policy,
@@ -29,7 +30,7 @@ def run_steps(
     evaluator: Evaluator,
 ) -> None:
     """Run GRPO for these optimizer steps, which count from 1."""
-    learning_rate_at = learning_rates(settings.optimizer, settings.batch.max_steps or 0)
+    learning_rate_at = learning_rates(settings.optimizer, settings.batch.max_steps)
     for step in steps:
         if buffer.is_empty():
             groups = buffer.prefetched_groups()  # empty without --async_generate
@@ -64,7 +65,8 @@ def train(world: World, job: Job) -> None:
 
 def _start_and_run(world: World, job: Job) -> None:
     settings, steps_done = job.settings, job.start.step
-    reward_manager, notices = start_reward_manager(world, job)
+    with collect_notices() as notices:  # shown once the logger has started
+        reward_manager = start_reward_manager(world, job)
     with (
         reward_manager,
         closing(RunLogger(world, job.folder, settings, steps_done, job.claim_folder)) as logger,

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from hybrid_grpo.algorithm.validate import choose_algorithm
+from hybrid_grpo.algorithm.validate import resolve_algorithm
 from hybrid_grpo.buffer import RolloutBuffer
 from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.errors import CollectiveError
@@ -29,7 +29,7 @@ class Run:
             "global_batch_size": 4,
         } | flags
         asked = Settings.from_flat(flags)
-        settings = asked.changed(**choose_algorithm(asked, 1)[0])
+        settings = resolve_algorithm(asked, 1)
         sft_examples = DEMONSTRATIONS if settings.batch.chord_sft_dataset else ()
         self.settings, self.buffer = (
             settings.changed(max_steps=20, learning_rate=0.1),

@@ -6,7 +6,8 @@ from math import ceil, cos, pi
 import torch
 from transformers import get_scheduler
 
-from hybrid_grpo.config.algorithm import BatchSettings, LossSettings, OptimizerSettings
+from hybrid_grpo.config.algorithm import BatchSettings, LossSettings
+from hybrid_grpo.config.resolved import ResolvedOptimizer
 
 
 def requested_batch_size(settings: BatchSettings, processes: int) -> int:
@@ -15,12 +16,12 @@ def requested_batch_size(settings: BatchSettings, processes: int) -> int:
 
 
 def prompts_per_step(settings: BatchSettings, processes: int) -> int:
-    """The batch is rounded up to whole groups."""
+    """Return the prompts in one optimizer step. The batch size is rounded up to whole groups."""
     return ceil(requested_batch_size(settings, processes) / settings.num_generations)
 
 
 def batches_per_generation(settings: BatchSettings, processes: int) -> int:
-    """What is sampled at once is rounded up to whole batches."""
+    """Return the number of training batches that are sampled at once, rounded up."""
     if settings.generation_batch_size:
         return ceil(settings.generation_batch_size / (prompts_per_step(settings, processes) * settings.num_generations))
     return ceil((settings.steps_per_generation or 1) / settings.gradient_accumulation_steps)
@@ -36,14 +37,13 @@ def sft_examples_per_step(settings: BatchSettings, processes: int) -> int:
 
 
 def total_steps(settings: BatchSettings, processes: int, prompts: int) -> int:
-    """Epochs are rounded up to whole generations."""
+    """Return the run's optimizer steps. Epochs are rounded up to whole generation batches."""
     generations = ceil(prompts * settings.num_train_epochs / prompts_per_generation(settings, processes))
     return settings.max_steps or generations * batches_per_generation(settings, processes) * settings.num_iterations
 
 
-def learning_rates(settings: OptimizerSettings, steps: int) -> Callable[[int], float]:
-    """By step, from 1. transformers' own schedules, read off an optimizer that has nothing to train."""
-    assert settings.learning_rate is not None
+def learning_rates(settings: ResolvedOptimizer, steps: int) -> Callable[[int], float]:
+    """Return the learning rate as a function of the step, from 1. Uses transformers' schedules on a dummy optimizer."""
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=settings.learning_rate)
     warmup = settings.warmup_steps or ceil(steps * settings.warmup_ratio)
     scheduler = get_scheduler(settings.lr_scheduler_type, optimizer, warmup, steps)
@@ -51,7 +51,7 @@ def learning_rates(settings: OptimizerSettings, steps: int) -> Callable[[int], f
 
 
 def chord_mu(settings: LossSettings, done: int) -> float:
-    """The supervised term's share of the loss after `done` optimizer steps."""
+    """Return the supervised term's share of the loss after `done` optimizer steps."""
     peak, valley = settings.chord_mu_peak, settings.chord_mu_valley
     warmup, decay = settings.chord_mu_warmup_steps, settings.chord_mu_decay_steps
     if done < warmup:

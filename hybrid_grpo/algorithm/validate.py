@@ -1,4 +1,4 @@
-"""Checks the algorithm's flags against each other, and fills in those that were left out."""
+"""Checks the algorithm's flags against each other, and fills in their defaults."""
 
 from collections.abc import Collection, Iterator
 from itertools import chain
@@ -17,15 +17,15 @@ from hybrid_grpo.algorithm.schedule import (
 from hybrid_grpo.config.algorithm import BatchSettings, LossSettings
 from hybrid_grpo.config.group import SettingsGroup
 from hybrid_grpo.config.settings import Settings
-from hybrid_grpo.errors import UserError, did_you_mean
+from hybrid_grpo.errors import UserError, did_you_mean, notify_no_effect
 
 FLAGS = (*BatchSettings.model_fields, *LossSettings.model_fields)
 
-type Idle = Iterator[tuple[Collection[str], str]]  # flags that a run doesn't read, and why
+type UnusedFlags = Iterator[tuple[Collection[str], str]]  # flags that a run doesn't read, and why
 
 
-def choose_algorithm(asked: Settings, processes: int) -> tuple[dict[str, Any], list[str]]:
-    """The values for `Settings.changed`, with which no size depends on `processes` any more, and notices."""
+def resolve_algorithm(asked: Settings, processes: int) -> Settings:
+    """Check the batch and loss flags, and fill in their defaults. No size in the result depends on `processes`."""
     batch, loss = asked.batch, asked.loss
     _check(loss)
     estimator, term = ESTIMATORS[loss.advantage_estimator], LOSS_TYPES[loss.loss_type].policy_term
@@ -41,12 +41,13 @@ def choose_algorithm(asked: Settings, processes: int) -> tuple[dict[str, Any], l
     if batch.chord_sft_dataset:
         values["chord_sft_global_batch_size"] = sft_examples_per_step(batch, processes)
     given = {name for group in (batch, loss, asked.optimizer) for name in _given(group)}
-    idle = chain(_idle_flags(asked, values["kl_in_reward"]), _overridden_sizes(batch, processes))
-    return values, [f"--{name} has no effect {reason}." for names, reason in idle for name in names if name in given]
+    for flags, reason in chain(_unused_flags(asked, values["kl_in_reward"]), _overridden_sizes(batch, processes)):
+        notify_no_effect([name for name in flags if name in given], reason)
+    return asked.changed(**values)
 
 
 def describe_algorithm(asked: BatchSettings, chosen: Settings, processes: int) -> list[tuple[str, str]]:
-    """Labelled lines for the start-up summary."""
+    """Return the (label, text) lines of the start-up summary that describe the batch and the loss."""
     loss, term = chosen.loss, LOSS_TYPES[chosen.loss.loss_type].policy_term
     bounds = "ratios in [{:g}, {:g}]".format(*term.bounds(loss))
     kl = f"beta {loss.beta:g}" + (" in the reward" if loss.kl_in_reward else "")
@@ -93,12 +94,13 @@ def _check_name(flag: str, name: str | None, table: Collection[str]) -> None:
 
 
 def _given(group: SettingsGroup) -> set[str]:
-    """An args.json lists every flag, so there only a value other than the default counts."""
+    """Return the flags that the user set. An args.json lists every flag, so there only non-default values count."""
     is_record = all(name in group.model_fields_set for name, value in group if value is not None)
     return {name for name, value in group.model_dump(exclude_unset=True, exclude_defaults=is_record).items() if value}
 
 
-def _idle_flags(settings: Settings, kl_in_reward: bool) -> Idle:
+def _unused_flags(settings: Settings, kl_in_reward: bool) -> UnusedFlags:
+    """Yield the algorithm's flags that this run doesn't read, with the reason."""
     batch, loss, optimizer = settings.batch, settings.loss, settings.optimizer
     tuning = {flag for loss_type in LOSS_TYPES.values() for flag in loss_type.policy_term.flags}
     yield sorted(tuning - set(LOSS_TYPES[loss.loss_type].policy_term.flags)), f"on --loss_type {loss.loss_type}"
@@ -124,8 +126,11 @@ def _idle_flags(settings: Settings, kl_in_reward: bool) -> Idle:
         yield ["warmup_ratio"], "beside --warmup_steps"
 
 
-def _overridden_sizes(batch: BatchSettings, processes: int) -> Idle:
-    """Only where the two disagree: a resume and an args.json give a size beside the flags that it came from."""
+def _overridden_sizes(batch: BatchSettings, processes: int) -> UnusedFlags:
+    """Yield the flags that an explicit batch size overrides.
+
+    Only if they disagree, because a resume and an args.json give both a size and the flags that it came from.
+    """
     for flag, size, others in (
         ("global_batch_size", prompts_per_step, ["per_device_train_batch_size", "gradient_accumulation_steps"]),
         ("generation_batch_size", batches_per_generation, ["steps_per_generation"]),

@@ -17,7 +17,7 @@ from hybrid_grpo.checkpoint.folder import (
 from hybrid_grpo.checkpoint.format import RunRecord
 from hybrid_grpo.checkpoint.write import writing
 from hybrid_grpo.distributed.world import World
-from hybrid_grpo.errors import CollectiveError, UserError
+from hybrid_grpo.errors import CollectiveError, UserError, notify
 from hybrid_grpo.models.lora import Lora
 from hybrid_grpo.models.spec import Architecture
 from hybrid_grpo.reporting.run_folder import RunFolder
@@ -72,7 +72,6 @@ class ResumePoint:
     checkpoint: Checkpoint | None = None
     in_place: bool = False  # the folder is this run's own, and may hold what it wrote after the checkpoint
     damaged: tuple[Path, ...] = ()  # newer checkpoints in it that can't be used
-    notices: tuple[str, ...] = ()
 
     @property
     def step(self) -> int:
@@ -140,8 +139,9 @@ def _newest(folder: RunFolder) -> ResumePoint:
         except DamagedCheckpoint as error:
             faults[path] = error
             continue
-        notices = tuple(f"{error} Setting {path.name} aside for an older one." for path, error in faults.items())
-        return ResumePoint(checkpoint, True, tuple(faults), notices)
+        for damaged, fault in faults.items():
+            notify(f"{fault} Setting {damaged.name} aside for an older one.")
+        return ResumePoint(checkpoint, in_place=True, damaged=tuple(faults))
     if faults:
         raise UserError(
             f"{FLAG} {AUTO}: no checkpoint in {folder.path} can be resumed. {next(iter(faults.values()))} "
@@ -149,9 +149,8 @@ def _newest(folder: RunFolder) -> ResumePoint:
         )
     if origin := folder.branched_from():  # a branch that has yet to save
         return ResumePoint(_named(origin), in_place=True)
-    return ResumePoint(
-        in_place=True, notices=(f"{FLAG} {AUTO}: there is no checkpoint yet, so the run starts afresh.",)
-    )
+    notify(f"{FLAG} {AUTO}: there is no checkpoint yet, so the run starts afresh.")
+    return ResumePoint(in_place=True)
 
 
 type Changes = dict[str, dict[str, Any]]  # by flag: "from" and "to"

@@ -19,7 +19,7 @@ from hybrid_grpo.checkpoint.folder import (
 )
 from hybrid_grpo.checkpoint.format import RunRecord
 from hybrid_grpo.checkpoint.write import read_metadata, write_files, write_metadata, write_weights, writing
-from hybrid_grpo.config.settings import Settings
+from hybrid_grpo.config.resolved import ResolvedSettings
 from hybrid_grpo.distributed import progress
 from hybrid_grpo.distributed.stop import stop_requested
 from hybrid_grpo.distributed.world import World
@@ -90,7 +90,7 @@ class Checkpointer:
     """Building it puts the loop back where `record` says that it was. All ranks make the same calls, between steps."""
 
     world: World
-    settings: Settings
+    settings: ResolvedSettings
     source: ModelSource
     record: RunRecord
     train_engine: TrainEngine

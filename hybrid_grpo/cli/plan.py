@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -12,13 +11,11 @@ from hybrid_grpo.config.flags import Command
 from hybrid_grpo.config.group import SettingsGroup
 from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.distributed.node import Node
-from hybrid_grpo.errors import UserError
+from hybrid_grpo.errors import UserError, collect_notices, notify
 
 if TYPE_CHECKING:
     from hybrid_grpo.planning.hardware import Cluster
     from hybrid_grpo.planning.planner import Plan
-
-ASSUMED_PROMPT_TOKENS = 2048
 
 
 class PlanFlags(SettingsGroup):
@@ -34,43 +31,27 @@ COMMAND = Command("plan", PlanFlags, "--model M --gpus N [train's flags]", defau
 def run(words: Sequence[str]) -> None:
     flags = COMMAND.parse(words)
 
+    from hybrid_grpo.models.source import ModelSource
     from hybrid_grpo.planning.explain import full, refusal
+    from hybrid_grpo.planning.planner import best_effort
+    from hybrid_grpo.planning.resolve import resolve_without_data
 
-    plan, notices = _plan(flags.settings)
+    cluster, source = _cluster(flags.settings), ModelSource.open(flags.settings.model.model)
+    positions = source.config.max_position_embeddings
+    with collect_notices() as notices:
+        settings, prompt_tokens = resolve_without_data(flags.settings, source.architecture, positions, cluster)
+    plan = best_effort(settings, source.architecture, cluster, prompt_tokens)
     print(json.dumps(_figures(plan), indent=2) if flags.as_json else full(plan.work, plan.estimate, plan.flags))
+    if plan.fits:
+        notices += plan.notices
     for notice in notices:
-        print(f"notice   {notice}", file=sys.stderr)
+        notify(notice)
     if not plan.fits:
         raise UserError(refusal(plan.work, plan.estimate))
 
 
-def _plan(asked: Settings) -> tuple["Plan", list[str]]:
-    from hybrid_grpo.algorithm.validate import choose_algorithm
-    from hybrid_grpo.models.source import ModelSource
-    from hybrid_grpo.planning.defaults import prompt_limit, with_defaults
-    from hybrid_grpo.planning.planner import best_effort
-
-    cluster, source = _cluster(asked), ModelSource.open(asked.model.model)
-    algorithm, _ = choose_algorithm(asked, cluster.ranks)
-    asked = asked.changed(**algorithm, use_vllm=asked.compatibility.use_vllm(asked.sampler.use_vllm))
-    choices = with_defaults(asked, source.architecture.dims, cluster)
-    settings, notices = choices.settings, list(choices.notices)
-    given = min(filter(None, [asked.data.max_length, asked.data.max_prompt_length]), default=None)
-    positions = source.config.max_position_embeddings
-    settings = settings.changed(**settings.episodes.chosen(settings.sampling, settings.sampler, positions))
-    completion, flag = settings.completion_tokens, settings.episodes.length_flag
-    prompt_tokens = prompt_limit(positions, settings.sampler, completion, given or ASSUMED_PROMPT_TOKENS, flag)
-    if prompt_tokens != given:
-        notices.append(
-            f"Planned for prompts of up to {prompt_tokens:,} tokens. --max_length sets that, as far as the completion "
-            "leaves room; `train --dry_run true --gpus N` takes it from the data."
-        )
-    plan = best_effort(settings, source.architecture, cluster, prompt_tokens)
-    return plan, notices + (plan.notices if plan.fits else [])
-
-
 def _cluster(asked: Settings) -> "Cluster":
-    """Without --gpus, the ranks that NPROC_PER_NODE would start, or else this node's GPUs."""
+    """Return the hardware to plan for: --gpus, else the ranks that NPROC_PER_NODE would start, else the visible GPUs."""
     from hybrid_grpo.distributed.world import gpu_count
     from hybrid_grpo.planning.hardware import Cluster
 

@@ -1,7 +1,6 @@
 """`hybrid-grpo rollout`: a sampling server, for a trainer with --vllm_mode server."""
 
 import json
-import sys
 from collections.abc import Sequence
 
 from hybrid_grpo.config.commands import RolloutSettings
@@ -20,20 +19,18 @@ def run(words: Sequence[str]) -> None:
     from hybrid_grpo.distributed.requirements import check_compiler
     from hybrid_grpo.distributed.world import gpu_count
     from hybrid_grpo.models.source import ModelSource
-    from hybrid_grpo.planning.planner import plan_server
+    from hybrid_grpo.planning.resolve import resolve_server
 
     if gpu_count():
         check_compiler()
     source = ModelSource.open(asked.model)
-    plan = plan_server(asked, source)
-    for notice in plan.notices:
-        print(f"notice   {notice}", file=sys.stderr)
+    settings = resolve_server(asked, source)
     if asked.dry_run:
-        print(json.dumps(plan.settings.flat(), indent=2))
+        print(json.dumps(settings.flat(), indent=2))
         return
     with bind(asked.host, asked.port, key) as bound:
         from hybrid_grpo.resharding.initial_weights import StoredModel
         from hybrid_grpo.rollout.server.app import serve
 
         StoredModel.open(source)  # fetches the weights, and checks them against config.json
-        serve(plan.settings, source, bound, key)
+        serve(settings, source, bound, key)

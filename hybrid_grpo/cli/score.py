@@ -16,7 +16,7 @@ from hybrid_grpo.config.inputs import RewardSettings, RowSettings
 from hybrid_grpo.data.load import RowReader
 from hybrid_grpo.data.messages import conversation
 from hybrid_grpo.data.rows import Row
-from hybrid_grpo.errors import UserError, first_line
+from hybrid_grpo.errors import UserError, collect_notices, first_line
 from hybrid_grpo.records import Completion, Group, Prompt, ScoredGroup
 from hybrid_grpo.reporting.terminal import prints_to_stderr
 from hybrid_grpo.rewards.base import RewardContext
@@ -81,9 +81,11 @@ def _read(file: str, settings: RowSettings) -> list[Row]:
     path, reader = Path(os.path.expanduser(file)), RowReader(settings, ["completion"])  # noqa: PTH111 (Path's raises)
     if not os.path.exists(path):  # noqa: PTH110
         raise UserError(f"{file}: no such file (looked for {path.absolute()}). Give a JSONL file of completions.")
-    if not (rows := list(reader.read_file(path))):
-        raise UserError(f'{file} has no rows. Write one on each line, such as {{"completion": "4", "answer": 4}}.')
-    for notice in reader.finish():
+    with collect_notices() as notices:
+        if not (rows := list(reader.read_file(path))):
+            raise UserError(f'{file} has no rows. Write one on each line, such as {{"completion": "4", "answer": 4}}.')
+        reader.finish()
+    for notice in notices:
         print(notice, file=sys.stderr)
     return rows
 

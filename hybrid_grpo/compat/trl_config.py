@@ -10,7 +10,7 @@ from typing import Any
 from hybrid_grpo.config.flags import flags_of, validated
 from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.distributed.world import gpu_count
-from hybrid_grpo.errors import UserError, did_you_mean
+from hybrid_grpo.errors import UserError, collect_notices, did_you_mean, notify
 
 DEFAULTS: dict[str, Any] = {
     "output_dir": "trainer_output",
@@ -164,7 +164,8 @@ class GRPOConfig:
         return dict(vars(self))
 
     def _update(self, arguments: dict[str, Any]) -> None:
-        translation = Translation(vars(self) | arguments)
+        with collect_notices():  # train() translates again, and shows the notices then
+            translation = Translation(vars(self) | arguments)
         # The model and the rewards come with the trainer, so stand-ins let the other values be checked now.
         weights = translation.flags.get("reward_weights")
         rewards = [str(index) for index in range(len(weights) if weights and isinstance(weights, list) else 1)]
@@ -187,11 +188,10 @@ MODE = "rollout_importance_sampling_mode"
 
 
 class Translation:
-    """Flags, each with the name of the argument that set it, and notices of the arguments that set none."""
+    """The flags that TRL's arguments stand for. Each argument without effect gets a notice."""
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         self.flags: dict[str, Any] = {}
-        self.notices: list[str] = []
         self._labels: dict[str, str] = {}
         self._choices: dict[str, Any] = {}
         for name, value in arguments.items():
@@ -233,7 +233,8 @@ class Translation:
         if name in FIXED:
             _check_among(name, value, FIXED[name])
         elif name in NO_EFFECT:
-            self.notices += [f"{name} has no effect: {NO_EFFECT[name]}."] * (value is not False)
+            if value is not False:
+                notify(f"{name} has no effect: {NO_EFFECT[name]}.")
         elif name in CHOICES:
             _check_among(name, value, tuple(CHOICES[name]))
             self._choices[name] = value
@@ -252,7 +253,7 @@ class Translation:
             if key == "trust_remote_code" and value is not None:
                 self.set(key, value, label)
             elif key in IDLE_MODEL_KWARGS or value in (None, "auto"):
-                self.notices.append(f"{label} has no effect: Megatron-Core loads and runs the model.")
+                notify(f"{label} has no effect: Megatron-Core loads and runs the model.")
             elif key not in ("dtype", "torch_dtype"):
                 raise UserError(f"{label} is not supported. Load the model yourself, and give it to GRPOTrainer.")
             else:  # bf16=True over float32 weights is mixed precision, which is what bfloat16 means here
@@ -291,15 +292,15 @@ class Translation:
         if self.choice("save_strategy") == "no":
             self._drop("save_steps", "with save_strategy='no'")
             self._defaults["save_steps"] = NEVER
-            self.notices.append("save_strategy='no' still saves the last step: trainer.model is read from it.")
+            notify("save_strategy='no' still saves the last step: trainer.model is read from it.")
         for flag in self.once_an_epoch:
             self._drop(flag, "with a strategy of 'epoch'")
         if "data_seed" in self.flags:
-            self.notices.append("data_seed only draws and holds out rows: seed decides the order of the prompts.")
+            notify("data_seed only draws and holds out rows: seed decides the order of the prompts.")
 
     def _drop(self, flag: str, reason: str) -> None:
         if self.flags.pop(flag, None) is not None:
-            self.notices.append(f"{self._labels[flag]} has no effect {reason}.")
+            notify(f"{self._labels[flag]} has no effect {reason}.")
 
 
 def _plain(value: Any) -> Any:

@@ -18,7 +18,7 @@ from transformers import PreTrainedModel
 
 from hybrid_grpo.checkpoint.folder import TRAINING_STATE, checkpoints_in
 from hybrid_grpo.config.settings import Settings
-from hybrid_grpo.errors import UserError
+from hybrid_grpo.errors import UserError, notify
 from hybrid_grpo.files import publish, temporary_path
 from hybrid_grpo.models.config import describe, read_config
 from hybrid_grpo.models.source import ModelSource
@@ -72,18 +72,19 @@ def move(model: Any, device: torch.device) -> None:
         print(f"The trained model stays on the CPU, because {device} has no room for it.", file=sys.stderr)
 
 
-def on_disk(model: PreTrainedModel, tokenizer: Any, settings: Settings) -> tuple[str, list[str]]:
-    """The name of files that hold this very model, and notices. Writes them if there are none."""
+def on_disk(model: PreTrainedModel, tokenizer: Any, settings: Settings) -> str:
+    """Return a hub id or folder that has exactly this model's weights. Saves the model if there is none."""
     dtype = torch.bfloat16 if settings.model.torch_dtype == "bfloat16" else torch.float32
     if model.name_or_path and _is_stored_as(model.name_or_path, model, dtype):
-        return model.name_or_path, []
+        return model.name_or_path
     folder = RunFolder(Path(str(settings.output.output_dir)).expanduser().resolve())
     copy = folder.path / COPY
     if not settings.checkpoints.resume_from_checkpoint:
         folder.check_unused()
     elif copy.is_dir() and checkpoints_in(folder.path):
-        notice = f"The model in memory differs from {copy}, which the run began with and keeps."
-        return str(copy), [] if _is_stored_as(str(copy), model, dtype) else [notice]
+        if not _is_stored_as(str(copy), model, dtype):
+            notify(f"The model in memory differs from {copy}, which the run began with and keeps.")
+        return str(copy)
     folder.create()
     with folder.lock():
         for stale in (copy, temporary_path(copy)):
@@ -91,7 +92,8 @@ def on_disk(model: PreTrainedModel, tokenizer: Any, settings: Settings) -> tuple
         model.save_pretrained(temporary_path(copy))
         tokenizer.save_pretrained(temporary_path(copy))
         publish(temporary_path(copy), copy)
-    return str(copy), [f"No files hold the model as it is in memory, so it was saved to {copy}."]
+    notify(f"No files hold the model as it is in memory, so it was saved to {copy}.")
+    return str(copy)
 
 
 def with_trained_weights(model: PreTrainedModel, checkpoint: Path) -> Any:

@@ -25,7 +25,7 @@ from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.distributed.launch import once_per_node, run_here
 from hybrid_grpo.distributed.node import rank_variables, started_by_launcher
 from hybrid_grpo.distributed.world import World
-from hybrid_grpo.errors import UserError
+from hybrid_grpo.errors import UserError, collect_notices, notify
 from hybrid_grpo.job import InMemory, Job, prepare
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.reporting.run_folder import LOG
@@ -34,14 +34,6 @@ from hybrid_grpo.resharding.peft_io import AdapterFolder
 from hybrid_grpo.rewards.base import RewardContext
 
 ACCELERATE_PLUGINS = ("ACCELERATE_USE_DEEPSPEED", "ACCELERATE_USE_FSDP", "ACCELERATE_USE_MEGATRON_LM")
-
-
-def launcher_notices() -> list[str]:
-    used = [name for name in ACCELERATE_PLUGINS if os.environ.get(name, "").lower() == "true"]
-    used += ["mixed_precision"] * (os.environ.get("ACCELERATE_MIXED_PRECISION", "no") != "no")
-    return [f"accelerate's {name} has no effect: it only starts the ranks, and GRPOConfig decides." for name in used]
-
-
 AS_TRL_READS_ROWS = {"prompt_column": "prompt", "use_chat_template": False}
 
 
@@ -57,8 +49,8 @@ class Script:
     processing_class: Any
     peft_config: Any
 
-    def translated(self, resume: Any, ranks: int) -> tuple[Settings, InMemory, list[str]]:
-        """Returns notices too."""
+    def translated(self, resume: Any, ranks: int) -> tuple[Settings, InMemory]:
+        """Return the script's arguments as the settings and in-memory inputs of `hybrid-grpo train`."""
         asked = self._arguments(resume)
         rewards = ScriptRewards.of(self.reward_funcs, self.reward_processing_classes, asked.flags)
         settings = asked.settings(self._defaults(asked), model=self.model_name, **rewards.flags)
@@ -68,9 +60,9 @@ class Script:
             steps = total_steps(epoch, ranks, len(self.train_dataset))
             settings = settings.changed(**dict.fromkeys(asked.once_an_epoch, steps))
         if self.eval_dataset is not None and not asked.evaluates:
-            asked.notices.append("eval_dataset has no effect without eval_strategy or eval_on_start.")
+            notify("eval_dataset has no effect without eval_strategy or eval_on_start.")
         held = self.eval_dataset if asked.evaluates else None
-        return settings, InMemory(self.train_dataset, held, self.processing_class, rewards.context), asked.notices
+        return settings, InMemory(self.train_dataset, held, self.processing_class, rewards.context)
 
     def _arguments(self, resume: Any) -> Translation:
         if not isinstance(self.args, GRPOConfig):
@@ -139,7 +131,8 @@ class GRPOTrainer:
         self.args = args or GRPOConfig(f"{Path(self._name).name or 'model'}-GRPO")
         self.train_dataset, self.eval_dataset, self.processing_class = train_dataset, eval_dataset, processing_class
         self.state = TrainerState()
-        settings, _, _ = self._script().translated(None, ranks=1)
+        with collect_notices():  # train() translates again, and shows the notices then
+            settings, _ = self._script().translated(None, ranks=1)
         if not is_named:
             trl_objects.check_trainable(model, lora=settings.model.tuner_type == "lora")
 
@@ -210,24 +203,25 @@ class GRPOTrainer:
         if self.processing_class is None:
             if not self._name:
                 raise UserError("The model has no name to find its tokenizer by. Give processing_class=.")
-            trusted = Translation(self.args.to_dict()).flags.get("trust_remote_code") is True
+            with collect_notices():
+                trusted = Translation(self.args.to_dict()).flags.get("trust_remote_code") is True
             source = self._job.source if self._job else ModelSource.open(self._name)
             self.processing_class = source.load_tokenizer(trusted)
         return self.processing_class
 
     def _train(self, world: World, resume: Any) -> None:
-        with world.sync_errors():
-            settings, given, notices = self._script().translated(resume, world.size)
-            name, saved = self._name, list[str]()
+        with world.sync_errors(), collect_notices() as notices:
+            settings, given = self._script().translated(resume, world.size)
+            name = self._name
             if world.is_main and self._model is not None:  # as under DDP, the first rank's weights count
                 trl_objects.check_trainable(self._model, lora=settings.model.tuner_type == "lora")
-                name, saved = trl_objects.on_disk(self._model, self._tokenizer(), settings)
+                name = trl_objects.on_disk(self._model, self._tokenizer(), settings)
+            _notify_about_accelerate()
         settings = settings.changed(model=world.gather(name)[0])
         with TemporaryDirectory(prefix="hybrid-grpo-") as scratch:
             job = _prepared(world, settings, given)
             if world.is_main:
-                more = summary([], [*notices, *saved, *launcher_notices()])
-                print(f"{job.summary}\n{more}".rstrip(), file=sys.stderr)
+                print(f"{job.summary}\n{summary([], notices)}".rstrip(), file=sys.stderr)
                 if given.tokenizer is not None:
                     job = _saving_tokenizer(job, Path(scratch))
             self._job, self._device, self.processing_class = job, world.device, job.tokenizer
@@ -248,6 +242,14 @@ class GRPOTrainer:
         lines = (folder / LOG).read_text(encoding="ascii").split("\n")[:-1] if (folder / LOG).exists() else []
         self._unread = saved.get(step)
         self.state = TrainerState(global_step=step, max_steps=self._job.steps, log_history=[*map(json.loads, lines)])
+
+
+def _notify_about_accelerate() -> None:
+    used = [name for name in ACCELERATE_PLUGINS if os.environ.get(name, "").lower() == "true"]
+    if os.environ.get("ACCELERATE_MIXED_PRECISION", "no") != "no":
+        used.append("mixed_precision")
+    for name in used:
+        notify(f"accelerate's {name} has no effect: it only starts the ranks, and GRPOConfig decides.")
 
 
 def _prepared(world: World, settings: Settings, given: InMemory) -> Job:

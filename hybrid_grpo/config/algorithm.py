@@ -1,13 +1,10 @@
 """The settings of batches, sampling, the loss, the optimizer and evaluation."""
 
-from collections.abc import Sequence
 from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
-from hybrid_grpo.config.engines import VLLM_MAX_TEMPERATURE
 from hybrid_grpo.config.group import SettingsGroup
-from hybrid_grpo.errors import UserError, did_you_mean
 
 
 class BatchSettings(SettingsGroup):
@@ -148,36 +145,6 @@ class EvaluationSettings(SettingsGroup):
     )
 
     _usable = field_validator("eval_temperature")(greedy_or_usable)
-
-    def chosen(self, num_generations: int, temperature: float, rewards: Sequence[str]) -> dict[str, Any]:
-        """What was left out of the flags that sample and judge a row, from the flags that they follow."""
-        if self.eval_temperature is not None:
-            temperature = self.eval_temperature
-        if not temperature and (self.num_generations_eval or 1) > 1:
-            raise UserError(
-                f"--num_generations_eval {self.num_generations_eval} would repeat one greedy completion. "
-                "Leave it out, or raise --eval_temperature."
-            )
-        if (name := self.eval_pass_reward) is not None and name not in rewards:
-            raise UserError(
-                f"--eval_pass_reward {name} is none of the rewards.{did_you_mean(name, rewards)} "
-                f"Use one of: {', '.join(rewards)}."
-            )
-        return {
-            "num_generations_eval": self.num_generations_eval or (num_generations if temperature else 1),
-            "eval_temperature": temperature,
-            "eval_pass_reward": name or ("accuracy" if "accuracy" in rewards else None),
-        }
-
-    def check_sampler(self, use_vllm: bool) -> list[str]:
-        """Returns notices."""
-        if use_vllm and (self.eval_temperature or 0) > VLLM_MAX_TEMPERATURE:
-            raise UserError(
-                f"--eval_temperature: vLLM takes at most {VLLM_MAX_TEMPERATURE}. Lower it, or pass --use_vllm false."
-            )
-        if use_vllm and self.per_device_eval_batch_size:
-            return ["--per_device_eval_batch_size has no effect: vLLM samples as many at once as its cache holds."]
-        return []
 
     def at_once(self, use_vllm: bool, default: int) -> int:
         """Completions to give a sampler at a time. transformers holds them all in memory, while vLLM queues them."""

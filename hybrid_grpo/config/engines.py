@@ -44,9 +44,14 @@ class SamplerSettings(SettingsGroup):
         return self.vllm_mode == "server" and self.use_vllm is not False
 
     @property
+    def tp_size(self) -> int:
+        """--vllm_tensor_parallel_size, or 1 if that is unset. It stays unset for a server, which is not planned."""
+        return self.vllm_tensor_parallel_size or 1
+
+    @property
     def replica_ranks(self) -> int:
-        """The trainer's ranks that sample together. With a server, each is on its own."""
-        return 1 if self.uses_server else self.vllm_tensor_parallel_size or 1
+        """The number of trainer ranks that sample together. With a server, each rank sends its own requests."""
+        return 1 if self.uses_server else self.tp_size
 
     @property
     def kv_cache_bytes(self) -> int | None:
@@ -179,12 +184,3 @@ class CompatibilitySettings(SettingsGroup):
         if given not in (None, wanted := self.infer_backend == "vllm"):
             raise UserError(f"--infer_backend {self.infer_backend} contradicts --use_vllm. Give one of the two.")
         return wanted
-
-    @property
-    def notices(self) -> list[str]:
-        notices = []
-        if not self.use_hf:
-            notices.append("--use_hf false has no effect: ModelScope is not read, only Hugging Face and paths.")
-        if self.dataloader_num_workers:
-            notices.append("--dataloader_num_workers has no effect: the prompts are tokenized once, at start-up.")
-        return notices

@@ -4,10 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AliasChoices, Field, model_validator
 
-from hybrid_grpo.config.algorithm import SamplingSettings
-from hybrid_grpo.config.engines import SamplerSettings
 from hybrid_grpo.config.group import SettingsGroup
-from hybrid_grpo.errors import UserError
 
 
 class ModelSettings(SettingsGroup):
@@ -162,21 +159,6 @@ class EpisodeSettings(SettingsGroup):
         60.0, gt=0, le=1e6, description="seconds that a scheduler may take after a turn; then that episode ends"
     )
 
-    def chosen(self, sampling: SamplingSettings, sampler: SamplerSettings, positions: int) -> dict[str, int]:
-        """`positions` are the model's."""
-        if self.multi_turn_scheduler is None:
-            return {}
-        if self.completion_length_limit_scope == "total":
-            if self.max_episode_length:
-                raise UserError(
-                    "With --completion_length_limit_scope total, --max_completion_length is the episode's limit. "
-                    "Leave out --max_episode_length."
-                )
-            return {}
-        turn, half = sampling.max_completion_length, (sampler.vllm_max_model_len or positions) // 2
-        roomy = (2 * (self.max_turns or USUAL_TURNS) - 1) * turn
-        return {"max_episode_length": self.max_episode_length or max(min(roomy, half), turn)}
-
     @property
     def length_flag(self) -> str:
         """The flag that limits all that follows a prompt."""
@@ -197,8 +179,3 @@ class EpisodeSettings(SettingsGroup):
         turns = f"{self.max_turns} turns and " if self.max_turns else ""
         limits = f"at most {turns}{self.length(max_completion_length):,} tokens; tools get {self.tool_timeout:g} s"
         return [("episodes", f"{self.multi_turn_scheduler}, {limits}")] if self.multi_turn_scheduler else []
-
-    @property
-    def notices(self) -> list[str]:
-        idle = [] if self.multi_turn_scheduler else self.model_dump(exclude_defaults=True)
-        return [f"--{name} has no effect without --multi_turn_scheduler." for name in idle]

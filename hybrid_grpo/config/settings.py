@@ -1,9 +1,10 @@
 """Every setting of a run. A field's name is its flag, and each part of the trainer takes one group.
 
-None means "chosen for you": planning fills it in before a run starts.
+`Settings` holds the flags as the user typed them, with None for each value that is to be chosen automatically.
+`planning.resolve` chooses those, and returns a `ResolvedSettings`.
 """
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator
 
@@ -25,7 +26,6 @@ from hybrid_grpo.config.engines import (
 )
 from hybrid_grpo.config.group import SettingsGroup
 from hybrid_grpo.config.inputs import DataSettings, EpisodeSettings, ModelSettings, RewardSettings
-from hybrid_grpo.errors import UserError
 
 
 class CheckpointSettings(SettingsGroup):
@@ -106,56 +106,19 @@ class Settings(SettingsGroup):
 
     @property
     def completion_tokens(self) -> int:
-        """The most that follow a prompt: a completion, or a whole episode."""
+        """The most tokens that can follow a prompt: one completion, or a whole episode."""
         return self.episodes.length(self.sampling.max_completion_length)
-
-    def changed(self, **values: Any) -> "Settings":
-        """A copy with some flags set anew. Each group's `model_fields_set` still tells which were left out."""
-        given = self.model_dump(exclude_unset=True).values()
-        return Settings.from_flat({name: value for group in given for name, value in group.items()} | values)
 
     @classmethod
     def groups(cls) -> dict[str, Any]:
         return {name: field.annotation for name, field in cls.model_fields.items()}
 
     @classmethod
-    def from_flat(cls, values: dict[str, Any]) -> "Settings":
+    def from_flat(cls, values: dict[str, Any]) -> Self:
+        """Build the settings from values by flag name, as in args.json."""
         groups = cls.groups()
         owners = {flag: name for name, group in groups.items() for flag in group.model_fields}
         nested: dict[str, dict[str, Any]] = {name: {} for name in groups}
         for flag, value in values.items():
             nested[owners[flag]][flag] = value
         return cls.model_validate(nested)
-
-
-HELD_OUT_SHARE = 0.01
-
-
-def choose_evaluation(settings: Settings, has_rows: bool) -> tuple[Settings, list[str]]:
-    """`has_rows` tells of validation rows that are in memory. Returns notices too."""
-    evaluation, schedule = settings.evaluation, settings.eval_schedule
-    ratio, notices = evaluation.split_dataset_ratio, []
-    if evaluation.val_dataset or has_rows:
-        if ratio:
-            notices.append("--split_dataset_ratio has no effect with --val_dataset: no row is held out.")
-        ratio = 0
-    elif schedule.eval_steps or schedule.eval_on_start:
-        if ratio == 0:
-            raise UserError("--split_dataset_ratio 0 leaves no rows to evaluate on. Raise it, or give --val_dataset.")
-        ratio = ratio or HELD_OUT_SHARE
-    elif not ratio:
-        fields = EvaluationSettings.model_fields.items()
-        given = [name for name, field in fields if getattr(evaluation, name) != field.default]
-        idle = [name for name in given if name != "split_dataset_ratio"]
-        return settings, [f"--{name} has no effect without --val_dataset or --eval_steps." for name in idle]
-    chosen = evaluation.chosen(settings.batch.num_generations, settings.sampling.temperature, settings.rewards.names)
-    steps = schedule.eval_steps or settings.output.save_steps
-    settings = settings.changed(**chosen, split_dataset_ratio=ratio, eval_steps=steps)
-    return settings, notices + settings.evaluation.check_sampler(bool(settings.sampler.use_vllm))
-
-
-def idle_lora_flags(model: ModelSettings) -> list[str]:
-    """Returns notices."""
-    given = model.model_dump(exclude_defaults=True) if model.tuner_type == "full" else {}
-    idle = [name for name in given if name.startswith(("lora_", "target_modules"))]
-    return [f"--{name} has no effect with --tuner_type full." for name in idle]

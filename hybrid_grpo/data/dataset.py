@@ -23,16 +23,10 @@ from hybrid_grpo.data.messages import conversation, has_plain_prompt, system_pro
 from hybrid_grpo.data.rows import Row
 from hybrid_grpo.data.store import Item, PromptWriter, StoredPrompts
 from hybrid_grpo.data.template import ChatTemplate
-from hybrid_grpo.errors import UserError
+from hybrid_grpo.errors import UserError, notify
 from hybrid_grpo.records import Prompt, derive_seed
 
 ROWS_PER_BATCH = 256
-
-
-@dataclass(frozen=True)
-class PromptSet:
-    prompts: StoredPrompts[Prompt]
-    notices: tuple[str, ...] = ()
 
 
 class PromptMaker:
@@ -46,7 +40,7 @@ class PromptMaker:
         if settings.truncation_strategy == "left":
             self._cut_at = min(limit, self._cut_at or limit)
 
-    def make(self, source: RowSource, store: PromptWriter) -> PromptSet:
+    def make(self, source: RowSource, store: PromptWriter) -> StoredPrompts[Prompt]:
         lengths = array("L")  # before any cut
         shortest: Prompt | None = None
 
@@ -68,12 +62,12 @@ class PromptMaker:
                 f"({shortest.where}) has {len(shortest.ids)}. Raise --max_length or --vllm_max_model_len, lower "
                 "--max_completion_length, or pass --truncation_strategy left."
             )
-        notices, share = [], f"of the {len(lengths):,} prompts of {source.name}"
+        share = f"of the {len(lengths):,} prompts of {source.name}"
         if dropped := len(lengths) - len(kept):
-            notices.append(f"Dropped {dropped:,} {share}, which have over {self._limit} tokens.")
+            notify(f"Dropped {dropped:,} {share}, which have over {self._limit} tokens.")
         elif cut := int((kept.lengths < lengths).sum()):
-            notices.append(f"Cut the start off {cut:,} {share}, to leave {self._cut_at} tokens.")
-        return PromptSet(kept, tuple(notices))
+            notify(f"Cut the start off {cut:,} {share}, to leave {self._cut_at} tokens.")
+        return kept
 
     def _render(self, source: RowSource) -> Iterator[Prompt]:
         for batch in batched(source.rows, ROWS_PER_BATCH):
@@ -107,7 +101,6 @@ VALIDATION_SPLITS = ("validation", "test", "train")
 class Splits:
     train: StoredPrompts[Prompt]
     validation: StoredPrompts[Prompt]
-    notices: tuple[str, ...]
 
 
 def load_splits(
@@ -120,28 +113,26 @@ def load_splits(
     """Rows in memory come after the datasets that the settings name."""
     data, store = reader.settings, PromptWriter()
     train = validation = store.write(list[Item[Prompt]]())
-    notices = maker.template.notices
+    maker.template.notify_about_unused_variables()
     splits: list[str | None] = []
     for source in _training_sources(reader, train_rows):
-        made = maker.make(source, store)
-        kept, held = _hold_out(source.name, made.prompts, evaluation.split_dataset_ratio or 0, data.data_seed)
+        prompts = maker.make(source, store)
+        kept, held = _hold_out(source.name, prompts, evaluation.split_dataset_ratio or 0, data.data_seed)
         train += kept
         validation += held
         splits.append(source.split)
-        notices += made.notices
     for source in _validation_sources(reader, evaluation, validation_rows):
-        made = maker.make(source, store)
-        validation += made.prompts
+        validation += maker.make(source, store)
         splits.append(source.split)
-        notices += made.notices
         if source.split and not source.name.partition("#")[0].endswith(f"@{source.split}"):
-            notices.append(f"--val_dataset {source.name} is its {source.split} split. Add @name for another.")
+            notify(f"--val_dataset {source.name} is its {source.split} split. Add @name for another.")
     if data.dataset_num_proc > 1 and not any(splits):
-        notices.append("--dataset_num_proc has no effect: it unpacks Hugging Face datasets, and none is named.")
+        notify("--dataset_num_proc has no effect: it unpacks Hugging Face datasets, and none is named.")
     once = validation.select([*{(prompt.dataset, prompt.row): at for at, prompt in enumerate(validation)}.values()])
     if len(once) < len(validation):
-        notices.append(f"Left out {len(validation) - len(once):,} repeats: evaluation counts each row once.")
-    return Splits(train, once, (*notices, *_overlap(train, once)))
+        notify(f"Left out {len(validation) - len(once):,} repeats: evaluation counts each row once.")
+    _notify_about_overlap(train, once)
+    return Splits(train, once)
 
 
 def _training_sources(reader: DatasetReader, rows: Table | None) -> Iterator[RowSource]:
@@ -177,12 +168,11 @@ def _hold_out(
     return prompts.select(~np.isin(prompts.rows, rows[held])), prompts.select(places[held])
 
 
-def _overlap(train: StoredPrompts[Prompt], validation: StoredPrompts[Prompt]) -> list[str]:
+def _notify_about_overlap(train: StoredPrompts[Prompt], validation: StoredPrompts[Prompt]) -> None:
     held = {prompt.text for prompt in validation}
     seen = {prompt.text for prompt in train if prompt.text in held} if held else set()
-    if not (both := [prompt.where for prompt in validation if prompt.text in seen]):
-        return []
-    return [f"{len(both):,} of the {len(validation):,} validation prompts are trained on too (first: {both[0]})."]
+    if both := [prompt.where for prompt in validation if prompt.text in seen]:
+        notify(f"{len(both):,} of the {len(validation):,} validation prompts are trained on too (first: {both[0]}).")
 
 
 @dataclass(frozen=True)

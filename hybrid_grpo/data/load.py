@@ -15,7 +15,7 @@ from hybrid_grpo.config.inputs import DataSettings, RowSettings
 from hybrid_grpo.data.messages import PROMPT_COLUMNS, ColumnMap
 from hybrid_grpo.data.readers import READERS, read_json, reader_of
 from hybrid_grpo.data.rows import Reading, Row, progress
-from hybrid_grpo.errors import UserError, did_you_mean
+from hybrid_grpo.errors import UserError, did_you_mean, notify
 from hybrid_grpo.records import derive_seed
 
 _FORM = "Write name[:subset][@split][#rows], as in openai/gsm8k:main@test#100."
@@ -79,7 +79,7 @@ def read_hub(spec: DatasetSpec, splits: Sequence[str], processes: int) -> tuple[
         raise UserError(f"{spec}: these subsets' columns differ in type. Name each as a dataset of its own.") from error
 
 
-def folder_files(spec: DatasetSpec, splits: Sequence[str], notices: list[str]) -> tuple[list[Path], str] | None:
+def folder_files(spec: DatasetSpec, splits: Sequence[str]) -> tuple[list[Path], str] | None:
     """The JSON or CSV files of a folder's split, which `datasets` would guess types for. None for other folders."""
     import datasets
 
@@ -90,7 +90,7 @@ def folder_files(spec: DatasetSpec, splits: Sequence[str], notices: list[str]) -
         builders = [datasets.load_dataset_builder(_place(spec), name, cache_dir=empty) for name in names]
     subsets = [builder.config.data_files or {} for builder in builders]
     if all(len(builder.builder_configs) == 1 for builder in builders):
-        notices += _unread(spec, {Path(name).resolve() for split in subsets[0].values() for name in split})
+        _notify_about_unread_files(spec, {Path(name).resolve() for split in subsets[0].values() for name in split})
     split = _split(spec, splits, subsets)
     files = [Path(name) for subset in subsets for name in subset[split]]
     plain = all(
@@ -102,14 +102,14 @@ def folder_files(spec: DatasetSpec, splits: Sequence[str], notices: list[str]) -
     return (files, str(split)) if plain and all(map(reader_of, files)) else None
 
 
-def _unread(spec: DatasetSpec, read: Collection[Path]) -> list[str]:
+def _notify_about_unread_files(spec: DatasetSpec, read: Collection[Path]) -> None:
     """`datasets` passes over a file that is named for no split, or is not of the commonest format."""
     names = [path.relative_to(spec.name) for path in sorted(Path(spec.name).rglob("*")) if path.resolve() not in read]
     unread = [name for name in names if reader_of(name) and not any(part.startswith(".") for part in name.parts)]
     if not unread:
-        return []
+        return
     more = f" and {len(unread) - 1} more" if unread[1:] else ""
-    return [f"{spec}: {unread[0]}{more} is in none of the folder's splits, and is not read. Name it by itself."]
+    notify(f"{spec}: {unread[0]}{more} is in none of the folder's splits, and is not read. Name it by itself.")
 
 
 def _place(spec: DatasetSpec) -> str:
@@ -169,10 +169,10 @@ class RowReader:
         names = frozenset(name.strip().lower() for name in [*wanted, *settings.columns])
         self._reading, self._columns = Reading(settings.max_row_mb, names), ColumnMap(settings.columns)
 
-    def finish(self) -> list[str]:
-        """Once every dataset has been read. Returns the notices."""
+    def finish(self) -> None:
+        """Check --columns against all the rows. Call this after the last dataset has been read."""
         self._columns.check_found()
-        return [*dict.fromkeys(self._reading.notices), *self._columns.notices]
+        self._columns.notify_about_replaced_columns()
 
     def read_file(self, path: Path) -> Iterator[Row]:
         """As JSON, unless its name says otherwise."""
@@ -197,12 +197,11 @@ class DatasetReader(RowReader):
             return RowSource(spec.text, self._from_files(spec, [path]))
         if not is_folder and _is_path(spec.text.removeprefix("hf::"), path):
             raise UserError(f"{spec}: no such file or folder (looked for {path.absolute()}).{_nearest(path)}")
-        if is_folder and not self._typed_folders and (found := folder_files(spec, splits, self._reading.notices)):
+        if is_folder and not self._typed_folders and (found := folder_files(spec, splits)):
             return RowSource(spec.text, self._from_files(spec, found[0]), found[1])
         table, split = read_hub(spec, splits, self.settings.dataset_num_proc)
         if table.info.builder_name == "csv" and not is_folder:
-            notice = f"{spec} is CSV, whose types `datasets` guesses: 007 may be 7. Download the file to keep its text."
-            self._reading.notices.append(notice)
+            notify(f"{spec} is CSV, whose types `datasets` guesses: 007 may be 7. Download the file to keep its text.")
         indices: Sequence[int] = range(len(table))
         if spec.count and indices:
             indices = [index for index, _ in self._drawn(spec.count, enumerate(indices))]

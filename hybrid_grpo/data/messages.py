@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hybrid_grpo.data.rows import Row
-from hybrid_grpo.errors import UserError, did_you_mean
+from hybrid_grpo.errors import UserError, did_you_mean, notify
 from hybrid_grpo.files import read_text
 
 _ABSENT = object()
@@ -22,18 +22,15 @@ class ColumnMap:
         self._offered: dict[str, None] = {}  # what the rows had instead
         self._replaced: dict[str, str] = {}
 
-    @property
-    def notices(self) -> list[str]:
-        return [
-            f"--columns: {self._names[old]} replaces a column of that name with {old} (first: {where})."
-            for old, where in self._replaced.items()
-        ]
+    def notify_about_replaced_columns(self) -> None:
+        for old, where in self._replaced.items():
+            notify(f"--columns: {self._names[old]} replaces a column of that name with {old} (first: {where}).")
 
     def apply(self, row: Row) -> Row:
         """A column is renamed. A value at a dotted path is copied, and its column stays whole."""
         if not self._names:
             return row
-        kept, made, initial_weights = dict(row.columns), dict[str, Any](), dict[str, str]()
+        kept, made, origins = dict(row.columns), dict[str, Any](), dict[str, str]()
         for old, new in self._names.items():
             if (key := _key(row.columns, old)) is not None:
                 value = row.columns[key]
@@ -42,14 +39,12 @@ class ColumnMap:
                 continue
             self._unfound.pop(old, None)
             if is_blank(made.get(new)):
-                made[new], initial_weights[new] = value, old
+                made[new], origins[new] = value, old
             elif not is_blank(value):
-                raise UserError(
-                    f"{row.where}: --columns makes both {initial_weights[new]} and {old} into {new}. Keep one."
-                )
+                raise UserError(f"{row.where}: --columns makes both {origins[new]} and {old} into {new}. Keep one.")
         for new, value in made.items():
             if not is_blank(kept.get(new)) and (is_blank(value) or kept[new] != value):
-                self._replaced.setdefault(initial_weights[new], row.where)
+                self._replaced.setdefault(origins[new], row.where)
         if self._unfound and len(self._offered) < 100:
             self._offered |= dict.fromkeys(_paths(row.columns))
         return Row(kept | made, row.where)

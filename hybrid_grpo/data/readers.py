@@ -12,7 +12,7 @@ from typing import Any
 
 from hybrid_grpo.data.messages import turns_in
 from hybrid_grpo.data.rows import Reading, Row, progress, size_of, too_deep
-from hybrid_grpo.errors import UserError, first_line
+from hybrid_grpo.errors import UserError, first_line, notify
 
 HEADER_WITHIN = 50  # lines
 _SEPARATORS = {",": "comma", ";": "semicolon", "\t": "tab", "|": "bar"}
@@ -43,16 +43,16 @@ def read_csv(path: Path, reading: Reading) -> Iterator[Row]:
             raise UserError(f"{where} repeats the header. Remove it, or name each of the joined files by itself.")
         if look_for_comma and (number := next(filter(_DECIMAL_COMMA.fullmatch, cells), None)):
             look_for_comma = False
-            reading.notices.append(f"{where}: {number} stays text. If that is a decimal comma, rewards need a point.")
+            notify(f"{where}: {number} stays text. If that is a decimal comma, rewards need a point.")
         if look_for_join and _are_whole_rows(cells):
             look_for_join = False
-            reading.notices.append(f"{where}: quotes join several full lines into one row. Remove them if stray.")
+            notify(f"{where}: quotes join several full lines into one row. Remove them if stray.")
         named = zip(names, header, cells, strict=True)
         columns = {name: cell for name, written, cell in named if cell or written.strip()}
         chats = {name for name, cell in columns.items() if name.lower() in reading.names and _TURNS.match(cell)}
         yield Row(columns | {name: turns_in(columns[name], name, where) for name in chats}, where)
     if cells is not header and _TOTAL.fullmatch(cells[0]):
-        reading.notices.append(f"{where} starts with {cells[0]!r}, and is read as a row. Remove it if it is a sum.")
+        notify(f"{where} starts with {cells[0]!r}, and is read as a row. Remove it if it is a sum.")
 
 
 def _find_header(path: Path, head: Sequence[str], reading: Reading) -> tuple[int, str]:
@@ -80,7 +80,7 @@ def _find_header(path: Path, head: Sequence[str], reading: Reading) -> tuple[int
                 f"{path}, line {start + 1} looks like the header, but so does the line above it. "
                 "Remove what stands above the header, or name the prompt's column with --prompt_column."
             )
-        reading.notices.append(f"{path}: line {start + 1} is the header, so the text above it is not read.")
+        notify(f"{path}: line {start + 1} is the header, so the text above it is not read.")
     return start, separator
 
 

@@ -1,13 +1,13 @@
 """A dataset's row before it becomes a prompt, and the limits on its size."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
-from hybrid_grpo.errors import UserError
+from hybrid_grpo.errors import UserError, notify
 from hybrid_grpo.files import read_lines
 
 MAX_DEPTH = 64
@@ -21,11 +21,10 @@ class Row:
 
 @dataclass(frozen=True)
 class Reading:
-    """What the reader of a file is told, and what it has to say."""
+    """The size limit and the expected column names, for the reader of a file."""
 
     max_row_mb: float
     names: frozenset[str]  # in lower case: a table's header has one of these columns
-    notices: list[str] = field(default_factory=list)
 
     @property
     def max_bytes(self) -> int:
@@ -35,7 +34,7 @@ class Reading:
         """A line that is too large for a row is cut, so that it can be refused before all of it is in memory."""
         size = None if path.suffix.lower() == ".gz" or not path.is_file() else path.stat().st_size
         with progress(path.name, total=size, unit="B") as bar:
-            for line in read_lines(path, self.notices.append, self.max_bytes + 1):
+            for line in read_lines(path, notify, self.max_bytes + 1):
                 yield line
                 bar.update(len(line))
 

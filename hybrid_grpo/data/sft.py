@@ -10,7 +10,7 @@ from hybrid_grpo.data.messages import Message, conversation, has_plain_prompt, r
 from hybrid_grpo.data.rows import Row
 from hybrid_grpo.data.store import Item, PromptWriter, StoredPrompts
 from hybrid_grpo.data.template import ChatTemplate, check_characters
-from hybrid_grpo.errors import UserError
+from hybrid_grpo.errors import UserError, notify
 from hybrid_grpo.records import SFTExample
 
 FLAG = "--chord_sft_dataset"
@@ -23,7 +23,6 @@ type Part = tuple[str, bool]  # text, and whether the assistant says it
 @dataclass(frozen=True)
 class SFTDataset:
     rows: StoredPrompts[SFTExample]
-    notices: tuple[str, ...]
     digests: Mapping[str, str]  # by dataset
 
     @property
@@ -35,7 +34,7 @@ def load_sft_dataset(
     names: Sequence[str], reader: DatasetReader, template: ChatTemplate, stop_ids: Sequence[int], limit: int
 ) -> SFTDataset:
     """Those of over `limit` tokens are dropped: a cut one would teach the model never to stop."""
-    settings, store, digests, notices = reader.settings, PromptWriter(), Digests(), []
+    settings, store, digests = reader.settings, PromptWriter(), Digests()
     system = system_prompt(settings.system)
 
     def parts(row: Row) -> list[Part]:
@@ -58,9 +57,9 @@ def load_sft_dataset(
         if not (kept := whole.select(whole.lengths <= limit)):
             raise UserError(f"{spec}: every row has over {limit} tokens. Raise --max_length, or give shorter ones.")
         if dropped := len(whole) - len(kept):
-            notices.append(f"Dropped {dropped:,} of the {len(whole):,} rows of {spec}, which have over {limit} tokens.")
+            notify(f"Dropped {dropped:,} of the {len(whole):,} rows of {spec}, which have over {limit} tokens.")
         rows += kept
-    return SFTDataset(rows, tuple(notices), digests.by_dataset)
+    return SFTDataset(rows, digests.by_dataset)
 
 
 def _plain_parts(row: Row, template: ChatTemplate) -> Iterator[Part]:

@@ -13,7 +13,7 @@ from jinja2 import TemplateError
 
 from hybrid_grpo.data.messages import Message
 from hybrid_grpo.data.tools import as_plain_turns, schemas, with_manual
-from hybrid_grpo.errors import UserError
+from hybrid_grpo.errors import UserError, notify
 
 _KWARGS = "--chat_template_kwargs"
 _DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
@@ -41,14 +41,11 @@ class ChatTemplate:
         own._tools = found
         return own
 
-    @property
-    def notices(self) -> list[str]:
+    def notify_about_unused_variables(self) -> None:
         text = self._template if self._tokenizer.chat_template else ""
-        return [
-            f"--chat_template_kwargs: {name} has no effect, since the model's chat template doesn't use it."
-            for name in self._variables
-            if not re.search(rf"\b{re.escape(name)}\b", text) and not (name == "tools" and self.is_hermes)
-        ]
+        for name in self._variables:
+            if not re.search(rf"\b{re.escape(name)}\b", text) and not (name == "tools" and self.is_hermes):
+                notify(f"--chat_template_kwargs: {name} has no effect, since the model's chat template doesn't use it.")
 
     def render(self, messages: Sequence[Message], where: str, *, add_generation_prompt: bool = True) -> str:
         turns, variables = as_plain_turns(messages) if self.is_hermes else list(messages), self._variables

@@ -11,6 +11,7 @@ import psutil
 import torch
 
 from hybrid_grpo.config.engines import ParallelDims
+from hybrid_grpo.config.resolved import ResolvedSettings
 from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.distributed.world import World
 from hybrid_grpo.doctor.checks import CheckContext, CheckResult
@@ -78,11 +79,11 @@ def train_on_all_ranks(world: World, flags: Mapping[str, Any]) -> Iterator[Check
 
 def describe_run(run: Path, ranks: int, on_gpu: bool) -> CheckResult:
     """Says what a run used. It has failed if it copied weights that its layout lets the sampler share."""
-    settings, log = Settings.from_flat(json.loads((run / "args.json").read_text())), read_lines(run / LOG)
+    settings, log = ResolvedSettings.from_flat(json.loads((run / "args.json").read_text())), read_lines(run / LOG)
     model, sampler, mesh = settings.model, settings.sampler, ParallelDims.given(settings.parallel)
     architecture = describe(read_config(Path(model.model)))
     lora = Lora.of(model, architecture)
-    adapters = parameter_count(lora.table) * getattr(torch, str(model.torch_dtype)).itemsize if lora else 0
+    adapters = parameter_count(lora.table) * getattr(torch, model.torch_dtype).itemsize if lora else 0
     copies = max(line["sync/bytes"] for line in log) > ranks * adapters
     uses = {
         f"vLLM at TP {sampler.replica_ranks}" if sampler.use_vllm else "transformers' sampler": True,

@@ -10,7 +10,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from hybrid_grpo.algorithm.validate import choose_algorithm
 from hybrid_grpo.config.commands import DoctorSettings
 from hybrid_grpo.config.engines import ParallelDims
 from hybrid_grpo.config.flags import flags_of, validated
@@ -19,14 +18,14 @@ from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.doctor import reward
 from hybrid_grpo.doctor.checks import CheckResult
 from hybrid_grpo.doctor.comparison import COMPARED_STEPS
-from hybrid_grpo.errors import UserError
+from hybrid_grpo.errors import UserError, collect_notices
 from hybrid_grpo.models.config import describe, read_json_object
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.models.spec import Architecture
 from hybrid_grpo.models.tiny import tiny_config
-from hybrid_grpo.planning.defaults import prompt_limit, with_defaults
 from hybrid_grpo.planning.hardware import Cluster
 from hybrid_grpo.planning.planner import Plan, plan_run
+from hybrid_grpo.planning.resolve import resolve_without_data
 
 GRADIENT_NORM = 1e-3  # every gradient is clipped to this, so the learning rate alone sets an update's norm
 # An update's norm over the square root of the hidden size. At any width, it moves the log-probabilities of the next
@@ -95,7 +94,6 @@ def _rate(flags: Mapping[str, Any], hidden: int) -> float:
 
 
 LEAST_LAYERS = 2
-ASSUMED_PROMPT_TOKENS = 2048  # as `hybrid-grpo plan` assumes
 # What the trial takes from a recipe, besides the layout.
 KEPT = (
     *("torch_dtype", "tuner_type", "lora_rank", "lora_alpha", "target_modules", "transformer_impl", "loss_backend"),
@@ -188,12 +186,9 @@ def _recipe(settings: DoctorSettings) -> Settings:
 
 def _plan(asked: Settings, source: ModelSource, architecture: Architecture, cluster: Cluster) -> Plan:
     positions = source.config.max_position_embeddings
-    asked = asked.changed(**asked.episodes.chosen(asked.sampling, asked.sampler, positions))
-    algorithm, _ = choose_algorithm(asked, cluster.ranks)
-    settings = with_defaults(asked.changed(**algorithm), architecture.dims, cluster).settings
-    given = min(filter(None, [asked.data.max_length, asked.data.max_prompt_length]), default=ASSUMED_PROMPT_TOKENS)
-    tokens = prompt_limit(positions, settings.sampler, settings.completion_tokens, given, settings.episodes.length_flag)
-    return plan_run(settings, architecture, cluster, tokens)
+    with collect_notices():  # these are for `train` to show
+        settings, prompt_tokens = resolve_without_data(asked, architecture, positions, cluster)
+    return plan_run(settings, architecture, cluster, prompt_tokens)
 
 
 def _with_layers(source: ModelSource, layers: int) -> dict[str, Any]:

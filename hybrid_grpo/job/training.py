@@ -1,33 +1,87 @@
-"""Checks and plans a training run."""
+"""Prepares a training job: finds its checkpoint, opens its models, and resolves its settings."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from datetime import datetime
+from math import ceil
 from pathlib import Path
 
-from hybrid_grpo.algorithm.schedule import total_steps
-from hybrid_grpo.algorithm.validate import choose_algorithm
+from transformers import PreTrainedTokenizerBase
+
 from hybrid_grpo.checkpoint.format import RunRecord
-from hybrid_grpo.checkpoint.resume import changes_since, describe_start, find_resume_point, kept_flags
-from hybrid_grpo.config.settings import Settings, choose_evaluation, idle_lora_flags
+from hybrid_grpo.checkpoint.resume import (
+    Changes,
+    ResumePoint,
+    changes_since,
+    claim_folder,
+    describe_start,
+    find_resume_point,
+    kept_flags,
+)
+from hybrid_grpo.config.resolved import ResolvedSettings
+from hybrid_grpo.config.settings import Settings
+from hybrid_grpo.data.store import StoredPrompts
 from hybrid_grpo.distributed.requirements import check_compiler
-from hybrid_grpo.errors import UserError
-from hybrid_grpo.job.inputs import CheckedJob, InMemory, Inputs, Job, check_gpus, check_rewards
+from hybrid_grpo.errors import UserError, collect_notices
+from hybrid_grpo.job.inputs import InMemory, Inputs, Validation, check_gpus, check_rewards, load_inputs
 from hybrid_grpo.models.lora import Lora
 from hybrid_grpo.models.source import ModelSource, Snapshot, is_hub_id
 from hybrid_grpo.parallel.extensions import check_extensions
-from hybrid_grpo.planning.defaults import with_defaults
 from hybrid_grpo.planning.hardware import Cluster
-from hybrid_grpo.planning.planner import plan_run
+from hybrid_grpo.planning.resolve import resolve
+from hybrid_grpo.records import Prompt, SFTExample
 from hybrid_grpo.reporting.run_folder import RunFolder
 from hybrid_grpo.reporting.summary import describe_ranks, describe_run, summary
 from hybrid_grpo.reporting.trackers import check_installed
 from hybrid_grpo.resharding.initial_weights import InitialWeights, StoredModel, reference_source
 from hybrid_grpo.resharding.peft_io import AdapterFolder
 from hybrid_grpo.rewards.base import Classifier, RewardContext
+from hybrid_grpo.rollout.base import SamplingOptions
+from hybrid_grpo.rollout.multi_turn.scheduler import Episodes
+
+
+@dataclass(frozen=True)
+class CheckedJob:
+    """A training job as far as a dry run knows it: everything but the weights."""
+
+    settings: ResolvedSettings
+    source: ModelSource
+    tokenizer: PreTrainedTokenizerBase
+    prompts: StoredPrompts[Prompt]
+    sft_examples: StoredPrompts[SFTExample]  # for CHORD
+    validation: Validation | None
+    sampling: SamplingOptions
+    episodes: Episodes | None
+    steps: int
+    folder: RunFolder
+    reference: ModelSource | None  # --ref_model
+    start: ResumePoint
+    record: RunRecord  # saved in each checkpoint; its `progress` is the state to resume from
+    changes: Changes  # since the checkpoint that the run resumes
+    summary: str
+
+    @property
+    def every_prompt(self) -> StoredPrompts[Prompt]:
+        return self.prompts + self.validation.prompts if self.validation else self.prompts
+
+    @property
+    def columns(self) -> set[str]:
+        return self.every_prompt.columns
+
+
+@dataclass(frozen=True)
+class Job(CheckedJob):
+    """A training job that is ready to run. It can be pickled, so one process prepares it for all ranks of a node."""
+
+    initial_weights: InitialWeights
+    rewards: RewardContext  # the caller's, plus the hub commits
+
+    def claim_folder(self) -> None:
+        claim_folder(self.folder, self.start, self.record.args, self.changes)
 
 
 def prepare(asked: Settings, world_size: int, local_ranks: int, given: InMemory | None = None) -> Job:
+    """Check the job, download its weights, and create its output folder."""
     check_gpus(local_ranks)
     given = given or InMemory()
     job = check(asked, world_size, local_ranks, given, dry_run=False)
@@ -38,77 +92,89 @@ def prepare(asked: Settings, world_size: int, local_ranks: int, given: InMemory 
         checkpoint.open(architecture, Lora.of(job.settings.model, architecture)) if checkpoint else None,
     )
     job.folder.create()
-    return Job(
-        **vars(job), initial_weights=initial_weights, rewards=replace(given.rewards, hub_commits=job.record.hub_commits)
-    )
+    rewards = replace(given.rewards, hub_commits=job.record.hub_commits)
+    return Job(**vars(job), initial_weights=initial_weights, rewards=rewards)
 
 
 def check(asked: Settings, world_size: int, local_ranks: int, given: InMemory, *, dry_run: bool) -> CheckedJob:
-    """Fetches no weights, and writes nothing."""
-    cluster = Cluster.of(asked.hardware, world_size, local_ranks, dry_run=dry_run)
-    elsewhere = dry_run and asked.hardware.gpus is not None
-    if cluster.on_gpu and not elsewhere:
-        check_compiler()
-    check_installed(asked.output)
-    output_dir = asked.output.output_dir or str(Path("output") / Path(asked.model.model).absolute().name)
-    folder = RunFolder(Path(output_dir).expanduser())
-    start = find_resume_point(asked.checkpoints.resume_from_checkpoint, folder)
-    source = _open_model(asked, start.hub_commits)
-    kept = kept_flags(start, asked.flat(), asdict(cluster))
-    wanted = asked.changed(**kept, output_dir=output_dir)
-    settings, notices = _with_defaults(wanted, source, cluster, given)
-    notices += check_extensions(settings.parallel.transformer_impl, for_other_gpus=elsewhere)
-    reference = _open_reference(settings, source, start.hub_commits)
-    commits = _hub_commits(settings, source, reference, given.rewards, start.hub_commits)
-    earlier = start.checkpoint.record if start.checkpoint else None
-    started = earlier.started if earlier else datetime.now().isoformat(timespec="seconds")
+    """Resolve the settings, and check the model, the data and the rewards. Downloads no weights and writes nothing."""
+    with collect_notices() as notices:
+        cluster = Cluster.of(asked.hardware, world_size, local_ranks, dry_run=dry_run)
+        for_other_gpus = dry_run and asked.hardware.gpus is not None
+        if cluster.on_gpu and not for_other_gpus:
+            check_compiler()
+        check_installed(asked.output)
+        check_extensions(asked.parallel.transformer_impl, for_other_gpus=for_other_gpus)
 
-    inputs = Inputs.load(settings, source, given, datetime.fromisoformat(started), earlier.data if earlier else {})
-    notices += inputs.notices
-    rewards = replace(given.rewards, hub_commits=commits)
-    notices += check_rewards(settings.rewards, settings.flat(), inputs.every_prompt, rewards, dry_run=dry_run)
-    train, held = inputs.splits.train, inputs.splits.validation
-    steps = total_steps(settings.batch, cluster.ranks, len(train))
-    positions, has_run = source.config.max_position_embeddings, "micro_batch_tokens" in kept  # the whole plan is kept
-    plan = plan_run(
-        settings,
-        source.architecture,
-        cluster,
-        inputs.longest_prompt,
-        positions=positions,
-        has_run=has_run,
+        output_dir = asked.output.output_dir or str(Path("output") / Path(asked.model.model).absolute().name)
+        folder = RunFolder(Path(output_dir).expanduser())
+        start = find_resume_point(asked.checkpoints.resume_from_checkpoint, folder)
+        earlier = start.checkpoint.record if start.checkpoint else None
+        started = earlier.started if earlier else datetime.now().isoformat(timespec="seconds")
+        kept = kept_flags(start, asked.flat(), asdict(cluster))
+        wanted = asked.changed(**kept, output_dir=output_dir)
+
+        source = _open_model(asked, start.hub_commits)
+        reference = _open_reference(asked, source, start.hub_commits)
+        commits = _hub_commits(asked, source, reference, given.rewards, start.hub_commits)
+
+        def load_data(settings: Settings) -> Inputs:
+            digests = earlier.data if earlier else None
+            inputs = load_inputs(
+                settings, source, given, started=datetime.fromisoformat(started), saved_digests=digests
+            )
+            check_rewards(settings, inputs.every_prompt, replace(given.rewards, hub_commits=commits), dry_run=dry_run)
+            return inputs
+
+        resolution = resolve(
+            wanted,
+            source,
+            cluster,
+            load_data,
+            has_eval_rows=given.validation is not None,
+            has_run="micro_batch_tokens" in kept,  # then the checkpoint's whole plan is kept
+            hub_commits=commits,
+        )
+
+    settings, plan, inputs = resolution.settings, resolution.plan, resolution.data
+    record = RunRecord(
+        asked=asked.flat(),
+        args=settings.flat(),
+        planned=plan.flags,
+        machines=asdict(cluster),
+        data=inputs.digests,
+        started=started,
+        progress=earlier.progress if earlier else {},
         hub_commits=commits,
     )
-    settings = plan.settings.changed(max_length=inputs.limit, max_steps=steps)
-
-    progress = earlier.progress if earlier else {}
-    record = RunRecord(
-        asked.flat(), settings.flat(), plan.flags, asdict(cluster), inputs.digests, started, progress, commits
-    )
     changes = changes_since(start, record)
+    validation = None
+    if inputs.validation_rows:
+        completions_per_rank = ceil(settings.batch.global_batch_size / cluster.ranks)  # the plan has room for these
+        validation = inputs.validation(settings, settings.batch.seed, completions_per_rank)
     lines = [
         *describe_ranks(settings, source.architecture, cluster.ranks, cluster.on_gpu),
         *(("commit", f"{commit} of {name}") for name, commit in commits.items()),
         *plan.lines,
-        *describe_run(wanted.batch, settings, cluster.ranks, len(train), len(held)),
-        *describe_start(start, changes, steps),
+        *describe_run(wanted.batch, settings, cluster.ranks, inputs.train_rows, inputs.validation_rows),
+        *describe_start(start, changes, settings.batch.max_steps),
     ]
     return CheckedJob(
         settings=settings,
         source=source,
         tokenizer=inputs.tokenizer,
-        prompts=train,
+        prompts=inputs.splits.train,
         sft_examples=inputs.sft_examples.rows,
-        validation=inputs.validation(settings, cluster.ranks),
+        validation=validation,
         sampling=inputs.sampling,
         episodes=inputs.episodes,
-        steps=steps,
+        steps=settings.batch.max_steps,
         folder=folder,
         reference=reference,
         start=start,
         record=record,
         changes=changes,
-        summary=summary(lines, [*start.notices, *notices, *plan.notices]),
+        summary=summary(lines, notices),
     )
 
 
@@ -120,7 +186,7 @@ def _open_model(settings: Settings, commits: Mapping[str, str]) -> ModelSource:
             "or make a model of it with `hybrid-grpo convert --merge_lora true`."
         )
     source = ModelSource.open(name, commits.get(name))
-    Lora.of(settings.model, source.architecture)  # refuses a wrong --target_modules
+    Lora.of(settings.model, source.architecture)  # raises for a wrong --target_modules
     return source
 
 
@@ -145,26 +211,3 @@ def _hub_commits(
         if isinstance(model, str) and is_hub_id(model):
             commits[model] = Snapshot.open(model, saved.get(model), "--reward_model").commit
     return commits
-
-
-def _with_defaults(
-    asked: Settings, source: ModelSource, cluster: Cluster, given: InMemory
-) -> tuple[Settings, list[str]]:
-    """All that can be chosen without the data, and the notices so far."""
-    rewards, positions = asked.rewards, source.config.max_position_embeddings
-    asked = asked.changed(**asked.episodes.chosen(asked.sampling, asked.sampler, positions))
-    algorithm, algorithm_notices = choose_algorithm(asked, cluster.ranks)
-    settings = asked.changed(
-        **algorithm,
-        **rewards.chosen(asked.episodes.written_length(asked.sampling.max_completion_length)),
-        reward_weights=rewards.reward_weights or [1.0] * len(rewards.names),
-        use_vllm=asked.compatibility.use_vllm(asked.sampler.use_vllm),
-    )
-    choices = with_defaults(settings, source.architecture.dims, cluster)
-    settings, evaluation_notices = choose_evaluation(choices.settings, has_rows=given.validation is not None)
-    notices = idle_lora_flags(settings.model) + settings.episodes.notices
-    if settings.batch.async_generate and not settings.sampler.uses_server:
-        notices.append("--async_generate saves no time without a server: add --vllm_mode server or --vllm_device auto.")
-    if settings.model.ref_model and not settings.loss.beta:
-        notices.append("--ref_model has no effect with --beta 0.")
-    return settings, [*notices, *algorithm_notices, *choices.notices, *evaluation_notices, *asked.compatibility.notices]

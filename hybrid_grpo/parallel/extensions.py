@@ -13,7 +13,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from hybrid_grpo.distributed.world import gpu_count
-from hybrid_grpo.errors import UserError, first_line
+from hybrid_grpo.errors import UserError, first_line, notify
 
 TRANSFORMER_ENGINE, APEX = "transformer_engine", "apex"
 
@@ -67,15 +67,16 @@ def extensions() -> list[Extension]:
     return [extension(name) for name in PACKAGES]
 
 
-def check_extensions(transformer_impl: str, *, for_other_gpus: bool) -> list[str]:
-    """Refuses layers that can't be built, unless the run is to be on another machine. Returns notices."""
-    notices = [f"{each.title} {each.state}, so it is not used. {each.fix}" for each in extensions() if each.is_broken]
+def check_extensions(transformer_impl: str, *, for_other_gpus: bool) -> None:
+    """Raise UserError if the layers need an extension that doesn't work. A plan for other GPUs only gets a notice."""
+    for each in extensions():
+        if each.is_broken:
+            notify(f"{each.title} {each.state}, so it is not used. {each.fix}")
     if transformer_impl == TRANSFORMER_ENGINE and not (found := extension(TRANSFORMER_ENGINE)).is_active:
         problem = f"--transformer_impl transformer_engine: {found.title} {found.state}."
         if not for_other_gpus:
             raise UserError(f"{problem} {found.fix} Or pass --transformer_impl local.")
-        notices.append(f"{problem} `hybrid-grpo doctor` checks the machine that is to train.")
-    return notices
+        notify(f"{problem} `hybrid-grpo doctor` checks the machine that is to train.")
 
 
 def keep_float32_exact() -> None:

@@ -6,7 +6,7 @@ from megatron.core import parallel_state
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
 
-from hybrid_grpo.config.engines import ParallelSettings
+from hybrid_grpo.config.engines import ParallelDims, ParallelSettings
 from hybrid_grpo.distributed.world import COLLECTIVE_TIMEOUT, World
 from hybrid_grpo.parallel import cpu_shim
 
@@ -22,11 +22,12 @@ class ParallelState:
     def start(cls, world: World, settings: ParallelSettings, seed: int) -> "ParallelState":
         if world.device.type == "cpu":
             cpu_shim.install()
+        sizes = ParallelDims.given(settings)
         parallel_state.initialize_model_parallel(
-            settings.tensor_model_parallel_size,
-            settings.pipeline_model_parallel_size,
-            context_parallel_size=settings.context_parallel_size or 1,
-            expert_model_parallel_size=settings.expert_model_parallel_size or 1,
+            sizes.tp,
+            sizes.pp,
+            context_parallel_size=sizes.cp,
+            expert_model_parallel_size=sizes.ep,
             expert_tensor_parallel_size=1,  # an expert is small, and stays whole
             distributed_timeout_minutes=int(COLLECTIVE_TIMEOUT.total_seconds() // 60),
         )

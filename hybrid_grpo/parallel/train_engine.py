@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
-from hybrid_grpo.config.settings import Settings
+from hybrid_grpo.config.resolved import ResolvedSettings
 from hybrid_grpo.distributed.memory import Phase, explaining_memory
 from hybrid_grpo.distributed.world import World
 from hybrid_grpo.models.lora import Lora
@@ -27,14 +27,16 @@ class TrainEngine:
     """All ranks build it together. With `share_weights`, the sampler is to use them in place, so they never move."""
 
     @explaining_memory(Phase.LOAD)
-    def __init__(self, world: World, settings: Settings, initial_weights: InitialWeights, share_weights: bool) -> None:
+    def __init__(
+        self, world: World, settings: ResolvedSettings, initial_weights: InitialWeights, share_weights: bool
+    ) -> None:
         self._settings, self._grid = settings, ParallelState.start(world, settings.parallel, settings.batch.seed)
-        self._dtype = getattr(torch, str(settings.model.torch_dtype))
+        self._dtype = getattr(torch, settings.model.torch_dtype)
         if self._dtype == torch.float32 and extension(TRANSFORMER_ENGINE).is_active:
             keep_float32_exact()  # with local layers too: Megatron's router takes its product wherever it is present
         source, resumed = initial_weights.model.source, initial_weights.resumed
         self.lora = Lora.of(settings.model, source.architecture)
-        model = PackedGPT(source, self._grid, self._dtype, bool(settings.parallel.gradient_checkpointing))
+        model = PackedGPT(source, self._grid, self._dtype, settings.parallel.gradient_checkpointing)
         if self.lora or not resumed:
             self._load(initial_weights.model.files, model.weights)
         adapters = Adapters(model, self.lora, self._grid, settings.batch.seed) if self.lora else None
@@ -69,9 +71,7 @@ class TrainEngine:
         trained, settings = self.adapters or model.weights, self._settings
         if resumed:
             self._load(resumed.optimizer[MASTER] if self._dtype == torch.float32 else resumed.trained, trained)
-        optimizer = Optimizer(
-            model, trained, table, self._grid, settings.optimizer, bool(settings.memory.offload_optimizer)
-        )
+        optimizer = Optimizer(model, trained, table, self._grid, settings.optimizer, settings.memory.offload_optimizer)
         if resumed:
             for kind, state in optimizer.state.for_loading(resumed.steps - resumed.skipped).items():
                 if kind != MASTER or self._dtype != torch.float32:

@@ -1,46 +1,139 @@
-"""The defaults that need no plan, the refusal of flags that can't work, and notices for those with no effect."""
+"""The defaults that depend on the hardware but need no memory plan: the dtype, the sampler, and where it runs."""
 
 import re
 from dataclasses import dataclass
 from importlib.util import find_spec
 
-from hybrid_grpo.config.engines import VLLM_MAX_TEMPERATURE, SamplerSettings
+from hybrid_grpo.config.engines import VLLM_MAX_TEMPERATURE, ParallelDims, SamplerSettings
 from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.distributed.world import gpu_count
-from hybrid_grpo.errors import UserError
+from hybrid_grpo.errors import UserError, collect_notices, notify, notify_no_effect
 from hybrid_grpo.models.lora import check_vllm_lora
 from hybrid_grpo.models.spec import Dimensions
 from hybrid_grpo.planning.hardware import Cluster
-from hybrid_grpo.planning.layouts import check_sampler_layout, check_trainer_layout, may_split
+from hybrid_grpo.planning.layouts import check_sampler_layout, check_trainer_layout
 
-# What a server takes from its own command.
-SERVERS_OWN = ("vllm_tensor_parallel_size", "vllm_gpu_memory_utilization", "vllm_kv_cache_gb", "vllm_enforce_eager")
+LEARNING_RATES = {"full": 1e-5, "lora": 1e-4}
+# An external server takes these from its own command line.
+SERVER_FLAGS = ("vllm_tensor_parallel_size", "vllm_gpu_memory_utilization", "vllm_kv_cache_gb", "vllm_enforce_eager")
 
 
-def place_sampler(asked: SamplerSettings, cluster: Cluster, visible_gpus: int) -> tuple[SamplerSettings, list[str]]:
-    """Afterwards `vllm_device` is set only for a server that the trainer starts. Returns notices too."""
-    placed, notices = asked, []
+def fill_defaults(asked: Settings, dims: Dimensions, cluster: Cluster) -> Settings:
+    """Check the layout flags and fill in the defaults. The flags that the planner chooses stay None."""
+    check_trainer_layout(dims, cluster.ranks, asked.parallel)
+    sampler = asked.sampler
+    if _uses_vllm(sampler, cluster):
+        sampler = place_sampler(sampler, cluster, gpu_count())
+    sampler = fill_sampler_defaults(sampler, asked.sampling.temperature, dims, cluster)
+    colocated = sampler.use_vllm and not sampler.uses_server
+    if colocated and not cluster.on_gpu:
+        trainer_tp_size = ParallelDims.given(asked.parallel).tp
+        check_sampler_layout(dims, cluster.ranks, sampler.vllm_tensor_parallel_size or trainer_tp_size)
+    dtype, learning_rate = default_dtype(asked.model.torch_dtype, cluster), asked.optimizer.learning_rate
+    if sampler.use_vllm and asked.model.tuner_type == "lora":
+        check_vllm_lora(asked.model.lora_rank, float32=dtype == "float32", on_gpu=cluster.on_gpu)
+    return asked.changed(
+        **sampler.model_dump(),
+        torch_dtype=dtype,
+        sleep_level=asked.memory.sleep_level if colocated else 0,
+        offload_optimizer=_offload_optimizer(asked),
+        learning_rate=LEARNING_RATES[asked.model.tuner_type] if learning_rate is None else learning_rate,
+    )
+
+
+@dataclass(frozen=True)
+class Choices[T]:
+    settings: T
+
+
+def with_defaults(asked: Settings, dims: Dimensions, cluster: Cluster) -> Choices[Settings]:
+    with collect_notices():
+        return Choices(fill_defaults(asked, dims, cluster))
+
+
+def default_dtype(given: str | None, cluster: Cluster) -> str:
+    return given or ("bfloat16" if cluster.on_gpu else "float32")
+
+
+def fill_sampler_defaults(
+    asked: SamplerSettings, temperature: float, dims: Dimensions, cluster: Cluster
+) -> SamplerSettings:
+    """Choose between vLLM and transformers, and check the sampler's flags against that choice."""
+    if asked.router_replay and not dims.experts:
+        raise UserError("--router_replay is for a mixture of experts, and this model has none. Leave it out.")
+    if asked.router_replay and not _uses_vllm(asked, cluster):
+        raise UserError("--router_replay needs vLLM, which reports the experts that it chose. Pass --use_vllm true.")
+    if not _uses_vllm(asked, cluster):
+        unset = {"vllm_gpu_memory_utilization": None, "vllm_kv_cache_gb": None, "vllm_tensor_parallel_size": 1}
+        given = [name for name in asked.non_default_flags() if name.startswith("vllm_")]
+        notify_no_effect([name for name in given if getattr(asked, name) != unset.get(name)], "without --use_vllm true")
+        return asked.changed(**unset, use_vllm=False)
+    if find_spec("vllm") is None:
+        raise UserError("--use_vllm true, but vLLM is not installed. Install it, or pass --use_vllm false.")
+    check_vllm_temperature("temperature", temperature)
+    if asked.vllm_gpu_memory_utilization and asked.vllm_kv_cache_gb:
+        raise UserError("--vllm_gpu_memory_utilization and --vllm_kv_cache_gb both size the KV cache. Give only one.")
+    check_sampler_layout(dims, asked.tp_size if asked.uses_server else cluster.ranks, asked.tp_size)
+    utilization = asked.vllm_gpu_memory_utilization
+    if utilization and not cluster.on_gpu:
+        notify("--vllm_gpu_memory_utilization has no effect on a CPU: the KV cache is sized for the batch.")
+        utilization = None
+    if asked.vllm_device is not None and not asked.uses_server:
+        notify("--vllm_device has no effect: vLLM shares every rank's GPU, so NPROC_PER_NODE can be all GPUs.")
+    return asked.changed(use_vllm=True, vllm_gpu_memory_utilization=utilization)
+
+
+def check_vllm_temperature(flag: str, temperature: float) -> None:
+    if temperature > VLLM_MAX_TEMPERATURE:
+        raise UserError(f"--{flag}: vLLM takes at most {VLLM_MAX_TEMPERATURE}. Lower it, or pass --use_vllm false.")
+
+
+def place_sampler(asked: SamplerSettings, cluster: Cluster, visible_gpus: int) -> SamplerSettings:
+    """Decide where vLLM runs. In the result, `vllm_device` is set only if the trainer is to start its own server."""
+    placed = asked
     if asked.vllm_device is not None:
-        device, obstacle = _own_device(asked, cluster, visible_gpus)
+        device, obstacle = _server_device(asked, cluster, visible_gpus)
         if obstacle is None:
-            return asked.model_copy(update={"vllm_mode": "server", "vllm_device": device}), []
-        placed, notices = asked.model_copy(update={"vllm_device": None}), [f"--vllm_device has no effect: {obstacle}."]
+            return asked.changed(vllm_mode="server", vllm_device=device)
+        notify(f"--vllm_device has no effect: {obstacle}.")
+        placed = asked.changed(vllm_device=None)
     if not placed.uses_server:
-        return placed, notices
-    given = [name for name in placed.model_dump(exclude_defaults=True) if name in SERVERS_OWN]
-    notices += [f"--{name} has no effect with a server: give it to `hybrid-grpo rollout`." for name in given]
-    return placed.model_copy(update={name: SamplerSettings.model_fields[name].default for name in given}), notices
+        return placed
+    given = [name for name in placed.non_default_flags() if name in SERVER_FLAGS]
+    notify_no_effect(given, "with a server: give it to `hybrid-grpo rollout`")
+    return placed.changed(**{name: SamplerSettings.model_fields[name].default for name in given})
 
 
 def server_gpus(placed: SamplerSettings) -> range:
-    """Those of the trainer's own server, as this process numbers them. Empty on a CPU."""
+    """Return the GPUs of the trainer's own server, as this process numbers them. Empty on a CPU."""
     _, _, first = str(placed.vllm_device).partition(":")
-    return range(int(first), int(first) + (placed.vllm_tensor_parallel_size or 1)) if first else range(0)
+    return range(int(first), int(first) + placed.tp_size) if first else range(0)
 
 
-def _own_device(asked: SamplerSettings, cluster: Cluster, visible_gpus: int) -> tuple[str, str | None]:
-    """The server's first device, and what keeps the trainer from starting it there."""
-    device, needed, taken = str(asked.vllm_device), asked.vllm_tensor_parallel_size or 1, cluster.ranks_per_node
+def prompt_limit(
+    model_limit: int,
+    sampler: SamplerSettings,
+    completion_tokens: int,
+    max_length: int | None,
+    flag: str = "max_completion_length",
+) -> int:
+    """Return the most tokens that a prompt may have, leaving room for a completion of full length."""
+    limit, source = model_limit, "the model's max_position_embeddings"
+    if sampler.use_vllm and (asked := sampler.vllm_max_model_len):
+        if asked > model_limit:
+            raise UserError(f"--vllm_max_model_len {asked} is over the model's {model_limit} positions. Lower it.")
+        limit, source = asked, "--vllm_max_model_len"
+    room = limit - completion_tokens
+    if room < 1:
+        raise UserError(
+            f"--{flag} {completion_tokens} leaves no room for a prompt: {source} is {limit}. Lower --{flag}."
+        )
+    return min(room, max_length or room)
+
+
+def _server_device(asked: SamplerSettings, cluster: Cluster, visible_gpus: int) -> tuple[str, str | None]:
+    """Return the server's first device, and the reason why the trainer can't start a server there, if any."""
+    device, needed, taken = str(asked.vllm_device), asked.tp_size, cluster.ranks_per_node
     if not (match := re.fullmatch(r"auto|cpu|cuda(?::(\d+))?", device)):
         raise UserError(f"--vllm_device can't be {device!r}: use auto, or name a GPU as in cuda:7.")
     instead = "the server at --vllm_server_host samples" if asked.uses_server else "vLLM shares every rank's device"
@@ -66,98 +159,6 @@ def _own_device(asked: SamplerSettings, cluster: Cluster, visible_gpus: int) -> 
     return f"cuda:{first}", None
 
 
-LEARNING_RATES = {"full": 1e-5, "lora": 1e-4}
-
-
-@dataclass(frozen=True)
-class Choices[T]:
-    settings: T
-    notices: tuple[str, ...]
-
-
-def with_defaults(asked: Settings, dims: Dimensions, cluster: Cluster) -> Choices[Settings]:
-    """What the planner is to choose stays None."""
-    tp, rate = asked.parallel.tensor_model_parallel_size or 1, asked.optimizer.learning_rate
-    check_trainer_layout(dims, cluster.ranks, asked.parallel)
-    placed, placement_notices = asked.sampler, list[str]()
-    if _uses_vllm(placed, cluster):
-        placed, placement_notices = place_sampler(placed, cluster, gpu_count())
-    sampler = sampler_defaults(placed, asked.sampling.temperature, dims, cluster)
-    colocates = sampler.settings.use_vllm and not placed.uses_server
-    if colocates and not cluster.on_gpu:
-        check_sampler_layout(dims, cluster.ranks, sampler.settings.vllm_tensor_parallel_size or tp)
-    dtype = default_dtype(asked.model.torch_dtype, cluster)
-    if sampler.settings.use_vllm and asked.model.tuner_type == "lora":
-        check_vllm_lora(asked.model.lora_rank, float32=dtype == "float32", on_gpu=cluster.on_gpu)
-    settings = asked.changed(
-        **sampler.settings.model_dump(),
-        torch_dtype=dtype,
-        sleep_level=asked.memory.sleep_level if colocates else 0,
-        offload_optimizer=_offload_optimizer(asked),
-        learning_rate=LEARNING_RATES[asked.model.tuner_type] if rate is None else rate,
-    )
-    return Choices(settings, (*placement_notices, *sampler.notices, *_notices(asked, settings)))
-
-
-def default_dtype(given: str | None, cluster: Cluster) -> str:
-    return given or ("bfloat16" if cluster.on_gpu else "float32")
-
-
-def sampler_defaults(
-    asked: SamplerSettings, temperature: float, dims: Dimensions, cluster: Cluster
-) -> Choices[SamplerSettings]:
-    if asked.router_replay and not dims.experts:
-        raise UserError("--router_replay is for a mixture of experts, and this model has none. Leave it out.")
-    if asked.router_replay and not _uses_vllm(asked, cluster):
-        raise UserError("--router_replay needs vLLM, which reports the experts that it chose. Pass --use_vllm true.")
-    if not _uses_vllm(asked, cluster):
-        unset = {"vllm_gpu_memory_utilization": None, "vllm_kv_cache_gb": None, "vllm_tensor_parallel_size": 1}
-        given = [name for name in asked.model_dump(exclude_defaults=True) if name.startswith("vllm_")]
-        notices = [
-            f"--{name} has no effect without --use_vllm true."
-            for name in given
-            if getattr(asked, name) != unset.get(name)
-        ]
-        return Choices(asked.model_copy(update=unset | {"use_vllm": False}), tuple(notices))
-    if find_spec("vllm") is None:
-        raise UserError("--use_vllm true, but vLLM is not installed. Install it, or pass --use_vllm false.")
-    if temperature > VLLM_MAX_TEMPERATURE:
-        raise UserError(
-            f"--temperature: vLLM takes at most {VLLM_MAX_TEMPERATURE}. Lower it, or pass --use_vllm false."
-        )
-    if asked.vllm_gpu_memory_utilization and asked.vllm_kv_cache_gb:
-        raise UserError("--vllm_gpu_memory_utilization and --vllm_kv_cache_gb both size the KV cache. Give only one.")
-    tp = asked.vllm_tensor_parallel_size or 1
-    check_sampler_layout(dims, tp if asked.uses_server else cluster.ranks, tp)
-    share, notices = asked.vllm_gpu_memory_utilization if cluster.on_gpu else None, []
-    if share != asked.vllm_gpu_memory_utilization:
-        notices.append("--vllm_gpu_memory_utilization has no effect on a CPU: the KV cache is sized for the batch.")
-    if asked.vllm_device is not None and not asked.uses_server:
-        notices.append("--vllm_device has no effect: vLLM shares every rank's GPU, so NPROC_PER_NODE can be all GPUs.")
-    return Choices(asked.model_copy(update={"use_vllm": True, "vllm_gpu_memory_utilization": share}), tuple(notices))
-
-
-def prompt_limit(
-    model_limit: int,
-    sampler: SamplerSettings,
-    completion_tokens: int,
-    max_length: int | None,
-    flag: str = "max_completion_length",
-) -> int:
-    """The longest prompt that leaves room for a whole completion."""
-    limit, source = model_limit, "the model's max_position_embeddings"
-    if sampler.use_vllm and (asked := sampler.vllm_max_model_len):
-        if asked > model_limit:
-            raise UserError(f"--vllm_max_model_len {asked} is over the model's {model_limit} positions. Lower it.")
-        limit, source = asked, "--vllm_max_model_len"
-    room = limit - completion_tokens
-    if room < 1:
-        raise UserError(
-            f"--{flag} {completion_tokens} leaves no room for a prompt: {source} is {limit}. Lower --{flag}."
-        )
-    return min(room, max_length or room)
-
-
 def _uses_vllm(asked: SamplerSettings, cluster: Cluster) -> bool:
     if asked.use_vllm is not None:
         return asked.use_vllm
@@ -173,21 +174,3 @@ def _offload_optimizer(asked: Settings) -> bool | None:
             f"--deepspeed {stage} offloads the optimizer, and --offload_optimizer false forbids that. Leave one out."
         )
     return True
-
-
-def _notices(asked: Settings, settings: Settings) -> list[str]:
-    notices = []
-    if stage := asked.parallel.deepspeed:
-        model = "the planner may split the model" if may_split(asked) else "the planner keeps the model whole"
-        place = ", on the host" if stage.endswith("_offload") else ""
-        notices.append(f"--deepspeed {stage} means Megatron's distributed optimizer{place}; {model}.")
-    if asked.parallel.ds3_gather_for_generation is not None:
-        notices.append("--ds3_gather_for_generation has no effect: --vllm_tensor_parallel_size splits the sampler.")
-    if asked.memory.sleep_level and not settings.sampler.use_vllm:
-        notices.append("--sleep_level has no effect without --use_vllm true.")
-    if asked.memory.sleep_level and settings.sampler.uses_server:
-        notices.append("--sleep_level has no effect with a server, which has GPUs of its own.")
-    if not settings.sampler.uses_server:
-        given = asked.server.model_dump(exclude_defaults=True)
-        notices += [f"--{name} has no effect without --vllm_mode server." for name in given]
-    return notices

@@ -5,15 +5,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from hybrid_grpo.config.commands import RolloutSettings
-from hybrid_grpo.config.engines import VLLM_MAX_SEQUENCES, HardwareSettings, SamplerSettings
+from hybrid_grpo.config.engines import VLLM_MAX_SEQUENCES, SamplerSettings
+from hybrid_grpo.config.resolved import ResolvedRolloutSettings
 from hybrid_grpo.config.settings import Settings
-from hybrid_grpo.distributed.world import gpu_count
-from hybrid_grpo.errors import UserError
-from hybrid_grpo.models.lora import SLOT_RANKS, slot_rank
+from hybrid_grpo.errors import UserError, collect_notices
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.models.spec import Architecture
 from hybrid_grpo.planning import search
-from hybrid_grpo.planning.defaults import Choices, default_dtype, prompt_limit, sampler_defaults
+from hybrid_grpo.planning.defaults import Choices, prompt_limit
 from hybrid_grpo.planning.explain import brief, refusal
 from hybrid_grpo.planning.hardware import GIB, Cluster, process_bytes, usable_bytes
 from hybrid_grpo.planning.layouts import inside_a_node, sampler_sizes
@@ -22,20 +21,23 @@ from hybrid_grpo.planning.reward_models import RewardModels
 from hybrid_grpo.planning.rollout_memory import CPU_CACHE_BYTES, SamplerLoad
 from hybrid_grpo.planning.workload import ITEMSIZES, Workload, shards_of
 
-WORTH_A_LOWER_SHARE = 15  # points
+WORTH_A_LOWER_SHARE = 15  # the gain in `search.points` for which --vllm_gpu_memory_utilization is lowered
+SERVER_GPU_UTILIZATION = 0.9  # the rest is for receiving weights
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The layout and memory settings that were chosen for a training run, with their memory estimate."""
+
     work: Workload
-    estimate: Estimate  # where nothing fits, of what comes nearest
+    estimate: Estimate  # if nothing fits, the estimate of the layout that comes closest
     fits: bool
     share_lowered_from: float | None = None
-    positions: int | None = None  # the model's
+    positions: int | None = None  # the model's max_position_embeddings
 
     @property
     def flags(self) -> dict[str, Any]:
-        """Given back to the planner, these leave it nothing to choose."""
+        """The chosen flags. With all of these given, the planner has nothing left to choose."""
         sampler, flags = self.work.settings.sampler, dict[str, Any](self.estimate.arrangement.flags)
         if sampler.vllm_gpu_memory_utilization:
             flags["vllm_gpu_memory_utilization"] = sampler.vllm_gpu_memory_utilization
@@ -51,7 +53,7 @@ class Plan:
 
     @property
     def lines(self) -> list[tuple[str, str]]:
-        """For the start-up summary: a label and its text."""
+        """The plan's (label, text) lines for the start-up summary."""
         return brief(self.work, self.estimate, self.flags)
 
     @property
@@ -90,7 +92,7 @@ def plan_run(
     has_run: bool = False,
     hub_commits: Mapping[str, str] | None = None,
 ) -> Plan:
-    """Returns the plan, or refuses the job. `settings` come from `with_defaults`.
+    """Return the plan, or raise UserError if the job doesn't fit. `settings` come from `fill_defaults`.
 
     `prompt_tokens` is the longest prompt's length, and `positions` the model's limit. A job that `has_run` with these
     flags on such machines is not refused for its size, since an earlier release may have planned it by other figures.
@@ -112,6 +114,7 @@ def best_effort(
     prompt_tokens: int,
     hub_commits: Mapping[str, str] | None = None,
 ) -> Plan:
+    """Return the best plan that fits, or else the plan that comes closest."""
     rewards = RewardModels.sized(
         settings.rewards.reward_model if cluster.on_gpu else (), settings.rewards.trust_remote_code, hub_commits
     )
@@ -128,7 +131,10 @@ def best_effort(
 
 
 def _with_a_lower_share(work: Workload, chosen: Estimate | None) -> Plan | None:
-    """Guides give shares that were meant for a GPU of vLLM's own, or to hold a second copy of the weights."""
+    """Return a plan with a lower --vllm_gpu_memory_utilization, if that allows a much better layout.
+
+    The values in other trainers' guides assume that vLLM has its own GPU, or a second copy of the weights.
+    """
 
     def with_share(share: float | None) -> Workload:
         return replace(work, settings=work.settings.changed(vllm_gpu_memory_utilization=share))
@@ -152,17 +158,20 @@ def plan_sampler(
     trust_remote_code: bool = False,
     positions: int | None = None,
 ) -> SamplerSettings:
-    """The smallest TP with cache for half the batch, else the largest. `load.settings` come from `sampler_defaults`."""
+    """Plan a sampler without a trainer. `load.settings` come from `fill_sampler_defaults`.
+
+    Chooses the smallest TP size whose KV cache holds half the batch, or else the largest TP size.
+    """
     settings, cluster = load.settings, load.cluster
     if not settings.use_vllm:
         return settings
     rewards = RewardModels.sized(reward_models if cluster.on_gpu else (), trust_remote_code)
-    judging = load.itemsize * (rewards.parameters + rewards.scoring(load.sequence_tokens))
+    reward_bytes = load.itemsize * (rewards.parameters + rewards.scoring(load.sequence_tokens))
     given = settings.vllm_tensor_parallel_size
     sizes = [given] if given else inside_a_node(sampler_sizes(load.dims), cluster) if cluster.on_gpu else [1]
     for tp in sizes:
         own = load.own_bytes(tp, shards_of(architecture).on_sampler(tp) * load.itemsize)
-        room = usable_bytes(cluster) - process_bytes(cluster) - load.communication(tp) - judging - own
+        room = usable_bytes(cluster) - process_bytes(cluster) - load.communication(tp) - reward_bytes - own
         cache = load.cache(tp, room, own)
         if room >= max(cache, load.batch_cache(tp) // 2):
             break
@@ -181,44 +190,26 @@ def plan_sampler(
     )
 
 
-GPU_SHARE = 0.9  # the rest is for the weight channel and its bucket
-
-
-def plan_server(asked: RolloutSettings, source: ModelSource) -> Choices[RolloutSettings]:
-    """Left out, the longest sequence stays None: vLLM fits it to the cache."""
-    dims, positions = source.architecture.dims, source.config.max_position_embeddings
-    tp, gpus = asked.sampler.vllm_tensor_parallel_size or 1, gpu_count()
-    if asked.compatibility.use_vllm(asked.sampler.use_vllm) is False:
-        raise UserError("The server runs vLLM. Leave out --use_vllm false and --infer_backend, or set them to vLLM.")
-    if 0 < gpus < tp and not asked.dry_run:
-        raise UserError(
-            f"--vllm_tensor_parallel_size {tp} needs {tp} GPUs, and {gpus} are visible. Lower it, or widen "
-            "CUDA_VISIBLE_DEVICES."
-        )
-    if asked.vllm_max_lora_rank > SLOT_RANKS[-1]:
-        raise UserError(f"--vllm_max_lora_rank is above {SLOT_RANKS[-1]}, the most that vLLM serves. Lower it.")
-    cluster = Cluster.of(HardwareSettings.model_validate({}), tp, tp, dry_run=False)
-    here = {"use_vllm": True, "vllm_mode": "colocate", "vllm_device": None, "vllm_tensor_parallel_size": tp}
-    chosen = sampler_defaults(asked.sampler.model_copy(update=here), 1.0, dims, cluster)
-    sampler, notices, dtype = chosen.settings, list(chosen.notices), default_dtype(asked.torch_dtype, cluster)
-    longest = prompt_limit(positions, sampler, 1, None) + 1
-    has_lora = asked.vllm_max_lora_rank > 0 and not (cluster.on_gpu and dtype == "float32")  # no such kernels
+def plan_server_cache(settings: RolloutSettings, source: ModelSource, cluster: Cluster) -> SamplerSettings:
+    """Size a rollout server's KV cache. Without --vllm_max_model_len, vLLM later fits that length to the cache."""
+    sampler, dims, itemsize = settings.sampler, source.architecture.dims, ITEMSIZES[str(settings.torch_dtype)]
+    longest = prompt_limit(source.config.max_position_embeddings, sampler, 1, None) + 1
     if cluster.on_gpu:
         if not (sampler.vllm_kv_cache_gb or sampler.vllm_gpu_memory_utilization):
-            sampler = sampler.model_copy(update={"vllm_gpu_memory_utilization": GPU_SHARE})
-        if not asked.dry_run:  # refuses weights that leave no room for the shortest sequence that is wanted
-            load = SamplerLoad(sampler, dims, cluster, ITEMSIZES[dtype], 1, 1, 1, 1, has_lora)
+            sampler = sampler.changed(vllm_gpu_memory_utilization=SERVER_GPU_UTILIZATION)
+        if not settings.dry_run:  # raises if the weights leave no room for even the shortest sequence
+            load = SamplerLoad(sampler, dims, cluster, itemsize, 1, 1, 1, 1, settings.vllm_max_lora_rank > 0)
             plan_sampler(load, source.architecture)
     elif not sampler.vllm_kv_cache_gb:
-        load = SamplerLoad(sampler, dims, cluster, ITEMSIZES[dtype], 0, longest, VLLM_MAX_SEQUENCES, 1)
-        least = load.least_cache(tp) if sampler.vllm_max_model_len else 0
-        sampler = sampler.model_copy(
-            update={"vllm_kv_cache_gb": max(min(load.batch_cache(tp), CPU_CACHE_BYTES), least) / GIB}
-        )
-    if gpus > tp:
-        notices.append(f"The server uses {tp} of the {gpus} visible GPUs; --vllm_tensor_parallel_size sets that.")
-    if asked.sampler.vllm_device is not None:
-        notices.append("--vllm_device has no effect on a server: CUDA_VISIBLE_DEVICES chooses its GPUs.")
-    rank = slot_rank(asked.vllm_max_lora_rank) if has_lora else 0
-    planned = asked.model_copy(update={"sampler": sampler, "torch_dtype": dtype, "vllm_max_lora_rank": rank})
-    return Choices(planned, (*notices, *asked.compatibility.notices))
+        load = SamplerLoad(sampler, dims, cluster, itemsize, 0, longest, VLLM_MAX_SEQUENCES, 1)
+        least = load.least_cache(sampler.tp_size) if sampler.vllm_max_model_len else 0
+        cache = max(min(load.batch_cache(sampler.tp_size), CPU_CACHE_BYTES), least)
+        sampler = sampler.changed(vllm_kv_cache_gb=cache / GIB)
+    return sampler
+
+
+def plan_server(asked: RolloutSettings, source: ModelSource) -> Choices[ResolvedRolloutSettings]:
+    from hybrid_grpo.planning.resolve import resolve_server
+
+    with collect_notices():
+        return Choices(resolve_server(asked, source))

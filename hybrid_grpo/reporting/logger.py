@@ -10,7 +10,8 @@ from typing import IO, Any
 
 import torch
 
-from hybrid_grpo.config.settings import HealthSettings, Settings
+from hybrid_grpo.config.resolved import ResolvedSettings
+from hybrid_grpo.config.settings import HealthSettings
 from hybrid_grpo.distributed import progress
 from hybrid_grpo.distributed.memory import peak_bytes
 from hybrid_grpo.distributed.watchdog import watched
@@ -30,11 +31,11 @@ class RunLogger:
     """Every rank builds it, before any weights load, and calls it. The main rank writes."""
 
     def __init__(
-        self, world: World, folder: RunFolder, settings: Settings, done: int, claim_folder: Callable[[], None]
+        self, world: World, folder: RunFolder, settings: ResolvedSettings, done: int, claim_folder: Callable[[], None]
     ) -> None:
         """`done` counts the steps before a resume."""
         self._world, self.folder, self._settings = world, folder, settings.output
-        self._done, self._steps = done, settings.batch.max_steps or 0
+        self._done, self._steps = done, settings.batch.max_steps
         # Called with the first result, so that a run which never got going leaves its folder as it was.
         self._claim_folder = cache(claim_folder)
         self._lock: IO[bytes] | None = None

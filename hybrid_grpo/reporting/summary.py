@@ -6,7 +6,7 @@ from math import prod
 from hybrid_grpo.algorithm.validate import describe_algorithm
 from hybrid_grpo.config.algorithm import BatchSettings, EvaluationSettings
 from hybrid_grpo.config.engines import ParallelDims, SamplerSettings
-from hybrid_grpo.config.settings import Settings
+from hybrid_grpo.config.resolved import ResolvedSettings
 from hybrid_grpo.models.spec import Architecture
 from hybrid_grpo.reporting.run_folder import RANK_LOGS
 
@@ -17,7 +17,7 @@ def summary(lines: Iterable[Line], notices: Iterable[str]) -> str:
     return "\n".join(f"{label:8} {text}" for label, text in [*lines, *(("notice", notice) for notice in notices)])
 
 
-def describe_ranks(settings: Settings, architecture: Architecture, ranks: int, on_gpu: bool) -> list[Line]:
+def describe_ranks(settings: ResolvedSettings, architecture: Architecture, ranks: int, on_gpu: bool) -> list[Line]:
     model, parallel = settings.model, settings.parallel
     parameters = sum(prod(tensor.shape) for tensor in architecture.tensors)
     tuning = f"LoRA of rank {model.lora_rank}" if model.tuner_type == "lora" else "full fine-tuning"
@@ -31,11 +31,11 @@ def describe_ranks(settings: Settings, architecture: Architecture, ranks: int, o
 
 
 def describe_sampler(settings: SamplerSettings, ranks: int) -> Line:
-    tp = settings.vllm_tensor_parallel_size or 1
+    tp = settings.tp_size
     return "sampler", f"{ranks // tp} x " + (f"vLLM at TP {tp}" if settings.use_vllm else "transformers")
 
 
-def describe_run(asked: BatchSettings, settings: Settings, ranks: int, prompts: int, held: int) -> list[Line]:
+def describe_run(asked: BatchSettings, settings: ResolvedSettings, ranks: int, prompts: int, held: int) -> list[Line]:
     optimizer = settings.optimizer
     return [
         *describe_algorithm(asked, settings, ranks),
@@ -43,7 +43,7 @@ def describe_run(asked: BatchSettings, settings: Settings, ranks: int, prompts: 
         ("steps", f"{settings.batch.max_steps:,} over {prompts:,} prompts"),
         ("rate", f"{optimizer.learning_rate:g}, {optimizer.lr_scheduler_type}"),
         *([("eval", _evaluation(settings, held))] if held else []),
-        ("output", str(settings.output.output_dir)),
+        ("output", settings.output.output_dir),
         ("logs", f"the libraries' messages, if any, go to {RANK_LOGS}/ in that folder"),
     ]
 
@@ -55,14 +55,14 @@ def describe_evaluation(settings: EvaluationSettings, rows: int) -> str:
     return f"{rows:,} {held}rows x {settings.num_generations_eval} {draws}; {passes}"
 
 
-def _server(settings: Settings) -> Line:
+def _server(settings: ResolvedSettings) -> Line:
     sampler, server = settings.sampler, settings.server
     if sampler.vllm_device:
-        return "sampler", f"its own server on {sampler.vllm_device}, at TP {sampler.vllm_tensor_parallel_size or 1}"
+        return "sampler", f"its own server on {sampler.vllm_device}, at TP {sampler.tp_size}"
     return "sampler", f"the server at {server.vllm_server_host}:{server.vllm_server_port}"
 
 
-def _evaluation(settings: Settings, rows: int) -> str:
+def _evaluation(settings: ResolvedSettings, rows: int) -> str:
     start = "at the start, " if settings.eval_schedule.eval_on_start else ""
     when = f"{start}every {settings.eval_schedule.eval_steps} steps and at the end"
     return f"{describe_evaluation(settings.evaluation, rows)}; {when}"

@@ -1,12 +1,18 @@
 import pytest
 
-from hybrid_grpo.algorithm.validate import choose_algorithm, describe_algorithm
+from hybrid_grpo.algorithm.validate import describe_algorithm, resolve_algorithm
 from hybrid_grpo.config.settings import Settings
-from hybrid_grpo.errors import UserError
+from hybrid_grpo.errors import UserError, collect_notices
 
 
 def asked(**flags):
     return Settings.from_flat({"model": "m", "dataset": ["d"], "reward_funcs": ["r"]} | flags)
+
+
+def notices_for(settings, processes):
+    with collect_notices() as notices:
+        resolve_algorithm(settings, processes)
+    return notices
 
 
 @pytest.mark.parametrize(
@@ -25,10 +31,10 @@ def asked(**flags):
     ],
 )
 def test_what_is_left_out_is_chosen_and_then_holds_for_any_number_of_processes(flags, chosen):
-    values, notices = choose_algorithm(asked(**flags), 4)
-    settings = asked(**flags).changed(**values)
+    with collect_notices() as notices:
+        settings = resolve_algorithm(asked(**flags), 4)
     assert ({name: settings.flat()[name] for name in chosen}, notices) == (chosen, [])
-    assert settings.changed(**choose_algorithm(settings, 64)[0]) == settings
+    assert resolve_algorithm(settings, 64) == settings
 
 
 @pytest.mark.parametrize(
@@ -45,7 +51,7 @@ def test_what_is_left_out_is_chosen_and_then_holds_for_any_number_of_processes(f
 )
 def test_flags_that_cannot_work_are_refused(flags, message):
     with pytest.raises(UserError, match=message):
-        choose_algorithm(asked(**flags), 1)
+        resolve_algorithm(asked(**flags), 1)
 
 
 @pytest.mark.parametrize(
@@ -70,22 +76,22 @@ def test_flags_that_cannot_work_are_refused(flags, message):
     ],
 )
 def test_a_flag_that_does_nothing_gets_a_notice(flags, idle):
-    (notice,) = choose_algorithm(asked(**flags, **idle), 1)[1]
+    (notice,) = notices_for(asked(**flags, **idle), 1)
     assert notice.startswith(f"--{next(iter(idle))} has no effect ")
 
 
 def test_the_settings_that_a_run_recorded_get_no_notice_until_one_is_changed_in_vain():
     first = asked(gradient_accumulation_steps=3, steps_per_generation=6)
-    chosen = first.changed(**choose_algorithm(first, 4)[0], max_steps=9).flat()
+    chosen = resolve_algorithm(first, 4).changed(max_steps=9).flat()
     recorded = {name: value for name, value in chosen.items() if value is not None}  # as --config reads it
-    assert choose_algorithm(Settings.from_flat(recorded), 4)[1] == []
-    (notice,) = choose_algorithm(Settings.from_flat(recorded | {"tau_pos": 2}), 4)[1]
+    assert notices_for(Settings.from_flat(recorded), 4) == []
+    (notice,) = notices_for(Settings.from_flat(recorded | {"tau_pos": 2}), 4)
     assert notice.startswith("--tau_pos has no effect")
 
 
 def test_the_summary_shows_each_rounding():
     settings = asked(gradient_accumulation_steps=3, steps_per_generation=4, num_iterations=2)
-    lines = dict(describe_algorithm(settings.batch, settings.changed(**choose_algorithm(settings, 4)[0]), 4))
+    lines = dict(describe_algorithm(settings.batch, resolve_algorithm(settings, 4), 4))
     assert lines["batch"].endswith("x 4 processes = 12 completions a step, rounded up to 16: 2 prompts x 8")
     assert lines["rollout"] == (
         "32 completions at once (4 per generation / 3 accumulated, rounded up to whole steps), "

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from hybrid_grpo import GRPOConfig, GRPOTrainer
 from hybrid_grpo.compat import trl_config
 from hybrid_grpo.compat.trl_config import FLAGS, KNOWN
-from hybrid_grpo.errors import UserError
+from hybrid_grpo.errors import UserError, collect_notices
 from tests.support.rewards import checksum
 from tests.support.tiny import tiny_config
 
@@ -28,7 +28,8 @@ def trainer(config=None, /, **arguments):
 
 
 def translated(config=None, /, **arguments):
-    settings, _, notices = trainer(config, **arguments)._script().translated(None, ranks=2)
+    with collect_notices() as notices:
+        settings, _ = trainer(config, **arguments)._script().translated(None, ranks=2)
     return settings.flat(), notices
 
 

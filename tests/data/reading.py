@@ -2,6 +2,7 @@ from pathlib import Path
 
 from hybrid_grpo.config.inputs import DataSettings
 from hybrid_grpo.data.load import DatasetReader, DatasetSpec
+from hybrid_grpo.errors import collect_notices
 
 
 def read(name, content=None, **flags):
@@ -9,5 +10,7 @@ def read(name, content=None, **flags):
     if content is not None:
         Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
     reader = DatasetReader(DataSettings(**flags))
-    rows = [row for _, row in reader.read(DatasetSpec.parse("--dataset", name)).rows]
-    return rows, reader.finish()
+    with collect_notices() as notices:
+        rows = [row for _, row in reader.read(DatasetSpec.parse("--dataset", name)).rows]
+        reader.finish()
+    return rows, notices

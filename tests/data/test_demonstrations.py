@@ -22,12 +22,13 @@ def chat(*texts):
 
 
 @pytest.fixture
-def load(tmp_path):
+def load(tmp_path, notices):
     def load(*rows, limit=1000, template=TEMPLATE, **flags):
         """The rows as text, cut where the mask changes: so every second piece is learnt."""
         (path := tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
         tokenizer = tiny_tokenizer()
         tokenizer.chat_template = template
+        notices.clear()
         loaded = load_sft_dataset(
             [str(path)],
             DatasetReader(DataSettings(**flags)),
@@ -41,7 +42,7 @@ def load(tmp_path):
             runs = groupby(zip(row.ids, row.loss_mask, strict=True), key=lambda pair: pair[1])
             pieces = [row.prompt_ids, *([token for token, _ in run] for _, run in runs)]
             texts.append([tokenizer.decode(list(piece)) for piece in pieces])
-        return texts, loaded.notices
+        return texts, tuple(notices)
 
     return load
 

@@ -1,13 +1,12 @@
 """The figures here are those that version 0.1.0 gave, and that its checkpoints hold."""
 
 import json
-from datetime import datetime
 from pathlib import Path
 
 from hybrid_grpo.cli.train import COMMAND
 from hybrid_grpo.data.dataset import ShuffledOrder
 from hybrid_grpo.job import InMemory
-from hybrid_grpo.job.inputs import Inputs
+from hybrid_grpo.job.inputs import load_inputs
 from hybrid_grpo.models.source import ModelSource
 
 MODEL = str(Path(__file__).parents[1] / "checkpoint/format_1/model")
@@ -15,7 +14,7 @@ MODEL = str(Path(__file__).parents[1] / "checkpoint/format_1/model")
 
 def load(flags, saved):
     words = ["--model", MODEL, "--reward_funcs", "format", "--max_completion_length", "8", *flags.split()]
-    return Inputs.load(COMMAND.parse(words).settings, ModelSource.open(MODEL), InMemory(), datetime.now(), saved)
+    return load_inputs(COMMAND.parse(words).settings, ModelSource.open(MODEL), InMemory(), saved_digests=saved)
 
 
 def test_the_same_rows_are_drawn_dropped_held_out_and_taken_first(tmp_path):
@@ -31,13 +30,14 @@ def test_the_same_rows_are_drawn_dropped_held_out_and_taken_first(tmp_path):
     assert [prompt.row for prompt in first] == [21, 28, 25, 22, 6, 15]
 
 
-def test_a_folder_has_guessed_types_only_for_a_checkpoint_that_was_trained_on_them(tmp_path):
+def test_a_folder_has_guessed_types_only_for_a_checkpoint_that_was_trained_on_them(tmp_path, notices):
     (tmp_path / "sums").mkdir()
     (tmp_path / "sums/train.csv").write_text("question,answer\nBond?,007\nOne?,1\n")
     saved = {"sums": "cbc42b323f8230b4bf94e4e1e83cc104"}
     resumed = load("--dataset sums", saved)
     assert (resumed.digests, resumed.splits.train[0].columns["answer"]) == (saved, 7)
-    assert "guesses their columns' types" in resumed.notices[-1]
+    assert "guesses their columns' types" in notices[-1]
+    notices.clear()
     for other in (load("--dataset sums", {}).digests, {"sums": "changed since"}):
         inputs = load("--dataset sums", other)
-        assert (inputs.splits.train[0].columns["answer"], inputs.notices) == ("007", ())
+        assert (inputs.splits.train[0].columns["answer"], notices) == ("007", [])

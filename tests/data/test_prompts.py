@@ -112,12 +112,12 @@ def test_a_file_name_never_becomes_the_system_prompt(load, tmp_path, file, messa
         load({"question": "hi"}, system=file)
 
 
-def test_prompts_over_the_limit_are_dropped_and_counted(load):
+def test_prompts_over_the_limit_are_dropped_and_counted(load, notices):
     rows = [{"question": "x" * length} for length in (6, 5, 500, 4)]
     template_tokens = 19
     loaded = load(*rows, limit=template_tokens + 5)
     assert [prompt.row for prompt in loaded.train] == [1, 3]
-    assert loaded.notices == ("Dropped 2 of the 4 prompts of a.jsonl, which have over 24 tokens.",)
+    assert notices == ["Dropped 2 of the 4 prompts of a.jsonl, which have over 24 tokens."]
     with pytest.raises(UserError, match=r"shortest \(a.jsonl, line 4\) has 23. Raise --max_length"):
         load(*rows, limit=template_tokens + 3)
 
@@ -161,20 +161,20 @@ def test_a_missing_or_refusing_template_is_explained(load, tokenizer, template, 
 
 
 @pytest.mark.parametrize("flags", [{"truncation_strategy": "left", "limit": 22}, {"max_prompt_length": 22}])
-def test_a_long_prompt_can_lose_its_start_instead(load, tokenizer, flags):
+def test_a_long_prompt_can_lose_its_start_instead(load, tokenizer, notices, flags):
     loaded = load({"question": "hi"}, {"question": "the start, and the end"}, **flags)
     short, long = loaded.train
     assert short == load({"question": "hi"}).train[0]
     assert long.text == "d the end<|im_end|>\n<|im_start|>assistant\n"
     assert list(long.ids) == tokenizer.encode(long.text)
-    assert loaded.notices == ("Cut the start off 1 of the 2 prompts of a.jsonl, to leave 22 tokens.",)
+    assert notices == ["Cut the start off 1 of the 2 prompts of a.jsonl, to leave 22 tokens."]
 
 
-def test_variables_reach_the_template_and_one_that_it_lacks_is_reported(load, tokenizer):
+def test_variables_reach_the_template_and_one_that_it_lacks_is_reported(load, tokenizer, notices):
     tokenizer.chat_template += "{% if enable_thinking is false %}<think></think>{% endif %}"
     loaded = load({"question": "hi"}, chat_template_kwargs={"enable_thinking": False, "thinking": False})
     assert loaded.train[0].text == load({"question": "hi"}).train[0].text + "<think></think>"
-    [notice] = loaded.notices
+    [notice] = notices
     assert ": thinking has no effect" in notice
     with pytest.raises(UserError, match="can't set tokenize"):
         load({"question": "hi"}, chat_template_kwargs={"tokenize": True})

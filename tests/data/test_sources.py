@@ -134,7 +134,7 @@ def test_golds_of_mixed_types_stay_as_they_are(tmp_path):
     assert repr([row.columns["answer"] for row in read_rows("a.jsonl")]) == repr(golds)
 
 
-def test_a_folders_files_are_read_as_they_are_alone_and_one_that_is_left_out_is_named(tmp_path):
+def test_a_folders_files_are_read_as_they_are_alone_and_one_that_is_left_out_is_named(tmp_path, notices):
     (folder := tmp_path / "sums").mkdir()
     (folder / "train-1.csv").write_text("Sums\n\nquestion;answer\nBond?;007\n")
     (folder / "train-2.csv").write_text("question,answer\nNothing?,None\n")
@@ -142,7 +142,7 @@ def test_a_folders_files_are_read_as_they_are_alone_and_one_that_is_left_out_is_
     reader = DatasetReader(DataSettings())
     rows = reader.read(DatasetSpec.parse("--dataset", "sums")).rows
     assert [(index, row.columns["answer"]) for index, row in rows] == [(0, "007"), (1, "None")]
-    assert "more.csv is in none of the folder's splits" in reader.finish()[0]
+    assert "more.csv is in none of the folder's splits" in notices[0]
 
 
 def test_folders_of_parquet_and_of_save_to_disk_are_read(tmp_path):

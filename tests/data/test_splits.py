@@ -45,10 +45,10 @@ def test_no_copy_of_a_held_out_row_is_trained_on():
     assert not set(texts(split.train)) & set(texts(split.validation))
 
 
-def test_a_validation_row_counts_once_and_one_that_is_trained_on_is_reported():
+def test_a_validation_row_counts_once_and_one_that_is_trained_on_is_reported(notices):
     split = load("small.jsonl#1", val_dataset=("small.jsonl#7",))
     assert texts(split.validation) == ["small 0", "small 1", "small 2"]
-    repeats, overlap = split.notices
+    repeats, overlap = notices
     assert "4 repeats" in repeats
     assert overlap.startswith("1 of the 3 validation prompts are trained on too")
 

@@ -5,7 +5,7 @@ import json
 from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.models.decoder import decoder_tensors
 from hybrid_grpo.models.spec import Architecture, Dimensions, Experts
-from hybrid_grpo.planning.defaults import with_defaults
+from hybrid_grpo.planning.defaults import fill_defaults
 from hybrid_grpo.planning.hardware import GIB, Cluster
 from hybrid_grpo.planning.planner import plan_run
 
@@ -60,5 +60,5 @@ def cpus(count):
 
 
 def planned(model, cluster, /, prompt=2048, positions=131072, has_run=False, **flags):
-    chosen = with_defaults(settings(**flags), model.dims, cluster).settings
+    chosen = fill_defaults(settings(**flags), model.dims, cluster)
     return plan_run(chosen, model, cluster, prompt, positions=positions, has_run=has_run)

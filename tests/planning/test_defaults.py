@@ -3,19 +3,20 @@ from dataclasses import replace
 import pytest
 
 from hybrid_grpo.config.engines import HardwareSettings, SamplerSettings
-from hybrid_grpo.errors import UserError
-from hybrid_grpo.planning.defaults import prompt_limit, with_defaults
+from hybrid_grpo.errors import UserError, collect_notices
+from hybrid_grpo.planning.defaults import fill_defaults, prompt_limit
 from hybrid_grpo.planning.hardware import Cluster, node_memory
+from hybrid_grpo.planning.resolve import resolve_flags
 from tests.planning.published import QWEN_7B, QWEN_30B_A3B, cpus, gpus, settings
 
 
 def filled(cluster, dims=QWEN_7B.dims, **flags):
-    return with_defaults(settings(**flags), dims, cluster)
+    return fill_defaults(settings(**flags), dims, cluster)
 
 
 def test_what_is_left_out_follows_the_device_and_the_tuner():
     names = ("torch_dtype", "use_vllm", "learning_rate")
-    cpu, gpu = filled(cpus(4)).settings.flat(), filled(gpus(4), tuner_type="lora").settings.flat()
+    cpu, gpu = filled(cpus(4)).flat(), filled(gpus(4), tuner_type="lora").flat()
     assert [cpu[name] for name in names] == ["float32", False, 1e-5]
     assert [gpu[name] for name in names] == ["bfloat16", True, 1e-4]
 
@@ -73,8 +74,11 @@ def test_vllm_needs_a_size_that_divides_its_padded_vocabulary():
     ],
 )
 def test_a_flag_with_no_effect_gets_a_notice(use_vllm, flag, value):
-    assert not filled(cpus(2), use_vllm=use_vllm).notices
-    (notice,) = filled(cpus(2), use_vllm=use_vllm, **{flag: value}).notices
+    with collect_notices() as notices:
+        resolve_flags(settings(use_vllm=use_vllm), QWEN_7B, 131072, cpus(2))
+        assert not notices
+        resolve_flags(settings(use_vllm=use_vllm, **{flag: value}), QWEN_7B, 131072, cpus(2))
+    (notice,) = notices
     assert notice.startswith(f"--{flag} has no effect")
 
 

@@ -19,8 +19,8 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from hybrid_grpo.config.commands import RolloutSettings
 from hybrid_grpo.config.engines import KEY_VARIABLE, VLLM_MAX_BATCHED_TOKENS
+from hybrid_grpo.config.resolved import ResolvedRolloutSettings
 from hybrid_grpo.distributed.environment import LOOPBACK
 from hybrid_grpo.distributed.world import gpu_count
 from hybrid_grpo.errors import RankFailure, first_line
@@ -76,8 +76,8 @@ SHUTDOWN_SECONDS = 10  # for the workers to free their shared memory, before the
 KEEP_ALIVE_SECONDS = 75  # longer than any client's, which would otherwise write to a connection as it closes
 
 
-def serve(settings: RolloutSettings, source: ModelSource, bound: socket.socket, key: str | None) -> None:
-    """Until SIGTERM or Ctrl-C. `settings` come from `plan_server`."""
+def serve(settings: ResolvedRolloutSettings, source: ModelSource, bound: socket.socket, key: str | None) -> None:
+    """Run the server on the `bound` socket until SIGTERM or Ctrl-C."""
     _prepare_environment(settings, is_local=is_loopback(bound.getsockname()[0]))
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # until the server is up: it ends the workers too
     with TemporaryDirectory(prefix="hybrid-grpo-") as scratch:
@@ -85,7 +85,7 @@ def serve(settings: RolloutSettings, source: ModelSource, bound: socket.socket, 
 
 
 async def _serve(
-    settings: RolloutSettings, source: ModelSource, bound: socket.socket, key: str | None, scratch: Path
+    settings: ResolvedRolloutSettings, source: ModelSource, bound: socket.socket, key: str | None, scratch: Path
 ) -> None:
     arguments, address = _arguments(settings, source), Address(*bound.getsockname()[:2])
     async with AsyncExitStack() as stack:
@@ -129,7 +129,7 @@ async def _listen(app: Any, engine: Any, bound: socket.socket, key: str | None) 
         raise RankFailure("vLLM's engine has died. Its output above says why.")
 
 
-def _prepare_environment(settings: RolloutSettings, is_local: bool) -> None:
+def _prepare_environment(settings: ResolvedRolloutSettings, is_local: bool) -> None:
     os.environ.pop(KEY_VARIABLE, None)  # vLLM would demand this key besides the guard's
     for name, value in LOOPBACK.items():  # the workers share a machine. Only NCCL may need to reach a trainer
         if is_local or name != "NCCL_SOCKET_IFNAME":
@@ -143,14 +143,14 @@ def _prepare_environment(settings: RolloutSettings, is_local: bool) -> None:
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")  # it binds only on architectures that it knows
         # It takes any question about CUDA for its use, and would spawn workers that each do all the imports again.
         system_utils.cuda_is_in_bad_fork = lambda: False
-        threads = max(len(os.sched_getaffinity(0)) // (settings.sampler.vllm_tensor_parallel_size or 1), 1)
+        threads = max(len(os.sched_getaffinity(0)) // settings.sampler.tp_size, 1)
         torch.set_num_threads(int(os.environ.setdefault("OMP_NUM_THREADS", str(threads))))
 
 
-def _arguments(settings: RolloutSettings, source: ModelSource) -> Namespace:
+def _arguments(settings: ResolvedRolloutSettings, source: ModelSource) -> Namespace:
     sampler, rank, on_gpu = settings.sampler, settings.vllm_max_lora_rank, gpu_count() > 0
     lora = Lora.on(source.architecture, rank, 1.0) if rank else None
-    values: dict[str, Any] = common_arguments(source, getattr(torch, str(settings.torch_dtype)), lora, on_gpu) | {
+    values: dict[str, Any] = common_arguments(source, getattr(torch, settings.torch_dtype), lora, on_gpu) | {
         "served_model_name": [settings.model],
         "tensor_parallel_size": sampler.vllm_tensor_parallel_size,
         "max_model_len": sampler.vllm_max_model_len or FITTED,
@@ -170,14 +170,14 @@ def _arguments(settings: RolloutSettings, source: ModelSource) -> Namespace:
     return Namespace(**vars(create_parser_for_docs().parse_args([])) | values)
 
 
-def _offer(settings: RolloutSettings, source: ModelSource, max_model_len: int) -> ServerInfo:
+def _offer(settings: ResolvedRolloutSettings, source: ModelSource, max_model_len: int) -> ServerInfo:
     return ServerInfo(
         model=settings.model,
         config=comparable_config(source),
-        dtype=str(settings.torch_dtype),
+        dtype=settings.torch_dtype,
         device="cuda" if gpu_count() else "cpu",
         max_model_len=max_model_len,
         lora_rank=settings.vllm_max_lora_rank,
-        workers=settings.sampler.vllm_tensor_parallel_size or 1,
+        workers=settings.sampler.tp_size,
         router_replay=settings.sampler.router_replay,
     )

@@ -13,7 +13,7 @@ import httpx
 from pydantic import ValidationError
 
 from hybrid_grpo.config.engines import KEY_VARIABLE
-from hybrid_grpo.config.settings import Settings
+from hybrid_grpo.config.resolved import ResolvedSettings
 from hybrid_grpo.distributed import progress
 from hybrid_grpo.distributed.world import World
 from hybrid_grpo.errors import UserError, first_line
@@ -106,7 +106,7 @@ RETRY_SECONDS = 0.25
 GOODBYE_SECONDS = 2.0
 
 
-def connect_request(settings: Settings, source: ModelSource, device: str) -> ConnectRequest:
+def connect_request(settings: ResolvedSettings, source: ModelSource, device: str) -> ConnectRequest:
     model = settings.model
     adapter = Adapter(rank=model.lora_rank, alpha=model.lora_alpha, targets=model.target_modules)
     assert settings.sampler.vllm_max_model_len
@@ -114,7 +114,7 @@ def connect_request(settings: Settings, source: ModelSource, device: str) -> Con
         protocol=PROTOCOL,
         config=comparable_config(source),
         step_timeout=settings.server.vllm_server_step_timeout,
-        dtype=str(model.torch_dtype),
+        dtype=model.torch_dtype,
         device=device,
         max_model_len=settings.sampler.vllm_max_model_len,
         adapter=adapter if model.tuner_type == "lora" else None,
