@@ -1,4 +1,4 @@
-"""Divides a step's examples among the data-parallel replicas and into micro-batches, by their tokens."""
+"""Partitions a step's examples over the data-parallel replicas and into micro-batches, balancing their tokens."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -13,26 +13,55 @@ from hybrid_grpo.parallel.groups import ParallelState
 from hybrid_grpo.parallel.packing import Example, PackedRow, inputs, pack, prompt_of
 from hybrid_grpo.parallel.router_replay import with_routes
 
-SHORT_ROW = 1024  # tokens; with fewer, a GPU mostly waits for its kernels' launches
+MIN_EFFICIENT_TOKENS = 1024  # in a shorter micro-batch, a GPU mostly waits for kernel launches
 
 
 class _Item(NamedTuple):
-    position: int  # among the examples
-    group: int  # consecutive examples with one prompt have one number
+    position: int  # index among the step's examples
+    group: int  # equal for consecutive examples that share a prompt
     prompt_tokens: int
-    own_tokens: int
+    completion_tokens: int
 
 
 type _Items = list[_Item]
 
 
+@dataclass(frozen=True)
+class MicroBatch:
+    indices: Sequence[int]  # of its examples, among the step's examples
+    packed: PackedRow
+
+
+def make_micro_batches(
+    examples: Sequence[Example], parallel: ParallelState, tokens: int | None, min_count: int = 1
+) -> list[MicroBatch]:
+    """Return this rank's micro-batches, packed, each of at most `tokens` tokens unless it is a single example.
+
+    A replica with no examples gets `min_count` empty micro-batches, so that it still joins the collectives.
+    Expert-parallel ranks exchange tokens in every layer of every micro-batch, so they all get the same number.
+    """
+    dp, cp, stages = parallel.groups.dp, parallel.groups.cp, parallel.groups.pp.size()
+    multiple = parallel.groups.tp.size() if parallel.sequence_parallel else 1
+    padded_to = multiple * cp.size()
+    limit = tokens and max(tokens // padded_to, 1) * padded_to
+    examples = with_routes(examples)
+    shares_experts = parallel.groups.ep.size() > 1
+    partition = partition_by_tokens(examples, dp.rank(), dp.size(), limit, stages, in_step=shares_experts)
+    if not partition:
+        partition = [[] for _ in range(min_count)]
+    return [
+        MicroBatch(indices, pack([examples[i] for i in indices], multiple, parallel.world.device, cp.rank(), cp.size()))
+        for indices in partition
+    ]
+
+
 def partition_by_tokens(
     examples: Sequence[Example], replica: int, replicas: int, limit: int | None, stages: int = 1, in_step: bool = False
 ) -> list[list[int]]:
-    """One replica's rows, as indices of `examples`. An example with no unmasked token is in nobody's.
+    """Return one replica's micro-batches, as indices into `examples`. Fully masked examples are dropped.
 
-    A row has at most `limit` tokens, unless it is a single example. With `in_step`, all replicas get equally many rows,
-    some of which may be empty.
+    A micro-batch has at most `limit` tokens, unless it is a single example. With `in_step`, all replicas get the same
+    number of micro-batches, some of which may be empty.
     """
     items = [
         _Item(position, group, len(example.prompt_ids), len(inputs(example)))
@@ -40,120 +69,121 @@ def partition_by_tokens(
         for position, example in members
         if any(example.loss_mask)
     ]
-    limit, shares = limit or _tokens(items), _shares(items, replicas)
-    pieces = {index: _pieces(shares[index], limit) for index in (range(replicas) if in_step else [replica])}
-    sizes = {index: list(map(_tokens, found)) for index, found in pieces.items()}
-    rows = _even(sizes[replica], max(_row_count(found, limit, stages) for found in sizes.values()))
-    return [sorted(item.position for piece in row for item in pieces[replica][piece]) for row in rows]
+    limit = limit or _count_tokens(items)
+    shares = _partition_over_replicas(items, replicas)
+    considered = range(replicas) if in_step else [replica]
+    pieces = {index: _split_oversized_groups(shares[index], limit) for index in considered}
+    sizes = {index: list(map(_count_tokens, found)) for index, found in pieces.items()}
+    count = max(_count_micro_batches(piece_sizes, limit, stages) for piece_sizes in sizes.values())
+    batches = _assign_evenly(sizes[replica], count)
+    return [sorted(item.position for piece in batch for item in pieces[replica][piece]) for batch in batches]
 
 
-def _shares(items: _Items, replicas: int) -> list[_Items]:
-    """The way with the smaller largest share. Consecutive shares repeat few prompts; dealt ones even out long ones."""
+def _partition_over_replicas(items: _Items, replicas: int) -> list[_Items]:
+    """Try a contiguous and a greedy partition, and return the one whose largest share has fewer tokens.
+
+    A contiguous partition repeats few prompts on a second replica. A greedy one balances long groups better.
+    """
     if replicas == 1:
         return [items]
-    groups = sorted(((_tokens(group), group) for group in _groups(items)), reverse=True)
-    ways = (_tightest(items, replicas, parts) for parts in (partial(_cut, items), partial(_deal, groups, replicas)))
-    best = min(ways, key=lambda shares: (max(map(_tokens, shares), default=0), sum(map(_tokens, shares))))
+    groups = sorted(((_count_tokens(group), group) for group in _group_by_prompt(items)), reverse=True)
+    strategies = partial(_split_contiguously, items), partial(_split_greedily, groups, replicas)
+    candidates = (_split_with_lowest_limit(items, replicas, split) for split in strategies)
+    best = min(candidates, key=_largest_and_total)
     return [sorted(share) for share in best] + [[] for _ in range(replicas - len(best))]
 
 
-def _deal(groups: Sequence[tuple[int, _Items]], count: int, limit: int) -> list[_Items]:
-    """Each group joins the lightest share, and what doesn't fit there, the next. One share more means no room."""
+def _largest_and_total(shares: list[_Items]) -> tuple[int, int]:
+    sizes = [_count_tokens(share) for share in shares]
+    return max(sizes, default=0), sum(sizes)
+
+
+def _split_greedily(groups: Sequence[tuple[int, _Items]], count: int, limit: int) -> list[_Items]:
+    """Add each group to the share with the fewest tokens, and what doesn't fit there to the next such share.
+
+    Returns more than `count` shares if the groups don't fit under `limit`.
+    """
     shares: list[_Items] = [[] for _ in range(count)]
     loads = [(0, index) for index in range(count)]
     for size, group in groups:
         while group:
             load, lightest = loads[0]
-            taken = group if load + size <= limit else _cut(group, limit - load)[0]
-            if load + (added := size if taken is group else _tokens(taken)) > limit:
+            taken = group if load + size <= limit else _split_contiguously(group, limit - load)[0]
+            added = size if taken is group else _count_tokens(taken)
+            if load + added > limit:
                 return [*shares, group]
             shares[lightest] += taken
             heapreplace(loads, (load + added, lightest))
             group = group[len(taken) :]
-            size = _tokens(group)
+            size = _count_tokens(group)
     return shares
 
 
-def _pieces(items: _Items, limit: int) -> list[_Items]:
-    """The groups, largest first. Only one that fits no row is split: as seldom as can be, and evenly."""
+def _split_oversized_groups(items: _Items, limit: int) -> list[_Items]:
+    """Return the groups, largest first. A group over `limit` is split evenly into as few pieces as possible."""
 
     def split(group: _Items) -> list[_Items]:
-        fewest = _cut(group, limit)
-        if len(fewest) == 1 or max(map(_tokens, fewest)) > limit:
+        fewest = _split_contiguously(group, limit)
+        if len(fewest) == 1 or max(map(_count_tokens, fewest)) > limit:
             return fewest
-        return _tightest(group, len(fewest), partial(_cut, group))
+        return _split_with_lowest_limit(group, len(fewest), partial(_split_contiguously, group))
 
-    return sorted((piece for group in _groups(items) for piece in split(group)), key=_tokens, reverse=True)
+    pieces = [piece for group in _group_by_prompt(items) for piece in split(group)]
+    return sorted(pieces, key=_count_tokens, reverse=True)
 
 
-def _row_count(sizes: Sequence[int], limit: int, stages: int) -> int:
-    """As few as hold pieces of these sizes, but enough to keep a pipeline busy."""
+def _count_micro_batches(sizes: Sequence[int], limit: int, stages: int) -> int:
+    """Return the fewest micro-batches that hold pieces of these sizes and still keep a pipeline busy."""
 
     def are_enough(count: int) -> bool:
-        return all(len(row) == 1 or sum(sizes[piece] for piece in row) <= limit for row in _even(sizes, count))
+        batches = _assign_evenly(sizes, count)
+        return all(len(batch) == 1 or sum(sizes[piece] for piece in batch) <= limit for batch in batches)
 
-    busy = min(max(sum(sizes) // SHORT_ROW, stages), ROWS_PER_STAGE * stages) if stages > 1 else 1
-    return bisect_left(range(len(sizes)), True, lo=min(busy, len(sizes)), key=are_enough)
+    to_fill_pipeline = 1
+    if stages > 1:
+        to_fill_pipeline = min(max(sum(sizes) // MIN_EFFICIENT_TOKENS, stages), ROWS_PER_STAGE * stages)
+    return bisect_left(range(len(sizes)), True, lo=min(to_fill_pipeline, len(sizes)), key=are_enough)
 
 
-def _even(sizes: Sequence[int], count: int) -> list[list[int]]:
-    """Rows of indices, each having joined the shortest. More rows never make the longest longer."""
-    rows: list[list[int]] = [[] for _ in range(count)]
+def _assign_evenly(sizes: Sequence[int], count: int) -> list[list[int]]:
+    """Add each piece to the shortest of `count` micro-batches, and return the piece indices of each.
+
+    A larger `count` never makes the longest micro-batch longer, so callers can bisect over it.
+    """
+    batches: list[list[int]] = [[] for _ in range(count)]
     loads = [(0, index) for index in range(count)]
     for piece, size in enumerate(sizes):
         load, shortest = loads[0]
-        rows[shortest].append(piece)
+        batches[shortest].append(piece)
         heapreplace(loads, (load + size, shortest))
-    return rows
+    return batches
 
 
-def _tightest(items: _Items, count: int, parts: Callable[[int], list[_Items]]) -> list[_Items]:
-    """The `parts` for the least limit at which they are no more than `count`."""
-    longest = max((item.prompt_tokens + item.own_tokens for item in items), default=0)
-    return parts(bisect_left(range(_tokens(items)), True, lo=longest, key=lambda most: len(parts(most)) <= count))
+def _split_with_lowest_limit(items: _Items, count: int, split: Callable[[int], list[_Items]]) -> list[_Items]:
+    """Return `split(limit)` for the lowest token limit that gives at most `count` parts."""
+    longest = max((item.prompt_tokens + item.completion_tokens for item in items), default=0)
+    lowest = bisect_left(range(_count_tokens(items)), True, lo=longest, key=lambda limit: len(split(limit)) <= count)
+    return split(lowest)
 
 
-def _cut(items: _Items, limit: int) -> list[_Items]:
-    """Consecutive runs, each as long as `limit` allows and never empty."""
+def _split_contiguously(items: _Items, limit: int) -> list[_Items]:
+    """Split the items into consecutive runs, each as long as `limit` allows and never empty."""
     runs: list[_Items] = []
     used = 0
     for item in items:
-        used += item.own_tokens + (0 if runs and runs[-1][-1].group == item.group else item.prompt_tokens)
+        used += item.completion_tokens + (0 if runs and runs[-1][-1].group == item.group else item.prompt_tokens)
         if not runs or used > limit:
             runs.append([])
-            used = item.prompt_tokens + item.own_tokens
+            used = item.prompt_tokens + item.completion_tokens
         runs[-1].append(item)
     return runs
 
 
-def _groups(items: _Items) -> list[_Items]:
+def _group_by_prompt(items: _Items) -> list[_Items]:
     return [list(group) for _, group in groupby(items, key=lambda item: item.group)]
 
 
-def _tokens(items: _Items) -> int:
-    return sum({item.group: item.prompt_tokens for item in items}.values()) + sum(item.own_tokens for item in items)
-
-
-@dataclass(frozen=True)
-class MicroBatch:
-    indices: Sequence[int]  # of its examples among the step's
-    row: PackedRow
-
-
-def own_micro_batches(
-    examples: Sequence[Example], grid: ParallelState, tokens: int | None, least: int = 1
-) -> list[MicroBatch]:
-    """Empty rows make up the `least` that a pass needs for its collectives.
-
-    Ranks that share experts trade tokens in every layer of every row, so they all get equally many rows.
-    """
-    dp, cp, stages = grid.groups.dp, grid.groups.cp, grid.groups.pp.size()
-    multiple = grid.groups.tp.size() if grid.sequence_parallel else 1
-    padded_to = multiple * cp.size()
-    limit = tokens and max(tokens // padded_to, 1) * padded_to
-    examples = with_routes(examples)
-    rows = partition_by_tokens(examples, dp.rank(), dp.size(), limit, stages, in_step=grid.groups.ep.size() > 1)
-    return [
-        MicroBatch(indices, pack([examples[i] for i in indices], multiple, grid.world.device, cp.rank(), cp.size()))
-        for indices in rows or [[]] * least
-    ]
+def _count_tokens(items: _Items) -> int:
+    """Return the items' packed length, in which a shared prompt counts once."""
+    prompt_tokens = {item.group: item.prompt_tokens for item in items}
+    return sum(prompt_tokens.values()) + sum(item.completion_tokens for item in items)

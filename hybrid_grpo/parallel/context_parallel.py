@@ -3,16 +3,18 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, chain, pairwise, starmap
+from itertools import accumulate, chain, pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+type _Block = tuple[Sequence[int], Sequence[int]]  # queries in the rank's part, and keys in the gathered sequence
+
 
 @dataclass(frozen=True)
 class Segment:
-    """Consecutive tokens of a row. Each sees its parent segment whole, and its own segment up to itself."""
+    """A prompt, a completion or padding. Its tokens attend to all of the parent segment, and causally to their own."""
 
     length: int
     parent: int | None = None  # index of a segment that has no parent itself
@@ -21,33 +23,37 @@ class Segment:
 class CPChunk(NamedTuple):
     segment: int
     offsets: range  # within the segment; never empty
-    is_second_chunk: bool  # the second of a rank's two pieces of that segment
+    is_second_chunk: bool  # the zigzag split gives a rank up to two chunks of each segment
 
 
 @dataclass(frozen=True)
 class CPPartition:
-    """The ranks' parts are equally long. One after the other they make the gathered row."""
+    """Each CP rank's chunks. The parts are equally long; concatenated in rank order they are the gathered sequence."""
 
     parts: Sequence[Sequence[CPChunk]]
-    places: Sequence[Sequence[int]]  # for each segment, where its tokens are in the gathered row
+    places: Sequence[Sequence[int]]  # for each segment, the indices of its tokens in the gathered sequence
 
 
 def zigzag_split(segments: Sequence[Segment], ranks: int) -> CPPartition:
-    """Each segment is dealt to the ranks and back, so that all get equally much of its tokens and of its attention.
+    """Zigzag-split each segment over the CP ranks, to balance both tokens and attention FLOPs.
 
-    The row's length must divide by `ranks`.
+    A segment is cut into `2 * ranks` chunks, and rank r gets chunk r from the start and chunk r from the end. The total
+    length must be divisible by `ranks`.
     """
     parts: list[list[CPChunk]] = [[] for _ in range(ranks)]
-    dealt = 0
+    assigned = 0
     for index, segment in enumerate(segments):
-        each, spare = divmod(segment.length, ranks)
-        counts = [each + ((rank - dealt) % ranks < spare) for rank in range(ranks)]  # spare tokens go round
-        early = [count // 2 for count in counts] if ranks > 1 else counts
-        late = [count - first for count, first in zip(counts, early, strict=True)]
-        for turn, offsets in enumerate(starmap(range, pairwise(accumulate([0, *early, *reversed(late)])))):
-            if offsets:
-                parts[min(turn, 2 * ranks - 1 - turn)].append(CPChunk(index, offsets, turn >= ranks))
-        dealt += segment.length
+        per_rank, remainder = divmod(segment.length, ranks)
+        # The remainders go round-robin, continuing where the previous segment's stopped.
+        counts = [per_rank + ((rank - assigned) % ranks < remainder) for rank in range(ranks)]
+        first_sizes = [count // 2 for count in counts] if ranks > 1 else counts
+        second_sizes = [count - first for count, first in zip(counts, first_sizes, strict=True)]
+        boundaries = accumulate([0, *first_sizes, *reversed(second_sizes)])
+        for chunk, (start, stop) in enumerate(pairwise(boundaries)):
+            if start < stop:
+                rank = min(chunk, 2 * ranks - 1 - chunk)
+                parts[rank].append(CPChunk(index, range(start, stop), is_second_chunk=chunk >= ranks))
+        assigned += segment.length
     places, start = [[0] * segment.length for segment in segments], 0
     for part in parts:
         for index, offsets, _ in part:
@@ -56,18 +62,18 @@ def zigzag_split(segments: Sequence[Segment], ranks: int) -> CPPartition:
     return CPPartition(parts, places)
 
 
-type _Block = tuple[Sequence[int], Sequence[int]]  # queries in the rank's part, and keys in the gathered row
-
-
 @dataclass(frozen=True)
 class Blocks:
-    """The nth run of queries sees the nth run of keys. No run is empty."""
+    """The sequence boundaries of a varlen attention call: the nth run of queries attends to the nth run of keys.
+
+    No run is empty.
+    """
 
     query_lengths: Sequence[int]
     key_lengths: Sequence[int]
     cu_seqlens_q: Tensor  # [blocks + 1], int32
     cu_seqlens_k: Tensor
-    is_causal: bool  # then the blocks are square, and it can't matter which corner a kernel aligns its mask to
+    is_causal: bool  # causal blocks are square, so it doesn't matter to which corner a kernel aligns its mask
 
     @classmethod
     def of(cls, queries: Sequence[int], keys: Sequence[int], is_causal: bool, device: torch.device) -> "Blocks":
@@ -79,36 +85,45 @@ class Blocks:
 
 @dataclass(frozen=True)
 class VarlenCall:
-    """No query and no key is in it twice: so it copies no more than the row, and its gradients add in a fixed order."""
+    """One non-causal varlen attention call on selected queries and keys.
+
+    No query or key occurs twice, so the call copies at most the full sequence, and its gradients add in a fixed order.
+    """
 
     queries: Tensor  # indices into the rank's part
-    keys: Tensor  # indices into the gathered row
+    keys: Tensor  # indices into the gathered sequence
     blocks: Blocks
 
 
 @dataclass(frozen=True)
 class AttentionPlan:
-    diagonal: Blocks  # each of the rank's pieces with itself, in place
-    below: tuple[VarlenCall, ...]  # the prompts; on several ranks, also what precedes the early and the late pieces
+    """One rank's attention, as calls whose results are merged by their log-sum-exp."""
+
+    diagonal: Blocks  # each of the rank's chunks attends to itself, which needs no copy
+    below: tuple[VarlenCall, ...]  # attention to the prompts and, with CP, to the segment's tokens before each chunk
 
 
-def plan_attention(segments: Sequence[Segment], dealt: CPPartition, rank: int, device: torch.device) -> AttentionPlan:
-    children: dict[int, list[int]] = defaultdict(list)
-    preceding: tuple[list[_Block], list[_Block]] = [], []
+def plan_attention(
+    segments: Sequence[Segment], partition: CPPartition, rank: int, device: torch.device
+) -> AttentionPlan:
+    """Build the attention calls for one rank's part of a packed sequence."""
+    queries_by_parent: dict[int, list[int]] = defaultdict(list)
+    preceding: tuple[list[_Block], list[_Block]] = [], []  # for first chunks, and for second chunks
     start = 0
-    for index, offsets, is_second_chunk in dealt.parts[rank]:
-        queries = range(start, start := start + len(offsets))
+    for index, offsets, is_second_chunk in partition.parts[rank]:
+        queries = range(start, start + len(offsets))
+        start = queries.stop
         if (parent := segments[index].parent) is not None:
-            children[parent] += queries
+            queries_by_parent[parent] += queries
         if offsets.start:
-            preceding[is_second_chunk].append((queries, dealt.places[index][: offsets.start]))
-    prompts: list[_Block] = [(queries, dealt.places[parent]) for parent, queries in children.items()]
-    lengths = [len(piece.offsets) for piece in dealt.parts[rank]]
-    below = tuple(_launch(blocks, device) for blocks in (prompts, *preceding) if blocks)
-    return AttentionPlan(Blocks.of(lengths, lengths, True, device), below)
+            preceding[is_second_chunk].append((queries, partition.places[index][: offsets.start]))
+    prompts: list[_Block] = [(queries, partition.places[parent]) for parent, queries in queries_by_parent.items()]
+    lengths = [len(chunk.offsets) for chunk in partition.parts[rank]]
+    prefix_calls = tuple(_make_call(blocks, device) for blocks in (prompts, *preceding) if blocks)
+    return AttentionPlan(Blocks.of(lengths, lengths, True, device), prefix_calls)
 
 
-def _launch(blocks: Sequence[_Block], device: torch.device) -> VarlenCall:
+def _make_call(blocks: Sequence[_Block], device: torch.device) -> VarlenCall:
     sides = list(zip(*blocks, strict=True))
     queries, keys = (torch.tensor(list(chain(*runs)), dtype=torch.int64, device=device) for runs in sides)
     query_lengths, key_lengths = ([len(run) for run in runs] for runs in sides)

@@ -1,4 +1,4 @@
-"""The output layer: from hidden states to log-probabilities and the loss, without the logits."""
+"""The fused lm_head: from hidden states to log-probabilities and the loss, without materializing the logits."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -26,85 +26,105 @@ from hybrid_grpo_kernels.fused_loss import (
 )
 from hybrid_grpo_kernels.objectives import ClippedLoss, Objective, from_function
 
-type Sweep = Callable[[Tensor, Head, Tensor, Objective, Tensor | None], LossResult]
+type LinearLossFn = Callable[[Tensor, Head, Tensor, Objective, Tensor | None], LossResult]
 
 
 @dataclass(frozen=True)
 class HeadOutput:
-    """Of the whole row, on each of the ranks that share it."""
+    """The results for a full packed sequence, the same on all its TP and CP ranks."""
 
-    loss: Tensor  # a scalar, to be back-propagated as it is
+    loss: Tensor  # a scalar, which must be back-propagated unscaled
     logprobs: Tensor  # [targets]
     entropy: Tensor  # [targets]
 
 
 class FusedLMHead:
-    def __init__(self, grid: ParallelState, vocab: int, temperature: float, settings: LossSettings) -> None:
-        tp = grid.groups.tp
+    """Connects the fused kernels to tensor, sequence and context parallelism, and to Megatron's gradient buffer."""
+
+    def __init__(self, parallel: ParallelState, vocab: int, temperature: float, settings: LossSettings) -> None:
+        tp = parallel.groups.tp
         ids = vocab_rows(vocab, tp.rank(), tp.size())
-        self._grid, self._temperature, self._settings = grid, temperature, settings
+        self._parallel, self._temperature, self._settings = parallel, temperature, settings
         self._shard = VocabShard(ids.start, len(ids), tp if tp.size() > 1 else None)
-        self._backend = resolve_backend(settings.loss_backend, grid.world.device)
+        self._backend = resolve_backend(settings.loss_backend, parallel.world.device)
 
-    def logprobs(self, hidden: Tensor, weight: Tensor, row: PackedRow) -> Tensor:
-        stats = token_stats(self._predicting(hidden, row), self._head(weight, self._temperature), row.targets)
-        return self._whole(stats.logprobs, row)
-
-    def loss(self, hidden: Tensor, weight: Tensor, row: PackedRow, terms: TokenTerms) -> HeadOutput:
-        """`terms` are the whole row's."""
-        if couples_tokens(terms, self._settings):
-            return self._loss(hidden, weight, row, self._temperature, self._coupled(terms, row), coupled_linear_loss)
-        return self._loss(
-            hidden, weight, row, self._temperature, self._objective(terms[row.target_indices]), fused_linear_loss
+    def logprobs(self, hidden: Tensor, weight: Tensor, packed: PackedRow) -> Tensor:
+        """Return the log-probabilities of the full sequence's targets, without gradients."""
+        stats = token_stats(
+            self._predicting(hidden, packed), self._make_head(weight, self._temperature), packed.targets
         )
+        return self._gather_over_cp(stats.logprobs, packed)
 
-    def supervised_loss(self, hidden: Tensor, weight: Tensor, row: PackedRow, token_weight: float) -> HeadOutput:
-        """Demonstrations were not sampled, so no temperature applies."""
+    def loss(self, hidden: Tensor, weight: Tensor, packed: PackedRow, terms: TokenTerms) -> HeadOutput:
+        """Compute the policy loss. `terms` covers the full sequence's targets."""
+        if couples_tokens(terms, self._settings):
+            objective = self._make_coupled_objective(terms, packed)
+            return self._run_loss(hidden, weight, packed, self._temperature, objective, coupled_linear_loss)
+        objective = self._make_objective(terms[packed.target_indices])
+        return self._run_loss(hidden, weight, packed, self._temperature, objective, fused_linear_loss)
+
+    def supervised_loss(self, hidden: Tensor, weight: Tensor, packed: PackedRow, token_weight: float) -> HeadOutput:
+        """Compute CHORD's SFT loss. SFT examples were not sampled, so no temperature applies."""
         objective = from_function(lambda logprobs, _: token_weight * supervised_losses(logprobs, self._settings))
-        return self._loss(hidden, weight, row, 1.0, objective, fused_linear_loss)
+        return self._run_loss(hidden, weight, packed, 1.0, objective, fused_linear_loss)
 
-    def _loss(
-        self, hidden: Tensor, weight: Tensor, row: PackedRow, temperature: float, objective: Objective, run: Sweep
+    def _run_loss(
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        packed: PackedRow,
+        temperature: float,
+        objective: Objective,
+        loss_fn: LinearLossFn,
     ) -> HeadOutput:
-        def sweep_part(predicting: Tensor, weight_grad: Tensor | None) -> LossResult:
-            own = run(predicting, self._head(weight, temperature), row.targets, objective, weight_grad)
-            logprobs, entropy, losses = self._whole(torch.stack(own[:3], dim=1), row).unbind(1)
+        def compute_loss(predictors_hidden: Tensor, weight_grad: Tensor | None) -> LossResult:
+            own = loss_fn(
+                predictors_hidden, self._make_head(weight, temperature), packed.targets, objective, weight_grad
+            )
+            logprobs, entropy, losses = self._gather_over_cp(torch.stack(own[:3], dim=1), packed).unbind(1)
             return LossResult(logprobs, entropy, losses, own.hidden_grad)
 
-        return HeadOutput(*_LossIntoMainGrad.apply(self._predicting(hidden, row), weight, sweep_part))
+        return HeadOutput(*_LossIntoMainGrad.apply(self._predicting(hidden, packed), weight, compute_loss))
 
-    def _whole(self, own: Tensor, row: PackedRow) -> Tensor:
-        """[own targets, ...] -> [targets, ...]. Each target is one rank's, so the sum is exact."""
-        cp = self._grid.groups.cp
-        if cp.size() == 1 or not row.target_count:
+    def _gather_over_cp(self, own: Tensor, packed: PackedRow) -> Tensor:
+        """Gather [own targets, ...] into [targets, ...]. Only one rank has each target, so the sum is exact."""
+        cp = self._parallel.groups.cp
+        if cp.size() == 1 or not packed.target_count:
             return own
-        whole = own.new_zeros(row.target_count, *own.shape[1:]).index_copy_(0, row.target_indices, own)
-        dist.all_reduce(whole, group=cp)
-        return whole
+        full = own.new_zeros(packed.target_count, *own.shape[1:]).index_copy_(0, packed.target_indices, own)
+        dist.all_reduce(full, group=cp)
+        return full
 
-    def _head(self, weight: Tensor, temperature: float) -> Head:
+    def _make_head(self, weight: Tensor, temperature: float) -> Head:
         return Head(weight.detach(), self._shard, temperature, self._backend)
 
-    def _predicting(self, hidden: Tensor, row: PackedRow) -> Tensor:
-        """[part, 1, hidden] -> [own targets, hidden]. Backward, this sums the vocabulary shards' gradients."""
-        tp = self._grid.groups.tp
-        if self._grid.sequence_parallel:
-            whole = gather_from_sequence_parallel_region(hidden, tensor_parallel_output_grad=True, group=tp)
-        else:
-            whole = copy_to_tensor_model_parallel_region(hidden, group=tp)
-        return _SelectPredictors.apply(whole.squeeze(1), row)
+    def _predicting(self, hidden: Tensor, packed: PackedRow) -> Tensor:
+        """Select the hidden states that predict this rank's targets: [part, 1, hidden] -> [own targets, hidden].
 
-    def _coupled(self, terms: TokenTerms, row: PackedRow) -> Objective:
-        """A completion's tokens are on several ranks. Each differentiates the whole row's loss, and keeps its share."""
-        of_the_row = self._objective(terms)
+        The backward pass sums the gradients of the vocabulary shards.
+        """
+        tp = self._parallel.groups.tp
+        if self._parallel.sequence_parallel:
+            full = gather_from_sequence_parallel_region(hidden, tensor_parallel_output_grad=True, group=tp)
+        else:
+            full = copy_to_tensor_model_parallel_region(hidden, group=tp)
+        return _SelectPredictors.apply(full.squeeze(1), packed)
+
+    def _make_coupled_objective(self, terms: TokenTerms, packed: PackedRow) -> Objective:
+        """Build the objective for a loss that couples a completion's tokens, which may be on several CP ranks.
+
+        Each rank differentiates the full sequence's loss, and keeps the entries of its own targets.
+        """
+        full_objective = self._make_objective(terms)
 
         def objective(logprobs: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
-            losses, gradient = of_the_row(self._whole(logprobs, row), slice(None))
-            return losses[row.target_indices], gradient[row.target_indices]
+            losses, gradient = full_objective(self._gather_over_cp(logprobs, packed), slice(None))
+            return losses[packed.target_indices], gradient[packed.target_indices]
 
         return objective
 
-    def _objective(self, terms: TokenTerms) -> Objective:
+    def _make_objective(self, terms: TokenTerms) -> Objective:
+        """Build the objective: the Triton kernel for the plain clipped loss, and autograd for every other loss."""
         settings = self._settings
         if self._backend == "triton" and _is_plain_clip(terms, settings):
             tensors = (terms.advantages, terms.weights, terms.old_logprobs, terms.ref_logprobs)
@@ -114,7 +134,7 @@ class FusedLMHead:
 
 
 def _is_plain_clip(terms: TokenTerms, settings: LossSettings) -> bool:
-    """Whether this is the one loss that has a Triton kernel of its own."""
+    """Return whether the loss is the plain clipped one, the only loss that has its own Triton kernel."""
     extras = (settings.delta, settings.rollout_importance_sampling_mode, settings.use_bias_correction_kl)
     return LOSS_TYPES[settings.loss_type].policy_term is CLIPPED and not (
         any(extras) or couples_tokens(terms, settings)
@@ -128,17 +148,17 @@ class _SelectPredictors(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, row: PackedRow) -> Tensor:
-        ctx.save_for_backward(row.predictors, row.sharing_targets, row.sharing_slots)
+    def forward(ctx: Any, hidden: Tensor, packed: PackedRow) -> Tensor:
+        ctx.save_for_backward(packed.predictors, packed.sharing_targets, packed.sharing_slots)
         ctx.shape = hidden.shape
-        return hidden[row.predictors]
+        return hidden[packed.predictors]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         predictors, sharing, slots = ctx.saved_tensors
         parts = grad[sharing].float()
         sums = torch.zeros_like(parts).index_put_((slots,), parts, accumulate=True)
-        # The first copy leaves any one of a shared predictor's parts, and the second replaces it by their sum.
+        # For a shared predictor, the first copy leaves an arbitrary one of its gradients. The second writes their sum.
         total = grad.new_zeros(ctx.shape).index_copy_(0, predictors, grad)
         return total.index_copy_(0, predictors[sharing], sums[slots].to(grad.dtype)), None
 
@@ -146,14 +166,14 @@ class _SelectPredictors(torch.autograd.Function):
 class _LossIntoMainGrad(torch.autograd.Function):
     """Computes both gradients with the loss, and adds the weight's straight into DDP's float32 buffer.
 
-    That is right only if the loss is back-propagated unscaled, which the model's Megatron config sees to.
+    That is right only if the loss is back-propagated unscaled, which the model's Megatron config ensures.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Any, run: Callable[[Tensor, Tensor | None], LossResult]
+        ctx: Any, hidden: Tensor, weight: Any, loss_fn: Callable[[Tensor, Tensor | None], LossResult]
     ) -> tuple[Tensor, Tensor, Tensor]:
-        result = run(hidden, weight.main_grad if weight.requires_grad else None)
+        result = loss_fn(hidden, weight.main_grad if weight.requires_grad else None)
         ctx.save_for_backward(result.hidden_grad)
         ctx.weight = weight
         ctx.mark_non_differentiable(result.logprobs, result.entropy)

@@ -1,4 +1,7 @@
-"""Frees device memory under tensors that stay in place, so that every view of them, in DDP or elsewhere, survives."""
+"""Frees GPU memory and offloads weights to the CPU.
+
+Only the storages are resized. The tensors stay the same objects, so every view of them, in DDP or elsewhere, survives.
+"""
 
 import mmap
 import weakref
@@ -11,7 +14,10 @@ from hybrid_grpo.resharding.layout import Weights
 
 
 class FreeableStorage:
-    """The storages of some tensors. A regrown one is at a new address, so never use it on weights that vLLM shares."""
+    """The storages of some tensors, which can be freed and allocated again.
+
+    Their addresses change, so never use this on weights that vLLM shares.
+    """
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         storages = (tensor.untyped_storage() for tensor in tensors)
@@ -22,13 +28,13 @@ class FreeableStorage:
         if not self.is_released:
             for storage in self.sizes:
                 storage.resize_(0)
-            # Left in torch's cache, a freed block is cut up for other tensors. One that stays, such as cuBLAS's
-            # workspace, then holds all of it, and regrow() needs as much again.
+            # A freed block that stays in torch's cache is split for other tensors. A long-lived one, such as cuBLAS's
+            # workspace, then pins the entire block, and regrow() has to allocate a second block.
             torch.cuda.empty_cache()
         self.is_released = True
 
     def regrow(self) -> None:
-        """What the tensors then hold is undefined."""
+        """Allocate the storages again. Their contents are undefined."""
         if self.is_released:
             for storage, size in self.sizes.items():
                 storage.resize_(size)
@@ -36,39 +42,44 @@ class FreeableStorage:
 
 
 class CpuOffload:
-    """Weights that wait on the host while something else has the device."""
+    """Moves weights to CPU memory while something else needs the GPU, and back."""
 
     def __init__(self, weights: Weights) -> None:
         self._device = FreeableStorage(weights.tensors.values())
-        self._host = {storage: _pinned(size, storage.device) for storage, size in self._device.sizes.items()}
+        self._cpu = {storage: _pinned(size, storage.device) for storage, size in self._device.sizes.items()}
         self._version: int | None = None
-        # What offload() last saved, laid out as on the device.
+        # CPU views of what offload() last saved, with the same layout as on the device.
         self.tensors = {
-            name: self._host[t.untyped_storage()].view(t.dtype).as_strided(t.shape, t.stride(), t.storage_offset())
+            name: self._cpu[t.untyped_storage()].view(t.dtype).as_strided(t.shape, t.stride(), t.storage_offset())
             for name, t in weights.tensors.items()
         }
 
     def offload(self, version: int = 0) -> None:
-        """Copies only a version that the host lacks, so frozen weights travel to it once."""
+        """Free the weights' GPU memory. They are copied only if `version` is new, so frozen weights are copied once."""
         if version != self._version:
-            for storage, host in self._host.items():
-                host.untyped_storage().copy_(storage)
+            for storage, buffer in self._cpu.items():
+                buffer.untyped_storage().copy_(storage)
             self._version = version
         self._device.release()
 
     def onload(self) -> None:
+        """Copy the weights back to the GPU, if they are offloaded."""
         if self._device.is_released:
             self._device.regrow()
-            for storage, host in self._host.items():
-                storage.copy_(host.untyped_storage(), non_blocking=True)
+            for storage, buffer in self._cpu.items():
+                storage.copy_(buffer.untyped_storage(), non_blocking=True)
 
 
 def _pinned(size: int, device: torch.device) -> Tensor:
-    """In pages of its own, as CUDA locks whole ones. torch's pinned allocator rounds sizes up to a power of two."""
-    host = torch.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), dtype=torch.uint8)
+    """Allocate CPU memory, pinned if `device` is a GPU.
+
+    torch's pinned allocator would round the size up to a power of two. The buffer gets its own pages from mmap, because
+    CUDA locks entire pages.
+    """
+    buffer = torch.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), dtype=torch.uint8)
     if device.type == "cuda":
         runtime = torch.cuda.cudart()
-        if int(status := runtime.cudaHostRegister(host.data_ptr(), size, 0)):
-            raise MemoryError(f"CUDA could not pin {size / 2**30:.1f} GiB of host memory (error {int(status)})")
-        weakref.finalize(host, runtime.cudaHostUnregister, host.data_ptr()).atexit = False
-    return host
+        if int(status := runtime.cudaHostRegister(buffer.data_ptr(), size, 0)):
+            raise MemoryError(f"CUDA could not pin {size / 2**30:.1f} GiB of CPU memory (error {int(status)})")
+        weakref.finalize(buffer, runtime.cudaHostUnregister, buffer.data_ptr()).atexit = False
+    return buffer

@@ -1,4 +1,7 @@
-"""Completions, packed into one row of tokens with no padding between them, and a rank's part of that row."""
+"""Packs examples into one sequence with no padding between them, and selects a context-parallel rank's part.
+
+Consecutive examples with the same prompt share one copy of it, so a group's prompt is computed once.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
@@ -13,12 +16,12 @@ from hybrid_grpo.records import Sample, SFTExample
 
 type Example = Sample | SFTExample | Routed
 type Span = tuple[Example | None, range]  # positions in an example's prompt and completion, or in the padding
-type _Place = tuple[int, int]  # a segment, and an offset within it
+type _SegmentOffset = tuple[int, int]  # a segment, and an offset within it
 
 
 @dataclass(frozen=True)
 class Routed:
-    """A sample whose tokens go to the experts that the sampler chose."""
+    """A sample for router replay: its tokens go to the experts that the sampler chose."""
 
     prompt_ids: tuple[int, ...]
     ids: tuple[int, ...]
@@ -29,25 +32,28 @@ class Routed:
 
 @dataclass(frozen=True)
 class PackedRow:
-    """One context-parallel rank's part of a row, which on a single rank is all of it."""
+    """One context-parallel rank's part of a packed sequence. Without context parallelism, that is the full sequence.
 
-    length: int  # of the whole row
-    target_count: int  # the whole row's unmasked completion tokens
+    A target is a completion token that has a loss. Its predictor is the token whose hidden state predicts it.
+    """
+
+    length: int  # of the full sequence
+    target_count: int  # of the full sequence
     spans: tuple[Span, ...]  # where the part's tokens come from, in order
     pattern: AttentionPlan
     tokens: Tensor  # [part]
     positions: Tensor  # [part], within each token's own sequence
-    predictors: Tensor  # [own targets], the index in the part of the hidden state that predicts each
+    predictors: Tensor  # [own targets], the index of each target's predictor in this part
     targets: Tensor  # [own targets]
-    target_indices: Tensor  # [own targets], among the whole row's
-    sharing_targets: Tensor  # the own targets whose predictor, a prompt's last token, predicts other targets too
-    sharing_slots: Tensor  # for each of them, a number under their count that is equal where the predictor is
+    target_indices: Tensor  # [own targets], the index of each target among the full sequence's targets
+    sharing_targets: Tensor  # indices of the own targets that share their predictor, a prompt's last token
+    sharing_slots: Tensor  # for each of these, which shared predictor it has, numbered from 0
 
     def laid_out(self, values: Callable[[Example], Tensor], padding: Tensor) -> Tensor:
-        """[part, ...], on `padding`'s device, which is one token's value.
+        """Arrange per-token values like this part's tokens, as [part, ...] on the device of `padding`.
 
-        `values` has an entry for each token of an example's prompt and then of its `inputs`; more are ignored. A shared
-        prompt takes its first example's.
+        `values(example)` has an entry for each token of the prompt and then for each input token; further entries are
+        ignored. A shared prompt takes the values of its first example. `padding` is the value for one padding token.
         """
         runs = [
             padding.expand(len(span), *padding.shape) if example is None else values(example)[span.start : span.stop]
@@ -57,51 +63,70 @@ class PackedRow:
 
 
 def prompt_of(example: Example) -> Hashable:
-    """Neighbours for which this is equal share one copy of their prompt."""
+    """Return a key that is equal for examples that can share one copy of their prompt."""
     return example.prompt_ids, example.prompt_routes if isinstance(example, Routed) else None
 
 
 def inputs(example: Example) -> tuple[int, ...]:
-    """The tokens after the prompt that a row needs: those before the last that has a loss, which is a target only."""
+    """Return the completion tokens that the model must read: those before the last token that has a loss."""
     return example.ids[: len(example.ids) - 1 - example.loss_mask[::-1].index(True)]
 
 
 def pack(examples: Sequence[Example], multiple: int, device: torch.device, rank: int = 0, ranks: int = 1) -> PackedRow:
-    """Each prompt once, then its completions, which must each have an unmasked token.
+    """Pack each prompt once, followed by its completions, and return the part for one of `ranks` CP ranks.
 
-    The parts are equally long, and never empty. Their length divides by `multiple`.
+    Every example must have an unmasked token. The parts are equally long, never empty, and padded to a multiple of
+    `multiple`.
     """
-    segments, sources, predictors = _segments(examples, multiple * ranks)
-    dealt, length = zigzag_split(segments, ranks), sum(segment.length for segment in segments)
-    spans = tuple(
-        (sources[index][0], sources[index][1][offsets.start : offsets.stop]) for index, offsets, _ in dealt.parts[rank]
-    )
-    tokens = [token for span in spans for token in _ids(*span)]
-    places = [dealt.places[index][offset] - rank * len(tokens) for index, offset in predictors]
-    is_own = [0 <= place < len(tokens) for place in places]
+
+    def to_tensor(values: Sequence[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int64, device=device)
+
+    segments, sources, predictors = _build_segments(examples, multiple * ranks)
+    partition = zigzag_split(segments, ranks)
+    spans: list[Span] = []
+    for index, offsets, _ in partition.parts[rank]:
+        example, positions = sources[index]
+        spans.append((example, positions[offsets.start : offsets.stop]))
+    tokens = [token for span in spans for token in _token_ids(*span)]
+
     targets = [token for example in examples for token in compress(example.ids, example.loss_mask)]
-    positions = [position for _, span in spans for position in span]
-    own = [list(compress(values, is_own)) for values in (places, targets, range(len(targets)))]
-    columns = tokens, positions, *own, *_sharing(own[0])
-    tensors = (torch.tensor(values, dtype=torch.int64, device=device) for values in columns)
-    return PackedRow(length, len(targets), spans, plan_attention(segments, dealt, rank, device), *tensors)
+    local_indices = [partition.places[index][offset] - rank * len(tokens) for index, offset in predictors]
+    is_own = [0 <= index < len(tokens) for index in local_indices]
+    own_predictors = list(compress(local_indices, is_own))
+    sharing_targets, sharing_slots = _find_shared_predictors(own_predictors)
+    return PackedRow(
+        length=sum(segment.length for segment in segments),
+        target_count=len(targets),
+        spans=tuple(spans),
+        pattern=plan_attention(segments, partition, rank, device),
+        tokens=to_tensor(tokens),
+        positions=to_tensor([position for _, span in spans for position in span]),
+        predictors=to_tensor(own_predictors),
+        targets=to_tensor(list(compress(targets, is_own))),
+        target_indices=to_tensor(list(compress(range(len(targets)), is_own))),
+        sharing_targets=to_tensor(sharing_targets),
+        sharing_slots=to_tensor(sharing_slots),
+    )
 
 
-def _sharing(predictors: Sequence[int]) -> tuple[list[int], list[int]]:
-    """Returns a row's `sharing_targets` and `sharing_slots`."""
+def _find_shared_predictors(predictors: Sequence[int]) -> tuple[list[int], list[int]]:
+    """Return the values of the fields `sharing_targets` and `sharing_slots`."""
     shared = (predictor for predictor, uses in Counter(predictors).items() if uses > 1)
     slots = {predictor: slot for slot, predictor in enumerate(shared)}
     targets = [target for target, predictor in enumerate(predictors) if predictor in slots]
     return targets, [slots[predictors[target]] for target in targets]
 
 
-def _segments(examples: Sequence[Example], multiple: int) -> tuple[list[Segment], list[Span], list[_Place]]:
-    """The whole row's, with what each holds, and the tokens whose hidden states predict the targets."""
+def _build_segments(
+    examples: Sequence[Example], multiple: int
+) -> tuple[list[Segment], list[Span], list[_SegmentOffset]]:
+    """Return the full sequence's segments, the source of each segment's tokens, and each target's predictor."""
     segments: list[Segment] = []
     sources: list[Span] = []
-    predictors: list[_Place] = []
+    predictors: list[_SegmentOffset] = []
 
-    def append(example: Example | None, length: int, parent: int | None = None) -> list[_Place]:
+    def append(example: Example | None, length: int, parent: int | None = None) -> list[_SegmentOffset]:
         first_position = 0 if parent is None else segments[parent].length
         if length:
             segments.append(Segment(length, parent))
@@ -118,5 +143,5 @@ def _segments(examples: Sequence[Example], multiple: int) -> tuple[list[Segment]
     return segments, sources, predictors
 
 
-def _ids(example: Example | None, span: range) -> Sequence[int]:
+def _token_ids(example: Example | None, span: range) -> Sequence[int]:
     return (0,) * len(span) if example is None else (example.prompt_ids + example.ids)[span.start : span.stop]

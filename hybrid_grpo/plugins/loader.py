@@ -20,6 +20,8 @@ from hybrid_grpo.records import derive_seed
 
 @dataclass(frozen=True)
 class Plugins:
+    """The imported plugin files, in which rewards are looked up by name."""
+
     modules: Mapping[str, ModuleType]  # by the file's full path
 
     @classmethod
@@ -32,25 +34,26 @@ class Plugins:
     @classmethod
     @cache
     def of(cls, files: tuple[str, ...]) -> "Plugins":
-        """Loads once, however many of its rewards a worker has."""
+        """Like `load`, but cached, so that a worker with several rewards imports each file once."""
         return cls.load(files)
 
     def is_registered(self, name: str) -> bool:
         return name in swift.orms
 
     def owners(self, name: str) -> list[str]:
-        """The files that have a callable of this name. One that several import counts once."""
+        """Return the files that define a callable of this name. A callable that several files import counts once."""
         found = {id(value): file for file, module in self.modules.items() if callable(value := vars(module).get(name))}
         return list(found.values())
 
     def files_of(self, name: str) -> tuple[str, ...]:
-        """What a worker must import. Another plugin may load a model."""
+        """Return the files that a worker must import for this reward. Importing others might load a model."""
         return tuple(self.modules if self.is_registered(name) else self.owners(name))
 
     def find(self, name: str) -> Any:
         return swift.orms[name] if self.is_registered(name) else vars(self.modules[self.owners(name)[0]])[name]
 
     def names(self) -> list[str]:
+        """Return the registered rewards' names, and those of the files' public functions."""
         functions = [
             name
             for module in self.modules.values()
@@ -73,7 +76,7 @@ def _import(file: str, path: Path) -> ModuleType:
     module = sys.modules[name] = importlib.util.module_from_spec(spec)  # dataclasses and pickle look it up there
     try:
         spec.loader.exec_module(module)
-    except (Exception, SystemExit) as error:  # a script's sys.exit(0) must not pass for a finished run
+    except (Exception, SystemExit) as error:  # a script's sys.exit(0) must not look like a finished run
         del sys.modules[name]
         raise UserError(
             f"--external_plugins {file} failed to import. Fix this error in it:\n{_own_traceback(error, path)}"
@@ -82,7 +85,7 @@ def _import(file: str, path: Path) -> ModuleType:
 
 
 def _own_traceback(error: BaseException, path: Path) -> str:
-    """The error with the frames in the plugin and its neighbours. A SyntaxError shows its line by itself."""
+    """Format the error with only the frames from the plugin's folder. A SyntaxError shows its own line."""
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
@@ -92,7 +95,7 @@ def _own_traceback(error: BaseException, path: Path) -> str:
 
 
 def begin(awaitable: Awaitable[Any]) -> Callable[[], Any]:
-    """Returns a function that waits for the result."""
+    """Start `awaitable` on the event loop, and return a function that waits for its result."""
     import asyncio  # most workers never need it
 
     async def guarded() -> Any:
@@ -105,12 +108,13 @@ def begin(awaitable: Awaitable[Any]) -> Callable[[], Any]:
 
 
 def event_loop() -> Any:
+    """Return this process's event loop for plugins, which runs on a daemon thread."""
     return _loop(os.getpid())
 
 
 @cache
 def _loop(pid: int) -> Any:
-    """By process id, since a fork has the loop but not its thread."""
+    """Start a loop. It is cached by process id, because a forked child inherits the loop but not its thread."""
     import asyncio
 
     loop = asyncio.new_event_loop()

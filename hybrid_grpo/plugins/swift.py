@@ -70,7 +70,7 @@ class RolloutOutput:
 
 
 class MultiTurnScheduler:
-    """One instance serves all the episodes of a sampler, at the same time. Any method may be async."""
+    """The base class of schedulers. One instance serves many episodes concurrently, and any method may be async."""
 
     infer_engine: Any = None
 
@@ -86,31 +86,33 @@ class MultiTurnScheduler:
         self.infer_engine, self.max_turns, self.tokenizer, self.template = infer_engine, max_turns, tokenizer, template
 
     async def on_trajectory_start(self, requests: list[RolloutInferRequest]) -> None:
-        """Gets the requests of one group, and may edit their messages and tools."""
+        """Prepare the requests of one group. This may edit their messages and tools."""
 
     async def on_turn_end(
         self, infer_request: RolloutInferRequest, response_choice: ChatCompletionResponseChoice, current_turn: int
     ) -> dict[str, Any]:
-        """May give `done`, in place of `check_finished`, and `rollout_infos`."""
+        """Optionally return `rollout_infos`, and `done`, which replaces the call of `check_finished`."""
         return {}
 
     def check_finished(
         self, infer_request: RolloutInferRequest, response_choice: ChatCompletionResponseChoice, current_turn: int
     ) -> bool:
+        """Return whether the episode ends after this turn."""
         return response_choice.finish_reason == "length" or bool(self.max_turns and current_turn >= self.max_turns)
 
     def step(
         self, infer_request: RolloutInferRequest, response_choice: ChatCompletionResponseChoice, current_turn: int
     ) -> dict[str, Any]:
+        """Add the environment's reply to the request, and return `{"infer_request": infer_request}`."""
         raise NotImplementedError(f"{type(self).__name__} has no step method, and its episode goes on.")
 
     async def run(self, infer_request: RolloutInferRequest, request_config: RequestConfig, **others: Any) -> Any:
-        """The loop over the methods above. Another loop gets its turns from `self.infer_engine.infer_async`."""
+        """Loop over the methods above. An override samples its turns with `self.infer_engine.infer_async`."""
         return await self.infer_engine.take_turns(infer_request, request_config)
 
     @staticmethod
     def _extract_logprobs_from_choice(response_choice: ChatCompletionResponseChoice) -> list[float]:
-        """ms-swift's own schedulers call this, and so do their copies."""
+        """Return the turn's log-probabilities. Schedulers that are copied from ms-swift call this."""
         return [entry["logprob"] for entry in response_choice.logprobs["content"]]
 
 
@@ -119,6 +121,8 @@ multi_turns: dict[str, Any] = {}
 
 
 class ORM:
+    """The base class of ms-swift's rewards (outcome reward models)."""
+
     def __init__(self, args: Any = None, **others: Any) -> None:
         self.args = args
 
@@ -152,7 +156,7 @@ _MODULES: dict[str, dict[str, Any]] = {
 
 
 def install() -> None:
-    """Also where ms-swift is installed: each of its versions has only some of these modules."""
+    """Register the stand-in `swift` modules, even if ms-swift is installed: each version has only some of them."""
     for name, members in _MODULES.items():
         module = sys.modules[name] = module_from_spec(ModuleSpec(name, None, is_package=True))
         vars(module).update(members)

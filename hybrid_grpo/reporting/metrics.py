@@ -7,25 +7,25 @@ from math import comb
 from statistics import fmean
 from typing import Any
 
-from hybrid_grpo.algorithm.advantages import present, reward_std
+from hybrid_grpo.algorithm.advantages import drop_none, reward_std
 from hybrid_grpo.config.algorithm import EvaluationSettings
 from hybrid_grpo.records import Metrics, Score, ScoredGroup
 
 
 def group_metrics(groups: Sequence[ScoredGroup]) -> Metrics:
-    """A reward that applied to no completion has no mean, and is left out."""
+    """Return the reward and length metrics of some groups. A reward that applied to no completion is omitted."""
     scores = [score for group in groups for score in group.scores]
     completions = [completion for group in groups for completion in group.group.completions]
-    spreads = [reward_std(score.total for score in group.scores) for group in groups]
+    stds = [reward_std(score.total for score in group.scores) for group in groups]
     lengths = [completion.length for completion in completions]
     metrics = _mean("reward", (score.total for score in scores))
-    metrics |= {"reward_std": fmean(spreads), "frac_reward_zero_std": fmean(spread == 0 for spread in spreads)}
+    metrics |= {"reward_std": fmean(stds), "frac_reward_zero_std": fmean(spread == 0 for spread in stds)}
     for name in scores[0].rewards:
-        if values := present(score.rewards[name] for score in scores):
+        if values := drop_none(score.rewards[name] for score in scores):
             metrics |= {f"rewards/{name}/mean": fmean(values), f"rewards/{name}/std": reward_std(values)}
     if infos := [completion.trajectory.infos for completion in completions if completion.trajectory]:
-        metrics["episodes/mean_turns"] = fmean(each["num_turns"] for each in infos)
-        metrics["episodes/timeout_ratio"] = fmean(bool(each.get("timed_out")) for each in infos)
+        metrics["episodes/mean_turns"] = fmean(info["num_turns"] for info in infos)
+        metrics["episodes/timeout_ratio"] = fmean(bool(info.get("timed_out")) for info in infos)
     return metrics | {
         "completions/mean_length": fmean(lengths),
         "completions/min_length": min(lengths),
@@ -35,7 +35,7 @@ def group_metrics(groups: Sequence[ScoredGroup]) -> Metrics:
 
 
 def dataset_metrics(groups: Sequence[ScoredGroup]) -> Metrics:
-    """The same for each dataset that has a group among them."""
+    """Return `group_metrics` separately for each dataset, under datasets/<name>/."""
     return {
         f"datasets/{dataset}/{name}": value
         for dataset in sorted({group.group.prompt.dataset for group in groups})
@@ -44,15 +44,17 @@ def dataset_metrics(groups: Sequence[ScoredGroup]) -> Metrics:
 
 
 def _mean(name: str, values: Iterable[float | None]) -> Metrics:
-    scored = present(values)
+    scored = drop_none(values)
     return {name: fmean(scored)} if scored else {}
 
 
 @dataclass(frozen=True)
 class RowResult:
+    """The evaluation result of one dataset row."""
+
     dataset: str
     row: int
-    metrics: Metrics  # over its completions; one that has no value is left out
+    metrics: Metrics  # means over the completions that have a value
     texts: Mapping[str, Any]  # the prompt and the completions
 
     @classmethod
@@ -70,42 +72,45 @@ class RowResult:
         ]
         lines = [
             {
-                "text": one.text,
-                **(one.trajectory.logged if one.trajectory else {}),
-                "finish_reason": one.finish_reason,
+                "text": completion.text,
+                **(completion.trajectory.logged if completion.trajectory else {}),
+                "finish_reason": completion.finish_reason,
                 "rewards": dict(score.rewards),
                 "reward": score.total,
             }
-            for one, score in zip(completions, scores, strict=True)
+            for completion, score in zip(completions, scores, strict=True)
         ]
         texts = {"prompt": prompt.text, "completions": lines}
-        return cls(prompt.dataset, prompt.row, means(values) | _passes(scores, settings), texts)
+        return cls(prompt.dataset, prompt.row, means(values) | _pass_metrics(scores, settings), texts)
 
     def line(self, with_texts: bool) -> dict[str, Any]:
+        """Return the row as one line of a JSONL file."""
         return {"dataset": self.dataset, "row": self.row, **self.metrics, **(self.texts if with_texts else {})}
 
 
 def pass_at_k(samples: int, passed: int, k: int) -> float:
-    """The chance that k of the samples, drawn without replacement, hold a pass. It is unbiased for any k."""
+    """Return the unbiased estimate of pass@k: the chance that k samples, drawn without replacement, include a pass."""
     return 1 - comb(samples - passed, k) / comb(samples, k)
 
 
 def overall(rows: Sequence[RowResult]) -> Metrics:
-    """Every row weighs the same."""
+    """Return the mean of each metric over the rows, which all have the same weight."""
     return {"rows": len(rows), **means(row.metrics for row in rows)}
 
 
 def by_dataset(rows: Sequence[RowResult]) -> dict[str, Metrics]:
+    """Return `overall` separately for each dataset."""
     names = dict.fromkeys(row.dataset for row in rows)
     return {name: overall([row for row in rows if row.dataset == name]) for name in names}
 
 
 def dataset_keys(metrics: Mapping[str, Metrics]) -> Metrics:
+    """Flatten each dataset's metrics into keys of the form datasets/<dataset>/<metric>."""
     return {f"datasets/{dataset}/{name}": value for dataset, own in metrics.items() for name, value in own.items()}
 
 
 def means(records: Iterable[Mapping[str, float | None]]) -> Metrics:
-    """Each name's mean over the records that have a value for it."""
+    """Return each name's mean over the records that have a value for it."""
     values = defaultdict(list)
     for record in records:
         for name, value in record.items():
@@ -115,12 +120,16 @@ def means(records: Iterable[Mapping[str, float | None]]) -> Metrics:
 
 
 def headline(metrics: Metrics) -> str:
+    """Format the number of rows, the reward and the pass rates as one line."""
     shown = [name for name in metrics if name == "reward" or name.startswith("pass@")]
     return "  ".join([f"rows {metrics['rows']:,}", *(f"{name} {metrics[name]:.4g}" for name in shown)])
 
 
-def _passes(scores: Sequence[Score], settings: EvaluationSettings) -> Metrics:
-    """A completion that got no score is not a failure: it is left out, and so is a k over the number that remain."""
+def _pass_metrics(scores: Sequence[Score], settings: EvaluationSettings) -> Metrics:
+    """Return pass@k for the powers of two and for the number of completions.
+
+    A completion with no score is excluded, not counted as a failure. Any k above the number that remain is omitted.
+    """
     name = settings.eval_pass_reward
     values = [score.total if name is None else score.rewards[name] for score in scores]
     passed = [value >= settings.eval_pass_threshold for value in values if value is not None]

@@ -28,15 +28,16 @@ class RunFolder:
     path: Path
 
     def check_unused(self) -> None:
+        """Raise UserError if the folder holds an earlier run."""
         patterns = (ARGS, LOG, COMPLETIONS, EVAL_ROWS, "checkpoint-*")
         if found := next((entry for pattern in patterns for entry in self.path.glob(pattern)), None):
             raise UserError(
                 f"--output_dir {self.path} holds an earlier run ({found.name}), which is never overwritten. "
-                "Carry it on with --resume_from_checkpoint auto, or choose another folder."
+                "Resume it with --resume_from_checkpoint auto, or choose another folder."
             )
 
     def check_possible(self) -> None:
-        """As far as that shows without writing."""
+        """Raise UserError if the folder can't be created, as far as that is known without writing."""
         nearest = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
         if not nearest.is_dir():
             raise UserError(
@@ -57,12 +58,12 @@ class RunFolder:
             write_atomically(self.path / ARGS, json.dumps(values, indent=2) + "\n")
 
     def lock(self) -> IO[bytes]:
-        """Keeps other runs out until the result is closed, or this process ends."""
+        """Lock the folder against other runs, until the returned file is closed or this process ends."""
         file = (self.path / LOCK).open("wb")
         try:
             fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
-            if error.errno in (errno.EACCES, errno.EAGAIN):  # and not a file system that has no locks
+            if error.errno in (errno.EACCES, errno.EAGAIN):  # other errors mean that the file system has no locks
                 file.close()
                 raise UserError(
                     f"--output_dir {self.path} is in use by a running job. Choose another folder. If that job's node "
@@ -71,10 +72,10 @@ class RunFolder:
         return file
 
     def rewind(self, steps: int, evaluated: bool) -> None:
-        """Cuts the logs back to the end of that step, or of its evaluation. What follows will be done again."""
+        """Truncate the logs after step `steps`, or after its evaluation. A resumed run writes the rest again."""
         for path in self._logs():
             with self._writing(path.name), path.open("r+b") as file:
-                kept = takewhile(lambda line: _moment_of(line, file.name) <= (steps, evaluated), file)
+                kept = takewhile(lambda line: _step_of(line, file.name) <= (steps, evaluated), file)
                 file.truncate(sum(map(len, kept)))
 
     def flush(self) -> None:
@@ -87,14 +88,14 @@ class RunFolder:
         self._append(RESUMES, [line])
 
     def branched_from(self) -> Path | None:
-        """The other run's checkpoint that this run began with."""
+        """Return the checkpoint of another run from which this run started, if there is one."""
         with suppress(OSError, ValueError, KeyError), (self.path / RESUMES).open() as file:
             if (first := json.loads(file.readline()))["branch"]:
                 return Path(first["checkpoint"])
         return None
 
     def rank_log(self, rank: int) -> Path:
-        """A file each: shared file systems don't keep the appends of two nodes apart."""
+        """Return a rank's log file. Each has its own, because shared file systems mix up appends from two nodes."""
         return self.path.absolute() / RANK_LOGS / f"rank-{rank}.log"
 
     def append_metrics(self, line: Mapping[str, float | None]) -> None:
@@ -104,7 +105,7 @@ class RunFolder:
         self._append(WARNINGS, [{"step": step, "topic": topic, "text": text}])
 
     def append_completions(self, step: int, batch: Sequence[Sample]) -> None:
-        """Those that no earlier step has trained on."""
+        """Log the completions that this step is the first to train on."""
         self._append(COMPLETIONS, (_completion_line(step, sample) for sample in batch if sample.steps[0] == step))
 
     def append_eval_rows(self, step: int, rows: Sequence[RowResult]) -> None:
@@ -116,7 +117,7 @@ class RunFolder:
             yield
         except OSError as error:
             raise UserError(
-                f"{self.path / name} can't be written ({error.strerror}). Make room, and carry on with "
+                f"{self.path / name} can't be written ({error.strerror}). Free some space, and resume with "
                 "--resume_from_checkpoint auto."
             ) from error
 
@@ -130,15 +131,15 @@ class RunFolder:
 
 
 def _as_json(line: Mapping[str, Any]) -> str:
-    """JSON has no NaN and no infinity, so they become null."""
+    """Encode a line as JSON, with null for NaN and infinity, which JSON lacks."""
     try:
         return json.dumps(line, allow_nan=False)
     except ValueError:
         return json.dumps(json.loads(json.dumps(line), parse_constant=lambda _: None))
 
 
-def _moment_of(line: bytes, file: str) -> tuple[float, bool]:
-    """Its step, and whether it is of that step's evaluation. A line that a crash cut short is later than any."""
+def _step_of(line: bytes, file: str) -> tuple[float, bool]:
+    """Return a line's step, and whether the line is from an evaluation. A line cut short by a crash sorts last."""
     found = re.match(rb'{"step": (\d+),( "eval_)?', line)
     if not (found and line.endswith(b"\n")):
         return math.inf, True

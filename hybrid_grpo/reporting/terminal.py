@@ -23,7 +23,7 @@ BAR = "step {n_fmt}/{total_fmt} {bar}{postfix}, {remaining} left"
 
 
 class Progress:
-    """Made as the first step begins, so that loading doesn't count towards the rate."""
+    """The progress display. Create it as the first step begins, so that loading doesn't count towards the rate."""
 
     def __init__(self, done: int, steps: int) -> None:
         self._done, self._steps, self._start = done, steps, time.monotonic()
@@ -31,33 +31,34 @@ class Progress:
         self._bar = tqdm(initial=done, total=steps, bar_format=BAR, smoothing=0, dynamic_ncols=True, disable=None)
 
     def step_done(self, metrics: Values) -> None:
-        self._bar.set_postfix_str(", ".join(_figures(metrics, ON_THE_BAR)), refresh=False)
+        self._bar.set_postfix_str(", ".join(_format_metrics(metrics, ON_THE_BAR)), refresh=False)
         self._bar.update()
 
     def logged(self, step: int, line: Values) -> None:
+        """Print a logged step as a plain line, unless the bar is shown."""
         if not self._bar.disable:
             return
         left = (time.monotonic() - self._start) / (step - self._done) * (self._steps - step)
-        figures = _figures(line, tuple(LABELS))
-        say("  ".join([f"step {step}/{self._steps}", *figures, f"{tqdm.format_interval(left)} left"]))
+        formatted = _format_metrics(line, tuple(LABELS))
+        say("  ".join([f"step {step}/{self._steps}", *formatted, f"{tqdm.format_interval(left)} left"]))
 
     def close(self) -> None:
         self._bar.close()
 
 
 def say(text: str) -> None:
-    """Above the bar, if there is one."""
+    """Print a line to stderr, above the progress bar if there is one."""
     tqdm.write(text, file=sys.stderr)
 
 
-def _figures(metrics: Values, names: tuple[str, ...]) -> list[str]:
+def _format_metrics(metrics: Values, names: tuple[str, ...]) -> list[str]:
     values = {LABELS[name]: metrics[name] for name in names if name in metrics}
     return [f"{label} {'not finite' if value is None else f'{value:.4g}'}" for label, value in values.items()]
 
 
 @contextmanager
 def prints_to_stderr() -> Iterator[None]:
-    """Sends to stderr all that a plugin, a library or a child process prints."""
+    """Redirect stdout to stderr, for plugins, native libraries and child processes too."""
     sys.stdout.flush()
     saved = os.dup(1)
     os.dup2(2, 1)

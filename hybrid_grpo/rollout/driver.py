@@ -1,4 +1,4 @@
-"""What turns a prompt into requests, and their responses into completions."""
+"""Rollout drivers turn prompts into requests, and responses into completions. This file has the single-turn one."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,13 +9,13 @@ from transformers import PreTrainedTokenizerBase
 from hybrid_grpo.records import Completion, Prompt, derive_seed
 from hybrid_grpo.rollout.base import Request, Response, SamplingOptions
 
-# A completion's number, which its requests have as their id; its group's prompt; the completion.
-type Finished = tuple[int, Prompt, Completion]
+# (the completion's number, which is also the id of its requests; its group's prompt; the completion)
+type FinishedCompletion = tuple[int, Prompt, Completion]
 
 
 @dataclass(frozen=True)
 class SamplingContext:
-    """What all the groups of one call have in common."""
+    """What all groups in one call of `sample_groups` have in common."""
 
     options: SamplingOptions
     seed: int
@@ -24,47 +24,56 @@ class SamplingContext:
 
 
 class RolloutDriver(Protocol):
-    """It runs on a replica's leader. Any call may raise UserError."""
+    """The interface of a driver. It runs on a replica's leader, and any call may raise UserError."""
 
     @property
     def has_pending(self) -> bool:
-        """Whether requests may be still to come for the groups that it has begun."""
+        """Whether the groups that have been started may still produce requests."""
 
-    def begin(self, group: int, prompt: Prompt, numbers: range) -> None: ...
+    def start_group(self, group: int, prompt: Prompt, numbers: range) -> None:
+        """Start one completion of `prompt` for each of `numbers`."""
 
-    def answer(self, responses: Sequence[Response]) -> None: ...
+    def add_responses(self, responses: Sequence[Response]) -> None:
+        """Accept the responses that the sampler finished in its last step."""
 
-    def take(self, wait: bool) -> tuple[list[Request], list[Finished]]:
-        """What is new since the last call. With `wait` no request is in flight, and it may block."""
+    def poll(self, wait: bool) -> tuple[list[Request], list[FinishedCompletion]]:
+        """Return the requests and completions that are new since the last call.
+
+        `wait` means that no request is in flight, so the call may block.
+        """
 
     def close(self) -> None: ...
 
 
 class SingleTurnDriver:
-    def __init__(self, draw: SamplingContext) -> None:
-        self._draw = draw
+    """Makes one request for each completion."""
+
+    def __init__(self, context: SamplingContext) -> None:
+        self._context = context
         self._prompts: dict[int, Prompt] = {}
         self._requests: list[Request] = []
-        self._finished: list[Finished] = []
+        self._finished: list[FinishedCompletion] = []
         self.has_pending = False
 
-    def begin(self, group: int, prompt: Prompt, numbers: range) -> None:
+    def start_group(self, group: int, prompt: Prompt, numbers: range) -> None:
         for index, number in enumerate(numbers):
             self._prompts[number] = prompt
-            seed = derive_seed(self._draw.seed, group, index)
-            self._requests.append(Request(number, prompt.ids, seed, self._draw.options))
+            seed = derive_seed(self._context.seed, group, index)
+            self._requests.append(Request(number, prompt.ids, seed, self._context.options))
 
-    def answer(self, responses: Sequence[Response]) -> None:
+    def add_responses(self, responses: Sequence[Response]) -> None:
         for response in responses:
-            number, draw = response.request_id, self._draw
+            number, context = response.request_id, self._context
             # Ids that the tokenizer lacks give no text, and a character that was cut short gives U+FFFD.
-            text = draw.tokenizer.decode(response.ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-            completion = Completion(response.ids, response.logprobs, response.finish_reason, text, draw.policy_version)
+            text = context.tokenizer.decode(response.ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+            completion = Completion(
+                response.ids, response.logprobs, response.finish_reason, text, context.policy_version
+            )
             self._finished.append((number, self._prompts.pop(number), replace(completion, routes=response.routes)))
 
-    def take(self, wait: bool) -> tuple[list[Request], list[Finished]]:
-        news, self._requests, self._finished = (self._requests, self._finished), [], []
-        return news
+    def poll(self, wait: bool) -> tuple[list[Request], list[FinishedCompletion]]:
+        result, self._requests, self._finished = (self._requests, self._finished), [], []
+        return result
 
     def close(self) -> None:
         pass

@@ -1,4 +1,8 @@
-"""Turns a step's prompts into groups of completions, spread over the engine's replicas."""
+"""The generation loop: turns prompts into groups of completions, spread over the sampler's replicas.
+
+A replica is one tensor-parallel copy of the sampler. Its leader rank schedules the requests, and broadcasts them to the
+replica's other ranks.
+"""
 
 import time
 from collections import defaultdict
@@ -19,76 +23,36 @@ from hybrid_grpo.rollout.driver import RolloutDriver, SamplingContext, SingleTur
 from hybrid_grpo.rollout.multi_turn.driver import MultiTurnDriver
 from hybrid_grpo.rollout.multi_turn.scheduler import Episodes
 
-
-def assign_to_replicas(lengths: Sequence[int], count: int) -> list[list[int]]:
-    """Places in `lengths`, as `count` shares whose sizes differ by one at most and whose sums are close."""
-    shares: list[list[int]] = [[] for _ in range(count)]
-    loads = [0] * count
-    for hand in batched(sorted(range(len(lengths)), key=lambda place: -lengths[place]), count):
-        for place, index in zip(hand, sorted(range(count), key=loads.__getitem__), strict=False):
-            shares[index].append(place)
-            loads[index] += lengths[place]
-    return [sorted(share) for share in shares]
-
-
-class PromptQueue:
-    """A leader's view of the groups that no replica has begun.
-
-    As many as the replicas run at once are dealt out by prompt length, the same way every time. No one knows how long
-    completions will be, so each further group goes to the first replica that has room for it.
-    """
-
-    def __init__(self, replica: Replica, prompt_lengths: Sequence[int], group_size: int) -> None:
-        places = range(len(prompt_lengths))
-        self._capacity, self._group_size = replica.capacity or 0, group_size
-        dealt = ceil(self._capacity / group_size) * replica.count if self._capacity and replica.count > 1 else None
-        self._mine = assign_to_replicas(prompt_lengths[:dealt], replica.count)[replica.index]
-        # The longest first, so that what is left at the end is cheap.
-        self._rest = sorted(places[dealt:], key=lambda place: -prompt_lengths[place]) if dealt else []
-        self._next = replica.new_counter() if self._rest else None
-
-    def __bool__(self) -> bool:
-        """Whether there may be more to take."""
-        return bool(self._mine or self._next)
-
-    def take(self, unfinished: int) -> list[int]:
-        """The places of the groups to begin now, on a replica with so many unfinished completions."""
-        taken, self._mine = self._mine, []
-        while self._next and unfinished + len(taken) * self._group_size < self._capacity:
-            if (number := self._next()) < len(self._rest):
-                taken.append(self._rest[number])
-            else:
-                self._next = None
-        return taken
+type NewRequests = tuple[list[Request], bool]  # to submit before the next engine step, and whether more may follow
 
 
 @dataclass
 class RolloutStats:
-    """Of one replica in one call of `sample_groups`, which fills it in on the leader."""
+    """Statistics of one replica in one call of `sample_groups`, which fills them in on the leader."""
 
     seconds: float = 0.0
-    waited: float = 0.0  # of these, for a multi-turn scheduler, with no request in flight
+    waited: float = 0.0  # the seconds spent waiting for a multi-turn scheduler, with no request in flight
     preemptions: int | None = 0  # None if the sampler can't tell
 
-    def count(self, responses: Sequence[Response]) -> None:
-        self.preemptions = _total([self.preemptions, *(response.preemptions for response in responses)])
+    def add_preemptions(self, responses: Sequence[Response]) -> None:
+        self.preemptions = _sum_if_known([self.preemptions, *(response.preemptions for response in responses)])
 
 
 def rollout_metrics(calls: Sequence[Sequence[RolloutStats]]) -> Metrics:
-    """`calls` has every rank's effort in each call. A replica is idle from its own end to that of the slowest."""
+    """Return the idle time and the preemptions, given every rank's stats for each call of `sample_groups`.
+
+    A replica is idle while it waits for a multi-turn scheduler, and from its own end until the slowest replica's end.
+    """
     idle = 0.0
     for replica_stats in calls:
         leaders = [stats for stats in replica_stats if stats.seconds]
-        idle += max(each.seconds for each in leaders) - fmean(each.seconds - each.waited for each in leaders)
-    preemptions = _total([stats.preemptions for replica_stats in calls for stats in replica_stats])
+        idle += max(stats.seconds for stats in leaders) - fmean(stats.seconds - stats.waited for stats in leaders)
+    preemptions = _sum_if_known([stats.preemptions for replica_stats in calls for stats in replica_stats])
     return {"rollout/idle_time": idle} | ({} if preemptions is None else {"rollout/preemptions": preemptions})
 
 
-def _total(counts: Sequence[int | None]) -> int | None:
+def _sum_if_known(counts: Sequence[int | None]) -> int | None:
     return None if None in counts else sum(filter(None, counts))
-
-
-type Orders = tuple[list[Request], bool]  # what to submit before the next engine step, and whether more may follow
 
 
 def sample_groups(
@@ -103,90 +67,146 @@ def sample_groups(
     on_group: Callable[[Group], None] | None = None,
     stats: RolloutStats | None = None,
 ) -> list[Group]:
-    """This replica's groups on its leader, in the order of `prompts`, and none on its other ranks.
+    """Sample this replica's share of the prompts. Return its groups on the leader, and [] on the other ranks.
 
-    `prompts` is the whole step's (group id, prompt) list, the same on every rank. The leader calls `on_group` with
-    each group as soon as its last completion has finished. A UserError from that call or from a scheduler is raised
-    on the leader alone, once the sampler is idle.
+    `prompts` is the full list of (group id, prompt), the same on every rank. Groups are returned in that order. The
+    leader calls `on_group` with each group as soon as its last completion has finished. A UserError from that call or
+    from a multi-turn scheduler is raised on the leader alone, once the sampler is idle.
     """
     if not sampler.replica.is_leader:
-        _run(sampler, None)
+        _run_engine(sampler, None)
         return []
     start, stats = time.perf_counter(), stats or RolloutStats()
-    draw = SamplingContext(options, seed, tokenizer, sampler.policy_version)
+    context = SamplingContext(options, seed, tokenizer, sampler.policy_version)
     queue = PromptQueue(sampler.replica, [len(prompt.ids) for _, prompt in prompts], num_generations)
-    driver: RolloutDriver = MultiTurnDriver(draw, episodes) if episodes else SingleTurnDriver(draw)
+    driver: RolloutDriver = MultiTurnDriver(context, episodes) if episodes else SingleTurnDriver(context)
     with closing(driver):
-        leader = _Leader(prompts, num_generations, queue, driver, on_group, stats)
-        _run(sampler, leader)
-    if leader.error:
-        raise leader.error
+        scheduler = _RequestScheduler(prompts, num_generations, queue, driver, on_group, stats)
+        _run_engine(sampler, scheduler)
+    if scheduler.error:
+        raise scheduler.error
     stats.seconds = time.perf_counter() - start
-    return [group for _, group in sorted(leader.groups.items())]
+    return [group for _, group in sorted(scheduler.groups.items())]
 
 
-def _run(sampler: Sampler, leader: "_Leader | None") -> None:
-    """All ranks of a replica make the same calls. Once the last orders are out, they need no further word."""
-    in_flight, more = 0, True
-    orders: Orders = leader.orders([], idle=True) if leader else ([], more)
-    while more or in_flight:
-        if more:
-            requests, more = sampler.replica.from_leader(orders)
+def _run_engine(sampler: Sampler, scheduler: "_RequestScheduler | None") -> None:
+    """Submit requests and step the sampler until all have finished. Only the leader has a `scheduler`.
+
+    All ranks of a replica make the same calls. After the last requests are broadcast, they step the sampler without
+    further broadcasts.
+    """
+    in_flight, may_have_more = 0, True
+    new_requests: NewRequests = scheduler.schedule([], idle=True) if scheduler else ([], may_have_more)
+    while may_have_more or in_flight:
+        if may_have_more:
+            requests, may_have_more = sampler.replica.from_leader(new_requests)
             if requests:
                 sampler.submit(requests)
             in_flight += len(requests)
         responses = sampler.step() if in_flight else []
         in_flight -= len(responses)
         progress.advance()
-        if leader:
-            orders = leader.orders(responses, idle=not in_flight)
+        if scheduler:
+            new_requests = scheduler.schedule(responses, idle=not in_flight)
+
+
+class PromptQueue:
+    """One replica's view of the groups that no replica has started.
+
+    As many groups as the replicas can run at once are assigned up front, deterministically, by prompt length.
+    Completion lengths are not known in advance, so each further group goes to the first replica that has room for it.
+    """
+
+    def __init__(self, replica: Replica, prompt_lengths: Sequence[int], group_size: int) -> None:
+        self._capacity, self._group_size = replica.capacity or 0, group_size
+        up_front = len(prompt_lengths)
+        if self._capacity and replica.count > 1:
+            up_front = ceil(self._capacity / group_size) * replica.count
+        self._assigned = assign_to_replicas(prompt_lengths[:up_front], replica.count)[replica.index]
+        # The longest first, so that what is left at the end is cheap.
+        self._shared = sorted(range(up_front, len(prompt_lengths)), key=lambda position: -prompt_lengths[position])
+        self._next_shared = replica.new_counter() if self._shared else None
+
+    def __bool__(self) -> bool:
+        """Whether there may be more to take."""
+        return bool(self._assigned or self._next_shared)
+
+    def take(self, unfinished: int) -> list[int]:
+        """Return the positions of the prompts to start now, given this replica's number of unfinished completions."""
+        taken, self._assigned = self._assigned, []
+        while self._next_shared and unfinished + len(taken) * self._group_size < self._capacity:
+            if (number := self._next_shared()) < len(self._shared):
+                taken.append(self._shared[number])
+            else:
+                self._next_shared = None
+        return taken
+
+
+def assign_to_replicas(lengths: Sequence[int], count: int) -> list[list[int]]:
+    """Split the indices of `lengths` into `count` shares of equal size, give or take one, with similar sums."""
+    shares: list[list[int]] = [[] for _ in range(count)]
+    loads = [0] * count
+    for batch in batched(sorted(range(len(lengths)), key=lambda position: -lengths[position]), count):
+        for position, index in zip(batch, sorted(range(count), key=loads.__getitem__), strict=False):
+            shares[index].append(position)
+            loads[index] += lengths[position]
+    return [sorted(share) for share in shares]
 
 
 @dataclass
-class _Leader:
+class _RequestScheduler:
+    """Runs on a replica's leader: decides which requests to submit, and collects their completions into groups."""
+
     prompts: Sequence[tuple[int, Prompt]]
-    size: int
+    group_size: int
     queue: PromptQueue
     driver: RolloutDriver
     on_group: Callable[[Group], None] | None
     stats: RolloutStats
 
     def __post_init__(self) -> None:
-        self.groups: dict[int, Group] = {}  # by place in the prompts
+        self.groups: dict[int, Group] = {}  # by position in `prompts`
         self.error: UserError | None = None
-        self._members: dict[int, dict[int, Completion]] = defaultdict(dict)
+        self._completions: dict[int, dict[int, Completion]] = defaultdict(dict)
         self._unfinished = 0
 
-    def orders(self, responses: Sequence[Response], idle: bool) -> Orders:
-        """`responses` are those of the last engine step."""
-        self.stats.count(responses)
+    def schedule(self, responses: Sequence[Response], idle: bool) -> NewRequests:
+        """Process the last engine step's responses, and return what to submit next.
+
+        `idle` means that no request is in flight. After a UserError, nothing more is submitted.
+        """
+        self.stats.add_preemptions(responses)
         try:
             if not self.error:
-                self.driver.answer(responses)
-                requests = self._take(wait=False)
-                for place in self.queue.take(self._unfinished):
-                    self.driver.begin(*self.prompts[place], range(place * self.size, (place + 1) * self.size))
-                    self._unfinished += self.size
-                requests += self._take(wait=idle and not requests)
+                self.driver.add_responses(responses)
+                requests = self._poll_driver(wait=False)
+                for position in self.queue.take(self._unfinished):
+                    self.driver.start_group(
+                        *self.prompts[position], range(position * self.group_size, (position + 1) * self.group_size)
+                    )
+                    self._unfinished += self.group_size
+                requests += self._poll_driver(wait=idle and not requests)
                 return requests, bool(self.queue) or self.driver.has_pending
         except UserError as error:
             self.error = error
         return [], False
 
-    def _take(self, wait: bool) -> list[Request]:
+    def _poll_driver(self, wait: bool) -> list[Request]:
+        """Return the driver's new requests, and add its finished completions to their groups."""
         start = time.perf_counter()
-        requests, finished = self.driver.take(wait)
+        requests, finished = self.driver.poll(wait)
         if wait:
             self.stats.waited += time.perf_counter() - start
         for number, prompt, completion in finished:
-            place = number // self.size
-            self._members[place][number] = completion
+            position = number // self.group_size
+            self._completions[position][number] = completion
             self._unfinished -= 1
-            if len(self._members[place]) == self.size:
-                members = tuple(member for _, member in sorted(self._members.pop(place).items()))
-                self.groups[place] = Group(self.prompts[place][0], prompt, members)
+            if len(self._completions[position]) == self.group_size:
+                by_number = self._completions.pop(position)
+                completions = tuple(by_number[key] for key in sorted(by_number))
+                self.groups[position] = Group(self.prompts[position][0], prompt, completions)
                 if self.on_group:
-                    self.on_group(self.groups[place])
+                    self.on_group(self.groups[position])
         return requests
 
 

@@ -1,4 +1,4 @@
-"""A sampler that needs only transformers: a whole model on every rank."""
+"""A sampler that needs only transformers. Every rank holds the full model, and batches its requests continuously."""
 
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
@@ -27,54 +27,59 @@ from hybrid_grpo.rollout.base import (
     require_idle,
     require_shared,
 )
-from hybrid_grpo.rollout.sampling import draw, truncated
-
-# Keys and values for a transformers decoder, whose rows can join and leave, and the attention over them.
-#
-# transformers' own cache is copied whole for every token, and then again for each query head that shares a key.
-
+from hybrid_grpo.rollout.sampling import apply_top_k_top_p, sample_tokens
 
 ATTENTION = "hybrid_grpo"  # the `attn_implementation` that the decoder must have
-GROWTH = 64  # columns that a full cache gains
-# Not cuDNN, which plans anew for every length.
-BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+CACHE_GROWTH = 64  # positions that are added when the cache is full
+# Without cuDNN, which builds a new plan for every sequence length.
+SDPA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
-# (layer, query, key, value) -> output, each [rows, its heads, tokens, head_dim]
-type Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+# Keywords that transformers forwards to every attention function, and that don't affect the result.
+IGNORED_KEYWORDS = ("position_ids", "use_cache")
+
+# (layer, query, key, value, softmax scale) -> output. The tensors are [rows, heads, tokens, head_dim].
+type Attend = Callable[[int, Tensor, Tensor, Tensor, float | None], Tensor]
 
 
 @dataclass
-class KvBatch:
-    layers: list[Tensor]  # each [key and value, rows, kv_heads, columns, head_dim], with zeros after a row's tokens
+class KVCache:
+    """The keys and values of a batch of sequences, which can join and leave at any step.
+
+    transformers' `DynamicCache` and `StaticCache` keep one length for all rows, and can't add a row to a running batch.
+    So prompts would have to be padded and prefilled together, instead of once each. `DynamicCache` also copies itself
+    entirely for every token, and `StaticCache` allocates the maximum length up front.
+    """
+
+    layers: list[Tensor]  # each [key and value, rows, kv_heads, capacity, head_dim], zero after a row's tokens
     lengths: list[int]  # the tokens of each row
 
     @classmethod
-    def prefill(cls, decoder: nn.Module, prompt: Tensor) -> tuple["KvBatch", Tensor]:
-        """A batch of one prompt [tokens], and its last hidden state [1, hidden]."""
+    def prefill(cls, decoder: nn.Module, prompt: Tensor) -> tuple["KVCache", Tensor]:
+        """Run one prompt [tokens], and return its cache and its last hidden state [1, hidden]."""
         layers = []
 
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
             layers.append(torch.stack([key, value]))
             key, value = layers[layer].repeat_interleave(query.shape[1] // key.shape[1], dim=2)
-            return F.scaled_dot_product_attention(query, key, value, is_causal=True)
+            return F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale)
 
         return cls(layers, [len(prompt)]), _last_hidden(decoder, prompt[None], None, attend)
 
     @classmethod
-    def joined(cls, batches: Sequence["KvBatch"]) -> "KvBatch":
-        """The rows of all, in order. A batch may be given several times."""
+    def concatenate(cls, batches: Sequence["KVCache"]) -> "KVCache":
+        """Return a cache with the rows of all `batches`, in order. The same batch may be given several times."""
         if len(batches) == 1:
             return batches[0]
         lengths = [length for batch in batches for length in batch.lengths]
         by_layer = zip(*(batch.layers for batch in batches), strict=True)
-        return cls([torch.cat([_resized(part, max(lengths)) for part in parts], dim=1) for parts in by_layer], lengths)
+        return cls([torch.cat([_resize(part, max(lengths)) for part in parts], dim=1) for parts in by_layer], lengths)
 
     def keep(self, rows: list[int]) -> None:
-        """Drop the other rows, and the columns that only they needed."""
+        """Keep only these rows, and drop the capacity that only the others needed."""
         self.lengths = [self.lengths[row] for row in rows]
-        index, columns = torch.tensor(rows, device=self.layers[0].device), max(self.lengths) + GROWTH
+        index, capacity = torch.tensor(rows, device=self.layers[0].device), max(self.lengths) + CACHE_GROWTH
         for layer, cache in enumerate(self.layers):
-            self.layers[layer] = cache[:, :, :, :columns].index_select(1, index)
+            self.layers[layer] = cache[:, :, :, :capacity].index_select(1, index)
 
     def extend(self, decoder: nn.Module, tokens: Tensor) -> Tensor:
         """Add one token [rows] to every row, and return its hidden state [rows, hidden]."""
@@ -83,35 +88,61 @@ class KvBatch:
         visible = torch.arange(width, device=tokens.device) <= positions.view(-1, 1, 1, 1)
         mask = None if len(set(self.lengths)) == 1 else visible
 
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
             if self.layers[layer].shape[3] < width:
-                self.layers[layer] = _resized(self.layers[layer], width - 1 + GROWTH)
+                self.layers[layer] = _resize(self.layers[layer], width - 1 + CACHE_GROWTH)
             cache = self.layers[layer]
             cache[:, rows, :, positions] = torch.stack([key[:, :, 0], value[:, :, 0]], dim=1)
-            # The heads that share a key stand where a sequence's queries would, so they read it once.
+            # Query heads that share a KV head are folded into the token dimension, so the cache is read only once.
             grouped = query.reshape(*key.shape[:2], -1, key.shape[3])
-            output = F.scaled_dot_product_attention(grouped, cache[0, :, :, :width], cache[1, :, :, :width], mask)
+            keys, values = cache[0, :, :, :width], cache[1, :, :, :width]
+            output = F.scaled_dot_product_attention(grouped, keys, values, mask, scale=scale)
             return output.reshape(query.shape)
 
         self.lengths = [length + 1 for length in self.lengths]
         return _last_hidden(decoder, tokens[:, None], positions[:, None], attend)
 
 
-def _resized(cache: Tensor, columns: int) -> Tensor:
-    return cache if cache.shape[3] == columns else F.pad(cache, (0, 0, 0, columns - cache.shape[3]))
+def _resize(cache: Tensor, capacity: int) -> Tensor:
+    return cache if cache.shape[3] == capacity else F.pad(cache, (0, 0, 0, capacity - cache.shape[3]))
 
 
 def _last_hidden(decoder: nn.Module, ids: Tensor, positions: Tensor | None, attend: Attend) -> Tensor:
-    with sdpa_kernel(BACKENDS):
+    with sdpa_kernel(SDPA_BACKENDS):
         hidden = decoder(ids, position_ids=positions, use_cache=False, attend=attend).last_hidden_state
     return hidden[:, -1].clone()  # a view would keep every position alive
 
 
 def _attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, attend: Attend, **_: Any
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    *,
+    attend: Attend,
+    scaling: float | None = None,
+    dropout: float = 0.0,
+    is_causal: bool = True,
+    **options: Any,
 ) -> tuple[Tensor, None]:
-    """transformers makes no mask for an attention that it doesn't know, and hands on the decoder's keywords."""
-    return attend(module.layer_idx, query, key, value).transpose(1, 2), None
+    """Run plain causal attention, and raise if the model asks for more, such as a sliding window or a softcap.
+
+    Relies on transformers forwarding the decoder's keywords, and building no mask for an attention it doesn't know.
+    """
+    unsupported = [name for name, option in options.items() if option is not None and name not in IGNORED_KEYWORDS]
+    if mask is not None:
+        unsupported.append("a custom mask")
+    if dropout:
+        unsupported.append("dropout")
+    if not is_causal:
+        unsupported.append("is_causal=False")
+    if unsupported:
+        raise NotImplementedError(
+            f"The transformers sampler does not implement attention with {', '.join(unsupported)}. "
+            "Use a model with plain causal attention."
+        )
+    return attend(module.layer_idx, query, key, value, scaling).transpose(1, 2), None
 
 
 AttentionInterface.register(ATTENTION, _attention)
@@ -132,7 +163,7 @@ class _Sequence:
         return self.request.seed if self.request.options.temperature else None
 
     def response(self) -> Response | None:
-        """None while it has further to go."""
+        """Return the response if the sequence has finished, and otherwise None."""
         stopped = self.ids[-1] in self.request.options.stop_ids
         if not stopped and len(self.ids) < self.request.options.max_tokens:
             return None
@@ -140,7 +171,7 @@ class _Sequence:
 
 
 class TransformersSampler:
-    """Each step gives every request in flight one token. Weights of its own are NaN until they are written."""
+    """Each step samples one token for every request in flight. Unshared weights are NaN until the first sync."""
 
     def __init__(
         self,
@@ -151,21 +182,25 @@ class TransformersSampler:
         shared: Weights | None = None,
         lora: Lora | None = None,
     ) -> None:
-        """`shared` are the weights of a trainer that holds the whole model on every rank."""
-        tensors = _views(shared, source.architecture) if shared else _unwritten(source.architecture, dtype, world)
+        """Build the model. With `shared`, use the weights of a trainer that holds the full model on every rank."""
+        tensors = (
+            _views_of_trainer(shared, source.architecture)
+            if shared
+            else _allocate_nan(source.architecture, dtype, world)
+        )
         self.replica = Replica.form(world, size=1)
-        self.weights = _on_every_rank(source.architecture, tensors, world)
+        self.weights = _replicated_weights(source.architecture, tensors, world)
         self.adapters: Weights | None = None
         self.policy_version = 0
         self._device, self._shared, self._sleep_state = world.device, shared, SleepState()
-        self._table, self._decoder = source.architecture, _decoder_over(tensors, source.config)
+        self._architecture, self._decoder = source.architecture, _build_decoder(tensors, source.config)
         if lora:
-            self.adapters = _on_every_rank(lora.table, _unwritten(lora.table, dtype, world), world)
-            _adapt(self._decoder, lora, self.adapters.tensors)
+            self.adapters = _replicated_weights(lora.table, _allocate_nan(lora.table, dtype, world), world)
+            _add_lora_hooks(self._decoder, lora, self.adapters.tensors)
         self._head = tensors[EMBEDDING if source.architecture.dims.tied else HEAD]
         self._waiting: list[Request] = []
         self._running: list[_Sequence] = []
-        self._batch: KvBatch | None = None  # one row per running sequence
+        self._cache: KVCache | None = None  # one row per running sequence
 
     def submit(self, requests: Sequence[Request]) -> None:
         self._sleep_state.require_awake()
@@ -176,21 +211,21 @@ class TransformersSampler:
         self._sleep_state.require_awake()
         if not self._running and not self._waiting:
             return []
-        parts: list[tuple[KvBatch, torch.Tensor]] = []
-        if self._batch is not None:
+        parts: list[tuple[KVCache, torch.Tensor]] = []
+        if self._cache is not None:
             tokens = torch.tensor([sequence.ids[-1] for sequence in self._running], device=self._device)
-            parts.append((self._batch, self._batch.extend(self._decoder, tokens)))
+            parts.append((self._cache, self._cache.extend(self._decoder, tokens)))
         prompts = [request.prompt_ids for request in self._waiting]
         # One prompt at a time needs no padding or mask, and bounds the activations.
         prefilled = {
-            prompt: KvBatch.prefill(self._decoder, torch.tensor(prompt, device=self._device))
+            prompt: KVCache.prefill(self._decoder, torch.tensor(prompt, device=self._device))
             for prompt in dict.fromkeys(prompts)
         }
         parts += [prefilled[prompt] for prompt in prompts]
         self._running += [_Sequence(request) for request in self._waiting]
         self._waiting = []
         self._sample(torch.cat([hidden for _, hidden in parts]))
-        return self._retire(KvBatch.joined([batch for batch, _ in parts]))
+        return self._remove_finished(KVCache.concatenate([batch for batch, _ in parts]))
 
     def sleep(self) -> None:
         require_idle(len(self._waiting) + len(self._running), "sleep")  # no cache outlives its request
@@ -203,21 +238,21 @@ class TransformersSampler:
         require_idle(len(self._waiting) + len(self._running), "change its weights")
         self._sleep_state.weights_changed()
         if self._shared:
-            require_shared(_views(self._shared, self._table), self.weights.tensors)
+            require_shared(_views_of_trainer(self._shared, self._architecture), self.weights.tensors)
         self.policy_version = policy_version
 
     def wake_cache(self) -> None:
         self._sleep_state.wake_cache()
 
     def close(self) -> None:
-        self._waiting, self._running, self._batch = [], [], None
+        self._waiting, self._running, self._cache = [], [], None
 
     def _sample(self, hidden: torch.Tensor) -> None:
         options = [sequence.request.options for sequence in self._running]
         logits = _float32_logits(hidden, self._head)
         logprobs = logits.div_(logits.new_tensor([[option.temperature or 1] for option in options])).log_softmax(-1)
-        tokens = draw(
-            truncated(logprobs, [option.top_k for option in options], [option.top_p for option in options]),
+        tokens = sample_tokens(
+            apply_top_k_top_p(logprobs, [option.top_k for option in options], [option.top_p for option in options]),
             [sequence.seed for sequence in self._running],
             [sequence.last_position for sequence in self._running],
         )
@@ -226,35 +261,44 @@ class TransformersSampler:
             sequence.ids.append(token)
             sequence.logprobs.append(logprob)
 
-    def _retire(self, batch: KvBatch) -> list[Response]:
+    def _remove_finished(self, batch: KVCache) -> list[Response]:
         responses = [sequence.response() for sequence in self._running]
         rows = [row for row, response in enumerate(responses) if response is None]
         if 0 < len(rows) < len(responses):
             batch.keep(rows)
         self._running = [self._running[row] for row in rows]
-        self._batch = batch if rows else None
+        self._cache = batch if rows else None
         return [require_finite(response) for response in responses if response is not None]
 
 
-def _on_every_rank(table: Architecture, tensors: Mapping[str, torch.Tensor], world: World) -> Weights:
-    return Weights(transformers_layout(table, world.size), world.rank, tensors)
+def _replicated_weights(architecture: Architecture, tensors: Mapping[str, torch.Tensor], world: World) -> Weights:
+    return Weights(transformers_layout(architecture, world.size), world.rank, tensors)
 
 
-def _unwritten(table: Architecture, dtype: torch.dtype, world: World) -> dict[str, torch.Tensor]:
-    shapes = transformers_layout(table, 1).local_shapes[0]
+def _allocate_nan(architecture: Architecture, dtype: torch.dtype, world: World) -> dict[str, torch.Tensor]:
+    shapes = transformers_layout(architecture, 1).local_shapes[0]
     return {name: torch.full(shape, torch.nan, dtype=dtype, device=world.device) for name, shape in shapes.items()}
 
 
-def _views(trainer: Weights, table: Architecture) -> dict[str, torch.Tensor]:
-    """Rows of the trainer's fused and padded tensors, and its stacks of experts whole. Autograd doesn't see them."""
+def _views_of_trainer(trainer: Weights, architecture: Architecture) -> dict[str, torch.Tensor]:
+    """Return views of the trainer's weights under transformers' names, detached from autograd.
+
+    They are row ranges of the trainer's fused and padded tensors, or entire stacks of experts.
+    """
     shards = {
-        spec.name: trainer.layout.shard_of(spec.name, trainer.rank) for spec in table.tensors if spec.expert is None
+        spec.name: trainer.layout.shard_of(spec.name, trainer.rank)
+        for spec in architecture.tensors
+        if spec.expert is None
     }
-    rows = {name: trainer.tensors[at.local_name].data[at.locate(at.box).index] for name, at in shards.items()}
-    return rows | {spec.fused_name: trainer.tensors[spec.fused_name].data for spec in table.tensors if spec.expert == 0}
+    rows = {
+        name: trainer.tensors[shard.local_name].data[shard.locate(shard.box).index] for name, shard in shards.items()
+    }
+    return rows | {
+        spec.fused_name: trainer.tensors[spec.fused_name].data for spec in architecture.tensors if spec.expert == 0
+    }
 
 
-def _adapt(decoder: torch.nn.Module, lora: Lora, factors: Mapping[str, torch.Tensor]) -> None:
+def _add_lora_hooks(decoder: torch.nn.Module, lora: Lora, factors: Mapping[str, torch.Tensor]) -> None:
     def add_update(module: str, _: object, inputs: tuple[torch.Tensor], output: torch.Tensor) -> torch.Tensor:
         down, up = (factors[factor_name(module, factor)] for factor in "AB")
         return output.add_(F.linear(F.linear(inputs[0], down), up), alpha=lora.scale)
@@ -263,8 +307,8 @@ def _adapt(decoder: torch.nn.Module, lora: Lora, factors: Mapping[str, torch.Ten
         decoder.get_submodule(module.removeprefix("model.")).register_forward_hook(partial(add_update, module))
 
 
-def _decoder_over(tensors: Mapping[str, torch.Tensor], config: PreTrainedConfig) -> torch.nn.Module:
-    """The model without its head, whose parameters are these very tensors."""
+def _build_decoder(tensors: Mapping[str, torch.Tensor], config: PreTrainedConfig) -> torch.nn.Module:
+    """Build the model without its lm_head, with `tensors` themselves as its parameters."""
     embedding = tensors[EMBEDDING]
     with torch.device("meta"):  # allocates nothing and draws no random number
         decoder = AutoModel.from_config(deepcopy(config), dtype=embedding.dtype, attn_implementation=ATTENTION)
@@ -276,7 +320,7 @@ def _decoder_over(tensors: Mapping[str, torch.Tensor], config: PreTrainedConfig)
 
 
 def _float32_logits(hidden: torch.Tensor, head: torch.Tensor) -> torch.Tensor:
-    """The trainer's logits are float32; bfloat16 would round a logit of 20 by up to 0.06."""
+    """Compute the logits in float32, as the trainer does. bfloat16 would round a logit of 20 by up to 0.06."""
     if head.is_cuda and head.dtype != torch.float32:
         return torch.mm(hidden, head.T, out_dtype=torch.float32)
     return (head.float() @ hidden.float().T).T.contiguous()  # for a few rows, a CPU is up to twice as fast this way

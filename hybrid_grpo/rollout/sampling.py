@@ -1,4 +1,4 @@
-"""Draws a token as a pure function of its scores, its request's seed and its position."""
+"""Samples a token as a pure function of its scores, its request's seed and its position."""
 
 from collections.abc import Sequence
 
@@ -7,11 +7,11 @@ import torch
 from hybrid_grpo.records import derive_seed
 
 
-def draw(scores: torch.Tensor, seeds: Sequence[int | None], positions: Sequence[int]) -> torch.Tensor:
-    """One token per row of `scores` [rows, vocab], with probability softmax(scores); with no seed, the likeliest.
+def sample_tokens(scores: torch.Tensor, seeds: Sequence[int | None], positions: Sequence[int]) -> torch.Tensor:
+    """Sample one token per row of `scores` [rows, vocab] from softmax(scores). A row with no seed is greedy.
 
-    Gumbel-max, because rounding then changes a draw only in a near tie. With an inverse CDF it shifts every edge of
-    the vocabulary, and a request's tokens would depend on what it is batched with.
+    This uses Gumbel-max, where rounding changes the result only in a near tie. With an inverse CDF, rounding shifts
+    every boundary in the vocabulary, so a request's tokens would depend on what it is batched with.
     """
     generator = torch.Generator(scores.device)
     # float32 uniforms are too coarse near 1 to give a rare token its chance.
@@ -24,16 +24,16 @@ def draw(scores: torch.Tensor, seeds: Sequence[int | None], positions: Sequence[
     return uniform.log_().neg_().log_().neg_().add_(scores).argmax(-1)
 
 
-def truncated(scores: torch.Tensor, top_k: Sequence[int], top_p: Sequence[float]) -> torch.Tensor:
-    """`scores` [rows, vocab] with -inf outside each row's top k, then outside the top p of what is left."""
+def apply_top_k_top_p(scores: torch.Tensor, top_k: Sequence[int], top_p: Sequence[float]) -> torch.Tensor:
+    """Return `scores` [rows, vocab] with -inf outside each row's top k, and then outside the top p of the rest."""
     if not any(top_k) and min(top_p) == 1:
         return scores
     vocab = scores.shape[-1]
     ranked = scores.sort(descending=True).values
     counts = torch.tensor([min(k or vocab, vocab) for k in top_k], device=scores.device)
     ranked.masked_fill_(ranked < ranked.gather(-1, counts[:, None] - 1), -torch.inf)
-    shares = ranked.softmax(-1)
-    # A rounded sum can reach 1 early, so rows with no nucleus get a limit that none reaches.
+    probabilities = ranked.softmax(-1)
+    # A rounded sum can reach 1 early, so rows with top_p = 1 get an infinite limit.
     limits = ranked.new_tensor([p if p < 1 else torch.inf for p in top_p])
-    inside = (shares.cumsum(-1) - shares < limits[:, None]).sum(-1).clamp(min=1).minimum(counts)
+    inside = (probabilities.cumsum(-1) - probabilities < limits[:, None]).sum(-1).clamp(min=1).minimum(counts)
     return scores.masked_fill(scores < ranked.gather(-1, inside[:, None] - 1), -torch.inf)

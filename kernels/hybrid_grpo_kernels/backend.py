@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def resolve_backend(backend: str, device: torch.device) -> Literal["triton", "torch"]:
-    """`auto` is Triton on CUDA and PyTorch elsewhere. `triton` on a CPU is interpreted: right, but slow."""
+    """Return the backend to use. `auto` is Triton on CUDA and PyTorch elsewhere. On a CPU, Triton is interpreted."""
     if backend == "auto":
         return "triton" if device.type == "cuda" else "torch"
     if backend == "torch":
@@ -20,7 +20,7 @@ def resolve_backend(backend: str, device: torch.device) -> Literal["triton", "to
 
 
 def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *rest: Any, **options: Any) -> None:
-    """`kernel[grid](first, *rest, **options)` on the device of `first`."""
+    """Run `kernel[grid](first, *rest, **options)` on the device of `first`. The interpreter, on a CPU, is slow."""
     if first.is_cuda:
         # Triton launches on the current device, wherever the tensors are.
         with torch.cuda.device(first.device):
@@ -31,27 +31,25 @@ def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *rest: Any, **opti
         interpret(kernel, grid, first, *rest, **options)
 
 
-# Matrix products whose fp32 accumulators are never rounded to the operands' dtype.
-#
-# Only CUDA has `out_dtype`. Elsewhere the operands are widened, which gives the same products.
-# Every call names its `out`, which also keeps autocast from narrowing it.
-
-
 def matmul(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right` in fp32."""
+    """Return `left @ right` in fp32, without rounding the accumulators to the operands' dtype.
+
+    Only CUDA has `out_dtype`. Elsewhere the operands are upcast, which gives the same products. Passing `out` also
+    keeps autocast from downcasting the result.
+    """
     out = left.new_empty((left.shape[0], right.shape[1]), dtype=torch.float32)
-    if _is_narrow_on_cuda(left):
+    if _is_16_bit_on_cuda(left):
         return torch.mm(left, right, out_dtype=torch.float32, out=out)
     return torch.mm(left.float(), right.float(), out=out)
 
 
 def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """`total += left @ right` for an fp32 `total`, with no temporary of its size."""
-    if _is_narrow_on_cuda(left):
+    """Compute `total += left @ right` for an fp32 `total`, like `matmul` and with no temporary of its size."""
+    if _is_16_bit_on_cuda(left):
         torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
     else:
         torch.addmm(total, left.float(), right.float(), out=total)
 
 
-def _is_narrow_on_cuda(operand: Tensor) -> bool:
+def _is_16_bit_on_cuda(operand: Tensor) -> bool:
     return operand.is_cuda and operand.dtype != torch.float32

@@ -9,13 +9,13 @@ from hybrid_grpo_kernels.backend import launch
 
 BLOCK = 512  # tokens
 
-_MAX_DRIFT = tl.constexpr(20.0)
+_MAX_LOG_RATIO = tl.constexpr(20.0)
 _MAX_KL = tl.constexpr(10.0)
 
 
 @triton.jit
 def _clip(value: tl.tensor, low: float, high: float) -> tl.tensor:
-    """Keeps NaN, which `tl.minimum` and `tl.maximum` drop on a GPU: a diverged run must not report a finite loss."""
+    """Clamp, keeping NaN. `tl.minimum` and `tl.maximum` drop NaN on a GPU, which would hide a diverged run."""
     return tl.where(value < low, low, tl.where(value > high, high, value))
 
 
@@ -41,23 +41,25 @@ def clipped_loss_kernel(
     inside = offsets < tokens
     weight = tl.load(weights + offsets, mask=inside, other=0.0)
     # A masked token's inputs are never read, so nothing in them can overflow.
-    live = weight != 0.0
-    logprob = tl.load(logprobs + offsets, mask=live, other=0.0)
-    advantage = tl.load(advantages + offsets, mask=live, other=0.0)
+    has_weight = weight != 0.0
+    logprob = tl.load(logprobs + offsets, mask=has_weight, other=0.0)
+    advantage = tl.load(advantages + offsets, mask=has_weight, other=0.0)
 
-    ratio = tl.exp(logprob - tl.load(old_logprobs + offsets, mask=live, other=0.0))
-    free = ratio * advantage
+    ratio = tl.exp(logprob - tl.load(old_logprobs + offsets, mask=has_weight, other=0.0))
+    unclipped = ratio * advantage
     clipped = _clip(ratio, low, high) * advantage
-    loss = -tl.where(clipped < free, clipped, free)
-    grad = -tl.where(clipped < free, 0.0, free)  # The ratio is its own derivative.
+    loss = -tl.where(clipped < unclipped, clipped, unclipped)
+    grad = -tl.where(clipped < unclipped, 0.0, unclipped)  # The ratio is its own derivative.
 
     if ref_logprobs is not None:
-        drift = _clip(tl.load(ref_logprobs + offsets, mask=live, other=0.0) - logprob, -_MAX_DRIFT, _MAX_DRIFT)
-        growth = tl.exp(drift)
-        kl = growth - drift - 1.0
-        # Wherever the drift is clipped the KL is too, so one test stops the gradient for both.
+        log_ratio = _clip(
+            tl.load(ref_logprobs + offsets, mask=has_weight, other=0.0) - logprob, -_MAX_LOG_RATIO, _MAX_LOG_RATIO
+        )
+        ref_ratio = tl.exp(log_ratio)
+        kl = ref_ratio - log_ratio - 1.0
+        # Wherever the log-ratio is clipped the KL is too, so one test stops the gradient for both.
         loss += beta * tl.where(kl > _MAX_KL, _MAX_KL, kl)
-        grad += beta * tl.where(kl > _MAX_KL, 0.0, 1.0 - growth)
+        grad += beta * tl.where(kl > _MAX_KL, 0.0, 1.0 - ref_ratio)
 
     tl.store(losses + offsets, weight * loss, mask=inside)
     tl.store(grads + offsets, weight * grad, mask=inside)
@@ -73,7 +75,7 @@ def clipped_loss(
     high: float,
     beta: float,
 ) -> tuple[Tensor, Tensor]:
-    """The losses and their gradients, for a ratio clipped to [low, high]. All tensors are [tokens] fp32."""
+    """Return the losses and their gradients, for a ratio clipped to [low, high]. All tensors are [tokens] fp32."""
     tokens = len(logprobs)
     losses, grads = (logprobs.new_empty(tokens, dtype=torch.float32) for _ in range(2))
     per_token = [tensor.contiguous() for tensor in (advantages, weights, old_logprobs)]

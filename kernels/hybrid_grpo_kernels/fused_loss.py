@@ -1,4 +1,4 @@
-"""The pass over token chunks that yields log-probabilities, entropy, losses and gradients.
+"""The fused linear loss: log-probabilities, entropy, losses and gradients, computed one chunk of tokens at a time.
 
 A token's gradient needs only its own row of logits, so each chunk is differentiated while it is still in memory.
 Nothing is computed twice: three GEMMs for a trainable head, two for a frozen one.
@@ -23,8 +23,8 @@ __all__ = [
     "VocabShard",
     "coupled_linear_loss",
     "fused_linear_loss",
+    "logprobs_with_hidden_grad",
     "token_stats",
-    "unit_sweep",
 ]
 
 
@@ -41,13 +41,13 @@ class LossResult(NamedTuple):
 
 
 class Chunk(Protocol):
-    """The logits of some tokens over this rank's real rows, stored however a backend likes."""
+    """The logits of some tokens over this rank's part of the vocabulary, in a backend's own form."""
 
     def partials(self) -> Tensor:
-        """[4, tokens], as `partials.py` defines them."""
+        """Return the softmax partials [4, tokens], as `softmax.py` defines them."""
 
     def logits_grad(self, log_normalizer: Tensor, logprobs_grad: Tensor) -> Tensor:
-        """[tokens, rows] in hidden's dtype: the gradient of `hidden @ weight.T`. May overwrite what is stored."""
+        """Return the gradient of `hidden @ weight.T`, [tokens, rows] in hidden's dtype. May overwrite the chunk."""
 
 
 # (hidden, weight, each target's row, which may lie outside that weight, temperature, whether a gradient is wanted)
@@ -57,7 +57,7 @@ _CHUNKS: dict[str, _MakeChunk] = {"torch": TorchChunk, "triton": TritonChunk}
 
 @torch.no_grad()
 def token_stats(hidden: Tensor, head: Head, targets: Tensor) -> TokenStats:
-    """What `sweep` reports for the same inputs, bit for bit, without gradients."""
+    """Return the log-probabilities and entropy without gradients, bit-identical to those of `fused_linear_loss`."""
     head.check_inputs(hidden, targets)
     stats = TokenStats(_per_token(hidden), _per_token(hidden))
     for rows in head.chunks(len(hidden)):
@@ -70,7 +70,7 @@ def token_stats(hidden: Tensor, head: Head, targets: Tensor) -> TokenStats:
 def fused_linear_loss(
     hidden: Tensor, head: Head, targets: Tensor, objective: Objective, weight_grad: Tensor | None
 ) -> LossResult:
-    """Evaluates `objective` and differentiates the sum of its losses.
+    """Evaluate `objective`, and differentiate the sum of its losses.
 
     The weight's gradient is added to `weight_grad`, an fp32 buffer of the weight's shape; None means a frozen head.
     Every rank of the shard's group must call this with the same hidden states, targets and objective.
@@ -80,7 +80,7 @@ def fused_linear_loss(
     valid = _shard(head).valid
 
     # A function, so that one chunk is freed before the next is made.
-    def visit(rows: slice) -> None:
+    def process_chunk(rows: slice) -> None:
         softmax, chunk = _forward(hidden[rows], head, targets[rows], differentiable=True)
         result.logprobs[rows], result.entropy[rows] = softmax.logprobs, softmax.entropy
         result.losses[rows], logprobs_grad = objective(softmax.logprobs, rows)
@@ -94,7 +94,7 @@ def fused_linear_loss(
             add_matmul(weight_grad[:valid], logits_grad.T, hidden[rows])
 
     for rows in head.chunks(len(hidden)):
-        visit(rows)
+        process_chunk(rows)
     return result
 
 
@@ -102,28 +102,31 @@ def fused_linear_loss(
 def coupled_linear_loss(
     hidden: Tensor, head: Head, targets: Tensor, objective: Objective, weight_grad: Tensor | None
 ) -> LossResult:
-    """`sweep` for an objective that couples tokens, as sequence-level ratios do. It is called once, with them all.
+    """Like `fused_linear_loss`, for an objective that couples tokens, as sequence-level ratios do.
 
-    A row of the hidden states' gradient can be scaled afterwards, so a frozen head still takes two GEMMs. The weight's
-    gradient mixes the rows, so a trainable head computes the logits again: four.
+    The objective is called once, with all tokens. Each row of the hidden states' gradient can be scaled afterwards, so
+    a frozen head still takes two GEMMs. The weight's gradient mixes the rows, so a trainable head computes the logits
+    again and takes four.
     """
     head.check_inputs(hidden, targets, weight_grad)
     everything = slice(0, len(hidden))
     if weight_grad is None:
-        unit = unit_sweep(hidden, head, targets)
-        losses, logprobs_grad = objective(unit.logprobs, everything)
-        return LossResult(unit.logprobs, unit.entropy, losses, unit.hidden_grad.mul_(logprobs_grad[:, None]))
+        unscaled = logprobs_with_hidden_grad(hidden, head, targets)
+        losses, logprobs_grad = objective(unscaled.logprobs, everything)
+        return LossResult(
+            unscaled.logprobs, unscaled.entropy, losses, unscaled.hidden_grad.mul_(logprobs_grad[:, None])
+        )
     losses, logprobs_grad = objective(token_stats(hidden, head, targets).logprobs, everything)
     return fused_linear_loss(hidden, head, targets, linear(logprobs_grad), weight_grad)._replace(losses=losses)
 
 
-def unit_sweep(hidden: Tensor, head: Head, targets: Tensor) -> LossResult:
-    """A frozen head's sweep in which each row of `hidden_grad` is the gradient of that token's log-probability."""
+def logprobs_with_hidden_grad(hidden: Tensor, head: Head, targets: Tensor) -> LossResult:
+    """Run a frozen head so that each row of `hidden_grad` is the gradient of that token's log-probability."""
     return fused_linear_loss(hidden, head, targets, lambda logprobs, rows: (logprobs, torch.ones_like(logprobs)), None)
 
 
 def _forward(hidden: Tensor, head: Head, targets: Tensor, differentiable: bool) -> tuple[Softmax, Chunk | None]:
-    """A shard that is all padding has no chunk, but still takes part in the exchange."""
+    """Compute one chunk's softmax. A shard that is all padding has no chunk, but still joins the all-gather."""
     shard = _shard(head)
     chunk = None
     if shard.valid:

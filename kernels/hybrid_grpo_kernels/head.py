@@ -1,4 +1,4 @@
-"""An output layer as the sweep sees it, and the checks on what it is given."""
+"""Describes an lm_head to the fused loss, and checks the loss's inputs."""
 
 import math
 from dataclasses import dataclass
@@ -25,9 +25,10 @@ class VocabShard:
 
 @dataclass(frozen=True)
 class Head:
-    """logits = hidden @ weight.T / temperature.
+    """An output layer: logits = hidden @ weight.T / temperature.
 
-    The ranks of a group must cut the same chunks: give them equally many rows, padding included, or one `chunk_tokens`.
+    The ranks of a group must use the same chunks. Give them the same number of rows, padding included, or the same
+    `chunk_tokens`.
     """
 
     weight: Tensor  # [rows, H]
@@ -53,12 +54,13 @@ class Head:
         resolve_backend(self.backend, weight.device)
 
     def chunks(self, tokens: int) -> list[slice]:
+        """Split `tokens` tokens into the chunks that are processed one at a time."""
         weight = self.weight
         size = self.chunk_tokens or default_chunk_tokens(len(weight), weight.device, weight.dtype, self.backend)
         return [slice(start, min(start + size, tokens)) for start in range(0, tokens, size)]
 
     def check_inputs(self, hidden: Tensor, targets: Tensor, weight_grad: Tensor | None = None) -> None:
-        """Looks at no values, since that would wait for the GPU."""
+        """Check shapes, dtypes and devices. Values are not checked, because that would synchronize with the GPU."""
         weight = self.weight
         if hidden.ndim != 2 or hidden.shape[1] != weight.shape[1]:
             raise ValueError(f"hidden must have shape [T, {weight.shape[1]}] to fit weight, got {list(hidden.shape)}")

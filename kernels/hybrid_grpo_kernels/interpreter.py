@@ -1,4 +1,4 @@
-"""Triton's interpreter, switched on for one launch and mended where it differs from a GPU.
+"""Triton's interpreter, enabled for one launch and patched where it differs from a GPU.
 
 Triton's own switch, TRITON_INTERPRET, is read as each `@jit` function is defined, `tl.sum` and `tl.max` among them.
 It has to be set before anyone imports Triton, and then binds the whole process.
@@ -21,11 +21,12 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 _LOCK = threading.Lock()
 
 _interpreted = functools.cache(interpreter.InterpretedFunction)
-_stock_cast, _stock_dot = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot
-_stock_patch_tensor = interpreter._patch_lang_tensor
+_original_cast, _original_dot = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot
+_original_patch_tensor = interpreter._patch_lang_tensor
 
 
 def interpret(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+    """Run one launch of `kernel` on the CPU."""
     with _LOCK:
         patches = interpreter._patch_lang(_language_modules)
         patches.set_attr(triton.JITFunction, "__call__", _call)
@@ -39,17 +40,17 @@ def interpret(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: An
 
 
 def _language_modules() -> tuple[Any, Any]:
-    """A function with both among its globals: kernels reach the builtins through `tl`, Triton's helpers by `core`."""
+    """Exist only to have both modules as globals: kernels use the builtins through `tl`, Triton's helpers `core`."""
     return tl, core
 
 
 def _call(function: Any, *arguments: Any, **options: Any) -> Any:
-    """Lets an interpreted kernel call `@jit` functions that were defined for the compiler."""
+    """Let an interpreted kernel call `@jit` functions that were defined for the compiler."""
     return _interpreted(function.fn).rewrite()(*arguments, **options)
 
 
 def _cast(builder: Any, source: Any, target_type: Any) -> Any:
-    """Rounds to bfloat16, where the stock cast truncates and so shrinks every gradient by 0.3%."""
+    """Round to bfloat16. Triton's interpreted cast truncates, which shrinks every gradient by 0.3%."""
     types = source.dtype.scalar, target_type.scalar
     if types == (tl.float32, tl.bfloat16):
         bits = source.data.view("uint32")
@@ -58,15 +59,15 @@ def _cast(builder: Any, source: Any, target_type: Any) -> Any:
         return TensorHandle(rounded, tl.bfloat16)
     if types == (tl.bfloat16, tl.float32):
         return TensorHandle((source.data.astype("uint32") << 16).view("float32"), tl.float32)
-    return _stock_cast(builder, source, target_type)
+    return _original_cast(builder, source, target_type)
 
 
 def _dot(builder: Any, left: Any, right: Any, *rest: Any) -> Any:
-    """The stock product takes the bits of a bfloat16 for an integer."""
-    return _stock_dot(builder, _cast(builder, left, tl.float32), _cast(builder, right, tl.float32), *rest)
+    """Multiply in float32. Triton's interpreted product reads the bits of a bfloat16 as an integer."""
+    return _original_dot(builder, _cast(builder, left, tl.float32), _cast(builder, right, tl.float32), *rest)
 
 
 def _patch_tensor(tensor: Any, patches: Any) -> None:
-    """Under numpy 2.4 and later, Triton 3.6 can't turn a scalar into a loop's bound."""
-    _stock_patch_tensor(tensor, patches)
+    """Let a scalar be a loop bound, which Triton 3.6 can't do under numpy 2.4 and later."""
+    _original_patch_tensor(tensor, patches)
     patches.set_attr(tensor, "__index__", lambda self: self.handle.data.item())

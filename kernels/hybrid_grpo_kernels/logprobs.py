@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from hybrid_grpo_kernels.fused_loss import Head, fused_linear_loss, token_stats, unit_sweep
+from hybrid_grpo_kernels.fused_loss import Head, fused_linear_loss, logprobs_with_hidden_grad, token_stats
 from hybrid_grpo_kernels.objectives import linear
 
 
 def token_logprobs(
     hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float = 1.0, backend: str = "auto"
 ) -> Tensor:
-    """`log_softmax(hidden @ weight.T / temperature)` at `targets`, without the full logits.
+    """Return `log_softmax(hidden @ weight.T / temperature)` at `targets`, without the full logits.
 
     [T, H], [V, H], [T] -> [T] float32, differentiable in `hidden` and `weight`. A target outside [0, V) gets -inf.
     `backend` is "triton", "torch", or "auto" for Triton on CUDA and PyTorch elsewhere.
@@ -31,15 +31,15 @@ class _Frozen(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, targets: Tensor, head: Head) -> Tensor:
-        result = unit_sweep(hidden, head, targets)
+        result = logprobs_with_hidden_grad(hidden, head, targets)
         ctx.save_for_backward(result.hidden_grad)
         return result.logprobs
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
-        (unit,) = ctx.saved_tensors
-        return torch.mul(unit, upstream[:, None], out=torch.empty_like(unit)), None, None
+        (hidden_grad,) = ctx.saved_tensors
+        return torch.mul(hidden_grad, upstream[:, None], out=torch.empty_like(hidden_grad)), None, None
 
 
 class _Trainable(torch.autograd.Function):

@@ -1,4 +1,4 @@
-"""What a sweep minimises: a loss for each token, as a function of the log-probabilities."""
+"""Objectives for the fused loss: a loss for each token, as a function of the log-probabilities."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,11 +12,11 @@ from hybrid_grpo_kernels.clipped_loss import clipped_loss
 
 class Objective(Protocol):
     def __call__(self, logprobs: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
-        """The weighted losses of the tokens at `rows`, and the gradient of their sum with respect to `logprobs`."""
+        """Return the weighted losses of the tokens at `rows`, and the gradient of their sum by `logprobs`."""
 
 
 def from_function(fn: Callable[[Tensor, slice], Tensor]) -> Objective:
-    """The objective whose weighted losses are `fn(logprobs, rows)`, differentiated by autograd."""
+    """Build the objective whose weighted losses are `fn(logprobs, rows)`, differentiated by autograd."""
 
     def objective(logprobs: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
         with torch.enable_grad():
@@ -31,7 +31,7 @@ def from_function(fn: Callable[[Tensor, slice], Tensor]) -> Objective:
 
 
 def linear(coefficients: Tensor) -> Objective:
-    """The objective whose gradient is `coefficients`, which is [T]."""
+    """Build the objective whose gradient is `coefficients`, which is [T]."""
     return lambda logprobs, rows: (coefficients[rows] * logprobs, coefficients[rows])
 
 
@@ -39,7 +39,7 @@ def linear(coefficients: Tensor) -> Objective:
 class ClippedLoss:
     """weights * (-min(r * A, clip(r) * A) + beta * KL) in one Triton kernel, with r = exp(logprobs - old_logprobs).
 
-    KL is exp(d) - d - 1, at most 10, for d = ref_logprobs - logprobs held within [-20, 20].
+    KL is exp(d) - d - 1, at most 10, for d = ref_logprobs - logprobs clamped to [-20, 20].
     A token of weight 0 has a loss and a gradient of exactly 0, whatever its other inputs hold.
     """
 

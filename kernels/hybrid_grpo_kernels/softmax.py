@@ -1,4 +1,12 @@
-"""Softmax statistics over parts of the vocabulary, and the PyTorch backend that computes them for a chunk."""
+"""Softmax statistics over parts of the vocabulary, how they merge, and the PyTorch backend that computes them.
+
+With z = logits / temperature over one part's columns, the part's "partials" are a [4, tokens] fp32 tensor:
+
+    max_logit       max z
+    sum_exp         sum exp(z - max_logit)
+    sum_exp_logit   sum exp(z - max_logit) * (z - max_logit), for the entropy
+    target_logit    z at the target, or -inf if the target is in another part
+"""
 
 from typing import NamedTuple
 
@@ -8,22 +16,12 @@ from torch import Tensor
 
 from hybrid_grpo_kernels.backend import matmul
 
-# Softmax statistics over parts of the vocabulary, and how they add up to the whole.
-#
-# With z = logits / temperature over one part's columns, its partials are a [4, tokens] fp32 tensor:
-#
-#     peak     max z
-#     mass     sum exp(z - peak)
-#     moment   sum exp(z - peak) * (z - peak)
-#     chosen   z at the target, or -inf if the target lies in another part
-
-
-# Stands for the logit of a column that isn't there. It is finite because 0 * -inf would make the moment NaN.
-ABSENT = -1e30
+# The logit of a column beyond the vocabulary. It is finite, because 0 * -inf would make sum_exp_logit NaN.
+MASKED_LOGIT = -1e30
 
 
 class Softmax(NamedTuple):
-    """Each is [tokens], over the whole vocabulary."""
+    """Results over the full vocabulary, each of shape [tokens]."""
 
     logprobs: Tensor
     entropy: Tensor
@@ -31,15 +29,15 @@ class Softmax(NamedTuple):
 
 
 def empty_partials(tokens: int, device: torch.device) -> Tensor:
-    """The partials of a part with no columns."""
+    """Return the partials of a part with no columns."""
     partials = torch.zeros((4, tokens), dtype=torch.float32, device=device)
-    partials[0].fill_(ABSENT)
+    partials[0].fill_(MASKED_LOGIT)
     partials[3].fill_(-torch.inf)
     return partials
 
 
 def gather_partials(partials: Tensor, group: dist.ProcessGroup | None) -> Tensor:
-    """[4, tokens] -> [ranks, 4, tokens]. Every rank then merges the same numbers in the same order."""
+    """All-gather [4, tokens] into [ranks, 4, tokens]. Every rank then merges the same numbers in the same order."""
     if group is None or group.size() == 1:
         return partials[None]
     parts = partials.new_empty((group.size(), *partials.shape))
@@ -48,21 +46,30 @@ def gather_partials(partials: Tensor, group: dist.ProcessGroup | None) -> Tensor
 
 
 def merge_partials(parts: Tensor) -> Softmax:
-    """`parts` is [parts, 4, tokens]."""
-    peak, mass, moment, chosen = parts[0] if len(parts) == 1 else _combine(*parts.unbind(1))
-    log_mass = mass.log()
-    return Softmax(chosen - peak - log_mass, log_mass - moment / mass, peak + log_mass)
+    """Merge the partials [parts, 4, tokens] into the softmax over the full vocabulary."""
+    max_logit, sum_exp, sum_exp_logit, target_logit = parts[0] if len(parts) == 1 else _combine(*parts.unbind(1))
+    log_sum_exp = sum_exp.log()
+    return Softmax(
+        target_logit - max_logit - log_sum_exp, log_sum_exp - sum_exp_logit / sum_exp, max_logit + log_sum_exp
+    )
 
 
-def _combine(peaks: Tensor, masses: Tensor, moments: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    peak = peaks.amax(0)
-    shifts = peaks - peak
+def _combine(
+    max_logits: Tensor, sum_exps: Tensor, sum_exp_logits: Tensor, target_logit: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    max_logit = max_logits.amax(0)
+    shifts = max_logits - max_logit
     scales = shifts.exp()
-    return peak, (scales * masses).sum(0), (scales * (moments + shifts * masses)).sum(0), chosen.amax(0)
+    return (
+        max_logit,
+        (scales * sum_exps).sum(0),
+        (scales * (sum_exp_logits + shifts * sum_exps)).sum(0),
+        target_logit.amax(0),
+    )
 
 
 class TorchChunk:
-    """Implements `sweep.Chunk`. It holds the logits in fp32, whether or not a gradient is wanted."""
+    """Implements `fused_loss.Chunk`. It holds the logits in fp32, whether or not a gradient is wanted."""
 
     def __init__(
         self, hidden: Tensor, weight: Tensor, columns: Tensor, temperature: float, differentiable: bool
@@ -74,13 +81,13 @@ class TorchChunk:
         self._dtype = hidden.dtype
 
     def partials(self) -> Tensor:
-        peak = self._logits.amax(1)
-        chosen = self._logits.gather(1, self._columns)[:, 0].where(self._owned, -torch.inf)
-        terms = (self._logits - peak[:, None]).exp_()
-        mass = terms.sum(1)
+        max_logit = self._logits.amax(1)
+        target_logit = self._logits.gather(1, self._columns)[:, 0].where(self._owned, -torch.inf)
+        exp_logits = (self._logits - max_logit[:, None]).exp_()
+        sum_exp = exp_logits.sum(1)
         # Taking the logarithm again is slower than keeping the exponents, but spares a third copy of the chunk.
-        moment = terms.xlogy_(terms).sum(1)
-        return torch.stack([peak, mass, moment, chosen])
+        sum_exp_logit = exp_logits.xlogy_(exp_logits).sum(1)
+        return torch.stack([max_logit, sum_exp, sum_exp_logit, target_logit])
 
     def logits_grad(self, log_normalizer: Tensor, logprobs_grad: Tensor) -> Tensor:
         grad = self._logits.sub_(log_normalizer[:, None]).exp_()

@@ -1,4 +1,12 @@
-"""The Triton backend: a chunk's softmax and its gradient, without ever storing a logit."""
+"""The Triton backend: a chunk's softmax and its gradient, without ever storing a logit.
+
+A tile is TOKENS x COLUMNS logits. `tile_stats` is [3, tiles across the vocabulary, tokens]: the max_logit, sum_exp and
+sum_exp_logit of `softmax.py`, except that the first and the last are not yet divided by the temperature. `exp_logits`
+is [tokens, columns padded to full tiles]. It holds exp((logit - its tile's maximum) / temperature), which lies in [0,
+1] and so loses little in 16 bits.
+
+The weight's sizes are compile-time constants, since a process has one or two heads. The number of tokens is not.
+"""
 
 import math
 
@@ -9,26 +17,19 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from hybrid_grpo_kernels.backend import launch
-from hybrid_grpo_kernels.softmax import ABSENT
+from hybrid_grpo_kernels.softmax import MASKED_LOGIT
 from hybrid_grpo_kernels.tuning import MAX_DEPTH, Tiling, choose_tiling
 
-# The Triton kernels that make a chunk's softmax and its gradient without ever storing a logit.
-#
-# A tile is TOKENS x COLUMNS logits. `tile_stats` is [3, tiles across the vocabulary, tokens]: the peak, mass and moment
-# of `softmax.py`, except that peak and moment are not yet divided by the temperature.
-# `terms` is [tokens, whole tiles]:
-# exp((logit - its tile's peak) / temperature), which lies in [0, 1] and so loses little in 16 bits.
-#
-# Sizes of the weight are constants, since a process has one or two heads. Nothing is specialised on the tokens.
+BLOCK_TOKENS = 32  # per program, in the two memory-bound kernels
+MERGED_TILES = 64
 
-
-_ABSENT = tl.constexpr(ABSENT)
+_MASKED_LOGIT = tl.constexpr(MASKED_LOGIT)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
 def _locate(tile: tl.tensor, down: tl.tensor, ACROSS: tl.constexpr, GROUP: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """A tile's place in a `down` x ACROSS grid that is walked column by column, in bands of GROUP rows."""
+    """Return a tile's row and column in a `down` x ACROSS grid, walked column by column in bands of GROUP rows."""
     top = tile // (GROUP * ACROSS) * GROUP
     height = tl.minimum(down - top, GROUP)
     within = tile % (GROUP * ACROSS)
@@ -46,7 +47,7 @@ def _load(
     DEPTH: tl.constexpr,
     TMA: tl.constexpr,
 ) -> tl.tensor:
-    """ROWS x DEPTH values at [first, start]. Rows past the end are zeros or repeats, and must be ignored."""
+    """Load ROWS x DEPTH values at [first, start]. Rows past the end are zeros or repeats, and must be ignored."""
     if TMA:
         block = matrix.load([first, start])
     else:
@@ -55,15 +56,15 @@ def _load(
     return block
 
 
-# `keep` is no constant, so that passes with and without gradients run the same machine code and get the same bits.
+# `keep` is not a constexpr, so passes with and without gradients run the same machine code and get the same bits.
 @triton.jit(do_not_specialize=["tokens", "keep"])
 def tiles_kernel(
     columns: tl.tensor,
     hidden: tl.tensor,
     weight: tl.tensor,
-    terms: tl.tensor,
+    exp_logits: tl.tensor,
     tile_stats: tl.tensor,
-    chosen: tl.tensor,
+    target_logit: tl.tensor,
     tokens: tl.tensor,
     keep: int,
     scale: float,
@@ -76,7 +77,7 @@ def tiles_kernel(
     TMA: tl.constexpr,
     RESIDENT: tl.constexpr,
 ) -> None:
-    """The first GEMM, reducing each tile in registers. With TMA, `hidden`, `weight` and `terms` are descriptors."""
+    """Run the first GEMM, reducing each tile in registers. With TMA, the three matrices are tensor descriptors."""
     ACROSS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     down = tl.cdiv(tokens, TOKENS)
     for tile in tl.range(tl.program_id(0), down * ACROSS, tl.num_programs(0), flatten=RESIDENT):
@@ -92,37 +93,37 @@ def tiles_kernel(
         inside = top + rows < tokens
         target = tl.load(columns + top + rows, mask=inside, other=-1) - left
         if WIDTH % COLUMNS != 0:
-            logits = tl.where(lanes[None, :] < WIDTH - left, logits, _ABSENT)
+            logits = tl.where(lanes[None, :] < WIDTH - left, logits, _MASKED_LOGIT)
         # No branch may read the accumulator. Triton would put a wait for the asynchronous product there: a race if it
         # is the only wait, and otherwise ptxas stops overlapping the products.
-        peak = tl.max(logits, 1)
-        gaps = logits - peak[:, None]
+        max_logit = tl.max(logits, 1)
+        shifted = logits - max_logit[:, None]
         owned = (target >= 0) & (target < tl.minimum(WIDTH - left, COLUMNS))
         if tl.max(owned.to(tl.int32), 0) != 0:  # Most tiles hold no target, and tensor cores idle meanwhile.
-            picked = peak + tl.sum(tl.where(lanes[None, :] == target[:, None], gaps, 0.0), 1)
-            tl.store(chosen + top + rows, picked, mask=owned)
+            picked = max_logit + tl.sum(tl.where(lanes[None, :] == target[:, None], shifted, 0.0), 1)
+            tl.store(target_logit + top + rows, picked, mask=owned)
 
-        exponentials = tl.exp2(gaps * (scale * _LOG2_E))
-        moment = tl.sum(exponentials * gaps, 1)  # first, since registers can't hold both factors for long
-        mass = tl.sum(exponentials, 1)
+        exponentials = tl.exp2(shifted * (scale * _LOG2_E))
+        sum_exp_logit = tl.sum(exponentials * shifted, 1)  # first, since registers can't hold both factors for long
+        sum_exp = tl.sum(exponentials, 1)
         if keep != 0:
             if TMA:
-                terms.store([top, left], exponentials.to(terms.dtype))
+                exp_logits.store([top, left], exponentials.to(exp_logits.dtype))
             else:
-                corner = terms + top.to(tl.int64) * (ACROSS * COLUMNS) + left
+                corner = exp_logits + top.to(tl.int64) * (ACROSS * COLUMNS) + left
                 offsets = rows[:, None] * (ACROSS * COLUMNS) + lanes[None, :]
-                tl.store(corner + offsets, exponentials.to(terms.dtype.element_ty), mask=inside[:, None])
+                tl.store(corner + offsets, exponentials.to(exp_logits.dtype.element_ty), mask=inside[:, None])
         # These come last because Triton can't flatten a loop that ends in a branch.
         stats, plane = tile_stats + tile_column.to(tl.int64) * tokens + top, tokens.to(tl.int64) * ACROSS
-        tl.store(stats + rows, peak, mask=inside)
-        tl.store(stats + plane + rows, mass, mask=inside)
-        tl.store(stats + 2 * plane + rows, moment, mask=inside)
+        tl.store(stats + rows, max_logit, mask=inside)
+        tl.store(stats + plane + rows, sum_exp, mask=inside)
+        tl.store(stats + 2 * plane + rows, sum_exp_logit, mask=inside)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def partials_kernel(
     tile_stats: tl.tensor,
-    chosen: tl.tensor,
+    target_logit: tl.tensor,
     partials: tl.tensor,
     tokens: tl.tensor,
     scale: float,
@@ -130,36 +131,38 @@ def partials_kernel(
     TOKENS: tl.constexpr,
     TILES: tl.constexpr,
 ) -> None:
-    """Merges each token's tiles, TILES at a time, rescaling the sums whenever the peak rises."""
+    """Merge each token's tiles, TILES at a time, rescaling the sums whenever the maximum rises."""
     rows = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
     inside = rows < tokens
     plane = tokens.to(tl.int64) * ACROSS
-    peak = tl.full((TOKENS,), _ABSENT, tl.float32)
-    mass = tl.zeros((TOKENS,), tl.float32)
-    moment = tl.zeros((TOKENS,), tl.float32)
+    max_logit = tl.full((TOKENS,), _MASKED_LOGIT, tl.float32)
+    sum_exp = tl.zeros((TOKENS,), tl.float32)
+    sum_exp_logit = tl.zeros((TOKENS,), tl.float32)
     for start in range(0, ACROSS, TILES):
         tiles = start + tl.arange(0, TILES)
         stats = tile_stats + tiles[:, None].to(tl.int64) * tokens + rows[None, :]
         present = (tiles[:, None] < ACROSS) & inside[None, :]
-        peaks = tl.load(stats, mask=present, other=_ABSENT)
-        masses = tl.load(stats + plane, mask=present, other=0.0)
-        moments = tl.load(stats + 2 * plane, mask=present, other=0.0)
-        new_peak = tl.maximum(peak, tl.max(peaks, 0))
-        gap, gaps = peak - new_peak, peaks - new_peak[None, :]
-        decay, decays = tl.exp(gap * scale), tl.exp(gaps * scale)
-        moment = decay * (moment + gap * mass) + tl.sum(decays * (moments + gaps * masses), 0)
-        mass = decay * mass + tl.sum(decays * masses, 0)
-        peak = new_peak
+        max_logits = tl.load(stats, mask=present, other=_MASKED_LOGIT)
+        sum_exps = tl.load(stats + plane, mask=present, other=0.0)
+        sum_exp_logits = tl.load(stats + 2 * plane, mask=present, other=0.0)
+        new_max = tl.maximum(max_logit, tl.max(max_logits, 0))
+        shift, shifted = max_logit - new_max, max_logits - new_max[None, :]
+        decay, decays = tl.exp(shift * scale), tl.exp(shifted * scale)
+        sum_exp_logit = decay * (sum_exp_logit + shift * sum_exp) + tl.sum(
+            decays * (sum_exp_logits + shifted * sum_exps), 0
+        )
+        sum_exp = decay * sum_exp + tl.sum(decays * sum_exps, 0)
+        max_logit = new_max
 
-    tl.store(partials + rows, peak * scale, mask=inside)
-    tl.store(partials + tokens + rows, mass, mask=inside)
-    tl.store(partials + 2 * tokens + rows, moment * scale, mask=inside)
-    tl.store(partials + 3 * tokens + rows, tl.load(chosen + rows, mask=inside) * scale, mask=inside)
+    tl.store(partials + rows, max_logit * scale, mask=inside)
+    tl.store(partials + tokens + rows, sum_exp, mask=inside)
+    tl.store(partials + 2 * tokens + rows, sum_exp_logit * scale, mask=inside)
+    tl.store(partials + 3 * tokens + rows, tl.load(target_logit + rows, mask=inside) * scale, mask=inside)
 
 
 @triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["logprobs_grad"])
 def logits_grad_kernel(
-    terms: tl.tensor,
+    exp_logits: tl.tensor,
     tile_stats: tl.tensor,
     columns: tl.tensor,
     log_normalizer: tl.tensor,
@@ -170,29 +173,25 @@ def logits_grad_kernel(
     TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Overwrites `terms` with the logits' gradient, which takes one factor for each token of a tile."""
+    """Overwrite `exp_logits` with the logits' gradient, which takes one factor for each token of a tile."""
     tile_column = tl.program_id(0)
     rows = tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)
     inside = rows < tokens
     coefficient = tl.load(logprobs_grad + rows, mask=inside, other=0.0) * scale
-    peak = tl.load(tile_stats + tile_column.to(tl.int64) * tokens + rows, mask=inside, other=0.0)
-    peak_probability = tl.exp(peak * scale - tl.load(log_normalizer + rows, mask=inside, other=0.0))
+    max_logit = tl.load(tile_stats + tile_column.to(tl.int64) * tokens + rows, mask=inside, other=0.0)
+    max_probability = tl.exp(max_logit * scale - tl.load(log_normalizer + rows, mask=inside, other=0.0))
     target = tl.load(columns + rows, mask=inside, other=-1)
 
     lanes = tile_column * COLUMNS + tl.arange(0, COLUMNS)
-    block = terms + rows[:, None].to(tl.int64) * (ACROSS * COLUMNS) + lanes[None, :]
-    probabilities = tl.load(block, mask=inside[:, None], other=0.0).to(tl.float32) * peak_probability[:, None]
-    # A confident target is its tile's peak, whose term is exactly 1, so 1 - p cancels no rounded digits.
+    block = exp_logits + rows[:, None].to(tl.int64) * (ACROSS * COLUMNS) + lanes[None, :]
+    probabilities = tl.load(block, mask=inside[:, None], other=0.0).to(tl.float32) * max_probability[:, None]
+    # A confident target is its tile's maximum, stored as exactly 1, so 1 - p cancels no rounded digits.
     grad = (tl.where(lanes[None, :] == target[:, None], 1.0, 0.0) - probabilities) * coefficient[:, None]
-    tl.store(block, grad.to(terms.dtype.element_ty), mask=inside[:, None])
-
-
-BLOCK_TOKENS = 32  # in a program of the two kernels that only move memory
-MERGED_TILES = 64
+    tl.store(block, grad.to(exp_logits.dtype.element_ty), mask=inside[:, None])
 
 
 class TritonChunk:
-    """Implements `sweep.Chunk`."""
+    """Implements `fused_loss.Chunk`."""
 
     def __init__(
         self,
@@ -207,31 +206,31 @@ class TritonChunk:
         self._tokens, self._width, self._scale = len(hidden), len(weight), 1.0 / temperature
         self._across = triton.cdiv(len(weight), self._tiling.columns)
         self._columns = columns.clamp(-1, len(weight)).int()
-        self._chosen = hidden.new_full((len(hidden),), -torch.inf, dtype=torch.float32)
+        self._target_logit = hidden.new_full((len(hidden),), -torch.inf, dtype=torch.float32)
         self._tile_stats = hidden.new_empty((3, self._across, len(hidden)), dtype=torch.float32)
         # A descriptor needs something to describe, even if nothing is stored.
         shape = (len(hidden), self._across * self._tiling.columns) if differentiable else (1, self._tiling.columns)
-        self._terms = hidden.new_empty(shape)
+        self._exp_logits = hidden.new_empty(shape)
         self._multiply(_aligned(hidden), _aligned(weight), differentiable)
 
     def partials(self) -> Tensor:
-        partials = self._chosen.new_empty((4, self._tokens))
-        arguments = (self._tile_stats, self._chosen, partials, self._tokens, self._scale)
+        partials = self._target_logit.new_empty((4, self._tokens))
+        arguments = (self._tile_stats, self._target_logit, partials, self._tokens, self._scale)
         grid = (triton.cdiv(self._tokens, BLOCK_TOKENS),)
         launch(partials_kernel, grid, *arguments, ACROSS=self._across, TOKENS=BLOCK_TOKENS, TILES=MERGED_TILES)
         return partials
 
     def logits_grad(self, log_normalizer: Tensor, logprobs_grad: Tensor) -> Tensor:
         per_token = (self._columns, log_normalizer, logprobs_grad.float().contiguous())
-        arguments = (self._terms, self._tile_stats, *per_token, self._tokens, self._scale)
+        arguments = (self._exp_logits, self._tile_stats, *per_token, self._tokens, self._scale)
         grid = (self._across, triton.cdiv(self._tokens, BLOCK_TOKENS))
         sizes = {"ACROSS": self._across, "TOKENS": BLOCK_TOKENS, "COLUMNS": self._tiling.columns}
         launch(logits_grad_kernel, grid, *arguments, **sizes, num_warps=8)
-        return self._terms[:, : self._width]
+        return self._exp_logits[:, : self._width]
 
     def _multiply(self, hidden: Tensor, weight: Tensor, keep: bool) -> None:
         tiling = self._tiling
-        matrices = [hidden, weight, self._terms]
+        matrices = [hidden, weight, self._exp_logits]
         if tiling.tma:
             blocks = [tiling.tokens, tiling.depth], [tiling.columns, tiling.depth], [tiling.tokens, tiling.columns]
             matrices = list(map(TensorDescriptor.from_tensor, matrices, blocks))
@@ -242,7 +241,7 @@ class TritonChunk:
             tiles_kernel,
             (programs,),
             self._columns,
-            *(*matrices, self._tile_stats, self._chosen, self._tokens, int(keep), self._scale),
+            *(*matrices, self._tile_stats, self._target_logit, self._tokens, int(keep), self._scale),
             WIDTH=self._width,
             HIDDEN=hidden.shape[1],
             TOKENS=tiling.tokens,
@@ -257,7 +256,7 @@ class TritonChunk:
 
 
 def _aligned(matrix: Tensor) -> Tensor:
-    """Dense rows of whole steps on a 16-byte boundary, as wide loads need. A real model's tensors are so already."""
+    """Return `matrix` contiguous, 16-byte aligned and padded to MAX_DEPTH columns. Real models need no copy."""
     rows, size = matrix.shape
     if matrix.stride() == (size, 1) and size % MAX_DEPTH == 0 and matrix.data_ptr() % 16 == 0:
         return matrix

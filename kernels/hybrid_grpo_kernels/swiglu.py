@@ -1,4 +1,4 @@
-"""silu(gate) * up in one pass each way, keeping only its input. In eager PyTorch it moves 2.5 times the bytes."""
+"""silu(gate) * up in one kernel per direction, saving only its input. Eager PyTorch moves 2.5 times the bytes."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ BLOCK = 1024  # columns
 
 
 def swiglu(gate_up: Tensor, backend: str = "auto") -> Tensor:
-    """[..., gate | up] -> [..., inner]"""
+    """Return silu(gate) * up: [..., gate | up] -> [..., inner]."""
     return _SwiGLU.apply(gate_up.contiguous(), resolve_backend(backend, gate_up.device))
 
 
@@ -22,18 +22,18 @@ def swiglu(gate_up: Tensor, backend: str = "auto") -> Tensor:
 def swiglu_kernel(
     gate_up: tl.tensor, output_grad: tl.tensor, result: tl.tensor, inner: int, BLOCK: tl.constexpr
 ) -> None:
-    """`result` is the output, or with an `output_grad` the input's gradient."""
+    """Write the output to `result` or, given an `output_grad`, the input's gradient."""
     row = tl.program_id(0).to(tl.int64) * inner
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < inner
     gate = tl.load(gate_up + 2 * row + columns, mask=inside, other=0.0).to(tl.float32)
     up = tl.load(gate_up + 2 * row + inner + columns, mask=inside, other=0.0).to(tl.float32)
-    opening = 1.0 / (1.0 + tl.exp(-gate))
+    sigmoid = 1.0 / (1.0 + tl.exp(-gate))
     if output_grad is None:
-        tl.store(result + row + columns, gate * opening * up, mask=inside)
+        tl.store(result + row + columns, gate * sigmoid * up, mask=inside)
     else:
-        grad = tl.load(output_grad + row + columns, mask=inside, other=0.0).to(tl.float32) * opening
-        tl.store(result + 2 * row + columns, grad * up * (1.0 + gate * (1.0 - opening)), mask=inside)
+        grad = tl.load(output_grad + row + columns, mask=inside, other=0.0).to(tl.float32) * sigmoid
+        tl.store(result + 2 * row + columns, grad * up * (1.0 + gate * (1.0 - sigmoid)), mask=inside)
         tl.store(result + 2 * row + inner + columns, grad * gate, mask=inside)
 
 

@@ -6,20 +6,21 @@ import torch
 
 from hybrid_grpo_kernels.backend import resolve_backend
 
-# How the first GEMM is cut up on each kind of card.
-#
-# A table rather than an autotuner: the tile's width sets the order of the sums, so it must not vary between runs.
-# `benchmarks/loss_kernels.py` times the alternatives.
-
 
 class Tiling(NamedTuple):
+    """How the first GEMM is tiled.
+
+    The values come from a table instead of an autotuner: the tile's width sets the order of the sums, so it must not
+    vary between runs. `benchmarks/loss_kernels.py` times the alternatives.
+    """
+
     tokens: int
     columns: int
     depth: int  # of the hidden dimension in one step; divides MAX_DEPTH
     warps: int
     stages: int
     tma: bool = False
-    # Programs that stay on each multiprocessor, loading a tile while they reduce the last. 0: a program for each tile.
+    # Persistent programs per multiprocessor, which load a tile while they reduce the last. 0: one program per tile.
     resident: int = 0
     group: int = 16  # tiles of tokens that cross the vocabulary together, sharing each tile of the weight in L2
 
@@ -31,17 +32,9 @@ HOPPER = Tiling(128, 256, 64, warps=8, stages=3, tma=True, resident=1)
 AMPERE = Tiling(128, 128, 64, warps=4, stages=3)  # Two programs fit an A100: one multiplies while the other reduces.
 PORTABLE = AMPERE._replace(warps=8)  # fits the registers and the 99 KiB of shared memory of any later card
 FLOAT32 = Tiling(64, 128, 16, warps=8, stages=2)  # no tensor cores, which would round to TF32
-INTERPRETED = Tiling(64, 512, 64, warps=4, stages=1)  # Its time goes by steps, whatever their size.
+INTERPRETED = Tiling(64, 512, 64, warps=4, stages=1)  # The interpreter pays per step, whatever its size.
 
 BY_CAPABILITY = {(8, 0): AMPERE, (9, 0): HOPPER}
-
-
-def choose_tiling(device: torch.device, dtype: torch.dtype) -> Tiling:
-    if device.type == "cpu":
-        return INTERPRETED
-    if dtype == torch.float32:
-        return FLOAT32
-    return BY_CAPABILITY.get(torch.cuda.get_device_capability(device), PORTABLE)
 
 
 # Bounds on what a chunk stores for its logits. Each chunk reads and rewrites the whole weight gradient, so a GPU wants
@@ -53,10 +46,21 @@ _GEMM_TILE = 128  # tokens
 _TOKEN_BYTES = 256  # a chunk's vectors: the partials of up to eight ranks, and the objective's temporaries
 
 
+def choose_tiling(device: torch.device, dtype: torch.dtype) -> Tiling:
+    if device.type == "cpu":
+        return INTERPRETED
+    if dtype == torch.float32:
+        return FLOAT32
+    return BY_CAPABILITY.get(torch.cuda.get_device_capability(device), PORTABLE)
+
+
 def default_chunk_tokens(
     rows: int, device: torch.device, dtype: torch.dtype = torch.float32, backend: str = "auto"
 ) -> int:
-    """For a weight of `rows` rows. It is the same with and without gradients, which keeps their results identical."""
+    """Return the tokens per chunk for a weight of `rows` rows.
+
+    The result is the same with and without gradients, which keeps the two passes bit-identical.
+    """
     logit_bytes = dtype.itemsize if resolve_backend(backend, device) == "triton" else 4
     fitting = (CPU_CHUNK_BYTES if device.type == "cpu" else GPU_CHUNK_BYTES) // (logit_bytes * rows)
     return min(MAX_CHUNK_TOKENS, fitting - fitting % _GEMM_TILE or max(fitting, 1))
@@ -67,7 +71,7 @@ def scratch_bytes(
 ) -> int:
     """Return a close upper bound on the memory of the fused loss, or without `gradients`, of `token_stats`.
 
-    It leaves out the arguments, which are taken to be contiguous, and the results.
+    It excludes the arguments, which are assumed to be contiguous, and the results.
     """
     chunk = min(tokens, default_chunk_tokens(rows, device, dtype, backend))
     on_cpu = device.type == "cpu"

@@ -31,8 +31,10 @@ def without_grad(hidden, head, targets, buffer):
 
 
 PATHS = {
-    "sweep": lambda hidden, head, targets, buffer: fused_linear_loss(hidden, head, targets, LOSS, buffer),
-    "coupled_sweep": lambda hidden, head, targets, buffer: coupled_linear_loss(hidden, head, targets, LOSS, buffer),
+    "fused_linear_loss": lambda hidden, head, targets, buffer: fused_linear_loss(hidden, head, targets, LOSS, buffer),
+    "coupled_linear_loss": lambda hidden, head, targets, buffer: coupled_linear_loss(
+        hidden, head, targets, LOSS, buffer
+    ),
     "token_stats": lambda hidden, head, targets, buffer: token_stats(hidden, head, targets),
     "token_logprobs": backward,
     "token_logprobs under no_grad": without_grad,
@@ -55,11 +57,11 @@ class MultiplyAdds(TorchDispatchMode):
 @pytest.mark.parametrize(
     ("path", "trainable", "gemms"),
     [
-        ("sweep", True, 3),
-        ("sweep", False, 2),
+        ("fused_linear_loss", True, 3),
+        ("fused_linear_loss", False, 2),
         ("token_stats", False, 1),
-        ("coupled_sweep", True, 4),
-        ("coupled_sweep", False, 2),
+        ("coupled_linear_loss", True, 4),
+        ("coupled_linear_loss", False, 2),
         ("token_logprobs", True, 4),
         ("token_logprobs", False, 2),
         ("token_logprobs under no_grad", True, 1),
@@ -112,7 +114,7 @@ def measure(monkeypatch, request):
 
 
 @both_backends
-@pytest.mark.parametrize("path", ["sweep", "token_stats"])
+@pytest.mark.parametrize("path", ["fused_linear_loss", "token_stats"])
 def test_scratch_is_flat_from_1x_to_10x_the_tokens(backend, path, measure):
     few, many = (measure(path, backend, tokens, 64, 1024, torch.float32)[0] for tokens in (32, 320))
     assert few <= many <= few + 16 * 32  # The last chunk's results may outlive the start of the next.
@@ -123,7 +125,7 @@ def test_triton_stores_no_logits_without_a_gradient(measure):
 
 
 @both_backends
-@pytest.mark.parametrize("path", ["sweep", "coupled_sweep", "token_stats"])
+@pytest.mark.parametrize("path", ["fused_linear_loss", "coupled_linear_loss", "token_stats"])
 @pytest.mark.parametrize(
     "shape", [(40, 64, 2000, torch.float32), (20, 64, 2000, torch.bfloat16), (40, 200, 600, torch.bfloat16)], ids=str
 )

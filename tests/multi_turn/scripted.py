@@ -48,7 +48,7 @@ def play(scheduler, sampler, size=1, length=999, agent_template=None, columns=No
     episodes = Episodes(EpisodeSettings(multi_turn_scheduler="mine", **flags), length, template, TOKENIZER, VOCAB)
     episodes.scheduler = scheduler(max_turns=flags.get("max_turns"), tokenizer=TOKENIZER)
     options = SamplingOptions(200, 1.0, 1.0, 0, (VOCAB - 1,))
-    more = {"episodes": episodes, "effort": stats}
+    more = {"episodes": episodes, "stats": stats}
     (group,) = sample_groups(
         sampler, [(7, prompt)], num_generations=size, options=options, seed=1, tokenizer=TOKENIZER, **more
     )

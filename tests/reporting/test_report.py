@@ -126,7 +126,7 @@ def test_a_released_versions_run_opens_with_or_without_its_logs(tab, tmp_path, n
 
 @pytest.mark.parametrize("read_whole", [True, False])
 def test_a_huge_run_gives_a_bounded_page_of_whole_groups_that_says_what_it_left_out(tmp_path, monkeypatch, read_whole):
-    monkeypatch.setattr(groups, "READ_WHOLE_BYTES", 2**40 if read_whole else 2**20)
+    monkeypatch.setattr(groups, "MAX_FULL_READ_BYTES", 2**40 if read_whole else 2**20)
     text = "start " + "x" * 9000 + " answer"
     write_lines(tmp_path / "completions.jsonl", (completion(index // 3, index // 3, text) for index in range(3000)))
     write_lines(tmp_path / "logging.jsonl", ({"step": step, "reward": step % 2} for step in range(1, 6001)), "\0\n")

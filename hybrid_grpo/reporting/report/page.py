@@ -15,14 +15,14 @@ from hybrid_grpo.reporting.report.data import (
     Curves,
     Reader,
     as_script_data,
-    cut,
-    number,
     read_groups,
-    spread_out,
+    shorten,
+    subsample,
+    to_number,
 )
 from hybrid_grpo.reporting.run_folder import ARGS, COMPLETIONS, EVAL_ROWS, LOG, RESUMES, WARNINGS
 
-MOST_WARNINGS = 100
+MAX_WARNINGS = 100
 SCRIPTS = ("elements.js", "charts.js", "groups.js", "report.js")
 PAGE = """<!doctype html>
 <html lang="en">
@@ -44,49 +44,52 @@ PAGE = """<!doctype html>
 
 
 def render(folder: Path) -> str:
-    """The run's text is only ever JSON here, and the script only ever makes text nodes of it."""
-    style, script = _asset("report.css"), "\n".join(['"use strict";', *map(_asset, SCRIPTS)])
+    """Return the report's HTML. The run's text appears only as JSON, which the script turns only into text nodes."""
+    style, script = _read_asset("report.css"), "\n".join(['"use strict";', *map(_read_asset, SCRIPTS)])
     policy = (
         f"default-src 'none'; script-src {_digest(script)}; style-src {_digest(style)}; img-src data:; "
         "base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'"
     )
-    return PAGE.format(policy=policy, style=style, script=script, data=as_script_data(_run(folder)))
+    return PAGE.format(policy=policy, style=style, script=script, data=as_script_data(_read_run(folder)))
 
 
-def _run(folder: Path) -> dict[str, Any]:
-    reader, args = Reader(), _settings(folder / ARGS)
+def _read_run(folder: Path) -> dict[str, Any]:
+    reader, args = Reader(), _read_settings(folder / ARGS)
     curves = Curves(reader.lines(folder / LOG))
     groups, group_notes = read_groups(folder / COMPLETIONS, TRAINING, reader)
     rows, row_notes = read_groups(folder / EVAL_ROWS, EVALUATION, reader)
-    warnings = [{"step": line["step"], "text": cut(line.get("text"))} for line in reader.lines(folder / WARNINGS)]
+    warnings = [{"step": line["step"], "text": shorten(line.get("text"))} for line in reader.lines(folder / WARNINGS)]
     resumes = sorted({line["step"] for line in reader.lines(folder / RESUMES)})
-    notes = [*curves.left_out(), *group_notes, *row_notes]
-    notes += [f"{MOST_WARNINGS} of the {len(warnings):,} warnings are shown."] * (len(warnings) > MOST_WARNINGS)
+    notes = [*curves.omissions(), *group_notes, *row_notes]
+    if len(warnings) > MAX_WARNINGS:
+        notes.append(f"{MAX_WARNINGS} of the {len(warnings):,} warnings are shown.")
     notes += [f"{name} has lines that can't be read, which are left out." for name in sorted(reader.damaged)]
-    ends = {key: spread_out(curves.points(key), 2) for key in ("step", "reward", "eval_reward", "memory/peak_gib")}
+    ends = {key: subsample(curves.points(key), 2) for key in ("step", "reward", "eval_reward", "memory/peak_gib")}
     return {
         "name": folder.resolve().name,
         "made": f"{datetime.now().astimezone():%Y-%m-%d %H:%M %Z}",
-        "settings": {name: cut(value if isinstance(value, str) else json.dumps(value)) for name, value in args.items()},
-        "steps": number(args.get("max_steps")),
+        "settings": {
+            name: shorten(value if isinstance(value, str) else json.dumps(value)) for name, value in args.items()
+        },
+        "steps": to_number(args.get("max_steps")),
         "ends": {key: [value for _, value in points] for key, points in ends.items()},
         "charts": curves.charts(),
         "times": curves.times(),
-        "warnings": spread_out(warnings, MOST_WARNINGS),
+        "warnings": subsample(warnings, MAX_WARNINGS),
         "resumes": resumes,
         "groups": sorted([*groups, *rows], key=lambda group: group["step"]),
         "notes": notes,
     }
 
 
-def _settings(path: Path) -> dict[str, Any]:
+def _read_settings(path: Path) -> dict[str, Any]:
     with suppress(FileNotFoundError, ValueError):
         if isinstance(values := json.loads(path.read_bytes()), dict):
             return values
     return {}
 
 
-def _asset(name: str) -> str:
+def _read_asset(name: str) -> str:
     return files(__package__).joinpath(name).read_text(encoding="utf-8")
 
 

@@ -10,5 +10,8 @@ SWITCH = "HYBRID_GRPO_VLLM_ON_CPU"
 
 
 def register() -> str | None:
-    """The `vllm.platform_plugins` entry point. A plugin would win over CUDA, so it answers only when asked to."""
+    """Return the platform's class, as the `vllm.platform_plugins` entry point.
+
+    A plugin takes precedence over CUDA, so this returns None unless the environment variable is set.
+    """
     return f"{__name__}.platform.PlainCpuPlatform" if os.environ.get(SWITCH) == "1" else None

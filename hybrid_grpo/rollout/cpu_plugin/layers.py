@@ -1,8 +1,4 @@
-"""Causal attention over vLLM's paged cache, through PyTorch's SDPA.
-
-Relies on the parent backend's cache shape, [blocks, kv_heads, block, 2 * head_dim], and on vLLM calling
-`do_kv_cache_update` before `forward`.
-"""
+"""Plain PyTorch versions of vLLM's compiled layers: paged attention, experts and LoRA."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,29 +15,43 @@ from vllm.v1.attention.backend import AttentionMetadataBuilder, CommonAttentionM
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend, CPUAttentionBackendImpl
 
 
-@dataclass(frozen=True)
-class Cohort:
-    """The requests that bring equally many new tokens to a step, and so share one SDPA call."""
+def install() -> None:
+    """Make MoE layers use `PlainExperts`. With LoRA, vLLM would choose Triton's kernel even on a CPU.
 
-    tokens: Tensor  # [requests, new]: places in the flat batch
+    Relies on layers choosing their kernel through `select_unquantized_moe_backend`.
+    """
+    unquantized_fused_moe_method.select_unquantized_moe_backend = lambda moe_config: (
+        UnquantizedMoeBackend.CPU,
+        PlainExperts,
+    )
+
+
+@dataclass(frozen=True)
+class AttentionBatch:
+    """The requests that have the same number of new tokens in a step, and so share one SDPA call."""
+
+    tokens: Tensor  # [requests, new]: indices into the flattened batch
     entries: Tensor  # [requests, kv_heads, context]: rows of the cache, seen as [-1, 2 * head_dim]
     visible: Tensor  # [requests, 1, new, context]
 
 
-class CohortBuilder(AttentionMetadataBuilder):
-    """Works out the indices once per step, for all layers."""
+class AttentionBatchBuilder(AttentionMetadataBuilder):
+    """Computes the indices once per step, for all layers."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:  # abstract in the parent
         super().__init__(*args, **kwargs)
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
-    ) -> list[Cohort]:
+    ) -> list[AttentionBatch]:
         batch = common_attn_metadata
-        widths = batch.query_start_loc[: batch.num_reqs + 1].diff()
-        return [self._cohort(batch, torch.where(widths == new)[0], new) for new in set(widths.tolist())]
+        lengths = batch.query_start_loc[: batch.num_reqs + 1].diff()
+        return [
+            self._build_batch(batch, torch.where(lengths == query_length)[0], query_length)
+            for query_length in set(lengths.tolist())
+        ]
 
-    def _cohort(self, batch: CommonAttentionMetadata, rows: Tensor, new: int) -> Cohort:
+    def _build_batch(self, batch: CommonAttentionMetadata, rows: Tensor, query_length: int) -> AttentionBatch:
         block, heads = self.kv_cache_spec.block_size, self.kv_cache_spec.num_kv_heads
         last = batch.seq_lens[rows, None].long() - 1
         context = torch.arange(int(last.max()) + 1)
@@ -49,23 +59,31 @@ class CohortBuilder(AttentionMetadataBuilder):
         positions = context.minimum(last)
         blocks = batch.block_table_tensor[rows[:, None], positions // block].long()
         first_head = blocks * heads * block + positions % block
-        return Cohort(
-            tokens=batch.query_start_loc[rows, None] + torch.arange(new),
+        return AttentionBatch(
+            tokens=batch.query_start_loc[rows, None] + torch.arange(query_length),
             entries=first_head[:, None] + block * torch.arange(heads)[:, None],
-            visible=context <= (last + torch.arange(1 - new, 1))[:, None, :, None],
+            visible=context <= (last + torch.arange(1 - query_length, 1))[:, None, :, None],
         )
 
 
 class PlainAttention(CPUAttentionBackendImpl):
+    """Causal attention over vLLM's paged cache, through PyTorch's SDPA.
+
+    Relies on the parent backend's cache shape, [blocks, kv_heads, block, 2 * head_dim], and on vLLM calling
+    `do_kv_cache_update` before `forward`.
+    """
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         biased = self.alibi_slopes is not None or self.sinks is not None or self.logits_soft_cap
         if biased or self.sliding_window != -1 or self.attn_type != "decoder":
             raise NotImplementedError("vLLM on a CPU supports only plain causal attention.")
 
-    def do_kv_cache_update(self, layer: object, key: Tensor, value: Tensor, cache: Tensor, places: Tensor) -> None:
-        block = cache.shape[2]  # the CPU runner pads no batch, so every place is real
-        cache[places // block, :, places % block] = torch.cat([key, value], dim=-1)
+    def do_kv_cache_update(
+        self, layer: object, key: Tensor, value: Tensor, cache: Tensor, slot_mapping: Tensor
+    ) -> None:
+        block = cache.shape[2]  # the CPU runner pads no batch, so every slot is valid
+        cache[slot_mapping // block, :, slot_mapping % block] = torch.cat([key, value], dim=-1)
 
     def forward(
         self,
@@ -74,20 +92,20 @@ class PlainAttention(CPUAttentionBackendImpl):
         key: Tensor,
         value: Tensor,
         cache: Tensor,
-        cohorts: list[Cohort],
+        batches: list[AttentionBatch],
         output: Tensor,
         output_scale: None = None,
         output_block_scale: None = None,
     ) -> Tensor:
-        """`query` and `output` are [tokens, heads, head_dim]."""
+        """Write the attention's result into `output`. It and `query` are [tokens, heads, head_dim]."""
         entries = cache.view(-1, 2 * self.head_size)
-        for cohort in cohorts:
-            keys, values = F.embedding(cohort.entries, entries).chunk(2, dim=-1)
-            queries = query[cohort.tokens].transpose(1, 2)
-            mixed = F.scaled_dot_product_attention(
-                queries, keys, values, cohort.visible, scale=self.scale, enable_gqa=True
+        for batch in batches:
+            keys, values = F.embedding(batch.entries, entries).chunk(2, dim=-1)
+            queries = query[batch.tokens].transpose(1, 2)
+            attended = F.scaled_dot_product_attention(
+                queries, keys, values, batch.visible, scale=self.scale, enable_gqa=True
             )
-            output[cohort.tokens] = mixed.transpose(1, 2)
+            output[batch.tokens] = attended.transpose(1, 2)
         return output
 
 
@@ -97,8 +115,8 @@ class PlainBackend(CPUAttentionBackend):
         return PlainAttention
 
     @staticmethod
-    def get_builder_cls() -> type[CohortBuilder]:
-        return CohortBuilder
+    def get_builder_cls() -> type[AttentionBatchBuilder]:
+        return AttentionBatchBuilder
 
     @classmethod
     def get_supported_head_sizes(cls) -> list[int]:
@@ -109,17 +127,9 @@ class PlainBackend(CPUAttentionBackend):
         return [MultipleOf(1)]
 
 
-def install() -> None:
-    """Relies on this being where a layer asks for its kernel. With LoRA, vLLM would choose Triton's even on a CPU."""
-    unquantized_fused_moe_method.select_unquantized_moe_backend = lambda moe_config: (
-        UnquantizedMoeBackend.CPU,
-        PlainExperts,
-    )
-
-
 class PlainExperts(CPUUnquantizedExperts):
     def process_weights_after_loading(self, layer: nn.Module) -> None:
-        """The parent pads and repacks them."""
+        """Leave the weights as they are. The parent class would pad and repack them."""
 
     def apply(
         self,
@@ -141,12 +151,12 @@ class PlainExperts(CPUUnquantizedExperts):
 
 class PlainLora(PunicaWrapperCPU):
     def add_lora_linear(
-        self, y: Tensor, x: Tensor, a: Sequence[Tensor], b: Sequence[Tensor], scale: float, widths: Sequence[int]
+        self, y: Tensor, x: Tensor, a: Sequence[Tensor], b: Sequence[Tensor], scale: float, lengths: Sequence[int]
     ) -> None:
-        """Adds to `y` [tokens, outputs]. Relies on `token_lora_indices`: each token's slot, or -1 for none."""
+        """Add the LoRA update to `y` [tokens, outputs]. Relies on `token_lora_indices`: each token's slot, or -1."""
         if self.no_lora:
             return
         for slot in range(len(a[0])):
             unused = (self.token_lora_indices != slot)[:, None]
-            for part, down, up in zip(y.split(list(widths), dim=-1), a, b, strict=True):
+            for part, down, up in zip(y.split(list(lengths), dim=-1), a, b, strict=True):
                 part.addmm_((x @ down[slot, 0].T).masked_fill_(unused, 0), up[slot, 0].T, alpha=scale)

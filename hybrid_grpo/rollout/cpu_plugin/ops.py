@@ -1,8 +1,8 @@
-"""Stand-ins for the C++ operators with which vLLM's CPU runner keeps its books.
+"""PyTorch replacements for the C++ bookkeeping operators of vLLM's CPU model runner.
 
 They rely on the names and argument orders in the private `vllm._cpu_ops`, and on the runner looking them up there at
-each call. A request has a `row` in the batch and a `slot` in the runner's tables: `slots` maps one to the other, and
-`edges` holds where each row's tokens start in the flat batch.
+each call. A request has a `row` in the batch and a `slot` in the runner's tables. `slots` maps rows to slots, and
+`query_start_loc` holds where each row's tokens start in the flattened batch.
 """
 
 from collections.abc import Iterator
@@ -12,10 +12,11 @@ from torch import Tensor
 from vllm import _cpu_ops
 from vllm.model_executor.layers import utils as linear_dispatch
 
-from hybrid_grpo.rollout.sampling import draw
+from hybrid_grpo.rollout.sampling import sample_tokens
 
 
 def install() -> None:
+    """Replace vLLM's compiled operators with those of this module."""
     for op in (
         gather_block_table_cpu,
         compute_slot_mapping_cpu,
@@ -28,24 +29,31 @@ def install() -> None:
         if not hasattr(_cpu_ops, op.__name__):
             raise RuntimeError(f"This vLLM has no {op.__name__}. Install the version that hybrid-grpo pins.")
         setattr(_cpu_ops, op.__name__, op)
-    # Relies on this being the only way to a compiled matrix product. It asks the processor, not the platform, and with
-    # AMX it would have small bfloat16 weights repacked.
+    # Relies on this being the only way to a compiled matrix product. It checks the CPU instead of the platform,
+    # and with AMX it would repack small bfloat16 weights.
     linear_dispatch.check_cpu_sgl_kernel = lambda *shape_and_dtype: False
 
 
 def gather_block_table_cpu(table: Tensor, out: Tensor, slots: Tensor, block_counts: Tensor, padded_rows: int) -> None:
-    """Each row's cache blocks. The caller has zeroed `out`."""
+    """Copy each row's cache block ids into `out`, which the caller has zeroed."""
     for row, (slot, count) in enumerate(zip(slots.tolist(), block_counts[slots].tolist(), strict=True)):
         out[row, :count] = table[slot, :count]
 
 
 def compute_slot_mapping_cpu(
-    table: Tensor, out: Tensor, slots: Tensor, edges: Tensor, positions: Tensor, block: int, enabled: bool, pad: int
+    table: Tensor,
+    out: Tensor,
+    slots: Tensor,
+    query_start_loc: Tensor,
+    positions: Tensor,
+    block: int,
+    enabled: bool,
+    pad: int,
 ) -> None:
-    """Where in the cache each token's key and value go."""
+    """Compute where in the cache each token's key and value go."""
     out.fill_(pad)
     if enabled:
-        owners = slots.repeat_interleave(_widths(slots, edges))
+        owners = slots.repeat_interleave(_query_lengths(slots, query_start_loc))
         places = positions[: len(owners)]
         out[: len(owners)] = table[owners, places // block].long() * block + places % block
 
@@ -54,26 +62,26 @@ def prepare_prefill_inputs_cpu(
     input_ids: Tensor,
     lookahead: Tensor,  # read only by speculative decoding
     slots: Tensor,
-    edges: Tensor,
+    query_start_loc: Tensor,
     tokens: Tensor,
     prefill_lengths: Tensor,
     computed: Tensor,
 ) -> None:
-    """The next piece of every unfinished prefill: a prompt, and after a preemption its completion so far."""
-    for slot, start, end in _spans(slots, edges):
+    """Copy the next chunk of every unfinished prefill: a prompt and, after a preemption, its completion so far."""
+    for slot, start, end in _spans(slots, query_start_loc):
         done = int(computed[slot])
         if done < prefill_lengths[slot]:
             input_ids[start:end] = tokens[slot, done : done + end - start]
 
 
 def prepare_pos_seq_lens_cpu(
-    slots: Tensor, edges: Tensor, computed: Tensor, positions: Tensor, lengths: Tensor
+    slots: Tensor, query_start_loc: Tensor, computed: Tensor, positions: Tensor, lengths: Tensor
 ) -> None:
-    """Each token's position, and each row's length after this step."""
-    widths = _widths(slots, edges)
-    shifts = (computed[slots] - edges[: len(slots)]).repeat_interleave(widths)
+    """Compute each token's position, and each row's length after this step."""
+    query_lengths = _query_lengths(slots, query_start_loc)
+    shifts = (computed[slots] - query_start_loc[: len(slots)]).repeat_interleave(query_lengths)
     positions[: len(shifts)] = torch.arange(len(shifts)) + shifts
-    lengths[: len(slots)] = computed[slots] + widths
+    lengths[: len(slots)] = computed[slots] + query_lengths
     lengths[len(slots) :] = 0
 
 
@@ -81,18 +89,18 @@ def combine_sampled_and_draft_tokens_cpu(
     input_ids: Tensor,
     slots: Tensor,
     last_sampled: Tensor,
-    edges: Tensor,
+    query_start_loc: Tensor,
     lengths: Tensor,
     prefill_lengths: Tensor,
     drafts: Tensor,
-    logit_edges: Tensor,
+    cu_num_logits: Tensor,
     logit_count: int,
     new_tokens: int,
 ) -> Tensor:
-    """Feeds each decoding row its last token, and returns the places that need logits."""
+    """Feed each decoding row its last token, and return the indices of the tokens that need logits."""
     if logit_count != len(slots) or new_tokens != 1:
         raise NotImplementedError("vLLM on a CPU samples one token per request and step.")
-    ends = edges[1 : len(slots) + 1].long() - 1
+    ends = query_start_loc[1 : len(slots) + 1].long() - 1
     decoding = lengths[: len(slots)] > prefill_lengths[slots]
     input_ids[ends[decoding]] = last_sampled[slots[decoding], 0].to(input_ids.dtype)
     return ends
@@ -108,11 +116,11 @@ def gumbel_sample_cpu(
     drafting: bool,
     float64: bool,
 ) -> Tensor:
-    """The transformers sampler's draw, so that on a CPU both samplers give a seed the same tokens."""
+    """Sample as the transformers sampler does, so that on a CPU both samplers give the same tokens for a seed."""
     if apply_temperature or drafting:
         raise NotImplementedError("vLLM on a CPU does not support drafts.")
     rows = zip(seeds[slots].tolist(), temperatures[slots].tolist(), strict=True)
-    return draw(logits, [seed if temperature else None for seed, temperature in rows], positions.tolist())
+    return sample_tokens(logits, [seed if temperature else None for seed, temperature in rows], positions.tolist())
 
 
 def post_update_cpu(
@@ -123,12 +131,12 @@ def post_update_cpu(
     sampled: Tensor,
     sampled_counts: Tensor,  # 0 for a row in the middle of its prefill
     rejected_counts: Tensor,  # of drafts, so 0
-    edges: Tensor,
+    query_start_loc: Tensor,
     tokens: Tensor,
     total_lengths: Tensor,
 ) -> None:
-    """Records what the step computed and sampled."""
-    computed[slots] += _widths(slots, edges)
+    """Record what the step computed and sampled."""
+    computed[slots] += _query_lengths(slots, query_start_loc)
     grew = sampled_counts[: len(slots)] > 0
     grown, new = slots[grew], sampled[grew, 0]
     last_sampled[grown, 0] = new
@@ -138,10 +146,10 @@ def post_update_cpu(
         token_counts[grown, new] += 1
 
 
-def _widths(slots: Tensor, edges: Tensor) -> Tensor:
-    return edges[: len(slots) + 1].diff()
+def _query_lengths(slots: Tensor, query_start_loc: Tensor) -> Tensor:
+    return query_start_loc[: len(slots) + 1].diff()
 
 
-def _spans(slots: Tensor, edges: Tensor) -> Iterator[tuple[int, int, int]]:
-    bounds = edges[: len(slots) + 1].tolist()
+def _spans(slots: Tensor, query_start_loc: Tensor) -> Iterator[tuple[int, int, int]]:
+    bounds = query_start_loc[: len(slots) + 1].tolist()
     return zip(slots.tolist(), bounds[:-1], bounds[1:], strict=True)

@@ -13,12 +13,12 @@ if TYPE_CHECKING:  # vllm.config needs the platform that is being loaded here
 class PlainCpuPlatform(CpuPlatform):
     @classmethod
     def get_cpu_architecture(cls) -> CpuArchEnum:
-        """Each architecture that vLLM knows selects compiled kernels, some of which repack the weights."""
+        """Report an unknown architecture. A known one selects compiled kernels, some of which repack the weights."""
         return CpuArchEnum.OTHER
 
     @classmethod
     def import_kernels(cls) -> None:
-        """The wheel's are for CUDA."""
+        """Import nothing, because the wheel's kernels are for CUDA."""
 
     @classmethod
     def get_attn_backend_cls(cls, *args: object, **kwargs: object) -> str:
@@ -33,7 +33,11 @@ class PlainCpuPlatform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, config: "VllmConfig") -> None:
-        """Replaces the parent's, which tunes the compiled kernels and overwrites LOCAL_WORLD_SIZE and LD_PRELOAD."""
+        """Refuse unsupported features, and select our worker.
+
+        The parent's method is not called: it tunes the compiled kernels, and overwrites LOCAL_WORLD_SIZE and
+        LD_PRELOAD.
+        """
         model, cache = config.model_config, config.cache_config
         unsupported = {
             "compilation": model is not None and not model.enforce_eager,
@@ -41,23 +45,23 @@ class PlainCpuPlatform(CpuPlatform):
             "speculative decoding": config.speculative_config is not None,
             "a KV cache of no given size": model is not None and cache.kv_cache_memory_bytes is None,
         }
-        if asked := [feature for feature, wanted in unsupported.items() if wanted]:
-            raise NotImplementedError(f"vLLM on a CPU does not support: {', '.join(asked)}.")
+        if requested := [feature for feature, wanted in unsupported.items() if wanted]:
+            raise NotImplementedError(f"vLLM on a CPU does not support: {', '.join(requested)}.")
         config.parallel_config.worker_cls = f"{__package__}.worker.PlainWorker"
         config.parallel_config.disable_custom_all_reduce = True
         config.scheduler_config.async_scheduling = False  # there is no device to overlap with
         config.compilation_config.custom_ops = ["none"]  # each layer's PyTorch form
         config.compilation_config.cudagraph_capture_sizes = []
         config.kernel_config.enable_jit_warmup = False
-        _allow_routes()
+        _allow_routed_experts()
 
 
 @functools.cache
-def _allow_routes() -> None:
-    """Our runner supplies them. Relies on this private list of what vLLM's own lacks."""
+def _allow_routed_experts() -> None:
+    """Let vLLM return routed experts, which our runner supports. Relies on a private list of unsupported features."""
     from vllm.config import VllmConfig
 
-    lacking = VllmConfig._get_standalone_cpu_model_runner_unsupported_features
+    original = VllmConfig._get_standalone_cpu_model_runner_unsupported_features
     VllmConfig._get_standalone_cpu_model_runner_unsupported_features = lambda config: [
-        feature for feature in lacking(config) if not feature.startswith("routed-expert")
+        feature for feature in original(config) if not feature.startswith("routed-expert")
     ]

@@ -1,4 +1,4 @@
-"""vLLM's worker around its Triton-free model runner."""
+"""A vLLM worker for the CPU, which also imitates a GPU's sleep mode and CUDA graphs so that their misuse shows."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,8 +14,12 @@ from hybrid_grpo.rollout.base import CACHE, WEIGHTS
 from hybrid_grpo.rollout.cpu_plugin import layers, ops
 from hybrid_grpo.rollout.vllm.weights import SHARED_FORMAT
 
+LORA_BUFFERS = ("lora_a_stacked", "lora_b_stacked")
 
-class RoutesRunner(StandaloneCPUModelRunner):
+
+class RoutedExpertsRunner(StandaloneCPUModelRunner):
+    """vLLM's CPU model runner, extended to return each token's experts for router replay."""
+
     def initialize_kv_cache(self, kv_cache_config: Any, *args: Any, **kwargs: Any) -> None:
         super().initialize_kv_cache(kv_cache_config, *args, **kwargs)
         self._connector = get_aux_output_connector(self.model, self.vllm_config)
@@ -40,11 +44,8 @@ class RoutesRunner(StandaloneCPUModelRunner):
         super().shutdown()
 
 
-LORA_BUFFERS = ("lora_a_stacked", "lora_b_stacked")
-
-
 class PlainWorker(Worker):
-    """Not built on vLLM's CPUWorker, which needs NUMA tools and patches torch's streams for the whole process."""
+    """Extends the GPU worker, because vLLM's CPUWorker needs NUMA tools and patches torch's streams process-wide."""
 
     def init_device(self) -> None:
         ops.install()
@@ -54,14 +55,14 @@ class PlainWorker(Worker):
         init_worker_distributed_environment(
             self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
         )
-        runner = RoutesRunner if self.vllm_config.aux_output_config.enabled else StandaloneCPUModelRunner
+        runner = RoutedExpertsRunner if self.vllm_config.aux_output_config.enabled else StandaloneCPUModelRunner
         self.model_runner = runner(self.vllm_config, self.device)
 
     def determine_available_memory(self) -> int:
         return self.cache_config.kv_cache_memory_bytes
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
-        """A GPU captures its CUDA graphs here, and with them the address of every parameter."""
+        """Record every parameter's address, as a GPU's CUDA graphs do when they are captured here."""
         self._captured = self._addresses()
         return CompilationTimes(language_model=0.0, encoder=0.0)
 
@@ -81,7 +82,7 @@ class PlainWorker(Worker):
         return super().sample_tokens(grammar_output)
 
     def sleep(self, level: int = 1) -> None:
-        """Frees nothing, but fills with NaN what a GPU would unmap. Shared weights are outside vLLM's pools."""
+        """Fill with NaN what a GPU would unmap, without freeing it. Shared weights are outside vLLM's memory pools."""
         self.discard((CACHE,))
         model = self.get_model()
         own = [] if self.load_config.load_format == SHARED_FORMAT else list(model.parameters())

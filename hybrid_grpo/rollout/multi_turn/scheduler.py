@@ -25,20 +25,100 @@ from hybrid_grpo.rewards.base import own_traceback
 from hybrid_grpo.rewards.function import Signature
 
 
-def common_length(*sequences: Sequence[object]) -> int:
-    """Of the start that they all share."""
-    return sum(1 for _ in takewhile(lambda items: len(set(items)) == 1, zip(*sequences, strict=False)))
+class SchedulerError(Exception):
+    """A scheduler misused the API. The message continues the sentence "The scheduler <name> ..."."""
+
+
+@dataclass
+class Episodes:
+    """What all episodes of a run share: the settings, the chat template and the user's scheduler.
+
+    It can be pickled until the scheduler is built.
+    """
+
+    settings: EpisodeSettings
+    max_tokens: int  # after the row's prompt
+    template: ChatTemplate
+    tokenizer: PreTrainedTokenizerBase
+    vocab: int  # the model's vocabulary size
+    _warned: set[str] = field(default_factory=set)  # the kinds of warning that this process has shown
+    shown_roles: set[str] = field(default_factory=set)  # the roles that the chat template is known to render
+
+    @classmethod
+    def of(
+        cls,
+        settings: EpisodeSettings,
+        max_completion_length: int,
+        template: ChatTemplate,
+        tokenizer: PreTrainedTokenizerBase,
+        source: ModelSource,
+    ) -> "Episodes | None":
+        """Build it from the run's settings. Returns None without --multi_turn_scheduler."""
+        if settings.multi_turn_scheduler is None:
+            return None
+        return cls(
+            settings, settings.length(max_completion_length), template, tokenizer, source.architecture.dims.vocab
+        )
+
+    def start(self) -> None:
+        """Build the scheduler now, so that it fails early. Call on a replica's leader, after the plugins are loaded."""
+        _ = self.scheduler
+
+    @cached_property
+    def scheduler(self) -> Any:
+        name = str(self.settings.multi_turn_scheduler)
+        cls = scheduler_class(name)
+        values = {"max_turns": self.settings.max_turns, "tokenizer": self.tokenizer, "template": self.template}
+        try:
+            scheduler = cls(**{key: values[key] for key in Signature.of(cls).taken(values)})
+        except (Exception, SystemExit) as error:
+            raise UserError(f"The scheduler {name} failed to build:\n{own_traceback(error)}") from error
+        for key, value in values.items():  # a constructor may not have passed them on
+            if vars(scheduler).get(key) is None:
+                vars(scheduler)[key] = value
+        return scheduler
+
+    def warn_once(self, kind: str, text: str) -> None:
+        """Print a warning about the scheduler, once per kind and process."""
+        if kind not in self._warned:
+            self._warned.add(kind)
+            tqdm.write(f"The scheduler {self.settings.multi_turn_scheduler} {text}", file=sys.stderr)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Decode `ids` without special tokens, except those that mark a tool call."""
+        shown = [token for token in ids if token not in self._hidden_ids]
+        return str(self.tokenizer.decode(shown, clean_up_tokenization_spaces=False))
+
+    @cached_property
+    def _hidden_ids(self) -> set[int]:
+        added = self.tokenizer.added_tokens_decoder.items()
+        return {number for number, token in added if token.special and token.content not in TAGS}
+
+
+def scheduler_class(name: str) -> type[MultiTurnScheduler]:
+    """Look up a registered scheduler. Call this after the plugins are loaded."""
+    if name not in swift.multi_turns:
+        raise UserError(
+            f"--multi_turn_scheduler {name}: no plugin has put that name in multi_turns."
+            f"{did_you_mean(name, swift.multi_turns)} Give the file that does with --external_plugins."
+        )
+    found = swift.multi_turns[name]
+    if not (isinstance(found, type) and issubclass(found, MultiTurnScheduler)):
+        raise UserError(f"--multi_turn_scheduler {name} is {found!r:.60}. Register a subclass of MultiTurnScheduler.")
+    return found
 
 
 @dataclass(frozen=True)
 class Tokens:
+    """Token ids, with their log-probabilities and their loss mask."""
+
     ids: tuple[int, ...] = ()
     logprobs: tuple[float, ...] = ()  # 0 where masked
     mask: tuple[bool, ...] = ()
 
     @classmethod
-    def given(cls, ids: Sequence[int]) -> "Tokens":
-        """Those that the model didn't write."""
+    def masked(cls, ids: Sequence[int]) -> "Tokens":
+        """Build tokens that the model didn't sample, and that have no loss."""
         return cls(tuple(ids), (0.0,) * len(ids), (False,) * len(ids))
 
     def __len__(self) -> int:
@@ -51,16 +131,16 @@ class Tokens:
         return Tokens(self.ids[part], self.logprobs[part], self.mask[part])
 
 
-class SchedulerError(Exception):
-    """A scheduler broke the rules. The message carries on from its name."""
-
-
 def as_json(value: Any) -> Any:
-    """It is sent to other ranks and saved in checkpoints. Half a surrogate pair, which a model can spell, becomes ?."""
-    return json.loads(json.dumps(value, ensure_ascii=False, default=_plain).encode(errors="replace"))
+    """Return a copy made of JSON values, which can be sent to other ranks and saved in checkpoints.
+
+    A lone surrogate, which a model can produce, becomes "?".
+    """
+    return json.loads(json.dumps(value, ensure_ascii=False, default=_to_json_value).encode(errors="replace"))
 
 
 def messages_of(holder: Any) -> list[Message]:
+    """Return a checked copy of `holder.messages`."""
     messages = getattr(holder, "messages", None)
     if not isinstance(messages, list | tuple) or not messages:
         raise SchedulerError(
@@ -75,22 +155,22 @@ def messages_of(holder: Any) -> list[Message]:
     return found
 
 
-def dict_of(value: Any, source: str) -> Mapping[str, Any]:
+def checked_dict(value: Any, source: str) -> Mapping[str, Any]:
     if value is not None and not isinstance(value, Mapping):
         raise SchedulerError(f"gave {value!r:.60} as {source}. Give a dict.")
     return value or {}
 
 
-def replacement_in(result: Mapping[str, Any], sampled: Tokens) -> Tokens | None:
-    """The tokens that a `step` puts in the place of those that were sampled in its turn."""
+def replacement_tokens(result: Mapping[str, Any], sampled: Tokens) -> Tokens | None:
+    """Return the tokens with which a scheduler's `step` replaces the `sampled` turn, or None if it gave none."""
     ids, mask, logprobs = map(result.get, ("response_token_ids", "response_loss_mask", "rollout_logprobs"))
     if ids is None:
         if mask is not None:
             raise SchedulerError("gave response_loss_mask without response_token_ids. Give both.")
         return None
     ids = tuple(map(operator.index, ids))
-    unchanged = common_length(ids, sampled.ids)
-    mask = [place < unchanged for place in range(len(ids))] if mask is None else checked_mask(mask, ids)
+    unchanged = common_prefix_length(ids, sampled.ids)
+    mask = [position < unchanged for position in range(len(ids))] if mask is None else checked_mask(mask, ids)
     if logprobs is None or not len(logprobs):
         if any(mask[unchanged:]):
             raise SchedulerError(
@@ -113,82 +193,12 @@ def checked_mask(mask: Sequence[Any], ids: Sequence[int]) -> list[bool]:
     return [bool(value) for value in mask]
 
 
-def _plain(value: Any) -> Any:
+def common_prefix_length(*sequences: Sequence[object]) -> int:
+    """Return the length of the prefix that all the sequences share."""
+    return sum(1 for _ in takewhile(lambda items: len(set(items)) == 1, zip(*sequences, strict=False)))
+
+
+def _to_json_value(value: Any) -> Any:
     if is_dataclass(value) and not isinstance(value, type):
         return asdict(value)
     return value.tolist() if hasattr(value, "tolist") else str(value)
-
-
-def scheduler_class(name: str) -> type[MultiTurnScheduler]:
-    """Call it once the plugins are loaded."""
-    if name not in swift.multi_turns:
-        raise UserError(
-            f"--multi_turn_scheduler {name}: no plugin has put that name in multi_turns."
-            f"{did_you_mean(name, swift.multi_turns)} Give the file that does with --external_plugins."
-        )
-    found = swift.multi_turns[name]
-    if not (isinstance(found, type) and issubclass(found, MultiTurnScheduler)):
-        raise UserError(f"--multi_turn_scheduler {name} is {found!r:.60}. Register a subclass of MultiTurnScheduler.")
-    return found
-
-
-@dataclass
-class Episodes:
-    """Picklable until it is started."""
-
-    settings: EpisodeSettings
-    max_tokens: int  # after the row's prompt
-    template: ChatTemplate
-    tokenizer: PreTrainedTokenizerBase
-    vocab: int  # the model's
-    said: set[str] = field(default_factory=set)  # the kinds of notice that this process has shown
-    shown_roles: set[str] = field(default_factory=set)  # those that the template is known not to skip
-
-    @classmethod
-    def of(
-        cls,
-        settings: EpisodeSettings,
-        max_completion_length: int,
-        template: ChatTemplate,
-        tokenizer: PreTrainedTokenizerBase,
-        source: ModelSource,
-    ) -> "Episodes | None":
-        if settings.multi_turn_scheduler is None:
-            return None
-        return cls(
-            settings, settings.length(max_completion_length), template, tokenizer, source.architecture.dims.vocab
-        )
-
-    def start(self) -> None:
-        """On a replica's leader, once the plugins are loaded: does now what the first episode would."""
-        _ = self.scheduler
-
-    @cached_property
-    def scheduler(self) -> Any:
-        name = str(self.settings.multi_turn_scheduler)
-        cls = scheduler_class(name)
-        values = {"max_turns": self.settings.max_turns, "tokenizer": self.tokenizer, "template": self.template}
-        try:
-            scheduler = cls(**{key: values[key] for key in Signature.of(cls).taken(values)})
-        except (Exception, SystemExit) as error:
-            raise UserError(f"The scheduler {name} failed to build:\n{own_traceback(error)}") from error
-        for key, value in values.items():  # a constructor may not have passed them on
-            if vars(scheduler).get(key) is None:
-                vars(scheduler)[key] = value
-        return scheduler
-
-    def say_once(self, kind: str, text: str) -> None:
-        """From whichever rank finds it out."""
-        if kind not in self.said:
-            self.said.add(kind)
-            tqdm.write(f"The scheduler {self.settings.multi_turn_scheduler} {text}", file=sys.stderr)
-
-    def text(self, ids: Sequence[int]) -> str:
-        """Without special tokens, unless they mark a tool call."""
-        shown = [token for token in ids if token not in self._hidden]
-        return str(self.tokenizer.decode(shown, clean_up_tokenization_spaces=False))
-
-    @cached_property
-    def _hidden(self) -> set[int]:
-        added = self.tokenizer.added_tokens_decoder.items()
-        return {number for number, token in added if token.special and token.content not in TAGS}

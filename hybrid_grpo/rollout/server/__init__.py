@@ -1,5 +1,6 @@
-"""vLLM's server on GPUs of its own, and the trainer's side of it.
+"""Server mode: vLLM on its own GPUs, and the trainer's client for it.
 
-The trainer: `session` takes the server, `sender` pushes weights, and `sampler` posts requests. On a CPU they import no
-vLLM. The server: `serve` adds `routes` and a `guard` to vLLM's app, and each worker runs a `receiver`.
+In the trainer, `client` holds the session and posts requests, and `weight_sender` pushes weights. On a CPU they import
+no vLLM. In the server, `app` adds `routes` and authentication to vLLM's app, and each worker runs a `weight_receiver`.
+Both sides use `protocol` for the messages, and `transport` or `nccl` for the weights.
 """

@@ -13,12 +13,15 @@ def is_loopback(address: str) -> bool:
 
 
 def checked_address(host: str, port: int, key: str | None) -> tuple[socket.AddressFamily, Any]:
-    """A name is looked up once, so that what is bound is what was checked."""
+    """Resolve `host`, and refuse an address that other machines can reach unless there is a `key`.
+
+    The name is resolved only once, so the address that is bound is the address that was checked.
+    """
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
         raise UserError(f"--host {host} is no address ({error}). Give one of this machine's.") from error
-    family, *_, address = min(found, key=lambda one: one[0] != socket.AF_INET)
+    family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
     if key is None and not is_loopback(str(address[0])):
         raise UserError(
             f"--host {host} would let other machines replace the weights. Set {KEY_VARIABLE} to a secret, here and for "
@@ -28,7 +31,7 @@ def checked_address(host: str, port: int, key: str | None) -> tuple[socket.Addre
 
 
 def bind(host: str, port: int, key: str | None) -> socket.socket:
-    """It refuses connections until `listen`."""
+    """Return a bound socket, which refuses connections until `listen` is called."""
     family, address = checked_address(host, port, key)
     bound = socket.socket(family)
     try:
@@ -36,18 +39,18 @@ def bind(host: str, port: int, key: str | None) -> socket.socket:
         bound.bind(address)
     except OSError as error:
         bound.close()
-        raise _unusable(host, port, error) from error
+        raise _listen_error(host, port, error) from error
     return bound
 
 
 def listen(bound: socket.socket) -> None:
-    """Two servers that start together can both bind a port. The slower one learns of it here."""
+    """Start listening. Two servers that start together can both bind a port, and the slower one fails here."""
     host, port = bound.getsockname()[:2]
     try:
         bound.listen()
     except OSError as error:
-        raise _unusable(host, port, error) from error
+        raise _listen_error(host, port, error) from error
 
 
-def _unusable(host: str, port: int, error: OSError) -> UserError:
+def _listen_error(host: str, port: int, error: OSError) -> UserError:
     return UserError(f"Can't listen on {host}:{port} ({error.strerror}). Give another --host or --port.")

@@ -1,4 +1,4 @@
-"""The channel between GPUs: vLLM's NCCL communicator, joined by a random id that travels over HTTP."""
+"""The weight channel between GPUs: vLLM's NCCL communicator, joined through a unique id that is sent over HTTP."""
 
 from collections.abc import Callable
 
@@ -14,7 +14,7 @@ import_vllm()
 from vllm.distributed.device_communicators.pynccl_wrapper import NCCLLibrary  # noqa: E402
 from vllm.distributed.weight_transfer.nccl_common import uid_init_process_group  # noqa: E402
 
-JOIN_SECONDS = 45.0  # a process's first communicator also explores the machine
+JOIN_SECONDS = 45.0  # a process's first communicator also detects the topology
 
 
 def new_nccl_id() -> str:
@@ -22,12 +22,12 @@ def new_nccl_id() -> str:
 
 
 class NcclChannel:
-    """NCCL waits for a lost member for ever, so each call runs on a thread that can be left behind."""
+    """NCCL waits for ever for a lost member, so each call runs on a thread that can be abandoned after a timeout."""
 
     def __init__(self, nccl_id: str, rank: int, size: int, device: torch.device) -> None:
         self._device = device
-        self._stream = torch.cuda.Stream(device)  # a broadcast that hangs holds up no other work, such as a save
-        self._communicator = self._within(
+        self._stream = torch.cuda.Stream(device)  # a broadcast that hangs blocks no other work, such as a save
+        self._communicator = self._run_with_timeout(
             JOIN_SECONDS, lambda: uid_init_process_group(bytes.fromhex(nccl_id), rank, size, device)
         )
 
@@ -37,13 +37,13 @@ class NcclChannel:
             self._stream.synchronize()
 
         self._stream.wait_stream(torch.cuda.current_stream(self._device))
-        self._within(PATIENCE_SECONDS, run)
+        self._run_with_timeout(PATIENCE_SECONDS, run)
 
     def close(self) -> None:
-        """Aborts a broadcast that still runs."""
+        """Destroy the communicator, which aborts a running broadcast."""
         self._communicator.destroy()
 
-    def _within[T](self, seconds: float, work: Callable[[], T]) -> T:
+    def _run_with_timeout[T](self, seconds: float, work: Callable[[], T]) -> T:
         def on_device() -> T:
             torch.cuda.set_device(self._device)
             return work()

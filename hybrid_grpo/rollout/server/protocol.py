@@ -1,4 +1,4 @@
-"""All that a trainer and its server say to each other. It is JSON, and weights are raw values."""
+"""The messages between a trainer and its server. They are JSON; the weights themselves are broadcast as raw values."""
 
 import json
 from dataclasses import dataclass
@@ -16,11 +16,12 @@ PATIENCE_SECONDS = 30.0  # for any one answer or bucket; after that the other si
 HEARTBEAT_SECONDS = 1.0
 LEASE_SECONDS = 10.0  # a trainer that has been silent for this long loses the server to the next one that asks
 
-# Keys of config.json that don't bear on the logits. A checkpoint's may differ from its base model's.
-INCIDENTAL = (
+# Keys of config.json that don't affect the logits. A checkpoint's may differ from its base model's.
+IGNORED_CONFIG_KEYS = (
     *("_name_or_path", "architectures", "transformers_version", "dtype", "use_cache", "initializer_range"),
     *("bos_token_id", "eos_token_id", "pad_token_id"),
 )
+DEVICE_NAMES = {"cpu": "the CPU", "cuda": "GPUs"}
 
 type TensorRows = tuple[str, int, int]  # a checkpoint tensor's name, a first row, and a number of rows
 
@@ -36,7 +37,7 @@ class Adapter(Message):
 
 
 class ConnectRequest(Message):
-    """What a trainer needs of a server."""
+    """What a trainer requires of a server."""
 
     protocol: int
     config: dict[str, Any]
@@ -62,7 +63,10 @@ class InitWeightTransfer(SessionMessage):
 
 
 class StoreEntry(SessionMessage):
-    """Of the store in which gloo's ranks leave their addresses. The value is in hex; None asks for it, or lacks it."""
+    """A get or a set on the store in which gloo's ranks publish their addresses.
+
+    The value is in hex. In a request, None asks for the value. In a reply, None means that the key is not set yet.
+    """
 
     key: str
     value: str | None = None
@@ -91,15 +95,15 @@ class CollectResponse(Message):
 
 
 def comparable_config(source: ModelSource) -> dict[str, Any]:
+    """Return the values of config.json that must be equal on the trainer and on the server."""
     values = json.loads(source.config.to_json_string(use_diff=False))
-    return {key: value for key, value in values.items() if key not in INCIDENTAL}
-
-
-PLACES = {"cpu": "the CPU", "cuda": "GPUs"}
+    return {key: value for key, value in values.items() if key not in IGNORED_CONFIG_KEYS}
 
 
 @dataclass(frozen=True)
 class ServerInfo:
+    """What a running server provides."""
+
     model: str
     config: dict[str, Any]
     dtype: str
@@ -109,34 +113,39 @@ class ServerInfo:
     workers: int
     router_replay: bool = False
 
-    def check(self, hello: ConnectRequest) -> None:
-        """Each message follows "The sampling server at ..."."""
-        if hello.protocol != PROTOCOL:
+    def check(self, request: ConnectRequest) -> None:
+        """Raise UserError if the server can't serve this trainer.
+
+        Each message continues the sentence "The sampling server at ...".
+        """
+        if request.protocol != PROTOCOL:
             raise UserError("runs another version of hybrid-grpo. Install the same one on both sides.")
         # A key that one side lacks comes from another version of transformers. Another family shows in model_type.
         differences = [
-            f"{key} is {value!r} there and {hello.config[key]!r} here"
+            f"{key} is {value!r} there and {request.config[key]!r} here"
             for key, value in self.config.items()
-            if hello.config.get(key, value) != value
+            if request.config.get(key, value) != value
         ]
         if differences:
             raise UserError(
                 f"runs {self.model}, whose config.json is not this model's: {'; '.join(differences[:3])}. Give both "
                 "the same --model."
             )
-        if hello.device != self.device:
-            raise UserError(f"runs on {PLACES[self.device]}, and this trainer doesn't. Run both on GPUs, or neither.")
-        if hello.dtype != self.dtype:
-            raise UserError(f"holds {self.dtype} weights. Start it with --torch_dtype {hello.dtype}, as the trainer.")
-        if hello.max_model_len > self.max_model_len:
+        if request.device != self.device:
             raise UserError(
-                f"takes sequences of up to {self.max_model_len} tokens, and this run needs {hello.max_model_len}. "
-                f"Start it with --vllm_max_model_len {hello.max_model_len}, or lower --max_completion_length."
+                f"runs on {DEVICE_NAMES[self.device]}, and this trainer doesn't. Run both on GPUs, or neither."
             )
-        if hello.router_replay != self.router_replay:
+        if request.dtype != self.dtype:
+            raise UserError(f"holds {self.dtype} weights. Start it with --torch_dtype {request.dtype}, as the trainer.")
+        if request.max_model_len > self.max_model_len:
+            raise UserError(
+                f"takes sequences of up to {self.max_model_len} tokens, and this run needs {request.max_model_len}. "
+                f"Start it with --vllm_max_model_len {request.max_model_len}, or lower --max_completion_length."
+            )
+        if request.router_replay != self.router_replay:
             raise UserError(f"has --router_replay {str(self.router_replay).lower()}. Give both sides the same value.")
-        if hello.adapter and hello.adapter.rank > self.lora_rank:
+        if request.adapter and request.adapter.rank > self.lora_rank:
             raise UserError(
                 f"has room for adapters of rank {self.lora_rank} at most. Start it with --vllm_max_lora_rank "
-                f"{hello.adapter.rank}, or lower --lora_rank."
+                f"{request.adapter.rank}, or lower --lora_rank."
             )

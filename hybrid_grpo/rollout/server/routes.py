@@ -28,59 +28,66 @@ from hybrid_grpo.rollout.vllm.engine import response_of, sampling_parameters
 from hybrid_grpo.rollout.vllm.weights import POLICY_ADAPTER
 
 POLL_SECONDS = 0.1
+# Seconds that /collect waits for a first response. An episode can't submit its next turn meanwhile, so the wait starts
+# short. It doubles while nothing finishes, because every poll takes time from a trainer that is in its update.
+MIN_POLL_WAIT, MAX_POLL_WAIT = 0.05, 0.8
+ROUTES = (
+    *("hello", "heartbeat", "goodbye", "submit", "collect", "store"),
+    *("init_weight_transfer_engine", "start_weight_update", "update_weights", "finish_weight_update"),
+)
+PROBE_SECONDS = 1.0
 
 
 class Lease:
-    """It never runs out by itself: a trainer that was only held up carries on, unless another has come meanwhile."""
+    """One trainer's exclusive use of the server.
+
+    It never expires by itself: a trainer that was only delayed continues, unless another has connected meanwhile.
+    """
 
     def __init__(self) -> None:
         self._session: str | None = None
-        self._holder, self._heard_at = "", 0.0
+        self._holder, self._renewed_at = "", 0.0
 
-    async def until_free(self) -> None:
-        """Refuses if the holder shows a sign of life first."""
-        heard_at = self._heard_at
+    async def wait_until_free(self) -> None:
+        """Wait until the holder leaves or has been silent for LEASE_SECONDS. Raises UserError if it renews first."""
+        renewed_at = self._renewed_at
         while self._session is not None:
-            if self._heard_at != heard_at:
+            if self._renewed_at != renewed_at:
                 raise UserError(
                     f"is in use by a trainer at {self._holder}, and holds one set of weights. Wait for that run to "
                     "end, or start a second server with another --port."
                 )
-            if time.monotonic() > heard_at + LEASE_SECONDS:
+            if time.monotonic() > renewed_at + LEASE_SECONDS:
                 return
             await asyncio.sleep(POLL_SECONDS)
 
     def grant(self, holder: str) -> str:
-        self._session, self._holder, self._heard_at = token_hex(16), holder, time.monotonic()
+        self._session, self._holder, self._renewed_at = token_hex(16), holder, time.monotonic()
         return self._session
 
     def renew(self, session: str) -> None:
         if self._session is None or not compare_digest(session.encode(), self._session.encode()):
             raise UserError(
-                "no longer holds this run's weights: it was started anew, or another trainer took it over. Carry on "
+                "no longer holds this run's weights: it was restarted, or another trainer took it over. Resume "
                 "with --resume_from_checkpoint auto once it is free."
             )
-        self._heard_at = time.monotonic()
+        self._renewed_at = time.monotonic()
 
     def release(self) -> None:
         self._session = None
 
 
-# How long a collection waits for a first response. An episode can't submit its next turn meanwhile, so the wait starts
-# short. It doubles while nothing finishes, because every poll takes time from a trainer that is in its update.
-SHORTEST_HOLD, LONGEST_HOLD = 0.05, 0.8
-PROBE_SECONDS = 1.0
-
-
 class Unavailable(Exception):
-    """The server can't sample just now. The message is a cause, in a few words."""
+    """The server can't sample at the moment. The message gives the cause in a few words."""
 
 
 class Generations:
+    """The requests in flight, and each trainer rank's queue of finished responses."""
+
     def __init__(self, engine: Any) -> None:
         self._engine = engine
         self._numbers = count()
-        self._holds: dict[int, float] = {}  # by rank, in seconds
+        self._poll_waits: dict[int, float] = {}  # by rank, in seconds
         self._running: set[asyncio.Task[None]] = set()
         self._done: defaultdict[int, asyncio.Queue[Response | Exception]] = defaultdict(asyncio.Queue)
         self._probe: asyncio.Task[Any] | None = None
@@ -93,20 +100,21 @@ class Generations:
             task.add_done_callback(self._running.discard)
 
     async def collect(self, rank: int, step_timeout: float) -> list[Response]:
-        self._require_moving(step_timeout)
-        done, outcomes = self._done[rank], []
-        hold = self._holds.pop(rank, SHORTEST_HOLD)
+        """Return the rank's finished responses, waiting briefly if there are none yet."""
+        self._check_engine_responds(step_timeout)
+        done, results = self._done[rank], []
+        wait = self._poll_waits.pop(rank, MIN_POLL_WAIT)
         try:
-            outcomes.append(await asyncio.wait_for(done.get(), hold))
+            results.append(await asyncio.wait_for(done.get(), wait))
         except TimeoutError:
-            self._holds[rank] = min(2 * hold, LONGEST_HOLD)
-        outcomes += [done.get_nowait() for _ in range(done.qsize())]
-        if error := next((outcome for outcome in outcomes if isinstance(outcome, Exception)), None):
+            self._poll_waits[rank] = min(2 * wait, MAX_POLL_WAIT)
+        results += [done.get_nowait() for _ in range(done.qsize())]
+        if error := next((result for result in results if isinstance(result, Exception)), None):
             raise Unavailable(f"vLLM failed: {first_line(error)}")
-        return [outcome for outcome in outcomes if isinstance(outcome, Response)]
+        return [result for result in results if isinstance(result, Response)]
 
-    async def abandon(self) -> None:
-        """vLLM aborts a request whose task is cancelled."""
+    async def abort_all(self) -> None:
+        """Cancel every request's task, which makes vLLM abort the request."""
         for task in self._running:
             task.cancel()
         await asyncio.gather(*self._running, return_exceptions=True)
@@ -122,8 +130,8 @@ class Generations:
         except Exception as error:
             done.put_nowait(error)
 
-    def _require_moving(self, step_timeout: float) -> None:
-        """A completion may take any time, but the engine answers a question between any two of its steps."""
+    def _check_engine_responds(self, step_timeout: float) -> None:
+        """Raise Unavailable if vLLM has hung. A completion may take long, but vLLM answers a probe between steps."""
         waited = time.monotonic() - self._probed_at
         if self._probe is not None and not self._probe.done():
             if waited > step_timeout:
@@ -133,101 +141,102 @@ class Generations:
 
 
 class Updates:
-    """A call that waits for the trainer's broadcast is only begun, so that the trainer needs no thread to send it."""
+    """The server's side of a weight update.
+
+    A call that waits for the trainer's broadcast runs in the background. Its route returns at once, so the trainer can
+    then broadcast from the same thread.
+    """
 
     def __init__(self, engine: Any, scratch: Path) -> None:
         self._engine, self._scratch = engine, scratch
-        self._begun: asyncio.Task[None] | None = None
+        self._pending: asyncio.Task[None] | None = None
         self._store: dist.Store | None = None
-        self._is_open = False
-        self.policy_version: int | None = None  # None unless the weights are whole, and the present trainer's
+        self._in_update = False
+        self.policy_version: int | None = None  # None unless the current trainer's weights have fully arrived
 
     @property
     def is_busy(self) -> bool:
-        return self._begun is not None and not self._begun.done()
+        return self._pending is not None and not self._pending.done()
 
     async def forget_trainer(self) -> None:
-        """After an update that was cut short, vLLM stays paused until the next trainer has sent everything."""
+        """Leave the weight channel. After an interrupted update, vLLM stays paused until another is complete."""
         self.policy_version, self._store = None, None
-        await self._close()
+        await self._end_update()
         await self._engine.shutdown_weight_transfer_engine()
 
     async def join(self, adapter: Adapter | None, nccl_id: str | None, address: str) -> None:
+        """Make the workers join a new trainer's weight channel."""
         await self._pause()  # the workers clear the last trainer's adapter
-        await self._close()
+        await self._end_update()
         store_file = str(self._scratch / token_hex(8))
         self._store = dist.FileStore(store_file)
-        meeting = {"adapter": adapter and adapter.model_dump(), "nccl_id": nccl_id, "address": address}
-        request = WeightTransferInitRequest(meeting | {"store_file": store_file})
-        self._begin(self._engine.init_weight_transfer_engine(request))
+        init_info = {"adapter": adapter and adapter.model_dump(), "nccl_id": nccl_id, "address": address}
+        request = WeightTransferInitRequest(init_info | {"store_file": store_file})
+        self._start_call(self._engine.init_weight_transfer_engine(request))
 
     def relay(self, key: str, value: bytes | None) -> bytes | None:
-        """Sets the key if there is a value. Returns the value that it has."""
-        store: Any = self._joined()
+        """Set the store's `key` if there is a `value`, and return the value that the key now has."""
+        store: Any = self._get_store()
         if value is not None:
             store.set(key, value)
         return store.get(key) if store.check([key]) else None
 
     async def start(self) -> None:
-        self._joined()
-        await self._close()
+        self._get_store()
+        await self._end_update()
         await self._pause()
         await self._engine.start_weight_update()
-        self._is_open = True
+        self._in_update = True
 
     async def receive(self, pieces: Sequence[TensorRows]) -> None:
-        await self._settle_in_update()
-        self._begin(self._engine.update_weights(WeightTransferUpdateRequest({"pieces": pieces})))
+        await self._wait_for_call_in_update()
+        self._start_call(self._engine.update_weights(WeightTransferUpdateRequest({"pieces": pieces})))
 
     async def finish(self, policy_version: int) -> None:
-        await self._settle_in_update()
-        await self._close()
+        await self._wait_for_call_in_update()
+        await self._end_update()
         if fault := next(filter(None, await self._engine.collective_rpc("weight_transfer_fault")), None):
-            raise UserError(f"did not get the whole update ({fault}). Carry on with --resume_from_checkpoint auto.")
+            raise UserError(f"did not get the whole update ({fault}). Resume with --resume_from_checkpoint auto.")
         await self._engine.resume_generation()
         self.policy_version = policy_version
 
     async def _pause(self) -> None:
-        """Also aborts what other clients have in flight, and forgets all that the old weights computed."""
+        """Pause vLLM, abort all clients' requests, and clear the prefix cache that the old weights computed."""
         self.policy_version = None
         await self._engine.pause_generation(mode="abort", clear_cache=True)
 
-    def _joined(self) -> dist.Store:
+    def _get_store(self) -> dist.Store:
         if self._store is None:
             raise UserError("has no weight channel to this trainer.")
         return self._store
 
-    def _begin(self, call: Coroutine[Any, Any, None]) -> None:
-        self._begun = asyncio.create_task(call)
+    def _start_call(self, call: Coroutine[Any, Any, None]) -> None:
+        self._pending = asyncio.create_task(call)
 
-    async def _settle(self) -> None:
-        if self._begun is not None:
-            await self._begun
-            self._begun = None
+    async def _wait_for_call(self) -> None:
+        if self._pending is not None:
+            await self._pending
+            self._pending = None
 
-    async def _settle_in_update(self) -> None:
-        await self._settle()
-        if not self._is_open:
+    async def _wait_for_call_in_update(self) -> None:
+        await self._wait_for_call()
+        if not self._in_update:
             raise UserError("has no weight update under way.")
 
-    async def _close(self) -> None:
-        await self._settle()
-        if self._is_open:
-            self._is_open = False
+    async def _end_update(self) -> None:
+        await self._wait_for_call()
+        if self._in_update:
+            self._in_update = False
             await self._engine.finish_weight_update()
 
 
-ROUTES = (
-    *("hello", "heartbeat", "goodbye", "submit", "collect", "store"),
-    *("init_weight_transfer_engine", "start_weight_update", "update_weights", "finish_weight_update"),
-)
-
-
 class TrainerRoutes:
-    def __init__(self, offer: ServerInfo, updates: Updates, generations: Generations) -> None:
-        self._offer, self._updates, self._generations = offer, updates, generations
-        self._lease, self._turn = Lease(), asyncio.Lock()
-        self._needs: protocol.ConnectRequest  # of the trainer that has the lease
+    """The handlers under /trainer. Each route's path is the name of its method."""
+
+    def __init__(self, info: ServerInfo, updates: Updates, generations: Generations) -> None:
+        self._info, self._updates, self._generations = info, updates, generations
+        self._lease, self._lock = Lease(), asyncio.Lock()
+        self._trainer: protocol.ConnectRequest  # of the trainer that has the lease
 
     def attach(self, app: FastAPI) -> None:
         router = APIRouter(prefix=protocol.PREFIX)
@@ -239,22 +248,22 @@ class TrainerRoutes:
         app.add_exception_handler(Unavailable, lambda _, error: PlainTextResponse(str(error), unavailable))
 
     async def hello(self, hello: protocol.ConnectRequest, request: fastapi.Request) -> protocol.ConnectResponse:
-        self._offer.check(hello)
-        await self._lease.until_free()
-        if self._turn.locked() or self._updates.is_busy:
+        self._info.check(hello)
+        await self._lease.wait_until_free()
+        if self._lock.locked() or self._updates.is_busy:
             raise Unavailable("it still waits for the last trainer's weights")
         assert request.client is not None
-        async with self._turn:
-            session, self._needs = self._lease.grant(request.client.host), hello
+        async with self._lock:
+            session, self._trainer = self._lease.grant(request.client.host), hello
             await self._forget_trainer()
         print(f"A trainer at {request.client.host} has taken the server.", file=sys.stderr)
-        return protocol.ConnectResponse(session=session, workers=self._offer.workers, your_address=request.client.host)
+        return protocol.ConnectResponse(session=session, workers=self._info.workers, your_address=request.client.host)
 
-    async def heartbeat(self, ticket: protocol.SessionMessage) -> None:
-        self._lease.renew(ticket.session)
+    async def heartbeat(self, message: protocol.SessionMessage) -> None:
+        self._lease.renew(message.session)
 
-    async def goodbye(self, ticket: protocol.SessionMessage) -> None:
-        async with self._alone(ticket):
+    async def goodbye(self, message: protocol.SessionMessage) -> None:
+        async with self._exclusive(message):
             self._lease.release()
             await self._forget_trainer()
         print("The trainer has left.", file=sys.stderr)
@@ -263,15 +272,14 @@ class TrainerRoutes:
         self._lease.renew(submission.session)
         if submission.policy_version != self._updates.policy_version:
             raise UserError(f"does not hold all the weights of policy version {submission.policy_version}.")
-        self._generations.submit(submission.rank, submission.requests, with_adapter=self._needs.adapter is not None)
+        self._generations.submit(submission.rank, submission.requests, with_adapter=self._trainer.adapter is not None)
 
     async def collect(self, collection: protocol.CollectRequest) -> fastapi.Response:
         self._lease.renew(collection.session)
-        responses = await self._generations.collect(collection.rank, self._needs.step_timeout)
+        responses = await self._generations.collect(collection.rank, self._trainer.step_timeout)
         finished = protocol.CollectResponse(responses=tuple(responses))
-        return fastapi.Response(
-            finished.model_dump_json(), media_type="application/json"
-        )  # FastAPI's encoder refuses NaN
+        # Encoded here, because FastAPI's encoder refuses NaN.
+        return fastapi.Response(finished.model_dump_json(), media_type="application/json")
 
     async def store(self, entry: protocol.StoreEntry) -> protocol.StoreEntry:
         self._lease.renew(entry.session)
@@ -279,27 +287,27 @@ class TrainerRoutes:
         return entry.model_copy(update={"value": None if value is None else value.hex()})
 
     async def init_weight_transfer_engine(self, join: protocol.InitWeightTransfer, request: fastapi.Request) -> None:
-        async with self._alone(join):
-            await self._updates.join(self._needs.adapter, join.nccl_id, address=request.scope["server"][0])
+        async with self._exclusive(join):
+            await self._updates.join(self._trainer.adapter, join.nccl_id, address=request.scope["server"][0])
 
-    async def start_weight_update(self, ticket: protocol.SessionMessage) -> None:
-        async with self._alone(ticket):
+    async def start_weight_update(self, message: protocol.SessionMessage) -> None:
+        async with self._exclusive(message):
             await self._updates.start()
 
     async def update_weights(self, bucket: protocol.Bucket) -> None:
-        async with self._alone(bucket):
+        async with self._exclusive(bucket):
             await self._updates.receive(bucket.pieces)
 
     async def finish_weight_update(self, finish: protocol.FinishWeightUpdate) -> None:
-        async with self._alone(finish):
+        async with self._exclusive(finish):
             await self._updates.finish(finish.policy_version)
 
     @asynccontextmanager
-    async def _alone(self, ticket: protocol.SessionMessage) -> AsyncIterator[None]:
-        async with self._turn:
-            self._lease.renew(ticket.session)
+    async def _exclusive(self, message: protocol.SessionMessage) -> AsyncIterator[None]:
+        async with self._lock:
+            self._lease.renew(message.session)
             yield
 
     async def _forget_trainer(self) -> None:
-        await self._generations.abandon()
+        await self._generations.abort_all()
         await self._updates.forget_trainer()

@@ -11,62 +11,65 @@ import torch.distributed as dist
 from hybrid_grpo.resharding.layout import Box, Layout, Shape, Shard
 from hybrid_grpo.rollout.server.protocol import PATIENCE_SECONDS, TensorRows
 
-SENDER = 0  # its rank among the trainer's, and on the channel
+SENDER = 0  # the sending rank, both among the trainer's ranks and in the channel
 
 
 def into_buckets(shapes: Mapping[str, Shape], capacity: int) -> list[list[TensorRows]]:
-    """Each holds at most `capacity` elements, or one row."""
+    """Split the tensors by rows into buckets. Each holds at most `capacity` elements, or a single row."""
     buckets: list[list[TensorRows]] = []
-    room = 0
+    free = 0
     for name, shape in shapes.items():
         first, width = 0, prod(shape[1:])
         while first < shape[0]:
-            if room < width:
+            if free < width:
                 buckets.append([])
-                room = max(capacity, width)
-            rows = min(shape[0] - first, room // width)
+                free = max(capacity, width)
+            rows = min(shape[0] - first, free // width)
             buckets[-1].append((name, first, rows))
-            first, room = first + rows, room - rows * width
+            first, free = first + rows, free - rows * width
     return buckets
 
 
-def shard_of(piece: TensorRows, shapes: Mapping[str, Shape]) -> Shard:
+def _shard_of(piece: TensorRows, shapes: Mapping[str, Shape]) -> Shard:
     name, first, rows = piece
     return Shard(SENDER, Box.whole(shapes[name]).along(0, first, rows), name, (0,) * len(shapes[name]))
 
 
 def bucket_layout(pieces: Sequence[TensorRows], shapes: Mapping[str, Shape]) -> Layout:
-    shards = {piece[0]: (shard_of(piece, shapes),) for piece in pieces}
+    """Return the layout in which the sender holds all of a bucket's rows."""
+    shards = {piece[0]: (_shard_of(piece, shapes),) for piece in pieces}
     sizes = {name: shard.box.size for name, (shard,) in shards.items()}
     return Layout({name: shapes[name] for name in shards}, shards, {SENDER: sizes})
 
 
 def elements(bucket: Layout) -> int:
+    """Return the number of elements in a bucket."""
     return sum(map(prod, bucket.local_shapes[SENDER].values()))
 
 
 def views(bucket: Layout, flat: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield each tensor's name and its view into the bucket's flat buffer."""
     shapes = bucket.local_shapes[SENDER]
     parts = flat.split([prod(shape) for shape in shapes.values()])
     return ((name, part.view(shape)) for (name, shape), part in zip(shapes.items(), parts, strict=True))
 
 
-# The group in which the trainer's main rank broadcasts to the server's workers.
-#
-# Its members find each other through the server's guarded routes. A TCPStore, vLLM's usual way, would listen on every
-# interface with no key, and its values are unpickled.
-
-
 class Channel(Protocol):
+    """The process group in which the trainer's main rank broadcasts to the server's workers.
+
+    Its members rendezvous through the server's authenticated routes. vLLM's usual TCPStore would listen on every
+    interface with no key, and its values are unpickled.
+    """
+
     def broadcast(self, flat: torch.Tensor) -> None:
-        """Returns when it is done. Raises RuntimeError if a member is lost or silent."""
+        """Broadcast from the sender, and block until done. Raises RuntimeError if a member is lost or times out."""
 
     def close(self) -> None: ...
 
 
 class GlooChannel:
     def __init__(self, store: dist.Store, rank: int, size: int, address: str) -> None:
-        """`address` is this machine's, on the way to the others. Relies on gloo's `_Options` to listen there alone."""
+        """Join the group, listening only on `address`, the interface that reaches the others. Relies on `_Options`."""
         gloo: Any = dist.ProcessGroupGloo
         options = gloo._Options()
         options._devices = [gloo.create_device(hostname=address)]

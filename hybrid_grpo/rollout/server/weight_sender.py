@@ -1,4 +1,4 @@
-"""Pushes weights to the server: a bucket at a time is gathered on the main rank, and broadcast from there."""
+"""Pushes weights to the server. Each bucket in turn is gathered on the main rank, and broadcast from there."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -38,7 +38,7 @@ POLL_SECONDS = 0.02
 
 
 class RelayedStore(dist.Store):
-    """The three calls that gloo makes as its ranks meet."""
+    """A store that lives in the server and is reached over HTTP. It has only the calls of gloo's rendezvous."""
 
     def __init__(self, connection: Connection, session: str) -> None:
         super().__init__()
@@ -48,8 +48,8 @@ class RelayedStore(dist.Store):
         self._connection.post("store", StoreEntry(session=self._session, key=key, value=value.hex()))
 
     def get(self, key: str) -> bytes:
-        question, deadline = StoreEntry(session=self._session, key=key), time.monotonic() + PATIENCE_SECONDS
-        while (value := StoreEntry.model_validate_json(self._connection.post("store", question)).value) is None:
+        query, deadline = StoreEntry(session=self._session, key=key), time.monotonic() + PATIENCE_SECONDS
+        while (value := StoreEntry.model_validate_json(self._connection.post("store", query)).value) is None:
             if time.monotonic() > deadline:
                 raise ServerLost(self._connection.address, "its workers did not join the weight channel")
             time.sleep(POLL_SECONDS)
@@ -61,7 +61,7 @@ class RelayedStore(dist.Store):
 
 
 class WeightBucket:
-    """How one bucket gets to the main rank."""
+    """One bucket's rows, and the transfer that gathers them on the main rank."""
 
     def __init__(
         self, weights: Weights, pieces: Sequence[TensorRows], dtype: torch.dtype, world: World, bucket_bytes: int
@@ -73,43 +73,45 @@ class WeightBucket:
         self.bytes = self._transfer.total_bytes
 
     def run(self) -> torch.Tensor:
-        """All ranks call this together. The others get an empty tensor."""
+        """Gather the bucket as a flat tensor on the main rank. Call on all ranks; the others get an empty tensor."""
         is_main = self._world.is_main
-        flat = torch.empty(elements(self._layout) * is_main, dtype=self._dtype, device=self._world.device)
+        size = elements(self._layout) if is_main else 0
+        flat = torch.empty(size, dtype=self._dtype, device=self._world.device)
         self._transfer.run(self._weights.tensors, dict(views(self._layout, flat)) if is_main else {})
         return flat
 
 
 def weight_buckets(weights: Weights, dtype: torch.dtype, world: World, bucket_bytes: int) -> list[WeightBucket]:
-    half = bucket_bytes // 2  # the main rank holds the wire's bucket and the executor's
+    """Plan the buckets in which `weights` are sent, using at most `bucket_bytes` of extra memory."""
+    half = bucket_bytes // 2  # the main rank holds both the bucket that it broadcasts and the transfer's buffer
     buckets = into_buckets(weights.layout.shapes, half // dtype.itemsize)
     return [WeightBucket(weights, pieces, dtype, world, half) for pieces in buckets]
 
 
 class WeightSender:
-    """All ranks make the same calls, and all raise CollectiveError if the server is lost."""
+    """The trainer's end of the weight channel. All ranks make the same calls, and all raise if the server is lost."""
 
-    def __init__(self, connection: Connection, welcome: ConnectResponse, world: World) -> None:
-        self._connection, self._session, self._world = connection, welcome.session, world
+    def __init__(self, connection: Connection, response: ConnectResponse, world: World) -> None:
+        self._connection, self._session, self._world = connection, response.session, world
         self._channel: Channel | None = None
-        with self._on_the_wire():
+        with self._sync_channel_errors():
             if world.is_main:
-                self._channel = self._join(welcome)
+                self._channel = self._join(response)
 
     def push(self, buckets: Sequence[WeightBucket], policy_version: int) -> None:
-        """The server samples nothing from the first call until it has checked that it lacks no row."""
-        with self._on_the_wire():
+        """Send all buckets. The server pauses sampling until it has checked that it received every row."""
+        with self._sync_channel_errors():
             if self._channel:
                 self._connection.post("start_weight_update", SessionMessage(session=self._session))
         for bucket in buckets:
             flat = bucket.run()
-            with self._on_the_wire():
+            with self._sync_channel_errors():
                 if self._channel:
                     self._connection.post("update_weights", Bucket(session=self._session, pieces=bucket.pieces))
                     self._channel.broadcast(flat)
             del flat
             progress.advance()
-        with self._on_the_wire():
+        with self._sync_channel_errors():
             if self._channel:
                 finish = FinishWeightUpdate(session=self._session, policy_version=policy_version)
                 self._connection.post("finish_weight_update", finish)
@@ -119,13 +121,13 @@ class WeightSender:
             self._channel.close()
             self._channel = None
 
-    def _join(self, welcome: ConnectResponse) -> Channel:
-        device, size = self._world.device, 1 + welcome.workers
+    def _join(self, response: ConnectResponse) -> Channel:
+        device, size = self._world.device, 1 + response.workers
         if device.type == "cpu":
             self._connection.post(
                 "init_weight_transfer_engine", InitWeightTransfer(session=self._session, nccl_id=None)
             )
-            return GlooChannel(RelayedStore(self._connection, self._session), SENDER, size, welcome.your_address)
+            return GlooChannel(RelayedStore(self._connection, self._session), SENDER, size, response.your_address)
         from hybrid_grpo.rollout.server.nccl import NcclChannel, new_nccl_id
 
         nccl_id = new_nccl_id()
@@ -133,7 +135,7 @@ class WeightSender:
         return NcclChannel(nccl_id, SENDER, size, device)
 
     @contextmanager
-    def _on_the_wire(self) -> Iterator[None]:
+    def _sync_channel_errors(self) -> Iterator[None]:
         with self._world.sync_errors():
             try:
                 yield

@@ -41,7 +41,7 @@ class ReportingWorker(Worker):
 
     @contextmanager
     def _stage(self, name: str) -> Iterator[None]:
-        """Print the stage, and give it the watchdog's whole time limit."""
+        """Print the stage, and give it the watchdog's full time limit."""
         if self.rank == 0:
             say(f"vLLM: {name}")
         with progress.phase(f"vLLM: {name}"):
