@@ -14,8 +14,8 @@ INTRODUCTION = f"""\
 <!-- Written by `python docs/options.py`. Edit the flag's description in the code instead. -->
 
 Flags are spelled as in ms-swift, and hyphens work in place of underscores. A `true|false` flag on its own is true.
-A flag marked `...` takes several values. An empty default means that the flag is off, or is chosen for you as its
-description says; `--dry_run` shows what was chosen.
+A flag marked `...` takes several values. An empty default means that the flag is off, or is chosen as its
+description says. "Planned" means chosen by the memory planner. `--dry_run` shows the chosen values.
 
 Every command also takes `--config FILE`: {CONFIG_HELP}.
 
@@ -24,9 +24,9 @@ Every command also takes `--config FILE`: {CONFIG_HELP}.
     reward_funcs: [accuracy, format]
     chat_template_kwargs: {{enable_thinking: false}}
 
-A list given as a flag replaces the file's. Paths are relative to the working folder. A key that is no setting is an
-error, while a command passes over the settings of `train` that it doesn't have. `args.json` holds what was chosen for
-its run too, such as `max_steps`, the layout and the length limits: remove those keys when the data or hardware changes.
+A list given as a flag replaces the file's. Paths are relative to the working folder. An unknown key is an
+error, but every command ignores the settings of `train` that it doesn't have. `args.json` also holds the values chosen
+for its run, such as `max_steps`, the layout and the length limits: remove those keys when the data or hardware changes.
 """
 
 
@@ -54,7 +54,7 @@ def _row(command: Command, flag: Flag) -> str:
     required = flag.name in command.required or (flag.info.is_required() and flag.name not in command.defaults)
     cells = [
         ", ".join(f"`{name}`" for name in names),
-        f"`{flag.metavar}{' ...' * flag.is_list}`",
+        f"`{flag.metavar} ...`" if flag.is_list else f"`{flag.metavar}`",
         "required" if required else flag.default and f"`{flag.default}`",
         str(flag.info.description).replace("<", "&lt;"),
     ]

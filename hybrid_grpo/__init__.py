@@ -12,7 +12,7 @@ _MODULES = {"GRPOConfig": "trl_config", "GRPOTrainer": "trl_trainer"}
 
 
 def __getattr__(name: str) -> Any:
-    """They import torch, which `hybrid-grpo --help` must not wait for."""
+    """Import GRPOConfig and GRPOTrainer on first use: they import torch, which would slow `hybrid-grpo --help`."""
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.compat.{_MODULES[name]}"), name)

@@ -1,7 +1,7 @@
-"""The trainer and the sampler on the same devices: start-up order, the change between them, and shutdown.
+"""Starts the trainer and the sampler, syncs the weights between them, and shuts them down.
 
-Where both hold the same slices, the sampler reads the trainer's own memory. Otherwise they take turns, and one
-always gives its memory back before the other takes any:
+The sampler is either colocated on the trainer's GPUs, or a rollout server. If a colocated sampler has the same weight
+shards as the trainer, it reads the trainer's own memory. Otherwise each frees its memory before the other allocates:
 
     update -> offload the trainer -> wake the sampler's weights -> sync -> wake its cache -> sample -> sleep -> onload
 """
@@ -90,18 +90,21 @@ class ColocatedEngines(Engines):
         self.policy = self.train_engine.policy
         self.train_engine.offload()
         self._sampler = self._start_sampler(initial_weights.model.source, self.policy.model.weights if shared else None)
-        self._model_transfer = None if shared else self._transfer(self.policy.model.weights, self._sampler.weights)
-        self._adapter_transfer = self._transfer(self.train_engine.adapters, self._sampler.adapters)
+        self._model_transfer = None if shared else self._plan_transfer(self.policy.model.weights, self._sampler.weights)
+        self._adapter_transfer = self._plan_transfer(self.train_engine.adapters, self._sampler.adapters)
         self._back_to_training()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        """After an error, launched ranks end at once. A lone one may be a script's own process, which lives on."""
+        """Close, except after an error that ends the process.
+
+        A single rank may be a user's script, which keeps running.
+        """
         if error is None or (isinstance(error, CollectiveError | Stopped) and self._world.size == 1):
             self.close()
 
     @contextmanager
     def sampling(self) -> Iterator[Sampler]:
-        """The sampler, with the current weights. The policy is unusable inside. All ranks enter and leave together."""
+        """Yield the sampler with the current weights. All ranks enter together, and can't use the policy inside."""
         self._send_weights()
         try:
             with explaining_memory(Phase.SAMPLE):
@@ -114,7 +117,7 @@ class ColocatedEngines(Engines):
         self._back_to_training()
 
     def close(self) -> None:
-        """Comes last: vLLM's shutdown takes the process groups with it."""
+        """Shut the sampler down. Call this last, because vLLM also destroys the process groups."""
         self._world.barrier()
         self.train_engine.offload()  # vLLM wakes before it shuts down
         self._sampler.close()
@@ -126,7 +129,7 @@ class ColocatedEngines(Engines):
             self._synced_version = None
         if self._synced_version == self.policy.version:
             return
-        if self._model_transfer and (adapters is None or self._synced_version is None):  # a frozen base goes once
+        if self._model_transfer and (adapters is None or self._synced_version is None):  # a frozen base is sent once
             self._model_transfer.run(model, self._sampler.weights.tensors)
             self._sent_bytes += self._model_transfer.total_bytes
         if self._adapter_transfer and adapters and self._sampler.adapters:
@@ -139,7 +142,7 @@ class ColocatedEngines(Engines):
         self._sampler.sleep()
         self.train_engine.onload()
 
-    def _transfer(self, source: Weights | None, target: Weights | None) -> Transfer | None:
+    def _plan_transfer(self, source: Weights | None, target: Weights | None) -> Transfer | None:
         if source is None or target is None:
             return None
         copies = plan(source.layout, target.layout)
@@ -153,8 +156,9 @@ class ColocatedEngines(Engines):
 
 
 def _shares_weights(settings: ResolvedSettings, source: ModelSource) -> bool:
-    mesh, sampler_tp_size = ParallelDims.given(settings.parallel), settings.sampler.tp_size
-    return same_slices(mesh.tp, mesh.pp, sampler_tp_size, source.architecture.dims.experts, mesh.ep)
+    """Return whether the trainer and the sampler hold the same weight shards on each rank."""
+    sizes, sampler_tp_size = ParallelDims.given(settings.parallel), settings.sampler.tp_size
+    return same_slices(sizes.tp, sizes.pp, sampler_tp_size, source.architecture.dims.experts, sizes.ep)
 
 
 class ServerEngines(Engines):
@@ -164,53 +168,49 @@ class ServerEngines(Engines):
 
     def __init__(self, world: World, settings: ResolvedSettings, initial_weights: InitialWeights) -> None:
         self._world, self._settings, source = world, settings, initial_weights.model.source
-        self._own: SpawnedServer | None = None
-        with ExitStack() as self._ending:
+        self._spawned_server: SpawnedServer | None = None
+        with ExitStack() as self._cleanup:
             self._connection = self._connect(source)
-            # Another's server may refuse this run, which should show before weights load. Ours loads meanwhile.
-            welcome = None if settings.sampler.vllm_device else self._take_server(source)
-            self.train_engine = TrainEngine(
-                world, settings, initial_weights, share_weights=True
-            )  # so that they never leave the GPU
+            # An external server may refuse this run, so ask before loading weights. Our own server loads in parallel.
+            welcome = None if settings.sampler.vllm_device else self._open_session(source)
+            # `share_weights` keeps the weights on the GPU.
+            self.train_engine = TrainEngine(world, settings, initial_weights, share_weights=True)
             self.policy = self.train_engine.policy
-            welcome = welcome or self._take_server(source)
-            self._sender = self._ending.enter_context(closing(WeightSender(self._connection, welcome, world)))
-            self._ending = self._ending.pop_all()
+            welcome = welcome or self._open_session(source)
+            self._sender = self._cleanup.enter_context(closing(WeightSender(self._connection, welcome, world)))
+            self._cleanup = self._cleanup.pop_all()
         self._sampler = ServerSampler(self._connection, welcome.session, world)
-        base, adapters, bucket_bytes = (
-            self.policy.model.weights,
-            self.train_engine.adapters,
-            settings.sampler.bucket_bytes,
-        )
-        self._frozen = weight_buckets(base, base.dtype, world, bucket_bytes) if adapters else []
-        self._trained = weight_buckets(adapters or base, base.dtype, world, bucket_bytes)
+        base, adapters = self.policy.model.weights, self.train_engine.adapters
+        bucket_bytes = settings.sampler.bucket_bytes
+        self._frozen_buckets = weight_buckets(base, base.dtype, world, bucket_bytes) if adapters else []
+        self._trained_buckets = weight_buckets(adapters or base, base.dtype, world, bucket_bytes)
 
     def __exit__(self, *error: object) -> None:
         self.close()
 
     @contextmanager
     def sampling(self) -> Iterator[Sampler]:
-        """The sampler stays usable afterwards. No rank may have requests in flight at the next sync."""
+        """Yield the sampler, which stays usable afterwards. No rank may have requests in flight at the next sync."""
         self._send_weights()
         yield self._sampler
 
     def close(self) -> None:
-        """Runs no collective, so one rank may call it after an error of its own."""
-        self._ending.close()
+        """Disconnect from the server. This runs no collective, so one rank may call it after its own error."""
+        self._cleanup.close()
 
     @explaining_memory(Phase.SYNC)
     def _send_weights(self) -> None:
         with self._world.sync_errors():
-            if self._sampler.failure:  # on a thread, whose result nobody has asked for yet
+            if self._sampler.failure:  # from a background rollout whose result hasn't been read yet
                 raise self._sampler.failure
         self.train_engine.offload()
         if self._synced_version == self.policy.version:
             return
         require_idle(self._sampler.in_flight, "change its weights")
-        buckets = [*self._frozen, *self._trained]
+        buckets = [*self._frozen_buckets, *self._trained_buckets]
         self._sender.push(buckets, self.policy.version)
         self._sent_bytes += sum(bucket.bytes for bucket in buckets)
-        self._frozen = []
+        self._frozen_buckets = []
         self._synced_version = self._sampler.policy_version = self.policy.version
 
     def _connect(self, source: ModelSource) -> Connection:
@@ -218,30 +218,34 @@ class ServerEngines(Engines):
         with world.sync_errors():
             address = Address(settings.server.vllm_server_host, settings.server.vllm_server_port, api_key())
             if settings.sampler.vllm_device and world.is_main:
-                self._own = self._ending.enter_context(closing(SpawnedServer(settings, source)))
-                address = self._own.address
+                self._spawned_server = self._cleanup.enter_context(closing(SpawnedServer(settings, source)))
+                address = self._spawned_server.address
         address = world.gather(address)[0] if settings.sampler.vllm_device else address
         with world.sync_errors():
-            return self._ending.enter_context(closing(Connection(address)))
+            return self._cleanup.enter_context(closing(Connection(address)))
 
-    def _take_server(self, source: ModelSource) -> ConnectResponse:
-        world, mine = self._world, None
+    def _open_session(self, source: ModelSource) -> ConnectResponse:
+        """Wait for the server, open a session, and check that every rank can reach it."""
+        world, response = self._world, None
         with world.sync_errors():
             if world.is_main:
                 hello = connect_request(self._settings, source, world.device.type)
-                mine = open_session(self._connection, hello, self._settings.server.vllm_server_timeout, self._gives_up)
-                if mine:
-                    self._ending.callback(Heartbeat(self._connection, mine.session).end)
-        if (welcome := world.gather(mine)[0]) is None:
+                response = open_session(
+                    self._connection, hello, self._settings.server.vllm_server_timeout, self._should_stop_waiting
+                )
+                if response:
+                    self._cleanup.callback(Heartbeat(self._connection, response.session).end)
+        if (welcome := world.gather(response)[0]) is None:
             stop.stop_before_training(world)
         assert welcome is not None
-        with world.sync_errors():  # each rank samples for itself, and one on another node may not get through
+        with world.sync_errors():  # each rank sends its own requests, and a rank on another node may be blocked
             self._connection.post("heartbeat", SessionMessage(session=welcome.session))
         if not is_loopback(welcome.your_address) and os.environ.get("NCCL_SOCKET_IFNAME") == "lo":
             del os.environ["NCCL_SOCKET_IFNAME"]  # a one-node job's default. NCCL reads it at its first collective
         return welcome
 
-    def _gives_up(self) -> bool:
-        if self._own:
-            self._own.require_running()
+    def _should_stop_waiting(self) -> bool:
+        """Return whether to stop waiting for the server. Raises if a server that we started has died."""
+        if self._spawned_server:
+            self._spawned_server.require_running()
         return stop.signalled()

@@ -30,11 +30,14 @@ from hybrid_grpo.rollout.generate import sample_groups
 
 
 def sample_rows(world: World, sampler: Sampler, validation: Validation) -> list[Group]:
-    """This rank's share. A row's seeds follow from the row alone, so every evaluation of it makes the same draws."""
+    """Sample this rank's part of the validation rows.
+
+    A row's seeds depend only on the row, so every evaluation uses the same random numbers.
+    """
     generations = validation.settings.num_generations_eval
     prompts = [(derive_seed(prompt.row, *prompt.ids), prompt) for prompt in validation.prompts]
     groups = []
-    hidden = None if world.is_main else True  # None shows it on a terminal alone
+    hidden = None if world.is_main else True  # with None, tqdm shows the bar only on a terminal
     with tqdm(total=len(prompts), desc="eval", unit="row", disable=hidden, leave=False) as bar:
         for part in batched(prompts, ceil(validation.at_once / generations) * sampler.replica.count):
             with world.sync_errors():
@@ -54,16 +57,18 @@ def sample_rows(world: World, sampler: Sampler, validation: Validation) -> list[
 def score_rows(
     world: World, reward_manager: RewardManager, validation: Validation, groups: list[Group]
 ) -> tuple[list[RowResult], RewardStats]:
-    """Every rank's rows, in the order of the prompts."""
+    """Score this rank's groups, and return the results of all ranks in the order of the prompts."""
     with world.sync_errors():
-        mine = [RowResult.of(scored, validation.settings) for scored in reward_manager.score(groups)]
-    shares, all_reward_stats = zip(*world.gather((mine, reward_manager.take_stats())), strict=True)
+        results = [RowResult.of(scored, validation.settings) for scored in reward_manager.score(groups)]
+    shares, all_reward_stats = zip(*world.gather((results, reward_manager.take_stats())), strict=True)
     rows = {(row.dataset, row.row): row for share in shares for row in share}
     return [rows[prompt.dataset, prompt.row] for prompt in validation.prompts], RewardStats.merged(all_reward_stats)
 
 
 @dataclass(frozen=True)
 class Evaluator:
+    """Runs the evaluations of a training run."""
+
     world: World
     job: Job
     sampling: Callable[[], AbstractContextManager[Sampler]]  # gives the sampler, with the current weights
@@ -71,7 +76,7 @@ class Evaluator:
     logger: RunLogger
 
     def run_if_due(self, step: int) -> float | None:
-        """`step` counts the steps done, so 0 before the first. Returns the mean reward, the same on every rank."""
+        """Evaluate if the schedule says so, and return the mean reward on every rank. `step` is 0 at the start."""
         validation = self.job.validation
         if validation is None or not self.job.settings.eval_schedule.is_due(step, self.job.steps):
             return None
@@ -87,6 +92,7 @@ class Evaluator:
 
 
 def evaluate(world: World, job: EvalJob) -> None:
+    """Run `hybrid-grpo eval` on this rank."""
     validation = job.validation
     context = RewardContext(job.settings.flat(), validation.prompts.columns, str(world.device))
     with prints_to_stderr():
@@ -95,7 +101,7 @@ def evaluate(world: World, job: EvalJob) -> None:
             _say(reward_manager.check(validation.prompts) if world.is_main else [])
             if validation.episodes and world.rank % job.settings.sampler.tp_size == 0:
                 validation.episodes.start()
-        sampler = _loaded_sampler(world, job)
+        sampler = _load_sampler(world, job)
         with reward_manager:
             with world.sync_errors():
                 if sampler.replica.is_leader:
@@ -109,7 +115,7 @@ def evaluate(world: World, job: EvalJob) -> None:
         sampler.close()
 
 
-def _loaded_sampler(world: World, job: EvalJob) -> LocalSampler:
+def _load_sampler(world: World, job: EvalJob) -> LocalSampler:
     settings, dtype = job.settings.sampler, getattr(torch, job.settings.torch_dtype)
     lora, factors = job.adapter or (None, None)
     adopt_engine_stream(settings, world.device)
@@ -122,19 +128,20 @@ def _loaded_sampler(world: World, job: EvalJob) -> LocalSampler:
 
 
 def _report(job: EvalJob, rows: Sequence[RowResult], others: Metrics) -> None:
-    """A line for each row, and then one for the whole."""
+    """Print one JSON line per row and one with the totals, and also write them to --output_dir."""
     datasets, name = by_dataset(rows), job.settings.adapters or job.settings.model
-    whole = {"model": name, **others, **overall(rows), "datasets": datasets}
+    totals = {"model": name, **others, **overall(rows), "datasets": datasets}
     if job.folder:  # first, in case the reader of stdout has gone
-        lines = [*(row.line(with_texts=True) for row in rows), whole]
+        lines = [*(row.line(with_texts=True) for row in rows), totals]
         _say([f"wrote {_write_new(job.folder.path, Path(name).absolute().name, lines)}"])
-    for line in [*(row.line(with_texts=job.settings.log_completions) for row in rows), whole]:
+    for line in [*(row.line(with_texts=job.settings.log_completions) for row in rows), totals]:
         print(json.dumps(line))
     sys.stdout.flush()
     _say(f"{dataset}  {headline(metrics)}" for dataset, metrics in datasets.items())
 
 
 def _write_new(folder: Path, name: str, lines: Sequence[dict[str, Any]]) -> Path:
+    """Write the lines to a file with an unused name, and return its path."""
     paths = (folder / f"eval-{name}-{number}.jsonl" for number in count(1))
     path = next(path for path in paths if not path.exists())
     with path.open("x", encoding="ascii") as file:

@@ -1,4 +1,4 @@
-"""The records that the parts hand each other during a step, and the seeds that follow from the run's seed."""
+"""The records that are passed between the parts of a training step, and `derive_seed`."""
 
 import hashlib
 from base64 import b64decode, b64encode
@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, PlainSerializer
 
-# An array of [tokens, layers, experts per token], in the narrowest unsigned type for the experts. JSON has base 64.
+# Expert ids of shape [tokens, layers, experts per token], in the narrowest unsigned type that fits. Base64 in JSON.
 type Routes = Annotated[
     bytes,
     BeforeValidator(lambda value: b64decode(value) if isinstance(value, str) else value),
@@ -17,9 +17,9 @@ type Routes = Annotated[
 
 
 def continued(earlier: Routes | None, latest: Routes | None, ids: Sequence[int], kept: int) -> Routes | None:
-    """For the `ids` that an episode's latest turn read. The first `kept` keep the routes that they had before.
+    """Return the MoE routes for the `ids` of an episode's latest turn, keeping the earlier routes of the first `kept`.
 
-    A later turn may compute them again and route them otherwise, but it was these that sampled the earlier turns.
+    A later turn may recompute those tokens and route them differently, but the earlier routes produced the samples.
     """
     if earlier is None or latest is None:
         return latest
@@ -33,6 +33,8 @@ type Metrics = dict[str, float]
 
 @dataclass(frozen=True)
 class Prompt:
+    """One dataset row, rendered and tokenized."""
+
     dataset: str  # as the user named it
     row: int  # from 0
     messages: tuple[Mapping[str, Any], ...]  # what the chat template rendered
@@ -44,10 +46,10 @@ class Prompt:
 
 @dataclass(frozen=True)
 class Trajectory:
-    """What an episode of several turns has besides its tokens."""
+    """The messages and metadata of a multi-turn episode."""
 
     messages: tuple[Mapping[str, Any], ...]  # the whole conversation
-    spans: tuple[tuple[int, int], ...]  # where each message of the model's starts and ends in the completion
+    spans: tuple[tuple[int, int], ...]  # where each of the model's messages starts and ends in the completion
     infos: Mapping[str, Any]  # the scheduler's rollout_infos as JSON values, with num_turns and perhaps timed_out
 
     @property
@@ -57,18 +59,20 @@ class Trajectory:
 
 @dataclass(frozen=True)
 class Completion:
+    """One sampled completion, or all the tokens of a multi-turn episode after its prompt."""
+
     ids: tuple[int, ...]  # as sampled, with the stop token
     logprobs: tuple[float, ...]  # the sampler's: at the sampling temperature, over the whole vocabulary
     finish_reason: FinishReason
     text: str  # for rewards and logs; never tokenized again
-    policy_version: int  # optimizer steps that the sampler's weights had had
+    policy_version: int  # the number of optimizer steps behind the weights that sampled it
     loss_mask: tuple[bool, ...] | None = None  # False for a token that the model didn't write; None if it wrote all
     trajectory: Trajectory | None = None  # then `text` is the model's last message
     routes: Routes | None = field(default=None, repr=False)  # with --router_replay
 
     @property
     def length(self) -> int:
-        """The tokens that the model wrote."""
+        """The number of tokens that the model generated."""
         return len(self.ids) if self.loss_mask is None else sum(self.loss_mask)
 
 
@@ -83,6 +87,8 @@ class Group:
 
 @dataclass(frozen=True)
 class Score:
+    """The rewards of one completion."""
+
     rewards: Mapping[str, float | None]  # by the name that the user typed; None where a function didn't apply
     total: float | None  # the weighted sum; None where no function applied
     extras: Mapping[str, Any] = field(default_factory=dict)  # what rewards logged with log_extra, as JSON values
@@ -105,10 +111,10 @@ class Sample:
     advantage: float
     steps: tuple[int, ...] = ()  # the optimizer steps that train on it
     filtered: bool = False  # by --overlong_filter: it counts in the batch, but none of its tokens has a loss
-    # One per token that has a loss. The old ones are None while the weights that sampled it are the current ones.
+    # One per token that has a loss. `old_logprobs` is None while the current weights are those that sampled it.
     old_logprobs: tuple[float, ...] | None = None
     ref_logprobs: tuple[float, ...] | None = None
-    old_is_rollout: bool = False  # with --async_generate; otherwise the trainer measured the old ones
+    old_is_rollout: bool = False  # `old_logprobs` came from the sampler (--async_generate), not the trainer
 
     @property
     def prompt_ids(self) -> tuple[int, ...]:
@@ -150,11 +156,11 @@ class Batch:
 class SFTExample:
     """An expert's conversation, for CHORD's supervised term."""
 
-    prompt_ids: tuple[int, ...]  # all before the first assistant token; never empty
+    prompt_ids: tuple[int, ...]  # the tokens before the first assistant token; never empty
     ids: tuple[int, ...]  # the rest
     loss_mask: tuple[bool, ...]  # one per token of `ids`: True in the assistant's turns, their stop tokens included
 
 
 def derive_seed(*parts: int | str) -> int:
-    """A 63-bit seed. Hashed, so that neighbouring positions or runs share no random stream."""
+    """Return a 63-bit seed. The parts are hashed, so that similar inputs give unrelated random streams."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1

@@ -14,15 +14,18 @@ from hybrid_grpo.files import temporary_path, write_atomically
 
 MANIFEST = "hybrid_grpo.json"
 FORMAT_VERSION = 1
-TRAINING_STATE = "training_state"  # the subfolder with all that only a resume needs
+TRAINING_STATE = "training_state"  # the subfolder with the files that only a resume needs
 
 
 class DamagedCheckpoint(UserError):
-    """A file of it is missing or cut short."""
+    """A file of the checkpoint is missing or truncated."""
 
 
 def unreadable(error: OSError, path: Path) -> UserError:
-    """A denied or failed read says nothing about the checkpoint, so it is no reason to take an older one."""
+    """Return the error to raise for a failed read.
+
+    Only a missing file counts as damage: a denied or failed read is no reason to fall back to an older checkpoint.
+    """
     if isinstance(error, FileNotFoundError | NotADirectoryError):
         return DamagedCheckpoint(f"{path} is missing.")
     return UserError(f"{path} can't be read ({error.strerror}). Check its permissions and its file system.")
@@ -30,6 +33,8 @@ def unreadable(error: OSError, path: Path) -> UserError:
 
 @dataclass(frozen=True)
 class Manifest:
+    """The contents of a checkpoint's hybrid_grpo.json."""
+
     step: int
     files: dict[str, int]  # bytes, by path within the checkpoint
     eval_reward: float | None = None
@@ -37,6 +42,7 @@ class Manifest:
 
     @classmethod
     def of(cls, folder: Path, step: int) -> "Manifest":
+        """Build the manifest of the files that are now in `folder`."""
         paths = sorted(path for path in folder.rglob("*") if path.is_file() and path.name != MANIFEST)
         return cls(step, {str(path.relative_to(folder)): path.stat().st_size for path in paths})
 
@@ -67,7 +73,10 @@ class Manifest:
         return replace(self, files=files)
 
     def check(self, folder: Path) -> None:
-        """Sizes, not checksums: a full 72B checkpoint is 1 TB."""
+        """Raise DamagedCheckpoint if a file is missing or has the wrong size.
+
+        Checksums would be too slow: a full 72B checkpoint is 1 TB.
+        """
         for name, size in self.files.items():
             path = folder / name
             try:
@@ -79,11 +88,11 @@ class Manifest:
                 raise DamagedCheckpoint(f"{path} has {found:,} bytes, and was saved with {size:,}.")
 
     def write(self, folder: Path) -> None:
-        """Replaces an earlier one in a single move."""
+        """Write the manifest atomically, replacing any earlier one."""
         values = {
             "format_version": FORMAT_VERSION,
             "step": self.step,
-            "contents": ["weights", *[TRAINING_STATE] * self.is_resumable],
+            "contents": ["weights", TRAINING_STATE] if self.is_resumable else ["weights"],
             "eval_reward": self.eval_reward,
             "hub_commits": self.hub_commits,
             "files": self.files,
@@ -105,39 +114,45 @@ def checkpoint_path(run_folder: Path, step: int) -> Path:
 
 
 def checkpoints_in(run_folder: Path) -> dict[int, Path]:
-    """By step, the newest first."""
+    """Return a run's checkpoint folders by step, the newest first."""
     names = (re.fullmatch(r"checkpoint-([1-9]\d*)", path.name) for path in run_folder.glob("checkpoint-*"))
     steps = sorted((int(name[1]) for name in names if name), reverse=True)
     return {step: checkpoint_path(run_folder, step) for step in steps}
 
 
 def remove_temporary_folders(run_folder: Path) -> None:
-    """Those of a save that failed, or of a run that was killed while it saved or pruned."""
-    for draft in run_folder.glob(temporary_path(Path("checkpoint-*")).name):
-        shutil.rmtree(draft, ignore_errors=True)  # NFS keeps a file that is open elsewhere; the next save tries again
+    """Remove the folders left by a failed save, or by a run that was killed while saving or pruning."""
+    for folder in run_folder.glob(temporary_path(Path("checkpoint-*")).name):
+        shutil.rmtree(folder, ignore_errors=True)  # NFS keeps a file that is open elsewhere; the next save tries again
 
 
 def set_aside(checkpoint: Path) -> None:
-    """Frees a damaged checkpoint's name, and keeps what is left of it."""
+    """Rename a damaged checkpoint to damaged-checkpoint-N, so that its step can be saved again."""
     taken = len(list(checkpoint.parent.glob(f"damaged-*{checkpoint.name}")))
-    checkpoint.rename(checkpoint.with_name(f"damaged-{f'{taken + 1}-' if taken else ''}{checkpoint.name}"))
+    prefix = f"damaged-{taken + 1}" if taken else "damaged"
+    checkpoint.rename(checkpoint.with_name(f"{prefix}-{checkpoint.name}"))
 
 
 def prune(run_folder: Path, settings: CheckpointSettings, in_use: Collection[Path] = ()) -> None:
-    """Call once the newest is published. Leaves alone those in use, links to other places, and any it can't read."""
+    """Apply --save_total_limit and --save_state_limit. Call this after the newest checkpoint is complete.
+
+    Checkpoints that are in use, symbolic links, or unreadable are not touched.
+    """
     manifests = {}
     for path in checkpoints_in(run_folder).values():
         if not path.is_symlink() and path.resolve() not in in_use:
             with suppress(UserError):
                 manifests[path] = Manifest.read(path)
     rewards = {path: manifest.eval_reward for path, manifest in manifests.items() if manifest.eval_reward is not None}
-    spared = [*list(manifests)[:1], *([max(rewards, key=rewards.__getitem__)] if rewards else [])]
+    spared = list(manifests)[:1]  # the newest
+    if rewards:
+        spared.append(max(rewards, key=rewards.__getitem__))  # the best
     limit = max(settings.save_total_limit or len(manifests), len(set(spared)))
     kept = list(dict.fromkeys([*spared, *manifests]))[:limit]
     for age, (path, manifest) in enumerate(manifests.items()):
         if path not in kept:
             shutil.rmtree(path.rename(temporary_path(path)))  # no half-removed checkpoint keeps its name
-        elif settings.save_state_limit is not None and age >= max(settings.save_state_limit, 1):  # a stop saves it
+        elif settings.save_state_limit is not None and age >= max(settings.save_state_limit, 1):  # never the newest
             _drop_training_state(path, manifest)
 
 

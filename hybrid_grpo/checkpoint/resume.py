@@ -30,10 +30,24 @@ from hybrid_grpo.resharding.safetensors_io import WeightFiles, stored_tensors, t
 AUTO = "auto"
 FLAG = "--resume_from_checkpoint"
 
+type Changes = dict[str, dict[str, Any]]  # by flag: "from" and "to"
+
+MAY_ALWAYS_CHANGE = ("resume_from_checkpoint", "output_dir")
+BATCH_FLAGS = (
+    "per_device_train_batch_size",
+    "gradient_accumulation_steps",
+    "global_batch_size",
+    "num_generations",
+    "chord_sft_per_device_train_batch_size",
+    "chord_sft_global_batch_size",
+)
+BATCH_SIZES = ("global_batch_size", "chord_sft_global_batch_size")
+ADAPTER_FLAGS = ("lora_rank", "lora_alpha")  # other targets show as other tensors
+
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """One that is whole, and has all that a resume needs."""
+    """A complete checkpoint that can be resumed."""
 
     path: Path
     step: int
@@ -49,6 +63,7 @@ class Checkpoint:
         return cls(path, manifest.step, RunRecord.read(path, manifest.hub_commits), manifest.eval_reward)
 
     def open(self, architecture: Architecture, lora: Lora | None) -> SavedTraining:
+        """Open the saved weights and optimizer state, and check their shapes against the model."""
         shapes = checkpoint_shapes(lora.table if lora else architecture)
         stored = {"trained": stored_tensors(self.path / ADAPTER_FILE) if lora else tensors_in(self.path)}
         state = self.path / TRAINING_STATE
@@ -67,7 +82,7 @@ class Checkpoint:
 
 @dataclass(frozen=True)
 class ResumePoint:
-    """Where a run begins."""
+    """The checkpoint that a run starts from, if any."""
 
     checkpoint: Checkpoint | None = None
     in_place: bool = False  # the folder is this run's own, and may hold what it wrote after the checkpoint
@@ -79,35 +94,35 @@ class ResumePoint:
 
     @property
     def hub_commits(self) -> dict[str, str]:
-        """The commits that the run keeps, by hub id."""
+        """The model commits that the resumed run must keep, by hub id."""
         return self.checkpoint.record.hub_commits if self.checkpoint else {}
 
     @property
     def evaluated(self) -> bool:
-        """An evaluation comes after its step's save, so the run may have ended between the two."""
+        """Whether the checkpoint was evaluated. A run can end between a step's save and its evaluation."""
         return self.checkpoint is not None and self.checkpoint.eval_reward is not None
 
 
 def find_resume_point(wanted: str | None, folder: RunFolder) -> ResumePoint:
-    """Changes nothing on the disk."""
+    """Interpret --resume_from_checkpoint for this output folder. Changes nothing on disk."""
     folder.check_possible()
     if wanted is None:
         folder.check_unused()
         return ResumePoint()
     if wanted == AUTO:
-        return _newest(folder)
+        return _resume_newest(folder)
     path = Path(wanted).expanduser().resolve()
     own = checkpoints_in(folder.path.resolve())
     if path in own.values():
-        return _own(_named(path), max(own))
+        return _resume_in_place(_read_named(path), max(own))
     if folder.branched_from() == path:  # the same command once more, as after a requeue
-        return _newest(folder)
-    checkpoint = _named(path)
+        return _resume_newest(folder)
+    checkpoint = _read_named(path)
     folder.check_unused()
     return ResumePoint(checkpoint)
 
 
-def _named(path: Path) -> Checkpoint:
+def _read_named(path: Path) -> Checkpoint:
     if not path.is_dir():
         raise UserError(f"{FLAG}: {path} is no folder. Give a run's checkpoint-N folder, or {AUTO}.")
     if not (path / MANIFEST).exists() and (inside := checkpoints_in(path)):
@@ -122,7 +137,7 @@ def _named(path: Path) -> Checkpoint:
         ) from error
 
 
-def _own(checkpoint: Checkpoint, newest: int) -> ResumePoint:
+def _resume_in_place(checkpoint: Checkpoint, newest: int) -> ResumePoint:
     if checkpoint.step < newest:
         raise UserError(
             f"{FLAG}: the run went on to checkpoint-{newest}, which resuming {checkpoint.path.name} in the same folder "
@@ -131,7 +146,8 @@ def _own(checkpoint: Checkpoint, newest: int) -> ResumePoint:
     return ResumePoint(checkpoint, in_place=True)
 
 
-def _newest(folder: RunFolder) -> ResumePoint:
+def _resume_newest(folder: RunFolder) -> ResumePoint:
+    """Resume from the newest undamaged checkpoint in the folder, or start from scratch if it has no checkpoints."""
     faults: dict[Path, DamagedCheckpoint] = {}
     for path in checkpoints_in(folder.path).values():
         try:
@@ -148,28 +164,13 @@ def _newest(folder: RunFolder) -> ResumePoint:
             "Restore it, or start anew in another --output_dir."
         )
     if origin := folder.branched_from():  # a branch that has yet to save
-        return ResumePoint(_named(origin), in_place=True)
+        return ResumePoint(_read_named(origin), in_place=True)
     notify(f"{FLAG} {AUTO}: there is no checkpoint yet, so the run starts afresh.")
     return ResumePoint(in_place=True)
 
 
-type Changes = dict[str, dict[str, Any]]  # by flag: "from" and "to"
-
-OF_THE_START = ("resume_from_checkpoint", "output_dir")
-BATCH_FLAGS = (
-    "per_device_train_batch_size",
-    "gradient_accumulation_steps",
-    "global_batch_size",
-    "num_generations",
-    "chord_sft_per_device_train_batch_size",
-    "chord_sft_global_batch_size",
-)
-BATCH_SIZES = ("global_batch_size", "chord_sft_global_batch_size")
-ADAPTER_FLAGS = ("lora_rank", "lora_alpha")  # other targets show as other tensors
-
-
 def kept_flags(start: ResumePoint, asked: dict[str, Any], machines: dict[str, Any]) -> dict[str, Any]:
-    """What was chosen for the user then, and must not be chosen differently now."""
+    """Return the values that were chosen automatically for the checkpoint's run, and must stay the same now."""
     if start.checkpoint is None:
         return {}
     earlier = start.checkpoint.record
@@ -182,7 +183,10 @@ def kept_flags(start: ResumePoint, asked: dict[str, Any], machines: dict[str, An
 
 
 def changes_since(start: ResumePoint, now: RunRecord) -> Changes:
-    """Refuses those that would make the checkpoint, or the folder's logs, mean something else."""
+    """Return the flags and data that changed since the checkpoint.
+
+    Raises UserError for a change that would make the checkpoint, or the folder's logs, invalid.
+    """
     if start.checkpoint is None:
         return {}
     earlier = start.checkpoint.record
@@ -210,7 +214,7 @@ def changes_since(start: ResumePoint, now: RunRecord) -> Changes:
 
 
 def describe_start(start: ResumePoint, changes: Changes, steps: int) -> list[tuple[str, str]]:
-    """For the start-up summary: a label and its text."""
+    """Return the (label, text) lines about the resume for the start-up summary."""
     if start.checkpoint is None:
         return []
     finished = ": nothing is left to train, unless --max_steps is raised" if start.step >= steps else ""
@@ -219,7 +223,10 @@ def describe_start(start: ResumePoint, changes: Changes, steps: int) -> list[tup
 
 
 def check_nodes_agree(world: World, folder: RunFolder, start: ResumePoint, record: RunRecord) -> None:
-    """Each node has read the disk by itself. All ranks call this together, before any weights load."""
+    """Check that all nodes see the same output folder, checkpoint, data and model commits.
+
+    All ranks call this together, before any weights load.
+    """
     if world.size == world.local_size:
         return
     probe = folder.path / world.gather(f".shared-{token_hex(4)}")[0]
@@ -245,7 +252,7 @@ def check_nodes_agree(world: World, folder: RunFolder, start: ResumePoint, recor
 
 
 def claim_folder(folder: RunFolder, start: ResumePoint, args: dict[str, Any], changes: Changes) -> None:
-    """Readies the folder for the first line that this start writes."""
+    """Prepare the output folder before the first log line: remove logs past the checkpoint, and write args.json."""
     if start.in_place:
         for step, path in checkpoints_in(folder.path).items():
             if step > start.step and path not in start.damaged:
@@ -263,15 +270,15 @@ def claim_folder(folder: RunFolder, start: ResumePoint, args: dict[str, Any], ch
 
 
 def _are_alike(machines: dict[str, Any], others: dict[str, Any]) -> bool:
-    """Nodes of one kind report slightly different amounts of host memory."""
+    """Return whether two clusters are the same. Identical nodes report slightly different amounts of CPU memory."""
     host = "host_bytes"
     return machines | {host: 0} == others | {host: 0} and isclose(machines[host] or 0, others[host] or 0, rel_tol=0.01)
 
 
 def _changes(earlier: dict[str, Any], now: dict[str, Any]) -> Changes:
-    """A flag that only one release knows is no change."""
+    """Return the flags whose values differ. A flag that only one of the two releases knows is ignored."""
     return {
         name: {"from": earlier[name], "to": value}
         for name, value in now.items()
-        if earlier.get(name, value) != value and name not in OF_THE_START
+        if earlier.get(name, value) != value and name not in MAY_ALWAYS_CHANGE
     }

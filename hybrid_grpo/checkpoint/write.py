@@ -18,7 +18,7 @@ from hybrid_grpo.resharding.transfer import Transfer
 
 
 def read_metadata(source: Path) -> dict[str, bytes]:
-    """Byte for byte, so that whatever read the source reads a copy alike."""
+    """Return a model's config and tokenizer files as bytes, so that the copies are exact."""
     paths = [path for pattern in METADATA_FILES for path in source.glob(pattern)]
     paths += [source / name for name in tokenizer_files(source)]
     return {str(path.relative_to(source)): path.read_bytes() for path in paths if path.is_file()}
@@ -37,7 +37,7 @@ def copy_metadata(source: Path, folder: Path, leave_out: Collection[str] = ()) -
 def write_weights(
     folder: Path, weights: Weights, world: World, bucket_bytes: int, file_bytes: int = FILE_BYTES
 ) -> None:
-    """As a Hugging Face model's files. All ranks call this together."""
+    """Write the weights as a Hugging Face model's safetensors files. All ranks call this together."""
     files = model_files(weights.layout.shapes, weights.dtype, file_bytes)
     write_files(folder, files, weights, world, bucket_bytes)
     with writing(world, folder):
@@ -48,7 +48,10 @@ def write_weights(
 def write_files(
     folder: Path, files: Mapping[str, Mapping[str, Shape]], weights: Weights, world: World, bucket_bytes: int
 ) -> None:
-    """A file has one writer: shared file systems don't keep the writes of two nodes to one page apart."""
+    """Gather the shards and write each tensor to its file in `files`.
+
+    Each file has one writer, because shared file systems can mix up two nodes' writes to one page.
+    """
     dtype = weights.dtype
     for turn in batched(files, world.size):
         with writing(world, folder):

@@ -1,4 +1,4 @@
-"""`hybrid-grpo convert`: write a checkpoint in another form."""
+"""`hybrid-grpo convert`: convert a checkpoint to another format, or merge a LoRA adapter."""
 
 import signal
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ def run(words: Sequence[str]) -> None:
     settings = COMMAND.parse(words)
     from hybrid_grpo.checkpoint.convert.conversion import convert
 
-    earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the draft is removed
+    earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that partial output is removed
     try:
         print("\n".join(convert(settings)))
     finally:

@@ -7,15 +7,15 @@ from importlib.metadata import version
 
 from hybrid_grpo.errors import RankFailure, Stopped, UserError, did_you_mean, show_error
 
-# Each is the module of hybrid_grpo.cli that has its COMMAND and its run().
+# Each name is a module of hybrid_grpo.cli that defines COMMAND and run().
 COMMANDS = {
     "train": "train a model with GRPO (also called rlhf)",
-    "plan": "memory per GPU in each phase, and the layout to use, from config.json alone",
+    "plan": "estimate the memory per GPU and choose a parallel layout, from config.json alone",
     "eval": "sample and score a dataset with a model or checkpoint, without training",
     "score": "run rewards on a JSONL file of completions, with no model",
-    "convert": "write a checkpoint in Megatron's format or back, merge a LoRA adapter, or keep only the weights",
-    "report": "one offline HTML page of a finished or a running job",
-    "rollout": "a sampling server on GPUs of its own, for --vllm_mode server",
+    "convert": "convert a checkpoint to or from Megatron's format, merge a LoRA adapter, or keep only the weights",
+    "report": "write an offline HTML page about a finished or running job",
+    "rollout": "run a vLLM rollout server on its own GPUs, for --vllm_mode server",
     "doctor": "check this machine or cluster: packages, GPUs, kernels, links and a tiny run",
 }
 ALIASES = {"rlhf": "train"}
@@ -31,6 +31,7 @@ INTERRUPTED_STATUS = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status. Errors that the user can fix are shown without a traceback."""
     command, *words = (sys.argv[1:] if argv is None else argv) or [""]
     if command in ("-h", "--help", "--version"):
         print(version("hybrid-grpo") if command == "--version" else USAGE)

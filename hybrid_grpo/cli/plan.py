@@ -22,7 +22,9 @@ class PlanFlags(SettingsGroup):
     """Plan"""
 
     settings: Settings
-    as_json: bool = Field(False, validation_alias=AliasChoices("json", "as_json"), description="print one JSON object")
+    as_json: bool = Field(
+        False, validation_alias=AliasChoices("json", "as_json"), description="print the plan as one JSON object"
+    )
 
 
 COMMAND = Command("plan", PlanFlags, "--model M --gpus N [train's flags]", defaults={"reward_funcs": ["accuracy"]})
@@ -51,7 +53,7 @@ def run(words: Sequence[str]) -> None:
 
 
 def _cluster(asked: Settings) -> "Cluster":
-    """Return the hardware to plan for: --gpus, else the ranks that NPROC_PER_NODE would start, else the visible GPUs."""
+    """Return the hardware to plan for: --gpus, else the ranks of NPROC_PER_NODE, else the visible GPUs."""
     from hybrid_grpo.distributed.world import gpu_count
     from hybrid_grpo.planning.hardware import Cluster
 
@@ -66,6 +68,7 @@ def _cluster(asked: Settings) -> "Cluster":
 
 
 def _figures(plan: "Plan") -> dict[str, Any]:
+    """Return the plan as the JSON object that --json prints."""
     from hybrid_grpo.planning.explain import kv_cache_tokens
     from hybrid_grpo.planning.hardware import GIB
     from hybrid_grpo.planning.memory import checkpoint_bytes

@@ -1,4 +1,4 @@
-"""`hybrid-grpo report`: one offline page of a finished or a running job."""
+"""`hybrid-grpo report`: write an offline HTML page about a finished or running job."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,10 +14,10 @@ from hybrid_grpo.reporting.run_folder import ARGS, LOG
 
 
 class ReportFlags(SettingsGroup):
-    """The report"""
+    """Report"""
 
     dir: str = Field(min_length=1, description="a run's folder: the --output_dir of `hybrid-grpo train`")
-    output: str | None = Field(None, min_length=1, description="the page's file; left out: DIR/report.html")
+    output: str | None = Field(None, min_length=1, description="the HTML file to write (default: DIR/report.html)")
 
 
 COMMAND = Command("report", ReportFlags, "DIR [flags]", positionals=("dir",))
@@ -48,4 +48,5 @@ def _check_holds_a_run(folder: Path) -> None:
         return
     near = [*sorted(folder.glob(f"*/{LOG}")), *folder.parent.glob(LOG)]
     hint = f"Did you mean {near[0].parent}?" if near else "Give the --output_dir of a run that has done a step."
-    raise UserError(f"{folder} {f'has no {LOG}' if folder.is_dir() else 'is no folder'}. {hint}")
+    problem = f"has no {LOG}" if folder.is_dir() else "is no folder"
+    raise UserError(f"{folder} {problem}. {hint}")

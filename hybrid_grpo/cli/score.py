@@ -1,4 +1,4 @@
-"""`hybrid-grpo score`: try rewards on a file of completions, with no policy."""
+"""`hybrid-grpo score`: run the rewards on a file of completions, without a policy model."""
 
 import json
 import os
@@ -29,8 +29,10 @@ type Encode = Callable[[str], Sequence[int]]
 class ScoreFlags(SettingsGroup):
     """Completions"""
 
-    file: str = Field(min_length=1, description="JSONL, JSON, CSV or Parquet, with a completion in each row")
-    model: str | None = Field(None, min_length=1, description="its tokenizer counts tokens where a row has no ids")
+    file: str = Field(min_length=1, description="a JSONL, JSON, CSV or Parquet file with a completion in each row")
+    model: str | None = Field(
+        None, min_length=1, description="the model whose tokenizer counts the tokens of rows without completion_ids"
+    )
     max_completion_length: int = SamplingSettings.model_fields["max_completion_length"]  # type: ignore[assignment]
     rows: RowSettings
     rewards: RewardSettings
@@ -41,9 +43,12 @@ COMMAND = Command("score", ScoreFlags, "FILE --reward_funcs F [flags]", position
 
 def run(words: Sequence[str]) -> None:
     flags = COMMAND.parse(words)
-    rows = _read(flags.file, flags.rows)
-    encode = _tokenizer(flags.model) if flags.model else _words
-    groups = [Group(index, _prompt(flags, index, row), (_completion(row, encode),)) for index, row in enumerate(rows)]
+    rows = _read_rows(flags.file, flags.rows)
+    encode = _load_encoder(flags.model) if flags.model else _encode_words
+    groups = [
+        Group(index, _make_prompt(flags, index, row), (_make_completion(row, encode),))
+        for index, row in enumerate(rows)
+    ]
     with prints_to_stderr():
         scored = _score(flags, groups)
     for (score,) in (group.scores for group in scored):
@@ -77,7 +82,7 @@ def _lacks_ids(prompt: Prompt) -> bool:
     return prompt.columns.get("completion_ids") is None
 
 
-def _read(file: str, settings: RowSettings) -> list[Row]:
+def _read_rows(file: str, settings: RowSettings) -> list[Row]:
     path, reader = Path(os.path.expanduser(file)), RowReader(settings, ["completion"])  # noqa: PTH111 (Path's raises)
     if not os.path.exists(path):  # noqa: PTH110
         raise UserError(f"{file}: no such file (looked for {path.absolute()}). Give a JSONL file of completions.")
@@ -90,7 +95,7 @@ def _read(file: str, settings: RowSettings) -> list[Row]:
     return rows
 
 
-def _prompt(flags: ScoreFlags, index: int, row: Row) -> Prompt:
+def _make_prompt(flags: ScoreFlags, index: int, row: Row) -> Prompt:
     try:
         messages = conversation(row, None)
     except UserError:
@@ -101,7 +106,7 @@ def _prompt(flags: ScoreFlags, index: int, row: Row) -> Prompt:
     return Prompt(flags.file, index, messages, row.columns, text if isinstance(text, str) else "", (), row.where)
 
 
-def _completion(row: Row, encode: Encode) -> Completion:
+def _make_completion(row: Row, encode: Encode) -> Completion:
     text, ids = row.columns.get("completion"), row.columns.get("completion_ids")
     if not isinstance(text, str):
         raise UserError(
@@ -114,13 +119,15 @@ def _completion(row: Row, encode: Encode) -> Completion:
     return Completion(tuple(encode(text) if ids is None else ids), (), reason, text, 0)
 
 
-def _words(text: str) -> list[int]:
+def _encode_words(text: str) -> list[int]:
+    """Return one token id per word, as a stand-in for a tokenizer."""
     ids: dict[str, int] = {}
     return [ids.setdefault(word, len(ids)) for word in text.split()]
 
 
-def _tokenizer(model: str) -> Encode:
-    from tokenizers import Tokenizer  # transformers would import torch
+def _load_encoder(model: str) -> Encode:
+    """Return the model's encode function. It uses `tokenizers` directly, so that this command doesn't import torch."""
+    from tokenizers import Tokenizer
 
     folder = Path(model).expanduser()
     try:

@@ -25,10 +25,11 @@ if TYPE_CHECKING:
 
 
 _SHOWN_AT_EACH_END = 2000  # characters
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would obey them
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would interpret them
 
 
 def sample_prompt(prompt: Prompt) -> str:
+    """Return a prompt for display in a dry run: shortened in the middle, and with control characters escaped."""
     text = prompt.text
     if (hidden := len(text) - 2 * _SHOWN_AT_EACH_END) > 0:
         text = f"{text[:_SHOWN_AT_EACH_END]}\n[{hidden:,} more characters]\n{text[-_SHOWN_AT_EACH_END:]}"
@@ -37,10 +38,12 @@ def sample_prompt(prompt: Prompt) -> str:
 
 
 class TrainFlags(SettingsGroup):
-    """Checking a command"""
+    """Dry run"""
 
     settings: Settings
-    dry_run: bool = Field(False, description="check all but the weights, print the settings as JSON, and stop")
+    dry_run: bool = Field(
+        False, description="check everything except the weights, print the settings as JSON, and exit"
+    )
 
 
 COMMAND = Command("train", TrainFlags, "--model M --dataset D --reward_funcs F [flags]", required=("dataset",))
@@ -79,6 +82,7 @@ def _prepare(settings: Settings, world_size: int, local_ranks: int) -> "Job":
 
 
 def _preload(job: "Job") -> None:
+    """Import the trainer and the sampler before the ranks are forked, so that they share this work."""
     import_module("hybrid_grpo.trainer")
     from hybrid_grpo.rollout.base import sampler_class
 

@@ -63,7 +63,7 @@ CHOICES: dict[str, dict[Any, dict[str, Any]]] = {
     },
 }
 
-# These can only have a value that says what happens here anyway, or None.
+# These arguments accept only None, or a value that describes what this trainer does anyway.
 FIXED: dict[str, tuple[Any, ...]] = {
     "auto_find_batch_size": (False,),
     "cast_lm_head_to_fp32": (False,),
@@ -113,19 +113,35 @@ NO_EFFECT = {
 }
 
 # Keys of model_init_kwargs that say how transformers would run the model, and not which weights it has.
-IDLE_MODEL_KWARGS = ("attn_implementation", "device_map", "low_cpu_mem_usage", "use_cache")
+UNUSED_MODEL_KWARGS = ("attn_implementation", "device_map", "low_cpu_mem_usage", "use_cache")
 
 
-PEFT_TARGETS = ("q_proj", "v_proj")  # its default for each family that is supported
-TRANSLATED = ("r", "lora_alpha", "lora_dropout", "target_modules", "use_rslora")
-DESCRIPTIVE = ("task_type", "base_model_name_or_path", "peft_version")
+PEFT_TARGETS = ("q_proj", "v_proj")  # PEFT's default for each family that is supported
+PEFT_TRANSLATED_FIELDS = ("r", "lora_alpha", "lora_dropout", "target_modules", "use_rslora")
+PEFT_METADATA_FIELDS = ("task_type", "base_model_name_or_path", "peft_version")
+
+FLAGS = {flag.name: flag for flag in flags_of(Settings)}
+TRAINER_ARGUMENTS = ("model", "reward_funcs")
+KNOWN = {
+    *FLAGS,
+    *RENAMED,
+    *CHOICES,
+    *FIXED,
+    *NO_EFFECT,
+    "model_init_kwargs",
+}
+NEVER = 10**9  # steps
+MODE = "rollout_importance_sampling_mode"
 
 
 def lora_flags(config: Any, disable_dropout: bool) -> dict[str, Any]:
+    """Translate PEFT's LoraConfig to flags. Raises UserError for any option beyond plain LoRA."""
     if getattr(config, "peft_type", None) != "LORA":
         raise UserError(f"peft_config is a {type(config).__name__}, and only LoRA is supported. Give a LoraConfig.")
     plain = type(config)()
-    for name in (field.name for field in fields(config) if field.name not in TRANSLATED + DESCRIPTIVE):
+    for name in (
+        field.name for field in fields(config) if field.name not in PEFT_TRANSLATED_FIELDS + PEFT_METADATA_FIELDS
+    ):
         if (value := getattr(config, name)) != getattr(plain, name):
             raise UserError(f"peft_config has {name}={value!r}, and only plain LoRA is supported. Leave that out.")
     if config.task_type not in (None, "CAUSAL_LM"):
@@ -150,7 +166,7 @@ class GRPOConfig:
         self._update({name: value})
 
     def __getattr__(self, name: str) -> Any:
-        """The default of an argument that was left out, or None where the run chooses."""
+        """Return the default of an argument that was not given, or None if it is chosen automatically."""
         if name not in KNOWN:
             raise AttributeError(f"GRPOConfig has no argument {name}")
         flag = FLAGS.get(RENAMED.get(name, name))
@@ -160,31 +176,17 @@ class GRPOConfig:
         return f"GRPOConfig({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
 
     def to_dict(self) -> dict[str, Any]:
-        """The arguments that were given."""
+        """Return the arguments that were given."""
         return dict(vars(self))
 
     def _update(self, arguments: dict[str, Any]) -> None:
         with collect_notices():  # train() translates again, and shows the notices then
             translation = Translation(vars(self) | arguments)
-        # The model and the rewards come with the trainer, so stand-ins let the other values be checked now.
+        # The model and the rewards come with the trainer, so placeholders let the other values be checked now.
         weights = translation.flags.get("reward_weights")
         rewards = [str(index) for index in range(len(weights) if weights and isinstance(weights, list) else 1)]
         translation.settings({}, model="model", reward_funcs=rewards, reward_model=())
         vars(self).update(arguments)
-
-
-FLAGS = {flag.name: flag for flag in flags_of(Settings)}
-OF_THE_TRAINER = ("model", "reward_funcs")
-KNOWN = {
-    *FLAGS,
-    *RENAMED,
-    *CHOICES,
-    *FIXED,
-    *NO_EFFECT,
-    "model_init_kwargs",
-}
-NEVER = 10**9  # steps
-MODE = "rollout_importance_sampling_mode"
 
 
 class Translation:
@@ -195,21 +197,22 @@ class Translation:
         self._labels: dict[str, str] = {}
         self._choices: dict[str, Any] = {}
         for name, value in arguments.items():
-            self._take(name, _plain(value))
+            self._add_argument(name, _to_plain_value(value))
         if self.choice("use_cpu") and gpu_count():
             raise UserError("use_cpu=True can't hide a GPU. Start the script with CUDA_VISIBLE_DEVICES=-1.")
         self._defaults = self._trl_defaults()
-        self._aggregate()
+        self._translate_aggregation()
         self._correct_for_vllm()
-        self._schedule()
+        self._translate_intervals()
 
     def set(self, flag: str, value: Any, label: str) -> None:
+        """Set a flag. `label` names the argument behind it, for error messages."""
         if self.flags.get(flag, value) != value:
             raise UserError(f"{label} and {self._labels[flag]} contradict each other. Give one of the two.")
         self.flags[flag], self._labels[flag] = value, label
 
     def choice(self, name: str) -> Any:
-        """The value of one of CHOICES, or of model_init_kwargs's "dtype"; None if it was left out."""
+        """Return the value of an argument in CHOICES, or of model_init_kwargs's "dtype". None if it was not given."""
         return self._choices.get(name)
 
     @property
@@ -219,14 +222,15 @@ class Translation:
 
     @property
     def once_an_epoch(self) -> list[str]:
-        """The flags that are to be an epoch's number of steps."""
+        """The interval flags that must be set to the number of steps in an epoch."""
         return [f"{kind}_steps" for kind in ("eval", "save", "logging") if self.choice(f"{kind}_strategy") == "epoch"]
 
     def settings(self, defaults: Mapping[str, Any], **overrides: Any) -> Settings:
+        """Return validated settings. From lowest priority: TRL's defaults, `defaults`, the arguments, `overrides`."""
         labels = {name: self._labels.get(name, name) for name in FLAGS}
         return validated(Settings, {**self._defaults, **defaults, **self.flags, **overrides}, labels)
 
-    def _take(self, name: str, value: Any) -> None:
+    def _add_argument(self, name: str, value: Any) -> None:
         _check_known(name, value)
         if value is None:
             return
@@ -241,18 +245,18 @@ class Translation:
             for flag, chosen in CHOICES[name][value].items():
                 self.set(flag, chosen, f"{name}={value!r}")
         elif name == "model_init_kwargs":
-            self._take_model_kwargs(value)
+            self._add_model_kwargs(value)
         else:
-            self.set(*_respelled(RENAMED.get(name, name), value), name)
+            self.set(*_translate_value(RENAMED.get(name, name), value), name)
 
-    def _take_model_kwargs(self, kwargs: Any) -> None:
+    def _add_model_kwargs(self, kwargs: Any) -> None:
         if not isinstance(kwargs, Mapping):
             raise UserError(f"model_init_kwargs can't be {kwargs!r}: give a dict.")
         for key, value in kwargs.items():
             label = f"model_init_kwargs[{key!r}]"
             if key == "trust_remote_code" and value is not None:
                 self.set(key, value, label)
-            elif key in IDLE_MODEL_KWARGS or value in (None, "auto"):
+            elif key in UNUSED_MODEL_KWARGS or value in (None, "auto"):
                 notify(f"{label} has no effect: Megatron-Core loads and runs the model.")
             elif key not in ("dtype", "torch_dtype"):
                 raise UserError(f"{label} is not supported. Load the model yourself, and give it to GRPOTrainer.")
@@ -267,7 +271,7 @@ class Translation:
             defaults["use_bias_correction_kl"] = True
         return defaults
 
-    def _aggregate(self) -> None:
+    def _translate_aggregation(self) -> None:
         if self.choice("multi_objective_aggregation") == "normalize_then_sum":
             if self.flags.get("scale_rewards") not in ("group", "gdpo"):
                 self._drop("scale_rewards", "with multi_objective_aggregation='normalize_then_sum'")
@@ -276,7 +280,7 @@ class Translation:
             self._defaults["gdpo_epsilon"] = GDPO_EPSILON
 
     def _correct_for_vllm(self) -> None:
-        """TRL corrects for vLLM's probabilities unless told not to, and for no other sampler's."""
+        """Follow TRL, which corrects for vLLM's probabilities by default, and for no other sampler's."""
         uses_vllm = self.flags.get("use_vllm") or self.flags.get("infer_backend") == "vllm"
         if uses_vllm and self.choice("vllm_importance_sampling_correction") is not False:
             self._defaults |= CHOICES["vllm_importance_sampling_mode"]["sequence_mask"]
@@ -284,7 +288,7 @@ class Translation:
         elif self.choice("vllm_importance_sampling_mode"):
             self._drop(MODE, "without use_vllm=True and vllm_importance_sampling_correction=True")
 
-    def _schedule(self) -> None:
+    def _translate_intervals(self) -> None:
         if not self.evaluates:
             self._drop("eval_steps", "without eval_strategy='steps'")
         elif self.choice("eval_strategy") == "steps":
@@ -303,17 +307,17 @@ class Translation:
             notify(f"{self._labels[flag]} has no effect {reason}.")
 
 
-def _plain(value: Any) -> Any:
-    """As a flag would have it."""
+def _to_plain_value(value: Any) -> Any:
+    """Convert paths, enums and tuples to the plain values that flags take."""
     if isinstance(value, PurePath):
         return str(value)
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_to_plain_value(item) for item in value]
     return value.value if isinstance(value, Enum) else value
 
 
-def _respelled(flag: str, value: Any) -> tuple[str, Any]:
-    """Values that only TRL has."""
+def _translate_value(flag: str, value: Any) -> tuple[str, Any]:
+    """Translate the values that only TRL accepts, and return the flag and its value."""
     if flag == "scale_rewards" and isinstance(value, bool):
         return flag, "group" if value else "none"
     if flag == "warmup_steps" and isinstance(value, float) and 0 < value < 1:
@@ -324,7 +328,7 @@ def _respelled(flag: str, value: Any) -> tuple[str, Any]:
 
 
 def _check_known(name: str, value: Any) -> None:
-    if name in OF_THE_TRAINER:
+    if name in TRAINER_ARGUMENTS:
         raise UserError(f"{name} is an argument of GRPOTrainer, not of GRPOConfig. Give it there.")
     if name not in KNOWN:
         raise UserError(

@@ -1,4 +1,4 @@
-"""`GRPOTrainer`, which makes a script's own process one rank of a run."""
+"""`GRPOTrainer`, which runs a TRL script's own process as one rank of a training run."""
 
 import json
 import os
@@ -34,11 +34,21 @@ from hybrid_grpo.resharding.peft_io import AdapterFolder
 from hybrid_grpo.rewards.base import RewardContext
 
 ACCELERATE_PLUGINS = ("ACCELERATE_USE_DEEPSPEED", "ACCELERATE_USE_FSDP", "ACCELERATE_USE_MEGATRON_LM")
-AS_TRL_READS_ROWS = {"prompt_column": "prompt", "use_chat_template": False}
+TRL_DATA_FLAGS = {"prompt_column": "prompt", "use_chat_template": False}
+
+# Methods that TRL's training loop calls and ours doesn't, so overriding them would do nothing.
+TRL_HOOKS = (
+    *("compute_loss", "_compute_loss", "training_step", "prediction_step", "_prepare_inputs", "log"),
+    *("_generate", "_generate_and_score_completions", "_calculate_rewards", "_save_checkpoint"),
+    *("create_optimizer", "create_scheduler", "get_train_dataloader", "_get_train_sampler"),
+)
+CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
 class Script:
+    """The arguments that a script gave to GRPOTrainer."""
+
     model_name: str
     model_dtype: torch.dtype | None  # of a loaded model
     args: GRPOConfig
@@ -74,10 +84,13 @@ class Script:
         return asked
 
     def _defaults(self, asked: Translation) -> dict[str, Any]:
-        """As in TRL, bf16=False only turns mixed precision off, and weights in bfloat16 stay so."""
+        """Return the defaults that depend on the script.
+
+        As in TRL, bf16=False only turns mixed precision off, and bfloat16 weights stay bfloat16.
+        """
         loaded = "bfloat16" if self.model_dtype == torch.bfloat16 else asked.choice("dtype")
         dtype = loaded or ("float32" if asked.choice("bf16") is False else None)
-        return {"torch_dtype": dtype} | ({} if self.train_dataset is None else AS_TRL_READS_ROWS)
+        return {"torch_dtype": dtype} | ({} if self.train_dataset is None else TRL_DATA_FLAGS)
 
     def _check_data(self, asked: Translation, settings: Settings) -> None:
         if self.train_dataset is None and (asked.once_an_epoch or not settings.data.dataset):
@@ -91,15 +104,6 @@ class Script:
             raise UserError("There are no rows to evaluate on. Give eval_dataset, or split_dataset_ratio.")
         if not isinstance(self.processing_class, PreTrainedTokenizerBase | None):
             raise UserError(f"processing_class is a {type(self.processing_class).__name__}. Give a tokenizer.")
-
-
-# What TRL's loop calls, and this one doesn't.
-TRL_HOOKS = (
-    *("compute_loss", "_compute_loss", "training_step", "prediction_step", "_prepare_inputs", "log"),
-    *("_generate", "_generate_and_score_completions", "_calculate_rewards", "_save_checkpoint"),
-    *("create_optimizer", "create_scheduler", "get_train_dataloader", "_get_train_sampler"),
-)
-CPU = torch.device("cpu")
 
 
 class GRPOTrainer:
@@ -120,13 +124,13 @@ class GRPOTrainer:
         peft_config: Any = None,
         **unsupported: Any,
     ) -> None:
-        self._refuse(unsupported)
+        self._reject_unsupported(unsupported)
         is_named = isinstance(model, str | Path)
         self._name = str(model) if is_named else getattr(model, "name_or_path", "")
         self._model = None if is_named else model
         self._peft_config, self._rewards = peft_config, (reward_funcs, reward_processing_classes)
         self._job: Job | None = None
-        self._unread: Path | None = None  # a checkpoint that is newer than the model's object
+        self._checkpoint_to_load: Path | None = None  # a checkpoint that is newer than the model's object
         self._device = CPU
         self.args = args or GRPOConfig(f"{Path(self._name).name or 'model'}-GRPO")
         self.train_dataset, self.eval_dataset, self.processing_class = train_dataset, eval_dataset, processing_class
@@ -138,15 +142,21 @@ class GRPOTrainer:
 
     @property
     def model(self) -> Any:
-        """After train(), the trained model. One that was given by name is loaded now, on the CPU."""
+        """The model, with the trained weights after train().
+
+        A model given by name is loaded on the CPU at first use.
+        """
         if self._model is None:
             self._model = self._load()
-        if self._unread:
-            self._model, self._unread = trl_objects.with_trained_weights(self._model, self._unread), None
+        if self._checkpoint_to_load:
+            self._model, self._checkpoint_to_load = (
+                trl_objects.with_trained_weights(self._model, self._checkpoint_to_load),
+                None,
+            )
         return self._model
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None) -> TrainOutput:
-        """`True` resumes from the newest checkpoint in output_dir, if there is one."""
+        """Train the model. `resume_from_checkpoint=True` resumes from the newest checkpoint in output_dir, if any."""
         if GRPOTrainer._process_has_trained:
             raise UserError(
                 "This process has trained already, and Megatron-Core and vLLM can start only once in a process. "
@@ -165,7 +175,7 @@ class GRPOTrainer:
         return TrainOutput(self.state.global_step, loss, {"train_loss": loss})
 
     def save_model(self, output_dir: str | Path | None = None) -> None:
-        """Writes the model, or its adapter, and the tokenizer. Only the first rank does."""
+        """Save the model, or its adapter, and the tokenizer. Only the first rank writes."""
         if self.is_world_process_zero():
             folder = Path(output_dir or self.args.output_dir).expanduser()
             self.model.save_pretrained(folder)
@@ -174,7 +184,7 @@ class GRPOTrainer:
     def is_world_process_zero(self) -> bool:
         return not started_by_launcher() or int(rank_variables()["RANK"]) == 0
 
-    def _refuse(self, unsupported: Mapping[str, Any]) -> None:
+    def _reject_unsupported(self, unsupported: Mapping[str, Any]) -> None:
         for name, value in unsupported.items():
             if value not in (None, [], (None, None)):
                 fix = "Call it processing_class" if name == "tokenizer" else "Leave it out"
@@ -185,17 +195,17 @@ class GRPOTrainer:
             )
 
     def _script(self) -> Script:
-        """The arguments as they are now: a script may change them until it calls train()."""
+        """Return the current arguments. A script may change them until it calls train()."""
         model = self._name or trl_objects.COPY, getattr(self._model, "dtype", None)
         data = self.train_dataset, self.eval_dataset, self.processing_class
         return Script(*model, self.args, *self._rewards, *data, self._peft_config)
 
     def _load(self) -> Any:
-        """Whole weights come straight from the checkpoint, so that those which they replace are never read."""
+        """Load the model. After full fine-tuning it comes straight from the checkpoint, without the base weights."""
         source = ModelSource.open(self._name, self._job.source.commit if self._job else None)
         name = source.portable_name
-        if self._unread and not AdapterFolder.at(self._unread):
-            name, self._unread = str(self._unread), None
+        if self._checkpoint_to_load and not AdapterFolder.at(self._checkpoint_to_load):
+            name, self._checkpoint_to_load = str(self._checkpoint_to_load), None
         dtype = self._job.settings.model.torch_dtype if self._job else "auto"
         return AutoModelForCausalLM.from_pretrained(name, revision=source.commit, dtype=dtype, trust_remote_code=False)
 
@@ -219,11 +229,11 @@ class GRPOTrainer:
             _notify_about_accelerate()
         settings = settings.changed(model=world.gather(name)[0])
         with TemporaryDirectory(prefix="hybrid-grpo-") as scratch:
-            job = _prepared(world, settings, given)
+            job = _prepare_job(world, settings, given)
             if world.is_main:
                 print(f"{job.summary}\n{summary([], notices)}".rstrip(), file=sys.stderr)
                 if given.tokenizer is not None:
-                    job = _saving_tokenizer(job, Path(scratch))
+                    job = _with_script_tokenizer(job, Path(scratch))
             self._job, self._device, self.processing_class = job, world.device, job.tokenizer
             GRPOTrainer._process_has_trained = True
 
@@ -232,7 +242,10 @@ class GRPOTrainer:
             train(world, job)
 
     def _read_results(self) -> None:
-        """Also after an error, so that `model` is the last that was saved."""
+        """Update `state` and find the newest checkpoint.
+
+        This also runs after an error, so `model` is the last saved.
+        """
         if self._job is None:
             return
         folder, start = self._job.folder.path, self._job.start
@@ -240,7 +253,7 @@ class GRPOTrainer:
         saved |= {start.step: start.checkpoint.path} if start.checkpoint else {}
         step = max(saved, default=0)
         lines = (folder / LOG).read_text(encoding="ascii").split("\n")[:-1] if (folder / LOG).exists() else []
-        self._unread = saved.get(step)
+        self._checkpoint_to_load = saved.get(step)
         self.state = TrainerState(global_step=step, max_steps=self._job.steps, log_history=[*map(json.loads, lines)])
 
 
@@ -252,8 +265,8 @@ def _notify_about_accelerate() -> None:
         notify(f"accelerate's {name} has no effect: it only starts the ranks, and GRPOConfig decides.")
 
 
-def _prepared(world: World, settings: Settings, given: InMemory) -> Job:
-    """The node's first rank prepares it. Each keeps its own reward functions and tokenizer."""
+def _prepare_job(world: World, settings: Settings, given: InMemory) -> Job:
+    """Prepare the job on each node's first rank. Every rank keeps its own reward functions and tokenizer."""
     job = once_per_node(
         world, lambda: replace(prepare(settings, world.size, world.local_size, given), rewards=RewardContext())
     )
@@ -261,8 +274,8 @@ def _prepared(world: World, settings: Settings, given: InMemory) -> Job:
     return replace(job, rewards=rewards, tokenizer=job.tokenizer if given.tokenizer is None else given.tokenizer)
 
 
-def _saving_tokenizer(job: Job, folder: Path) -> Job:
-    """Checkpoints copy the files of the job's source, and the script may have changed its tokenizer."""
+def _with_script_tokenizer(job: Job, folder: Path) -> Job:
+    """Return a job whose checkpoints get the script's tokenizer, which may differ from the model's files."""
     copy_metadata(job.source.folder, folder)
     job.tokenizer.save_pretrained(folder)
     return replace(job, source=replace(job.source, folder=folder))

@@ -4,30 +4,34 @@ from typing import Literal
 
 from pydantic import AliasChoices, Field, SecretStr, field_validator
 
-from hybrid_grpo.config.algorithm import BatchSettings, EvaluationSettings, SamplingSettings, greedy_or_usable
+from hybrid_grpo.config.algorithm import BatchSettings, EvaluationSettings, SamplingSettings, check_temperature
 from hybrid_grpo.config.engines import KEY_VARIABLE, LOOPBACK, USUAL_PORT, CompatibilitySettings, SamplerSettings
 from hybrid_grpo.config.flags import OtherSettings
 from hybrid_grpo.config.group import SettingsGroup
 from hybrid_grpo.config.inputs import DataSettings, EpisodeSettings, RewardSettings
+
+CHECK_SECONDS = 300.0
+LONG_CHECK_SECONDS = 1200.0  # for a check that compiles a model, or writes or reads gigabytes of weights
 
 
 class ConvertSettings(SettingsGroup):
     """Conversion"""
 
     src: str = Field(min_length=1, description="a Hugging Face model or id, a LoRA adapter, or a Megatron checkpoint")
-    dst: str = Field(min_length=1, description="the folder to make")
-    to: Literal["hf", "megatron"] = Field("hf", description="safetensors, or Megatron's torch_dist format")
-    merge_lora: bool = Field(False, description="add the adapter in SRC to its base model")
+    dst: str = Field(min_length=1, description="the folder to create")
+    to: Literal["hf", "megatron"] = Field(
+        "hf", description="output format: Hugging Face safetensors, or Megatron's torch_dist"
+    )
+    merge_lora: bool = Field(False, description="merge the adapter in SRC into its base model")
     torch_dtype: Literal["bfloat16", "float16", "float32"] | None = Field(
-        None, description="the output's dtype; left out: each tensor keeps its own"
+        None, description="dtype of the output (default: each tensor keeps its dtype)"
     )
     model: str | None = Field(
-        None, min_length=1, description="a Megatron checkpoint's config and tokenizer, or the base model of a merge"
+        None,
+        min_length=1,
+        description="the model that has the config and tokenizer for a Megatron checkpoint, or the base model for "
+        "--merge_lora",
     )
-
-
-CHECK_SECONDS = 300.0
-LONG_CHECK_SECONDS = 1200.0  # for a check that compiles a model, or writes or reads gigabytes of weights
 
 
 class DoctorSettings(SettingsGroup):
@@ -37,23 +41,26 @@ class DoctorSettings(SettingsGroup):
     model: str | None = Field(
         None,
         min_length=1,
-        description="try this model's shape, and the layout that --config gives or plans; left out: a tiny Qwen2",
+        description="test this model's architecture, in the layout that --config gives or plans (default: a tiny "
+        "Qwen2)",
     )
     torch_dtype: Literal["bfloat16", "float32"] | None = Field(
-        None, description="float32 is compared more tightly; left out: bfloat16, or float32 with --model on a CPU"
+        None,
+        description="dtype of the trial run; float32 has tighter tolerances (default: bfloat16, or float32 with "
+        "--model on a CPU)",
     )
     tuner_type: Literal["lora", "full"] | None = Field(
         None,
         validation_alias=AliasChoices("tuner_type", "train_type"),
-        description="which weights the trial run trains; left out: lora, or full for the tiny model in float32",
+        description="which weights the trial run trains (default: lora, or full for the tiny model in float32)",
     )
     vllm_enforce_eager: bool = Field(False, description="skip vLLM's compilation and CUDA graphs")
     check_timeout: float | None = Field(
         None,
         gt=0,
         le=86400,
-        description=f"seconds after which a check counts as hung; left out: {CHECK_SECONDS:g}, and "
-        f"{LONG_CHECK_SECONDS:g} for each check of the trial run",
+        description=f"seconds after which a check counts as hung (default: {CHECK_SECONDS:g}, or "
+        f"{LONG_CHECK_SECONDS:g} for the checks of the trial run)",
     )
     recipe: OtherSettings = Field(default_factory=OtherSettings)
 
@@ -61,25 +68,29 @@ class DoctorSettings(SettingsGroup):
 class EvalSampling(SamplingSettings):
     """Sampling for evaluation"""
 
-    temperature: float = Field(SamplingSettings.model_fields["temperature"].default, ge=0, description="0 is greedy")
-    num_generations: int = Field(
-        BatchSettings.model_fields["num_generations"].default, ge=1, description="completions per row; 1 if greedy"
+    temperature: float = Field(
+        SamplingSettings.model_fields["temperature"].default, ge=0, description="sampling temperature; 0 is greedy"
     )
-    seed: int = Field(BatchSettings.model_fields["seed"].default, ge=0, description="decides every sample")
+    num_generations: int = Field(
+        BatchSettings.model_fields["num_generations"].default,
+        ge=1,
+        description="completions per row; greedy decoding uses 1",
+    )
+    seed: int = Field(BatchSettings.model_fields["seed"].default, ge=0, description="random seed for sampling")
 
-    _usable = field_validator("temperature")(greedy_or_usable)
+    _check_temperature = field_validator("temperature")(check_temperature)
 
 
 class EvalSettings(SettingsGroup):
     """Model and output"""
 
     model: str = Field(min_length=1, description="a Hugging Face model id, a checkpoint, or a LoRA adapter's folder")
-    adapters: str | None = Field(None, min_length=1, description="a LoRA adapter's folder, to put on --model")
+    adapters: str | None = Field(None, min_length=1, description="folder of a LoRA adapter to apply to --model")
     torch_dtype: Literal["bfloat16", "float32"] | None = Field(
-        None, description="left out: bfloat16 on a GPU, float32 on a CPU"
+        None, description="dtype of the weights (default: bfloat16 on a GPU, float32 on a CPU)"
     )
-    log_completions: bool = Field(False, description="put the prompt and its completions in each row's line")
-    output_dir: str | None = Field(None, min_length=1, description="also write the lines to a new file in this folder")
+    log_completions: bool = Field(False, description="include the prompt and its completions in each row's output line")
+    output_dir: str | None = Field(None, min_length=1, description="also write the output to a new file in this folder")
     data: DataSettings
     evaluation: EvaluationSettings
     rewards: RewardSettings
@@ -94,14 +105,21 @@ class RolloutSettings(SettingsGroup):
 
     model: str = Field(min_length=1, description="a Hugging Face model id, or a folder")
     torch_dtype: Literal["bfloat16", "float32"] | None = Field(
-        None, description="the trainer's; left out: bfloat16 on a GPU, float32 on a CPU"
+        None, description="must match the trainer's dtype (default: bfloat16 on a GPU, float32 on a CPU)"
     )
-    host: str = Field(LOOPBACK, min_length=1, description="the address to listen on; any but loopback needs a key")
-    port: int = Field(USUAL_PORT, ge=0, le=65535, description="0 takes a free one")
+    host: str = Field(
+        LOOPBACK, min_length=1, description="the address to listen on; any address but loopback needs an API key"
+    )
+    port: int = Field(USUAL_PORT, ge=0, le=65535, description="the port to listen on; 0 picks a free port")
     api_key: SecretStr | None = Field(
-        None, exclude=True, description=f"guards every route but /health; left out: {KEY_VARIABLE}, which `ps` hides"
+        None,
+        exclude=True,
+        description=f"required on every route except /health (default: {KEY_VARIABLE}, which is safer because `ps` "
+        "doesn't show it)",
     )
-    vllm_max_lora_rank: int = Field(128, ge=0, description="the highest --lora_rank that it has room for; 0 for none")
-    dry_run: bool = Field(False, description="check the model and its split, print the settings as JSON, and stop")
+    vllm_max_lora_rank: int = Field(
+        128, ge=0, description="the highest --lora_rank that a trainer may use; 0 turns LoRA off"
+    )
+    dry_run: bool = Field(False, description="check the model and its TP size, print the settings as JSON, and exit")
     sampler: SamplerSettings
     compatibility: CompatibilitySettings

@@ -19,23 +19,29 @@ from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.errors import UserError, did_you_mean, first_line
 from hybrid_grpo.files import read_text
 
-type Entry = tuple[str, Any, str]  # a key, its value, and where it stands
+type Entry = tuple[str, Any, str]  # a key, its value, and its place in the file
 
 DRY_RUN_KEY = "data"  # what a dry run adds to the settings that it prints
-MAX_VALUES = 100_000  # aliases of aliases can make billions
+MAX_VALUES = 100_000  # nested YAML aliases can expand to billions of values
 _FIX = "Write one `name: value` on each line, as in `learning_rate: 1e-6`."
 _PLAIN_NUMBER = re.compile(r"[-+]?(0|[1-9]\d*|(0|[1-9]\d*)?\.\d*([eE][-+]?\d+)?)")
+
+CONFIG_HELP = "a YAML or JSON file of settings by flag name, such as a run's args.json; flags override it"
 
 
 @dataclass(frozen=True)
 class OtherSettings:
-    """The file's settings of `train` for which a command has no flag. A field of this type receives them, unchecked."""
+    """The settings of `train` in a --config file that this command has no flags for.
+
+    A field of this type receives them, unvalidated.
+    """
 
     values: dict[str, Any] = field(default_factory=dict)
-    labels: dict[str, str] = field(default_factory=dict)  # what an error is to call each
+    labels: dict[str, str] = field(default_factory=dict)  # how an error message names each setting
 
 
 def read_config_file(name: str) -> list[Entry]:
+    """Return the entries of a YAML or JSON file, in order and with any repeated keys."""
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
     if not os.path.exists(path):  # noqa: PTH110 (Path's raises on a name that is too long)
         raise UserError(f"--config {name} can't be read: no such file. Give a YAML or JSON file.")
@@ -86,7 +92,10 @@ def _yaml_entries(name: str, text: str) -> list[Entry]:
 
 
 def _keep_text(name: str, root: yaml.Node) -> None:
-    """Within a mapping, YAML would make 7 of `007`, 90 of `1:30`, a date of `2025-01-31`, and False of a key `no`."""
+    """Mark ambiguous scalars as strings.
+
+    Inside a mapping, YAML would read `007` as 7, `1:30` as 90, `2025-01-31` as a date, and a key `no` as False.
+    """
     nodes = [(root, False)]
     for node, is_key in nodes:
         if len(nodes) > MAX_VALUES:
@@ -103,7 +112,10 @@ def _keep_text(name: str, root: yaml.Node) -> None:
 
 
 def _value(loader: yaml.SafeLoader, node: yaml.Node) -> Any:
-    """Words stay text, as on a command line: YAML would make False of `no`, and 1.1 of `1.10`."""
+    """Return a node's value.
+
+    Scalars stay strings, as on a command line: YAML would read `no` as False and `1.10` as 1.1.
+    """
     if isinstance(node, yaml.SequenceNode):
         return [_value(loader, item) for item in node.value]
     if isinstance(node, yaml.ScalarNode) and not node.tag.endswith(":null"):
@@ -111,11 +123,10 @@ def _value(loader: yaml.SafeLoader, node: yaml.Node) -> Any:
     return loader.construct_object(node, deep=True)
 
 
-CONFIG_HELP = "a YAML or JSON file of the same names, such as a run's args.json; flags win"
-
-
 @dataclass(frozen=True)
 class Flag:
+    """A field of a settings group, seen as a command-line flag."""
+
     name: str
     info: FieldInfo
     group: type[SettingsGroup]
@@ -127,7 +138,7 @@ class Flag:
 
     @property
     def kind(self) -> Any:
-        """Its type, or the first of several."""
+        """The flag's type, or the first member of a union."""
         kind: Any = self.info.annotation
         while isinstance(kind, TypeAliasType) or get_origin(kind) in (Union, UnionType):
             kind = kind.__value__ if isinstance(kind, TypeAliasType) else get_args(kind)[0]
@@ -146,32 +157,39 @@ class Flag:
 
     @property
     def default(self) -> str:
-        """As it would be typed; empty if there is none, or it is chosen for the user."""
+        """The default as it would be typed. Empty if there is none, or if it is chosen automatically."""
         value = None if self.info.is_required() else self.info.get_default(call_default_factory=True)
         if value is None or value == {}:
             return ""
-        return " ".join(map(str, value)) if self.is_list else str(value).lower() if self.kind is bool else str(value)
+        if self.is_list:
+            return " ".join(map(str, value))
+        return str(value).lower() if self.kind is bool else str(value)
 
 
 def flags_of(model: type[SettingsGroup]) -> Iterator[Flag]:
-    """A field that is a group stands for that group's flags. Any other field is a flag, but for `OtherSettings`."""
+    """Yield the flags of a group, including those of its nested groups."""
     for name, info in model.model_fields.items():
-        if info.annotation is not OtherSettings:
-            yield from flags_of(group) if (group := _group(info)) else [Flag(name, info, model)]
+        if group := _group(info):
+            yield from flags_of(group)
+        elif info.annotation is not OtherSettings:
+            yield Flag(name, info, model)
 
 
 @dataclass(frozen=True)
 class Command[T: SettingsGroup]:
+    """A subcommand of `hybrid-grpo` and its settings."""
+
     name: str
     model: type[T]
     usage: str  # what follows the command's name in --help
     positionals: tuple[str, ...] = ()  # fields that are typed without their name
     required: tuple[str, ...] = ()  # flags that this command needs, though their group doesn't
-    defaults: Mapping[str, Any] = field(default_factory=dict)  # stand in for required flags that it doesn't need
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # placeholders for required flags that it doesn't need
 
     def parse(self, words: Sequence[str]) -> T:
+        """Return the validated settings. Command-line flags override the --config file."""
         flags = {flag.name: flag for flag in flags_of(self.model)}
-        typed = self._typed(words, flags)
+        typed = self._parse_words(words, flags)
         values, labels = dict(self.defaults), {name: self._label(name) for name in flags}
         others = OtherSettings()
         if (path := typed.pop("config", None)) is not None:
@@ -184,8 +202,8 @@ class Command[T: SettingsGroup]:
         receivers = [name for name, info in self.model.model_fields.items() if info.annotation is OtherSettings]
         return parsed.model_copy(update=dict.fromkeys(receivers, others))
 
-    def _typed(self, words: Sequence[str], flags: Mapping[str, Flag]) -> dict[str, Any]:
-        """Values stay strings here; pydantic converts and checks them."""
+    def _parse_words(self, words: Sequence[str], flags: Mapping[str, Flag]) -> dict[str, Any]:
+        """Return the flags on the command line. The values stay strings, for pydantic to convert and check."""
         parser = _Parser(f"hybrid-grpo {self.name}", usage=f"%(prog)s {self.usage}", allow_abbrev=False)
         parser.add_argument("--config", metavar="FILE", help=CONFIG_HELP)
         titles = dict.fromkeys(flag.group.__doc__ for flag in flags.values())
@@ -194,7 +212,9 @@ class Command[T: SettingsGroup]:
             if name in self.positionals:
                 parser.add_argument(name, metavar=name.upper(), help=flag.info.description)
             else:
-                sections[flag.group.__doc__].add_argument(*(f"--{word}" for word in flag.spellings), **_argument(flag))
+                sections[flag.group.__doc__].add_argument(
+                    *(f"--{word}" for word in flag.spellings), **_argparse_options(flag)
+                )
         given, unknown = parser.parse_known_args([_with_underscores(word) for word in words])
         if unknown:
             word = unknown[0].partition("=")[0]
@@ -211,12 +231,15 @@ class Command[T: SettingsGroup]:
 def validated[T: SettingsGroup](
     model: type[T], values: Mapping[str, Any], labels: Mapping[str, str], required: Sequence[str] = ()
 ) -> T:
-    """`values` are flat. `labels` say what an error is to call each flag."""
+    """Build `model` from values by flag name, or raise one UserError that lists every problem.
+
+    `labels` say how an error message names each flag.
+    """
     flags = {flag.name: flag for flag in flags_of(model)}
-    values = {name: _shaped(flags[name], value, labels[name]) for name, value in values.items()}
-    problems = [_missing(flags[name], labels[name]) for name in required if not values.get(name)]
+    values = {name: _coerce(flags[name], value, labels[name]) for name, value in values.items()}
+    problems = [_missing_message(flags[name], labels[name]) for name in required if not values.get(name)]
     try:
-        parsed = model.model_validate(_nested(model, values))
+        parsed = model.model_validate(_nest(model, values))
     except ValidationError as error:
         problems = [*_explain(error, model, flags, labels), *problems]
     if problems:
@@ -224,14 +247,14 @@ def validated[T: SettingsGroup](
     return parsed
 
 
-def _missing(flag: Flag, label: str) -> str:
+def _missing_message(flag: Flag, label: str) -> str:
     return f"{label} is required: {flag.info.description}."
 
 
 def _explain(
     error: ValidationError, model: type[SettingsGroup], flags: Mapping[str, Flag], labels: Mapping[str, str]
 ) -> list[str]:
-    """One line a flag: a bad item also leaves its list too short, and a union fails once for each member."""
+    """Return one message per flag. pydantic may report several errors for one list or union."""
     lines: dict[Any, str] = {}
     for detail in error.errors():
         name = _flag_at(model, detail["loc"])
@@ -239,7 +262,7 @@ def _explain(
         if name is None:  # a rule between flags, whose message names them
             lines[message] = message
         elif detail["type"] == "missing":
-            lines[name] = _missing(flags[name], labels[name])
+            lines[name] = _missing_message(flags[name], labels[name])
         else:
             fix = "use true or false" if detail["type"] == "bool_parsing" else message.replace("Input", "the value")
             lines.setdefault(name, f"{labels[name]} can't be {detail['input']!r}: {fix.rstrip('.')}.")
@@ -251,7 +274,7 @@ class _Parser(argparse.ArgumentParser):
         raise UserError(f"{message.removeprefix('argument ')}. See `{self.prog} --help`.")
 
 
-def _argument(flag: Flag) -> dict[str, Any]:
+def _argparse_options(flag: Flag) -> dict[str, Any]:
     text = f"{flag.info.description}" + (f" (default: {flag.default})" if flag.default else "")
     options = {
         "dest": flag.name,
@@ -276,7 +299,10 @@ def _by_spelling(flags: Iterable[Flag]) -> dict[str, Flag]:
 
 
 def _from_file(path: str, flags: Mapping[str, Flag]) -> Iterator[tuple[str, Any, str]]:
-    """Yields the file's settings. A file describes a whole run, so those of `train` are known to every command."""
+    """Yield the settings in a --config file.
+
+    A file describes a whole run, so every command accepts those of `train`.
+    """
     known = _by_spelling([*flags_of(Settings), *flags.values()])
     seen = set()
     for key, value, where in read_config_file(path):
@@ -290,7 +316,8 @@ def _from_file(path: str, flags: Mapping[str, Flag]) -> Iterator[tuple[str, Any,
             yield flag.name, value, where
 
 
-def _shaped(flag: Flag, value: Any, label: str) -> Any:
+def _coerce(flag: Flag, value: Any, label: str) -> Any:
+    """Wrap a single value of a list flag in a list, and parse the JSON of a dict flag."""
     if flag.is_list and not isinstance(value, list | tuple):
         return [value]
     if get_origin(flag.kind) is dict and isinstance(value, str):
@@ -307,18 +334,19 @@ def _group(info: FieldInfo) -> type[SettingsGroup] | None:
     return kind if isinstance(kind, type) and issubclass(kind, SettingsGroup) else None
 
 
-def _nested(model: type[SettingsGroup], values: Mapping[str, Any]) -> dict[str, Any]:
+def _nest(model: type[SettingsGroup], values: Mapping[str, Any]) -> dict[str, Any]:
+    """Sort flat values into the nested groups of `model`."""
     nested = {}
     for name, info in model.model_fields.items():
         if group := _group(info):
-            nested[name] = _nested(group, values)
+            nested[name] = _nest(group, values)
         elif name in values:
             nested[name] = values[name]
     return nested
 
 
 def _flag_at(model: type[SettingsGroup], location: Sequence[Any]) -> str | None:
-    """The flag that one of pydantic's errors is about, or None if it is about a whole group."""
+    """Return the flag that a pydantic error is about, or None if it is about a whole group."""
     if not location:
         return None
     group = _group(model.model_fields[location[0]])

@@ -6,33 +6,43 @@ from pydantic import AliasChoices, Field, model_validator
 
 from hybrid_grpo.config.group import SettingsGroup
 
+USUAL_TURNS = 4  # the number of turns to plan for without --max_turns
+
 
 class ModelSettings(SettingsGroup):
     """Model"""
 
     model: str = Field(min_length=1, description="a Hugging Face model id, or a folder of safetensors")
-    ref_model: str | None = Field(None, min_length=1, description="the KL term's reference; left out: --model")
+    ref_model: str | None = Field(
+        None, min_length=1, description="reference model for the KL penalty (default: --model)"
+    )
     torch_dtype: Literal["bfloat16", "float32"] | None = Field(
-        None, description="bfloat16 keeps float32 master weights; left out: bfloat16 on a GPU, float32 on a CPU"
+        None,
+        description="dtype of the weights; bfloat16 keeps float32 master weights (default: bfloat16 on a GPU, "
+        "float32 on a CPU)",
     )
     tuner_type: Literal["lora", "full"] = Field(
-        "lora", validation_alias=AliasChoices("tuner_type", "train_type"), description="which weights are trained"
+        "lora",
+        validation_alias=AliasChoices("tuner_type", "train_type"),
+        description="train LoRA adapters, or all weights",
     )
-    lora_rank: int = Field(8, ge=1, description="the adapters' inner size")
-    lora_alpha: float = Field(32.0, gt=0, description="an adapter's output is scaled by alpha / rank")
-    lora_dropout: float = Field(0.0, ge=0, lt=1, description="share of an adapter's inputs dropped in training")
+    lora_rank: int = Field(8, ge=1, description="LoRA rank")
+    lora_alpha: float = Field(32.0, gt=0, description="LoRA alpha: an adapter's output is scaled by alpha / rank")
+    lora_dropout: float = Field(0.0, ge=0, lt=1, description="dropout probability for an adapter's inputs")
     target_modules: tuple[str, ...] = Field(
-        ("all-linear",), min_length=1, description="the projections that get adapters: all-linear, or q_proj and so on"
+        ("all-linear",),
+        min_length=1,
+        description="the modules that get LoRA adapters: all-linear, or names such as q_proj",
     )
 
 
 class RowSettings(SettingsGroup):
-    """Rows"""
+    """Columns and row size"""
 
     columns: dict[str, Annotated[str, Field(min_length=1)]] = Field(
-        {}, description='new names for columns or nested values, such as {"reward_model.ground_truth": "solution"}'
+        {}, description='rename columns or nested values, such as {"reward_model.ground_truth": "solution"}'
     )
-    max_row_mb: float = Field(256, gt=0, le=2000, description="a larger row is an error")
+    max_row_mb: float = Field(256, gt=0, le=2000, description="maximum size of a row in MB; a larger row is an error")
 
 
 class DataSettings(RowSettings):
@@ -41,69 +51,101 @@ class DataSettings(RowSettings):
     dataset: tuple[str, ...] = Field(
         (), description="JSONL, JSON, CSV or Parquet files, folders or hub datasets, as name[:subset][@split][#rows]"
     )
-    data_seed: int = Field(42, ge=0, description="decides the rows that #N draws, and those that are held out")
-    dataset_num_proc: int = Field(1, ge=1, description="processes that download and unpack a Hugging Face dataset")
+    data_seed: int = Field(
+        42, ge=0, description="random seed for the rows that #N samples and the rows that are held out"
+    )
+    dataset_num_proc: int = Field(
+        1, ge=1, description="number of processes that download and unpack a Hugging Face dataset"
+    )
     prompt_column: str | None = Field(
-        None, min_length=1, description="the one column that makes the prompt; left out: found by its name"
+        None, min_length=1, description="the column that holds the prompt (default: detected by its name)"
     )
     system: str | None = Field(None, description="system prompt for rows that have none: the text, or a .txt file")
-    use_chat_template: bool = Field(True, description="false shows the model a prompt that is a string as it is")
+    use_chat_template: bool = Field(
+        True, description="apply the chat template; with false, a string prompt goes to the model unchanged"
+    )
     chat_template_kwargs: dict[str, Any] = Field(
         {}, description='variables for the chat template, such as {"enable_thinking": false}'
     )
     agent_template: Literal["hermes"] | None = Field(
-        None, description="show the model a row's tools, and read its tool calls, in this format"
+        None, description="the format in which the model sees a row's tools and writes tool calls"
     )
     max_length: int | None = Field(
-        None, ge=1, description="most tokens in a prompt; left out: the model's limit less the completion"
+        None,
+        ge=1,
+        description="maximum number of tokens in a prompt (default: the model's limit minus the completion length)",
     )
     truncation_strategy: Literal["delete", "left"] = Field(
-        "delete", description="a prompt over --max_length is dropped, or loses its start"
+        "delete",
+        description="what happens to a prompt over --max_length: delete drops it, and left truncates its start",
     )
-    max_prompt_length: int | None = Field(None, ge=1, description="a longer prompt loses its start, as in TRL")
+    max_prompt_length: int | None = Field(None, ge=1, description="truncate longer prompts from the left, as in TRL")
 
 
 class RewardSettings(SettingsGroup):
     """Rewards"""
 
-    reward_funcs: tuple[str, ...] = Field((), description="built-in rewards, such as accuracy, and those of plugins")
-    reward_model: tuple[str, ...] = Field((), description="sequence classifiers: Hugging Face model ids or folders")
-    reward_weights: tuple[float, ...] | None = Field(
-        None, description="one weight per function, then one per reward model; left out: 1 each"
+    reward_funcs: tuple[str, ...] = Field(
+        (), description="reward functions: built-in ones such as accuracy, and those from --external_plugins"
     )
-    external_plugins: tuple[str, ...] = Field((), description="Python files that define rewards")
+    reward_model: tuple[str, ...] = Field(
+        (), description="reward models (sequence classifiers), as Hugging Face model ids or folders"
+    )
+    reward_weights: tuple[float, ...] | None = Field(
+        None, description="one weight per reward function, then one per reward model (default: 1 each)"
+    )
+    external_plugins: tuple[str, ...] = Field(
+        (), description="Python files that define rewards or multi-turn schedulers"
+    )
     trust_remote_code: bool = Field(
         False, description="run the Python code that comes with a reward model or with the model's tokenizer"
     )
 
     reward_workers: int | None = Field(
-        None, ge=1, description="processes per sampler for built-in and per-sample rewards; left out: up to 4"
+        None, ge=1, description="worker processes per sampler for built-in and per-sample rewards (default: up to 4)"
     )
     reward_timeout: float = Field(
-        30.0, gt=0, le=86400, description="seconds that a worker may spend on one score, which is then 0"
+        30.0, gt=0, le=86400, description="seconds that a worker may spend on one completion, which then scores 0"
     )
-    reward_retries: int = Field(1, ge=0, description="how often a reward that raises is called again")
+    reward_retries: int = Field(1, ge=0, description="number of retries when a reward raises an exception")
     reward_on_error: Literal["stop", "zero", "skip"] = Field(
-        "stop", description="if it still raises: save and stop, score 0, or leave that score out"
+        "stop",
+        description="what happens if a reward still raises after the retries: save and stop, score 0, or skip that "
+        "score",
     )
     reward_max_failure_rate: float = Field(
-        0.5, ge=0, le=1, description="save and stop if a larger share of a reward's scores keeps failing; 1 is off"
+        0.5,
+        ge=0,
+        le=1,
+        description="save and stop if more than this fraction of a reward's scores keeps failing; 1 turns the check"
+        " off",
     )
 
-    cosine_min_len_value_correct: float = Field(1.0, description="cosine for a right answer of no length")
-    cosine_max_len_value_correct: float = Field(0.5, description="cosine for a right answer of --cosine_max_len")
-    cosine_min_len_value_wrong: float = Field(-0.5, description="cosine for a wrong answer of no length")
-    cosine_max_len_value_wrong: float = Field(0.0, description="cosine for a wrong answer of --cosine_max_len")
-    cosine_max_len: int | None = Field(
-        None, ge=1, description="tokens at which cosine stops changing; left out: --max_completion_length"
+    cosine_min_len_value_correct: float = Field(1.0, description="cosine reward for a correct answer of length 0")
+    cosine_max_len_value_correct: float = Field(
+        0.5, description="cosine reward for a correct answer of length --cosine_max_len"
     )
-    repetition_n_grams: int = Field(3, ge=1, description="words in each run that repetition compares")
-    repetition_max_penalty: float = Field(-1.0, description="repetition for a text that only repeats itself")
+    cosine_min_len_value_wrong: float = Field(-0.5, description="cosine reward for a wrong answer of length 0")
+    cosine_max_len_value_wrong: float = Field(
+        0.0, description="cosine reward for a wrong answer of length --cosine_max_len"
+    )
+    cosine_max_len: int | None = Field(
+        None,
+        ge=1,
+        description="length in tokens at which the cosine reward stops changing (default: --max_completion_length)",
+    )
+    repetition_n_grams: int = Field(3, ge=1, description="n-gram size, in words, for the repetition reward")
+    repetition_max_penalty: float = Field(-1.0, description="repetition reward for a text that only repeats itself")
     soft_max_length: int | None = Field(
-        None, ge=1, description="tokens at which soft_overlong reaches -1; left out: --max_completion_length"
+        None,
+        ge=1,
+        description="length in tokens at which the soft_overlong reward reaches -1 (default: --max_completion_length)",
     )
     soft_cache_length: int | None = Field(
-        None, ge=1, description="tokens over which soft_overlong falls from 0; left out: a fifth of --soft_max_length"
+        None,
+        ge=1,
+        description="number of tokens over which soft_overlong falls from 0 to -1 (default: a fifth of "
+        "--soft_max_length)",
     )
 
     @property
@@ -111,7 +153,7 @@ class RewardSettings(SettingsGroup):
         return self.reward_funcs + self.reward_model
 
     def chosen(self, max_completion_length: int) -> dict[str, int]:
-        """The lengths of the rewards in use, with those that were left out filled in."""
+        """Return the length flags of the built-in rewards in use, with their defaults filled in."""
         lengths = {}
         if "cosine" in self.reward_funcs:
             lengths["cosine_max_len"] = self.cosine_max_len or max_completion_length
@@ -136,46 +178,48 @@ class RewardSettings(SettingsGroup):
         return self
 
 
-USUAL_TURNS = 4  # to plan for, where --max_turns sets no limit
-
-
 class EpisodeSettings(SettingsGroup):
-    """Episodes of several turns"""
+    """Multi-turn episodes"""
 
     multi_turn_scheduler: str | None = Field(
-        None, min_length=1, description="the entry of a plugin's multi_turns that answers the model between its turns"
+        None,
+        min_length=1,
+        description="the scheduler that replies to the model between its turns: a name in a plugin's multi_turns",
     )
-    max_turns: int | None = Field(None, ge=1, description="most turns of the model in an episode; left out: no limit")
+    max_turns: int | None = Field(
+        None, ge=1, description="maximum number of model turns in an episode (default: no limit)"
+    )
     completion_length_limit_scope: Literal["per_round", "total"] = Field(
-        "per_round", description="--max_completion_length limits each turn, or the whole episode"
+        "per_round", description="whether --max_completion_length limits each turn or the whole episode"
     )
     max_episode_length: int | None = Field(
         None,
         ge=1,
-        description="most tokens after the prompt, tool and user text included; left out: --max_completion_length "
-        f"for each of --max_turns (or {USUAL_TURNS}) turns and each reply, up to half of the model's positions",
+        description="maximum number of tokens after the prompt, including tool and user text (default: "
+        f"--max_completion_length for each of --max_turns (or {USUAL_TURNS}) turns and each reply, up to"
+        " half of the model's context length)",
     )
     tool_timeout: float = Field(
-        60.0, gt=0, le=1e6, description="seconds that a scheduler may take after a turn; then that episode ends"
+        60.0, gt=0, le=1e6, description="seconds that the scheduler may take after a turn before the episode is ended"
     )
 
     @property
     def length_flag(self) -> str:
-        """The flag that limits all that follows a prompt."""
+        """The name of the flag that limits the tokens after a prompt."""
         has_own = self.multi_turn_scheduler and self.max_episode_length
         return "max_episode_length" if has_own else "max_completion_length"
 
     def length(self, max_completion_length: int) -> int:
-        """That limit, once it is chosen."""
+        """Return the maximum number of tokens after a prompt. The settings must be resolved."""
         return (self.max_episode_length if self.multi_turn_scheduler else None) or max_completion_length
 
     def written_length(self, max_completion_length: int) -> int:
-        """The most that the model itself can write."""
+        """Return the maximum number of tokens that the model itself can generate in an episode."""
         length = self.length(max_completion_length)
         return min(length, self.max_turns * max_completion_length) if self.max_turns else length
 
     def described(self, max_completion_length: int) -> list[tuple[str, str]]:
-        """For the start-up summary."""
+        """Return the (label, text) lines for the start-up summary."""
         turns = f"{self.max_turns} turns and " if self.max_turns else ""
         limits = f"at most {turns}{self.length(max_completion_length):,} tokens; tools get {self.tool_timeout:g} s"
         return [("episodes", f"{self.multi_turn_scheduler}, {limits}")] if self.multi_turn_scheduler else []

@@ -31,29 +31,42 @@ from hybrid_grpo.config.inputs import DataSettings, EpisodeSettings, ModelSettin
 class CheckpointSettings(SettingsGroup):
     """Checkpoints"""
 
-    save_minutes: float | None = Field(None, gt=0, description="also save when the last save is this long ago")
+    save_minutes: float | None = Field(
+        None, gt=0, description="also save a checkpoint when this many minutes have passed since the last one"
+    )
     save_total_limit: int | None = Field(
-        None, ge=1, description="checkpoints to keep: the newest, and the best by evaluation; left out: all"
+        None, ge=1, description="number of checkpoints to keep: the newest, and the best by evaluation (default: all)"
     )
     save_state_limit: int | None = Field(
-        None, ge=0, description="checkpoints that keep what a resume needs; older ones keep their weights alone"
+        None,
+        ge=0,
+        description="number of recent checkpoints that keep the optimizer state needed to resume; older ones keep "
+        "only their weights",
     )
     resume_from_checkpoint: str | None = Field(
-        None, min_length=1, description="a checkpoint's folder, or auto: the newest in --output_dir, if there is one"
+        None,
+        min_length=1,
+        description="a checkpoint's folder, or auto for the newest checkpoint in --output_dir, if there is one",
     )
 
 
 class OutputSettings(SettingsGroup):
-    """Output"""
+    """Output and logging"""
 
-    output_dir: str | None = Field(None, min_length=1, description="the run's folder; left out: output/<model name>")
+    output_dir: str | None = Field(
+        None, min_length=1, description="folder for the run's logs and checkpoints (default: output/<model name>)"
+    )
     logging_steps: int = Field(5, ge=1, description="steps between lines of logging.jsonl")
     save_steps: int = Field(500, ge=1, description="steps between checkpoints; the last step is always saved")
-    log_completions: bool = Field(False, description="write the completions, and send the trackers some")
-    report_to: tuple[Literal["tensorboard", "wandb", "none"], ...] = Field(
-        ("tensorboard",), description="trackers that also get the metrics"
+    log_completions: bool = Field(
+        False, description="write the completions to the run's folder, and send some to the trackers"
     )
-    run_name: str | None = Field(None, min_length=1, description="the run's name in wandb; left out: its folder's")
+    report_to: tuple[Literal["tensorboard", "wandb", "none"], ...] = Field(
+        ("tensorboard",), description="experiment trackers that also receive the metrics"
+    )
+    run_name: str | None = Field(
+        None, min_length=1, description="the run's name in wandb (default: the name of its folder)"
+    )
 
     @field_validator("report_to")
     @classmethod
@@ -73,17 +86,20 @@ class HealthSettings(SettingsGroup):
     watchdog_minutes: float = Field(
         30,
         ge=0,
-        description="end the job, and name the stuck rank, when no rank makes progress for this long; 0: never",
+        description="end the job and report the stuck rank if no rank makes progress for this many minutes; 0 turns"
+        " the watchdog off",
     )
     ddp_timeout: int = Field(
-        7200, ge=1, description="seconds that a collective on weights or gradients may take; a rollout may take longer"
+        7200, ge=1, description="timeout in seconds for collectives on weights or gradients; a rollout may take longer"
     )
     max_skipped_steps: int = Field(
-        3, ge=1, description="stop when this many steps in a row have a loss or a gradient that is not finite"
+        3, ge=1, description="stop after this many consecutive steps with a NaN or infinite loss or gradient"
     )
 
 
 class Settings(SettingsGroup):
+    """The flags of `hybrid-grpo train`, as the user typed them."""
+
     model: ModelSettings
     data: DataSettings
     rewards: RewardSettings

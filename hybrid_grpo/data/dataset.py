@@ -28,29 +28,34 @@ from hybrid_grpo.records import Prompt, derive_seed
 
 ROWS_PER_BATCH = 256
 
+VALIDATION_SPLITS = ("validation", "test", "train")
+
 
 class PromptMaker:
+    """Renders rows with the chat template, tokenizes them, and enforces the prompt length limit."""
+
     def __init__(self, settings: DataSettings, tokenizer: Any, limit: int, now: datetime | None = None) -> None:
-        """No prompt will have over `limit` tokens. `now` is the date that a template shows; left out: today's."""
+        """No prompt will have over `limit` tokens. `now` is the date that a template shows, by default today's."""
         now = now or datetime.now()
         self.template = ChatTemplate(tokenizer, settings.chat_template_kwargs, now, settings.agent_template)
         self._settings, self._tokenizer, self._limit = settings, tokenizer, limit
         self._system = system_prompt(settings.system)
-        self._cut_at = settings.max_prompt_length
+        self._truncate_to = settings.max_prompt_length
         if settings.truncation_strategy == "left":
-            self._cut_at = min(limit, self._cut_at or limit)
+            self._truncate_to = min(limit, self._truncate_to or limit)
 
     def make(self, source: RowSource, store: PromptWriter) -> StoredPrompts[Prompt]:
+        """Tokenize a dataset's rows into `store`. Prompts that are too long are truncated or dropped, with a notice."""
         lengths = array("L")  # before any cut
         shortest: Prompt | None = None
 
         def fitting() -> Iterator[Item[Prompt]]:
             nonlocal shortest
-            for whole in self._render(source):
-                lengths.append(len(whole.ids))
-                if not whole.ids:
-                    raise UserError(f"{whole.where}: the prompt has no tokens. Check the model's tokenizer.")
-                if len((prompt := self._cut(whole)).ids) <= self._limit:
+            for full in self._render(source):
+                lengths.append(len(full.ids))
+                if not full.ids:
+                    raise UserError(f"{full.where}: the prompt has no tokens. Check the model's tokenizer.")
+                if len((prompt := self._truncate(full)).ids) <= self._limit:
                     yield prompt, prompt.row, prompt.ids, prompt.columns
                 elif shortest is None or len(prompt.ids) < len(shortest.ids):
                     shortest = prompt
@@ -66,7 +71,7 @@ class PromptMaker:
         if dropped := len(lengths) - len(kept):
             notify(f"Dropped {dropped:,} {share}, which have over {self._limit} tokens.")
         elif cut := int((kept.lengths < lengths).sum()):
-            notify(f"Cut the start off {cut:,} {share}, to leave {self._cut_at} tokens.")
+            notify(f"Cut the start off {cut:,} {share}, to leave {self._truncate_to} tokens.")
         return kept
 
     def _render(self, source: RowSource) -> Iterator[Prompt]:
@@ -87,14 +92,11 @@ class PromptMaker:
         turn = conversation(row, None, column)[-1]
         return (turn,), self.template.plain(turn["content"], row.where)
 
-    def _cut(self, prompt: Prompt) -> Prompt:
-        if self._cut_at is None or len(prompt.ids) <= self._cut_at:
+    def _truncate(self, prompt: Prompt) -> Prompt:
+        if self._truncate_to is None or len(prompt.ids) <= self._truncate_to:
             return prompt
-        ids = prompt.ids[-self._cut_at :]
+        ids = prompt.ids[-self._truncate_to :]
         return replace(prompt, ids=ids, text=self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
-
-
-VALIDATION_SPLITS = ("validation", "test", "train")
 
 
 @dataclass(frozen=True)
@@ -110,7 +112,7 @@ def load_splits(
     train_rows: Table | None = None,
     validation_rows: Tables | None = None,
 ) -> Splits:
-    """Rows in memory come after the datasets that the settings name."""
+    """Load the training and validation prompts. Rows in memory come after the datasets that the settings name."""
     data, store = reader.settings, PromptWriter()
     train = validation = store.write(list[Item[Prompt]]())
     maker.template.notify_about_unused_variables()
@@ -156,7 +158,7 @@ def _validation_sources(
 def _hold_out(
     name: str, prompts: StoredPrompts[Prompt], ratio: float, seed: int
 ) -> tuple[StoredPrompts[Prompt], StoredPrompts[Prompt]]:
-    """A row that #N repeats is held out with all its copies."""
+    """Split prompts into training and validation. If #N repeats a held-out row, no copy of it is trained on."""
     if not ratio:
         return prompts, prompts[:0]
     rows, places = np.unique(prompts.rows, return_index=True)
@@ -184,6 +186,7 @@ class ShuffledOrder[T]:
     name: str  # streams of one seed differ by their names
 
     def take(self, position: int, count: int) -> list[T]:
+        """Return `count` rows, starting at `position` in the stream."""
         places = (divmod(each, len(self.rows)) for each in range(position, position + count))
         rows = (_permutation(len(self.rows), self.seed, self.name, epoch).item(index) for epoch, index in places)
         return [self.rows[row] for row in rows]
@@ -197,7 +200,7 @@ def _permutation(size: int, seed: int, name: str, epoch: int) -> np.ndarray:
 
 
 class Digests:
-    """From each row's dataset, place and columns: how the file spells them makes no difference."""
+    """Hashes each dataset's row indices and column values. The file's format doesn't affect the hash."""
 
     def __init__(self) -> None:
         self._hashes: defaultdict[str, hashlib.blake2b] = defaultdict(lambda: hashlib.blake2b(digest_size=16))
@@ -213,6 +216,7 @@ class Digests:
 
 
 def digests(rows: Iterable[tuple[str, int, Mapping[str, Any]]]) -> dict[str, str]:
+    """Return a hash for each dataset, from (dataset, row index, columns) tuples."""
     found = Digests()
     for row in rows:
         found.add(*row)
@@ -220,5 +224,5 @@ def digests(rows: Iterable[tuple[str, int, Mapping[str, Any]]]) -> dict[str, str
 
 
 def _text(value: object) -> str:
-    """Arrow's other scalars by value. Any other object's text may hold its address."""
+    """Return stable text for a value that JSON can't encode. An unknown object's str() may contain its address."""
     return str(value) if isinstance(value, bytes | date | time | timedelta | Decimal) else type(value).__name__

@@ -31,7 +31,7 @@ class Reading:
         return int(self.max_row_mb * 2**20)
 
     def lines(self, path: Path) -> Iterator[str]:
-        """A line that is too large for a row is cut, so that it can be refused before all of it is in memory."""
+        """Yield a file's lines. An oversized line is cut, so that it can be rejected without reading all of it."""
         size = None if path.suffix.lower() == ".gz" or not path.is_file() else path.stat().st_size
         with progress(path.name, total=size, unit="B") as bar:
             for line in read_lines(path, notify, self.max_bytes + 1):
@@ -45,7 +45,7 @@ class Reading:
             )
 
     def check(self, row: Row) -> None:
-        """Level by level, with no recursion. The row itself is the first."""
+        """Raise UserError if a row is too large or nested too deeply. Walks level by level, without recursion."""
         size, level = 0, [row.columns]
         for _ in range(MAX_DEPTH):
             inner: list[Any] = []
@@ -65,6 +65,7 @@ class Reading:
 
 
 def size_of(text: str) -> int:
+    """Return the size of the text in UTF-8 bytes."""
     return len(text) if text.isascii() else len(text.encode(errors="replace"))
 
 
@@ -77,5 +78,5 @@ class _Bar(tqdm):
 
 
 def progress(name: object, items: Iterable[Any] | None = None, total: int | None = None, unit: str = "row") -> tqdm:
-    """Only on a terminal, and only after a second. Rows are tokenized as they are read, so it covers both."""
+    """Return a progress bar that appears only on a terminal, and only after a second."""
     return _Bar(items, str(name), total, unit=unit, unit_scale=True, disable=None, leave=False, delay=1)

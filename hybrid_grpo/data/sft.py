@@ -1,4 +1,4 @@
-"""The conversations of --chord_sft_dataset, as tokens to imitate."""
+"""Tokenizes the conversations of --chord_sft_dataset for CHORD's SFT loss."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -33,7 +33,10 @@ class SFTDataset:
 def load_sft_dataset(
     names: Sequence[str], reader: DatasetReader, template: ChatTemplate, stop_ids: Sequence[int], limit: int
 ) -> SFTDataset:
-    """Those of over `limit` tokens are dropped: a cut one would teach the model never to stop."""
+    """Read and tokenize SFT examples.
+
+    Those over `limit` tokens are dropped, since a truncated example would teach the model not to stop.
+    """
     settings, store, digests = reader.settings, PromptWriter(), Digests()
     system = system_prompt(settings.system)
 
@@ -41,23 +44,23 @@ def load_sft_dataset(
         plain = not settings.use_chat_template and has_plain_prompt(row)
         return list(_plain_parts(row, template) if plain else _chat_parts(row, system, template))
 
-    def tokenized(spec: DatasetSpec) -> Iterator[Item[SFTExample]]:
+    def tokenize_dataset(spec: DatasetSpec) -> Iterator[Item[SFTExample]]:
         for batch in batched(reader.read(spec).rows, ROWS_PER_BATCH):
             cut = [parts(row) for _, row in batch]
             # Each part on its own, so that no token spans the end of a prompt, as none can in sampling.
             encoded = iter(template.encode([text for each in cut for text, _ in each]))
             for (index, row), each in zip(batch, cut, strict=True):
                 digests.add(str(spec), index, row.columns)
-                made = _joined(each, list(islice(encoded, len(each))), template, stop_ids)
+                made = _join_parts(each, list(islice(encoded, len(each))), template, stop_ids)
                 yield made, index, made.prompt_ids + made.ids, ()
 
     rows = store.write(list[Item[SFTExample]]())
     for spec in (DatasetSpec.parse(FLAG, name) for name in names):
-        whole = store.write(tokenized(spec))
-        if not (kept := whole.select(whole.lengths <= limit)):
+        examples = store.write(tokenize_dataset(spec))
+        if not (kept := examples.select(examples.lengths <= limit)):
             raise UserError(f"{spec}: every row has over {limit} tokens. Raise --max_length, or give shorter ones.")
-        if dropped := len(whole) - len(kept):
-            notify(f"Dropped {dropped:,} of the {len(whole):,} rows of {spec}, which have over {limit} tokens.")
+        if dropped := len(examples) - len(kept):
+            notify(f"Dropped {dropped:,} of the {len(examples):,} rows of {spec}, which have over {limit} tokens.")
         rows += kept
     return SFTDataset(rows, digests.by_dataset)
 
@@ -68,9 +71,9 @@ def _plain_parts(row: Row, template: ChatTemplate) -> Iterator[Part]:
 
 
 def _chat_parts(row: Row, system: str | None, template: ChatTemplate) -> Iterator[Part]:
-    """The text as it would stand had the model sampled each answer in turn.
+    """Yield the conversation's text as it would be if the model had sampled each answer in turn.
 
-    Rendering the whole conversation would differ from that, since templates rewrite earlier answers.
+    Rendering the whole conversation would give other text, since templates rewrite earlier answers.
     """
     template = template.with_tools(row.columns.get("tools"), row.where)
     turns = [*conversation(row, system), response(row)]
@@ -93,7 +96,10 @@ def _chat_parts(row: Row, system: str | None, template: ChatTemplate) -> Iterato
 
 
 def _answer(content: str, prompt: str, answered: str, ending: str) -> str:
-    """What the template adds to the prompt, tool calls included, unless it changes the prompt or loses the text."""
+    """Return the text that the template adds for an answer, including tool calls.
+
+    If the template changes the prompt or drops part of the answer, return the answer's own content and the ending.
+    """
     added = answered[len(prompt) :].rstrip()
     if answered.startswith(prompt) and "".join(content.split()) in "".join(added.split()):
         return added
@@ -102,7 +108,8 @@ def _answer(content: str, prompt: str, answered: str, ending: str) -> str:
     return content + ending
 
 
-def _joined(parts: list[Part], ids: list[list[int]], template: ChatTemplate, stop_ids: Sequence[int]) -> SFTExample:
+def _join_parts(parts: list[Part], ids: list[list[int]], template: ChatTemplate, stop_ids: Sequence[int]) -> SFTExample:
+    """Join the tokenize_dataset parts into an example that ends with a stop token."""
     prompt, *rest = ids
     if not set(rest[-1][-1:]) & set(stop_ids) and template.eos_id is not None:
         rest[-1].append(template.eos_id)

@@ -1,4 +1,4 @@
-"""The trainer's ranks as a TP x CP x DP x PP grid. The ranks of a stage also divide its experts among them."""
+"""The trainer's process groups: a TP x CP x DP x PP grid. The ranks of a pipeline stage also split its experts."""
 
 from dataclasses import dataclass
 
@@ -20,6 +20,7 @@ class ParallelState:
 
     @classmethod
     def start(cls, world: World, settings: ParallelSettings, seed: int) -> "ParallelState":
+        """Initialize Megatron's process groups and random state. All ranks call this together."""
         if world.device.type == "cpu":
             cpu_shim.install()
         sizes = ParallelDims.given(settings)
@@ -28,7 +29,7 @@ class ParallelState:
             sizes.pp,
             context_parallel_size=sizes.cp,
             expert_model_parallel_size=sizes.ep,
-            expert_tensor_parallel_size=1,  # an expert is small, and stays whole
+            expert_tensor_parallel_size=1,  # an expert is small, so it is not split
             distributed_timeout_minutes=int(COLLECTIVE_TIMEOUT.total_seconds() // 60),
         )
         model_parallel_cuda_manual_seed(seed)

@@ -47,6 +47,7 @@ class Plan:
 
     @property
     def settings(self) -> Settings:
+        """The settings with the chosen flags filled in."""
         settings, found = self.work.settings, self.estimate
         longest = self.work.sampler.max_model_len(found.arrangement.sampler_tp, found.kv_cache, self.positions)
         return settings.changed(**self.flags, vllm_max_model_len=longest if settings.sampler.use_vllm else None)
@@ -58,6 +59,7 @@ class Plan:
 
     @property
     def notices(self) -> list[str]:
+        """What to tell the user if this plan is used."""
         asked, way = self.work.settings, self.estimate.arrangement
         notices = []
         if asked.parallel.sequence_parallel and not way.sequence_parallel:

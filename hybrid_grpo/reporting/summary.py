@@ -1,4 +1,4 @@
-"""The start-up summary: what will run, and what was chosen for the user."""
+"""The start-up summary: what will run, and which values were chosen automatically."""
 
 from collections.abc import Iterable
 from math import prod
@@ -14,10 +14,12 @@ type Line = tuple[str, str]  # a label and its text
 
 
 def summary(lines: Iterable[Line], notices: Iterable[str]) -> str:
+    """Format the labelled lines, followed by the notices."""
     return "\n".join(f"{label:8} {text}" for label, text in [*lines, *(("notice", notice) for notice in notices)])
 
 
 def describe_ranks(settings: ResolvedSettings, architecture: Architecture, ranks: int, on_gpu: bool) -> list[Line]:
+    """Return the lines about the model, the trainer's layout and the sampler."""
     model, parallel = settings.model, settings.parallel
     parameters = sum(prod(tensor.shape) for tensor in architecture.tensors)
     tuning = f"LoRA of rank {model.lora_rank}" if model.tuner_type == "lora" else "full fine-tuning"
@@ -36,6 +38,7 @@ def describe_sampler(settings: SamplerSettings, ranks: int) -> Line:
 
 
 def describe_run(asked: BatchSettings, settings: ResolvedSettings, ranks: int, prompts: int, held: int) -> list[Line]:
+    """Return the lines about the batch, the loss, the schedule and the output."""
     optimizer = settings.optimizer
     return [
         *describe_algorithm(asked, settings, ranks),

@@ -21,6 +21,8 @@ _CONSTANT_STEPS = 10
 
 @dataclass
 class RewardStats:
+    """Failure counts, logged metrics and warnings from a number of scored completions."""
+
     failures: Counter[str] = field(default_factory=Counter)  # by metric
     numbers: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(list))  # by metric
     values: defaultdict[str, set[float | None]] = field(default_factory=lambda: defaultdict(set))  # by reward
@@ -61,19 +63,20 @@ class RewardStats:
 
 
 class RewardWarnings:
-    """What to tell the user during a run, each thing once."""
+    """Decides which warnings about rewards to show during a run, each only once."""
 
     def __init__(self) -> None:
-        self._said: set[str] = set()
+        self._shown: set[str] = set()
         self._streaks: dict[str, tuple[set[float | None], int]] = {}  # a reward's last values, and for how many steps
 
     def notices(self, step: RewardStats) -> list[str]:
-        topics = step.topics | dict(self._constant(step))
-        new = [text for topic, text in topics.items() if topic not in self._said]
-        self._said.update(topics)
+        """Return the warnings that are new in this step."""
+        topics = step.topics | dict(self._find_constant_rewards(step))
+        new = [text for topic, text in topics.items() if topic not in self._shown]
+        self._shown.update(topics)
         return new
 
-    def _constant(self, step: RewardStats) -> Iterable[tuple[str, str]]:
+    def _find_constant_rewards(self, step: RewardStats) -> Iterable[tuple[str, str]]:
         for name, found in step.values.items():
             values = found - {None} or found
             before, steps = self._streaks.get(name, (values, 0))
@@ -91,34 +94,36 @@ class PendingRewards:
 
     def __init__(self, rewards: Mapping[str, Reward]) -> None:
         self._rewards = {name: reward for name, reward in rewards.items() if reward.in_workers}
-        self._begun: dict[int, dict[str, Iterable[RewardResult]]] = {}  # by group and reward
+        self._started: dict[int, dict[str, Iterable[RewardResult]]] = {}  # by group and reward
 
     def add(self, group: Group) -> None:
-        """Returns at once, and may be called from any thread."""
-        self._begun[group.id] = {name: reward.submit([group]) for name, reward in self._rewards.items()}
+        """Start scoring a group in the workers. Returns at once, and may be called from any thread."""
+        self._started[group.id] = {name: reward.submit([group]) for name, reward in self._rewards.items()}
 
     def submit(self, name: str, groups: Sequence[Group]) -> Iterable[RewardResult]:
-        """As a reward's own, without doing again what has been begun."""
-        begun, reward = self._begun, self._rewards[name]
-        return chain(*(begun[group.id][name] if group.id in begun else reward.submit([group]) for group in groups))
+        """Return a reward's results like `Reward.submit`, reusing those that `add` has started."""
+        started, reward = self._started, self._rewards[name]
+        return chain(*(started[group.id][name] if group.id in started else reward.submit([group]) for group in groups))
 
 
 class RewardManager:
+    """Holds all the rewards of a run, and combines their values into one score per completion."""
+
     def __init__(self, settings: RewardSettings, context: RewardContext | None = None) -> None:
-        """Imports the plugins. Workers and the weights of reward models wait for start()."""
+        """Import the plugins. Worker processes and reward models are not started until `start`."""
         context = context or RewardContext()
         longest = SamplingSettings.model_fields["max_completion_length"].default
         self._settings = settings = with_lengths(settings, context.flags.get("max_completion_length", longest))
         self._pool = WorkerPool(settings)
         self._plugins = Plugins.load(settings.external_plugins)
-        catalog = RewardRegistry(settings, context, self._plugins, self._pool)
-        self._rewards = {name: catalog.reward(name) for name in settings.names}
+        registry = RewardRegistry(settings, context, self._plugins, self._pool)
+        self._rewards = {name: registry.reward(name) for name in settings.names}
         self._weights = dict(zip(settings.names, settings.reward_weights or [1.0] * len(settings.names), strict=True))
         self._limits = {name: FailureLimit(name, settings.reward_max_failure_rate) for name in settings.names}
         self._reward_stats = RewardStats()
 
     def check(self, prompts: Sequence[Prompt]) -> list[str]:
-        """Raises UserError if a row lacks a column that a reward needs, and returns notices for the user."""
+        """Check the rewards against the data, and return notices. Raises UserError if a row lacks a needed column."""
         notices = idle_flags(self._settings)
         if not any(reward.in_workers for reward in self._rewards.values()):
             given = self._settings.model_dump(include={"reward_timeout", "reward_workers"}, exclude_defaults=True)
@@ -128,16 +133,16 @@ class RewardManager:
         return notices + [notice for reward in self._rewards.values() for notice in reward.check(prompts)]
 
     def start(self) -> None:
-        """Does now what the first score() would."""
+        """Start the workers and load the reward models. Otherwise the first `score` does this."""
         for reward in self._rewards.values():
             reward.load()
 
     def pending_rewards(self) -> PendingRewards:
-        """Call start() before a group is added."""
+        """Return an object that scores groups as they finish. Call `start` before adding a group."""
         return PendingRewards(self._rewards)
 
     def score(self, groups: Sequence[Group], pending_rewards: PendingRewards | None = None) -> list[ScoredGroup]:
-        """Raises RewardError where the run should save and stop."""
+        """Score each completion with every reward. Raises RewardError if the run should save and stop."""
         if not groups:
             return []
         self.start()
@@ -151,7 +156,7 @@ class RewardManager:
         return [ScoredGroup(group, tuple(islice(scores, len(group.completions)))) for group in groups]
 
     def take_stats(self) -> RewardStats:
-        """Of all that was scored since the last call."""
+        """Return the statistics since the last call, and reset them."""
         reward_stats, self._reward_stats = self._reward_stats, RewardStats()
         return reward_stats
 
@@ -165,19 +170,22 @@ class RewardManager:
         self.close()
 
     def _collect(self, name: str, pending: Iterable[RewardResult]) -> list[RewardResult]:
-        outcomes = [self._decided(outcome) for outcome in pending]
+        outcomes = [self._handle_failure(outcome) for outcome in pending]
         in_workers = self._rewards[name].in_workers
         self._reward_stats.add(name, outcomes, ("timeouts", "crashes", "errors") if in_workers else ("errors",))
         self._limits[name].check(outcomes)
         return outcomes
 
-    def _decided(self, outcome: RewardResult) -> RewardResult:
+    def _handle_failure(self, outcome: RewardResult) -> RewardResult:
+        """Give a failed result the value that --reward_on_error asks for, or raise RewardError."""
         progress.advance()
         if outcome.failure is None:
             return outcome
         action = self._settings.reward_on_error if outcome.failure.kind == "errors" else "zero"
         if action == "stop":
-            raise RewardError(f"{outcome.failure.message}\nMend it, or go on with --reward_on_error zero or skip.")
+            raise RewardError(
+                f"{outcome.failure.message}\nFix the reward, or continue with --reward_on_error zero or skip."
+            )
         return replace(outcome, value=0.0 if action == "zero" else None)
 
     def _combine(self, outcomes: Mapping[str, RewardResult]) -> Score:

@@ -1,6 +1,8 @@
 import huggingface_hub
 import pytest
 
+from hybrid_grpo.errors import collect_notices
+
 
 @pytest.fixture(autouse=True)
 def offline_folder(tmp_path, monkeypatch):
@@ -9,11 +11,6 @@ def offline_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-
-
-import pytest
-
-from hybrid_grpo.errors import collect_notices
 
 
 @pytest.fixture

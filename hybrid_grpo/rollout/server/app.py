@@ -45,11 +45,26 @@ from hybrid_grpo.rollout.server.routes import Generations, TrainerRoutes, Update
 from hybrid_grpo.rollout.server.weight_receiver import BACKEND, WorkerCalls
 
 HEALTH = "/health"
-# Of vLLM's routes, those that change nothing. Others could resume it amid an update, load files or call its workers.
-OFFERED = ("/version", "/metrics", "/v1/models", "/v1/completions", "/v1/chat/completions", "/tokenize", "/detokenize")
+# vLLM's read-only routes. The others could resume it during a weight update, load files or call its workers.
+ALLOWED_ROUTES = (
+    "/version",
+    "/metrics",
+    "/v1/models",
+    "/v1/completions",
+    "/v1/chat/completions",
+    "/tokenize",
+    "/detokenize",
+)
+
+FIT_TO_CACHE = -1  # as max_model_len: the model's own, or the most that the KV cache holds
+CPU_BATCHED_TOKENS = 512  # keeps a step well inside --vllm_server_step_timeout
+SHUTDOWN_SECONDS = 10  # for the workers to free their shared memory, before they are killed
+KEEP_ALIVE_SECONDS = 75  # longer than any client's, which would otherwise write to a connection as it closes
 
 
 class AuthMiddleware:
+    """Checks the API key, and hides the vLLM routes that could disturb training."""
+
     def __init__(self, app: ASGIApp, key: str | None) -> None:
         self._app, self._key = app, key
 
@@ -59,6 +74,7 @@ class AuthMiddleware:
         await answer(scope, receive, send)
 
     def _refusal(self, path: str, headers: Headers) -> HTTPStatus | None:
+        """Return the error status for a request, or None if it is allowed."""
         if path == HEALTH:
             return None
         if self._key is not None:
@@ -67,13 +83,7 @@ class AuthMiddleware:
                 return HTTPStatus.UNAUTHORIZED
         elif "Origin" in headers:  # a web page, which can reach loopback through a browser on this machine
             return HTTPStatus.FORBIDDEN
-        return None if path in OFFERED or path.startswith(f"{PREFIX}/") else HTTPStatus.NOT_FOUND
-
-
-FITTED = -1  # as max_model_len: the model's own, or the most that the KV cache holds
-CPU_BATCHED_TOKENS = 512  # keeps a step well inside --vllm_server_step_timeout
-SHUTDOWN_SECONDS = 10  # for the workers to free their shared memory, before they are killed
-KEEP_ALIVE_SECONDS = 75  # longer than any client's, which would otherwise write to a connection as it closes
+        return None if path in ALLOWED_ROUTES or path.startswith(f"{PREFIX}/") else HTTPStatus.NOT_FOUND
 
 
 def serve(settings: ResolvedRolloutSettings, source: ModelSource, bound: socket.socket, key: str | None) -> None:
@@ -87,7 +97,7 @@ def serve(settings: ResolvedRolloutSettings, source: ModelSource, bound: socket.
 async def _serve(
     settings: ResolvedRolloutSettings, source: ModelSource, bound: socket.socket, key: str | None, scratch: Path
 ) -> None:
-    arguments, address = _arguments(settings, source), Address(*bound.getsockname()[:2])
+    arguments, address = _vllm_arguments(settings, source), Address(*bound.getsockname()[:2])
     async with AsyncExitStack() as stack:
         try:
             engine = await stack.enter_async_context(build_async_engine_client(arguments))
@@ -97,11 +107,11 @@ async def _serve(
         tasks = await engine.get_supported_tasks()
         app = build_app(arguments, tasks, engine.model_config)
         await init_app_state(engine, app.state, arguments, tasks)
-        offer = _offer(settings, source, engine.model_config.max_model_len)
-        TrainerRoutes(offer, Updates(engine, scratch), Generations(engine)).attach(app)
+        info = _server_info(settings, source, engine.model_config.max_model_len)
+        TrainerRoutes(info, Updates(engine, scratch), Generations(engine)).attach(app)
         app.middleware_stack = None  # vLLM has built it already, without our exception handlers
         listen(bound)
-        print(f"Serving at {address}, for sequences of up to {offer.max_model_len:,} tokens.", file=sys.stderr)
+        print(f"Serving at {address}, for sequences of up to {info.max_model_len:,} tokens.", file=sys.stderr)
         await _listen(app, engine, bound, key)
 
 
@@ -130,7 +140,7 @@ async def _listen(app: Any, engine: Any, bound: socket.socket, key: str | None) 
 
 
 def _prepare_environment(settings: ResolvedRolloutSettings, is_local: bool) -> None:
-    os.environ.pop(KEY_VARIABLE, None)  # vLLM would demand this key besides the guard's
+    os.environ.pop(KEY_VARIABLE, None)  # vLLM would demand this key in addition to AuthMiddleware's
     for name, value in LOOPBACK.items():  # the workers share a machine. Only NCCL may need to reach a trainer
         if is_local or name != "NCCL_SOCKET_IFNAME":
             os.environ.setdefault(name, value)
@@ -141,19 +151,19 @@ def _prepare_environment(settings: ResolvedRolloutSettings, is_local: bool) -> N
             os.environ[name] = with_conf_flag(os.environ[name], EXPANDABLE_SEGMENTS, False)
     else:
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")  # it binds only on architectures that it knows
-        # It takes any question about CUDA for its use, and would spawn workers that each do all the imports again.
+        # vLLM takes any query about CUDA for its use, and would spawn workers that each repeat all the imports.
         system_utils.cuda_is_in_bad_fork = lambda: False
         threads = max(len(os.sched_getaffinity(0)) // settings.sampler.tp_size, 1)
         torch.set_num_threads(int(os.environ.setdefault("OMP_NUM_THREADS", str(threads))))
 
 
-def _arguments(settings: ResolvedRolloutSettings, source: ModelSource) -> Namespace:
+def _vllm_arguments(settings: ResolvedRolloutSettings, source: ModelSource) -> Namespace:
     sampler, rank, on_gpu = settings.sampler, settings.vllm_max_lora_rank, gpu_count() > 0
     lora = Lora.on(source.architecture, rank, 1.0) if rank else None
     values: dict[str, Any] = common_arguments(source, getattr(torch, settings.torch_dtype), lora, on_gpu) | {
         "served_model_name": [settings.model],
         "tensor_parallel_size": sampler.vllm_tensor_parallel_size,
-        "max_model_len": sampler.vllm_max_model_len or FITTED,
+        "max_model_len": sampler.vllm_max_model_len or FIT_TO_CACHE,
         "max_num_batched_tokens": VLLM_MAX_BATCHED_TOKENS if on_gpu else CPU_BATCHED_TOKENS,
         "kv_cache_memory_bytes": sampler.kv_cache_bytes,
         "enforce_eager": sampler.vllm_enforce_eager or not on_gpu,
@@ -170,7 +180,8 @@ def _arguments(settings: ResolvedRolloutSettings, source: ModelSource) -> Namesp
     return Namespace(**vars(create_parser_for_docs().parse_args([])) | values)
 
 
-def _offer(settings: ResolvedRolloutSettings, source: ModelSource, max_model_len: int) -> ServerInfo:
+def _server_info(settings: ResolvedRolloutSettings, source: ModelSource, max_model_len: int) -> ServerInfo:
+    """Describe this server, for checking against a trainer that connects."""
     return ServerInfo(
         model=settings.model,
         config=comparable_config(source),
