@@ -53,7 +53,7 @@ def start_engines(world: World, settings: ResolvedSettings, initial_weights: Ini
 class Engines(AbstractContextManager["Engines"]):
     """The trainer and its sampler, and the weight sync between them. All ranks make the same calls."""
 
-    samples_during_training: bool  # whether another thread may go on using the sampler after `sampling` has ended
+    samples_during_training: bool  # whether another thread may keep using the sampler after `sampling` has ended
     train_engine: TrainEngine
     policy: Policy
     _synced_version: int | None = None  # the policy version that the sampler has

@@ -1,4 +1,4 @@
-"""Decides when to save, and saves so that a checkpoint appears whole or not at all."""
+"""Decides when to save a checkpoint, and saves it atomically."""
 
 import time
 from collections.abc import Iterator, Mapping
@@ -41,11 +41,11 @@ def write_model(
     world: World,
     bucket_bytes: int,
 ) -> None:
-    """What transformers or PEFT loads. All ranks call this together."""
+    """Write the model or its adapter in the form that transformers or PEFT loads. All ranks call this together."""
     lora, trained = train_engine.lora, train_engine.policy.optimizer.trained
     with writing(world, folder):
         if world.is_main:
-            # Beside a config.json, transformers would look for whole weights and not for the adapter's base.
+            # Beside a config.json, transformers would look for full weights and not for the adapter's base.
             write_metadata(metadata, folder, leave_out=["config.json"] if lora else [])
             if lora:
                 write_adapter_config(folder, lora, base_model)
@@ -58,7 +58,7 @@ def write_model(
 def write_training_state(
     folder: Path, train_engine: TrainEngine, record: RunRecord, world: World, bucket_bytes: int
 ) -> None:
-    """The optimizer's tensors are whole and under the checkpoint's names, so that any layout can load them."""
+    """Write the optimizer state unsharded and under the checkpoint's tensor names, so that any layout can load it."""
     optimizer = train_engine.policy.optimizer
     kinds = optimizer.state.for_saving()
     if optimizer.trained.dtype == torch.float32:
@@ -73,7 +73,7 @@ def write_training_state(
 
 
 class Stateful(Protocol):
-    """A part of the loop that a resume puts back as it was. The main rank's state is the one saved."""
+    """A part of the training loop that is restored on resume. The main rank's state is saved."""
 
     def state(self) -> dict[str, Any]: ...
 
@@ -82,12 +82,15 @@ class Stateful(Protocol):
 
 class Buffer(Stateful, Protocol):
     def wait_for_prefetch(self) -> None:
-        """Ends the work under way, so that the state is whole. All ranks call this together."""
+        """Finish any rollout in flight, so that the state is complete. All ranks call this together."""
 
 
 @dataclass
 class Checkpointer:
-    """Building it puts the loop back where `record` says that it was. All ranks make the same calls, between steps."""
+    """Saves and prunes checkpoints. Building it restores the loop's state from `record`.
+
+    All ranks make the same calls, between steps.
+    """
 
     world: World
     settings: ResolvedSettings
@@ -111,7 +114,7 @@ class Checkpointer:
 
     @contextmanager
     def saving_on_error(self) -> Iterator[None]:
-        """An error that all ranks agree on, such as a reward's, comes between two updates: keep what was learnt."""
+        """Save a checkpoint if all ranks raise together, as for a failing reward. Such errors come between updates."""
         try:
             yield
         except Diverged:
@@ -121,27 +124,25 @@ class Checkpointer:
             raise
 
     def save_if_due(self) -> None:
-        """Saves if that is due. If a stop has been requested, saves and raises Stopped.
+        """Save a checkpoint if one is due. If a stop was requested, save and raise Stopped.
 
-        A checkpoint displaces older ones only once a finite step has followed it, or the run ends with one.
+        Older checkpoints are pruned only after a further step with a finite loss, or if the run ends with such a step.
         """
         step, last = self.train_engine.policy.version, self.settings.batch.max_steps
         if self._skips.in_a_row:
             self._skips.check(self.settings.health.max_skipped_steps, step, checkpoints_in(self._folder.path))
-        self._prune_if_sound()
+        self._prune_if_healthy()
         stopping = step != last and stop_requested(self.world)
         self._save_is_due |= step % self.settings.output.save_steps == 0 or self._is_time()
         if stopping or step == last or (self._save_is_due and not self._skips.in_a_row):
             self._save(resumable=stopping or self.settings.checkpoints.save_state_limit != 0)
         if stopping or step == last:
-            self._prune_if_sound()
+            self._prune_if_healthy()
         if stopping:
-            raise Stopped(
-                f"Stopped on request after step {step} of {last}. Carry on with --resume_from_checkpoint auto."
-            )
+            raise Stopped(f"Stopped on request after step {step} of {last}. Resume with --resume_from_checkpoint auto.")
 
     def record_eval_reward(self, reward: float | None) -> None:
-        """In this step's checkpoint, if it has one."""
+        """Write the evaluation's reward into the manifest of this step's checkpoint, if there is one."""
         if reward is None:
             return
         path = checkpoint_path(self._folder.path, self.train_engine.policy.version)
@@ -151,10 +152,10 @@ class Checkpointer:
                 replace(Manifest.read(path), eval_reward=reward).write(path)
                 self._prune_is_due = True
                 if self.train_engine.policy.version == self.settings.batch.max_steps:
-                    self._prune_if_sound()
+                    self._prune_if_healthy()
 
     def _save(self, resumable: bool) -> None:
-        """Unless the weights are saved already. A step whose save failed is not tried again."""
+        """Save this step, unless it has been saved already or its save has failed."""
         step = self.train_engine.policy.version
         if step == self._saved_step:
             return
@@ -167,13 +168,15 @@ class Checkpointer:
                 remove_temporary_folders(self._folder.path)
             self.world.barrier()
             raise CollectiveError(
-                f"{path.name} was not saved. {error} Earlier checkpoints are whole: make room (--save_total_limit and "
-                "--save_state_limit keep fewer), and carry on with --resume_from_checkpoint auto."
+                f"{path.name} was not saved. {error} Earlier checkpoints are intact. Free some disk space "
+                "(--save_total_limit and --save_state_limit keep fewer), and resume with "
+                "--resume_from_checkpoint auto."
             ) from error
         self._saved_at, self._save_is_due, self._prune_is_due = time.monotonic(), False, True
         self.logger.say(f"saved {path}")
 
-    def _prune_if_sound(self) -> None:
+    def _prune_if_healthy(self) -> None:
+        """Prune older checkpoints, unless the last step was skipped and they may be needed."""
         if not (self.world.is_main and self._prune_is_due) or self._skips.in_a_row:
             return
         self._prune_is_due = False
@@ -182,25 +185,25 @@ class Checkpointer:
         try:
             prune(self._folder.path, self.settings.checkpoints, in_use)
         except OSError as error:
-            self.logger.say(f"An older checkpoint can't be pruned, and the run goes on: {error}")
+            self.logger.say(f"An older checkpoint can't be pruned, and the run continues: {error}")
 
     def _is_time(self) -> bool:
         minutes = self.settings.checkpoints.save_minutes
         return minutes is not None and any(self.world.gather(time.monotonic() - self._saved_at >= 60 * minutes))
 
     def _write(self, path: Path, step: int, resumable: bool) -> None:
-        world, draft, bucket_bytes = self.world, temporary_path(path), self.settings.sampler.bucket_bytes
-        with writing(world, draft):
+        world, staging, bucket_bytes = self.world, temporary_path(path), self.settings.sampler.bucket_bytes
+        with writing(world, staging):
             if world.is_main:
                 remove_temporary_folders(self._folder.path)
-                draft.mkdir()
-        write_model(draft, self.train_engine, self._metadata, self._base_model, world, bucket_bytes)
+                staging.mkdir()
+        write_model(staging, self.train_engine, self._metadata, self._base_model, world, bucket_bytes)
         if resumable:
             self.buffer.wait_for_prefetch()
             states = {name: part.state() for name, part in self._parts.items()} if world.is_main else {}
-            write_training_state(draft, self.train_engine, replace(self.record, progress=states), world, bucket_bytes)
-        with writing(world, draft):
+            write_training_state(staging, self.train_engine, replace(self.record, progress=states), world, bucket_bytes)
+        with writing(world, staging):
             if world.is_main:
                 self._folder.flush()  # so that no crash leaves a checkpoint whose steps the logs lack
-                replace(Manifest.of(draft, step), hub_commits=self.record.hub_commits).write(draft)
-                publish(draft, path)
+                replace(Manifest.of(staging, step), hub_commits=self.record.hub_commits).write(staging)
+                publish(staging, path)

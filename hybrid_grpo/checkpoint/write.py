@@ -53,26 +53,26 @@ def write_files(
     Each file has one writer, because shared file systems can mix up two nodes' writes to one page.
     """
     dtype = weights.dtype
-    for turn in batched(files, world.size):
+    for round_files in batched(files, world.size):
         with writing(world, folder):
-            if world.rank < len(turn):
-                shapes = files[turn[world.rank]]
-                writer = FileWriter(folder / turn[world.rank], shapes, dict.fromkeys(shapes, dtype))
+            if world.rank < len(round_files):
+                shapes = files[round_files[world.rank]]
+                writer = FileWriter(folder / round_files[world.rank], shapes, dict.fromkeys(shapes, dtype))
         for parts in zip_longest(
-            *(bundles(files[file], bucket_bytes // dtype.itemsize) for file in turn), fillvalue=()
+            *(bundles(files[file], bucket_bytes // dtype.itemsize) for file in round_files), fillvalue=()
         ):
             target = unsharded_layout(weights.layout.shapes, dict(enumerate(parts)))
-            mine = {name: torch.empty(s, dtype=dtype) for name, s in target.local_shapes.get(world.rank, {}).items()}
+            tensors = {name: torch.empty(s, dtype=dtype) for name, s in target.local_shapes.get(world.rank, {}).items()}
             copies = plan(weights.layout.only(target.shapes), target)
-            Transfer(copies, world, dtype, bucket_bytes).run(weights.tensors, mine)
+            Transfer(copies, world, dtype, bucket_bytes).run(weights.tensors, tensors)
             with writing(world, folder):
-                for name in list(mine):
-                    writer.append(name, mine.pop(name))
+                for name in list(tensors):
+                    writer.append(name, tensors.pop(name))
 
 
 @contextmanager
 def writing(world: World, folder: Path) -> Iterator[None]:
-    """If any rank can't write, all raise. The block runs no collective."""
+    """Turn an OSError on any rank into an error on all ranks. The block must not run a collective."""
     with world.sync_errors():
         try:
             yield

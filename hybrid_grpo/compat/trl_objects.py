@@ -31,10 +31,11 @@ from hybrid_grpo.rewards.base import Classifier, RewardContext
 from hybrid_grpo.rewards.builtin import BUILT_INS
 
 COPY = "initial-model"  # in the run's folder
-IDLE_CONFIG_KEYS = ("_name_or_path", "dtype", "pad_token_id", "transformers_version", "use_cache")
+IGNORED_CONFIG_KEYS = ("_name_or_path", "dtype", "pad_token_id", "transformers_version", "use_cache")
 
 
 def check_trainable(model: Any, lora: bool) -> None:
+    """Raise UserError unless this loaded model can be trained."""
     if hasattr(model, "peft_config"):
         raise UserError(
             "The model has PEFT adapters. Give the base model and peft_config=; to start from a trained adapter, "
@@ -61,7 +62,7 @@ def check_trainable(model: Any, lora: bool) -> None:
 
 
 def move(model: Any, device: torch.device) -> None:
-    """What the model, or the run, held on a GPU goes back to the driver."""
+    """Move the model to `device` if it fits. The GPU memory that the model or the run held is released first."""
     model.to("cpu")
     gc.collect()
     torch.cuda.empty_cache()
@@ -97,7 +98,7 @@ def on_disk(model: PreTrainedModel, tokenizer: Any, settings: Settings) -> str:
 
 
 def with_trained_weights(model: PreTrainedModel, checkpoint: Path) -> Any:
-    """Changes `model` in place. As in TRL, adapters go into it, and the result is PEFT's wrapper."""
+    """Load a checkpoint into `model` in place, and return it. With LoRA, return PEFT's wrapper, as TRL does."""
     if (checkpoint / ADAPTER_CONFIG).is_file():
         from peft import PeftModel
 
@@ -109,10 +110,10 @@ def with_trained_weights(model: PreTrainedModel, checkpoint: Path) -> Any:
 
 
 def _is_stored_as(name: str, model: PreTrainedModel, dtype: torch.dtype) -> bool:
-    """Whether a run in `dtype` would be the same from those files."""
+    """Return whether training from these files in `dtype` would equal training from the loaded model."""
     try:
         source = ModelSource.open(name)
-        if _described(source.config) != _described(model.config):
+        if _comparable_config(source.config) != _comparable_config(model.config):
             return False
         tokenizer, listed = source.load_tokenizer(), model.generation_config.eos_token_id
         stop_ids = {*(listed if isinstance(listed, list) else [listed]), tokenizer.eos_token_id} - {None}
@@ -126,7 +127,7 @@ def _is_stored_as(name: str, model: PreTrainedModel, dtype: torch.dtype) -> bool
 
 
 def _by_checkpoint_name(model: PreTrainedModel) -> dict[str, torch.Tensor]:
-    """Views of the model's memory. transformers stacks the experts, and a checkpoint holds each by itself."""
+    """Return views of the model's weights by checkpoint name. transformers stacks experts, and checkpoints don't."""
     layout, own = transformers_layout(describe(model.config), 1), model.state_dict()
     return own | {
         name: own[shard.local_name].flatten(0, 1)[shard.locate(shard.box).index]
@@ -135,38 +136,44 @@ def _by_checkpoint_name(model: PreTrainedModel) -> dict[str, torch.Tensor]:
     }
 
 
-def _described(config: Any) -> dict[str, Any]:
-    return {key: value for key, value in config.to_dict().items() if key not in IDLE_CONFIG_KEYS}
+def _comparable_config(config: Any) -> dict[str, Any]:
+    return {key: value for key, value in config.to_dict().items() if key not in IGNORED_CONFIG_KEYS}
 
 
 @dataclass(frozen=True)
 class ScriptRewards:
+    """A script's reward functions and models, as flags and named objects."""
+
     flags: dict[str, Any]  # reward_funcs, reward_model, and reward_weights in their order
     context: RewardContext
 
     @classmethod
     def of(cls, rewards: Any, tokenizers: Any, flags: Mapping[str, Any]) -> "ScriptRewards":
-        """`flags` are those of the GRPOConfig. Its reward_model comes after the script's own rewards."""
-        rewards = _listed(rewards)
-        tokenizers = _listed(tokenizers) or [None] * len(rewards)
+        """Name and order the rewards. `flags` come from GRPOConfig, whose reward_model follows the script's rewards."""
+        rewards = _as_list(rewards)
+        tokenizers = _as_list(tokenizers) or [None] * len(rewards)
         if len(tokenizers) != len(rewards):
             raise UserError(
                 f"reward_processing_classes has {len(tokenizers)} entries for {len(rewards)} reward_funcs. "
                 "Give one for each, with None for a function."
             )
-        entries = [_entry(*pair, bool(flags.get("external_plugins"))) for pair in zip(rewards, tokenizers, strict=True)]
-        entries += [(name, Classifier(name)) for name in _listed(flags.get("reward_model"))]
+        entries = [
+            _name_reward(*pair, bool(flags.get("external_plugins"))) for pair in zip(rewards, tokenizers, strict=True)
+        ]
+        entries += [(name, Classifier(name)) for name in _as_list(flags.get("reward_model"))]
         named: dict[str, Any] = {}
         for name, reward in entries:
-            named[name if reward is None else _unused(name, named)] = reward
-        weights = _listed(flags.get("reward_weights")) or [1.0] * len(entries)
+            named[name if reward is None else _unique_name(name, named)] = reward
+        weights = _as_list(flags.get("reward_weights")) or [1.0] * len(entries)
         if not len(weights) == len(entries) == len(named):
             raise UserError(
                 f"There are {len(weights)} reward_weights for the rewards {', '.join(named)}. "
                 "Name each reward once, and give one weight for each, in that order."
             )
         # The planner sizes the models that it can find by their names.
-        models = [name for name, reward in named.items() if isinstance(reward, Classifier) and name == _place(reward)]
+        models = [
+            name for name, reward in named.items() if isinstance(reward, Classifier) and name == _model_name(reward)
+        ]
         functions = [name for name in named if name not in models]
         by_name = dict(zip(named, weights, strict=True))
         ordered = [by_name[name] for name in functions + models]
@@ -176,8 +183,8 @@ class ScriptRewards:
         )
 
 
-def _entry(reward: Any, tokenizer: Any, has_plugins: bool) -> tuple[str, Any]:
-    """Its name, and what goes by it: None for a built-in or a plugin's reward."""
+def _name_reward(reward: Any, tokenizer: Any, has_plugins: bool) -> tuple[str, Any]:
+    """Return a reward's name and its object. The object is None for a built-in or a plugin's reward."""
     if isinstance(reward, PreTrainedModel):
         if not type(reward).__name__.endswith("ForSequenceClassification"):
             raise UserError(
@@ -196,14 +203,16 @@ def _entry(reward: Any, tokenizer: Any, has_plugins: bool) -> tuple[str, Any]:
     return getattr(function, "__name__", type(function).__name__), reward
 
 
-def _place(classifier: Classifier) -> str:
+def _model_name(classifier: Classifier) -> str:
     return classifier.model if isinstance(classifier.model, str) else classifier.model.name_or_path
 
 
-def _unused(name: str, taken: Collection[str]) -> str:
-    """Lambdas, and closures of one function, share a name."""
+def _unique_name(name: str, taken: Collection[str]) -> str:
+    """Return `name`, with a number added if it is taken. Lambdas, and closures of one function, share a name."""
     return next(new for index in count(1) if (new := name if index == 1 else f"{name}_{index}") not in taken)
 
 
-def _listed(value: Any) -> list[Any]:
-    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+def _as_list(value: Any) -> list[Any]:
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]

@@ -160,7 +160,7 @@ class GRPOTrainer:
         if GRPOTrainer._process_has_trained:
             raise UserError(
                 "This process has trained already, and Megatron-Core and vLLM can start only once in a process. "
-                "Start a new one: train(resume_from_checkpoint=True) there carries the run on."
+                "Start a new process, and resume there with train(resume_from_checkpoint=True)."
             )
         if self._model is not None:
             trl_objects.move(self._model, CPU)

@@ -12,9 +12,20 @@ from hybrid_grpo.files import read_text
 
 _ABSENT = object()
 
+type Message = dict[str, Any]
+
+# In order of precedence. Chat datasets often keep the bare question beside the conversation made from it,
+# so only two columns of one tier are ambiguous.
+_SHAREGPT = ("conversations", "conversation")
+_PROMPT_TIERS = (("messages",), ("prompt",), ("question", "problem", "query", "instruction"), _SHAREGPT)
+PROMPT_COLUMNS = tuple(name for tier in _PROMPT_TIERS for name in tier)
+_RESPONSES = ("response", "completion", "output", "solution", "answer")
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "observation": "tool"}
+
 
 class ColumnMap:
-    """It serves all of a run's datasets, so a name need be in only one of them."""
+    """Applies --columns. One map serves all of a run's datasets, so a name has to occur in only one of them."""
 
     def __init__(self, names: Mapping[str, str]) -> None:
         self._names = names
@@ -27,15 +38,15 @@ class ColumnMap:
             notify(f"--columns: {self._names[old]} replaces a column of that name with {old} (first: {where}).")
 
     def apply(self, row: Row) -> Row:
-        """A column is renamed. A value at a dotted path is copied, and its column stays whole."""
+        """Return the row with its columns renamed. A value at a dotted path is copied, and its column is kept."""
         if not self._names:
             return row
         kept, made, origins = dict(row.columns), dict[str, Any](), dict[str, str]()
         for old, new in self._names.items():
-            if (key := _key(row.columns, old)) is not None:
+            if (key := _find_key(row.columns, old)) is not None:
                 value = row.columns[key]
                 kept.pop(key, None)
-            elif (value := _nested(row.columns, old)) is _ABSENT:
+            elif (value := _get_nested(row.columns, old)) is _ABSENT:
                 continue
             self._unfound.pop(old, None)
             if is_blank(made.get(new)):
@@ -50,6 +61,7 @@ class ColumnMap:
         return Row(kept | made, row.where)
 
     def check_found(self) -> None:
+        """Raise UserError if no row had one of the columns to rename."""
         for old in self._unfound:
             raise UserError(
                 f"--columns: no row has {old}.{did_you_mean(old, self._offered)} Columns found: "
@@ -57,15 +69,15 @@ class ColumnMap:
             )
 
 
-def _key(columns: Mapping[str, Any], name: str) -> str | None:
+def _find_key(columns: Mapping[str, Any], name: str) -> str | None:
     if name in columns:
         return name
     return next((key for key in columns if str(key).strip().lower() == name.strip().lower()), None)
 
 
-def _nested(value: Any, path: str) -> Any:
+def _get_nested(value: Any, path: str) -> Any:
     for part in path.split("."):
-        if isinstance(value, Mapping) and (key := _key(value, part)) is not None:
+        if isinstance(value, Mapping) and (key := _find_key(value, part)) is not None:
             value = value[key]
         elif isinstance(value, list) and part.removeprefix("-").isdecimal() and -len(value) <= int(part) < len(value):
             value = value[int(part)]
@@ -80,6 +92,7 @@ def _paths(columns: Mapping[str, Any]) -> list[str]:
 
 
 def system_prompt(value: str | None) -> str | None:
+    """Return the system prompt that --system gives, as text or as a .txt file."""
     if not value:
         return None
     # os.path, because pathlib raises on a prompt that is too long for a file name or starts with "~word".
@@ -97,26 +110,14 @@ def system_prompt(value: str | None) -> str | None:
     return text
 
 
-type Message = dict[str, Any]
-
-# In order of precedence. Chat datasets often keep the bare question beside the conversation made from it,
-# so only two columns of one tier are ambiguous.
-_SHAREGPT = ("conversations", "conversation")
-_PROMPT_TIERS = (("messages",), ("prompt",), ("question", "problem", "query", "instruction"), _SHAREGPT)
-PROMPT_COLUMNS = tuple(name for tier in _PROMPT_TIERS for name in tier)
-_RESPONSES = ("response", "completion", "output", "solution", "answer")
-_ROLES = ("system", "developer", "user", "assistant", "tool")
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "observation": "tool"}
-
-
 def conversation(row: Row, system: str | None, column: str | None = None) -> tuple[Message, ...]:
-    """With a `column`, no other is read."""
+    """Return a row's prompt as chat messages, without final assistant turns. If `column` is given, no other is read."""
     messages = _messages(row, column)
     while messages and messages[-1]["role"] == "assistant":
         messages.pop()
     if not any(message["role"] == "user" and message["content"].strip() for message in messages):
         raise UserError(f"{row.where}: the prompt has no user turn with text in it. Add one, or remove the row.")
-    if not column and (own := _filled(row, "system", "system_prompt")):
+    if not column and (own := _find_columns(row, "system", "system_prompt")):
         system = _text(row, own[0])
     if system is not None and not any(message["role"] == "system" for message in messages):
         messages.insert(0, {"role": "system", "content": system})
@@ -124,9 +125,11 @@ def conversation(row: Row, system: str | None, column: str | None = None) -> tup
 
 
 def response(row: Row) -> Message:
-    """The answer that a demonstration gives to the row's conversation."""
+    """Return the assistant's answer in an SFT row."""
     last = (_messages(row) or [{"role": None}])[-1]
-    if last["role"] != "assistant" and (found := [column for name in _RESPONSES for column in _filled(row, name)]):
+    if last["role"] != "assistant" and (
+        found := [column for name in _RESPONSES for column in _find_columns(row, name)]
+    ):
         value = row.columns[found[0]]
         is_chat = isinstance(value, list) and len(value) == 1
         last = _message(row, found[0], value[0]) if is_chat else {"role": "assistant", "content": _text(row, found[0])}
@@ -139,12 +142,13 @@ def response(row: Row) -> Message:
 
 
 def has_plain_prompt(row: Row, column: str | None = None) -> bool:
+    """Return whether the row's prompt is a string, and not a conversation."""
     found = _prompt_column(row, column)
     return not isinstance(row.columns[found], list) and not _holds_turns(found, column)
 
 
 def turns_in(text: str, column: str, where: str) -> list[Any]:
-    """A table's cell can hold a conversation only as JSON."""
+    """Parse a conversation that a table's cell holds as JSON."""
     try:
         if isinstance(turns := json.loads(text), list):
             return turns
@@ -157,12 +161,12 @@ def turns_in(text: str, column: str, where: str) -> list[Any]:
 
 
 def _holds_turns(column: str, named: str | None) -> bool:
-    """--prompt_column may name a column of text that is called conversation."""
+    """Return whether a column must hold a conversation. --prompt_column may name a text column called conversation."""
     return column.strip().lower() in (("messages",) if named else ("messages", *_SHAREGPT))
 
 
-def _filled(row: Row, *names: str) -> list[str]:
-    """The row's columns that have one of these names, in any case, and a value."""
+def _find_columns(row: Row, *names: str) -> list[str]:
+    """Return the row's non-empty columns that have one of these names, ignoring case."""
     return [name for name, value in row.columns.items() if name.strip().lower() in names and not is_blank(value)]
 
 
@@ -173,7 +177,7 @@ def is_blank(value: Any) -> bool:
 def _prompt_column(row: Row, named: str | None = None) -> str:
     tiers = ((named.strip().lower(),),) if named else _PROMPT_TIERS
     for tier in tiers:
-        if found := _filled(row, *tier):
+        if found := _find_columns(row, *tier):
             break
     if len(found) == 1:
         return found[0]
@@ -196,7 +200,7 @@ def _messages(row: Row, named: str | None = None) -> list[Message]:
         value = turns_in(str(value), column, row.where)
     if isinstance(value, list):
         return [_message(row, column, turn) for turn in value]
-    parts = [column, *_filled(row, "input")] if kind == "instruction" else [column]
+    parts = [column, *_find_columns(row, "input")] if kind == "instruction" else [column]
     return [{"role": "user", "content": "\n".join(_text(row, part) for part in parts)}]
 
 
@@ -208,7 +212,7 @@ def _text(row: Row, column: str) -> str:
 
 
 def _message(row: Row, column: str, written: Any) -> Message:
-    turn = _in_openai_form(written) if isinstance(written, dict) and written.get("role") not in _ROLES else written
+    turn = _to_openai_form(written) if isinstance(written, dict) and written.get("role") not in _ROLES else written
     # Templates skip a role that they don't know, and print a list of content parts as Python code.
     if isinstance(turn, dict) and turn.get("role") in _ROLES:
         content = "" if turn.get("content") is None and turn.get("tool_calls") else turn.get("content")
@@ -223,7 +227,7 @@ def _message(row: Row, column: str, written: Any) -> Message:
     )
 
 
-def _in_openai_form(turn: Message) -> Message:
+def _to_openai_form(turn: Message) -> Message:
     role = str(turn.get("role") or turn.get("from")).strip().lower()
     others = {key: value for key, value in turn.items() if key not in ("from", "value")}
     content = turn.get("value") if turn.get("content") is None else turn["content"]

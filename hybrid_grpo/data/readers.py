@@ -20,8 +20,17 @@ _TURNS = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 _DECIMAL_COMMA = re.compile(r"\s*-?\d[\d.\s]*,\d+\s*")
 _TOTAL = re.compile(r"\s*(grand |sub)?totals?:?\s*", re.IGNORECASE)
 
+_JSON_FIX = "Write one JSON object on each line, or one JSON array of objects."
+_SPACE = re.compile(r"[ \t\n]*")
+_DECODER = json.JSONDecoder()
+
+_ROWS_PER_BATCH = 64  # few, since one may be huge
+
+type FileReader = Callable[[Path, Reading], Iterator[Row]]
+
 
 def read_csv(path: Path, reading: Reading) -> Iterator[Row]:
+    """Read a CSV or TSV file, detecting its header line and its separator. Cells stay text."""
     csv.field_size_limit(sys.maxsize)  # --max_row_mb is the limit
     lines = reading.lines(path)
     head: list[str] = []
@@ -29,9 +38,9 @@ def read_csv(path: Path, reading: Reading) -> Iterator[Row]:
         reading.check_size(size_of(line), f"{path}, line {len(head) + 1}")
         head.append(line)
     start, separator = _find_header(path, head, reading)
-    records = _records(path, chain(head[start:], lines), start + 1, separator, reading)
+    records = _read_records(path, chain(head[start:], lines), start + 1, separator, reading)
     top, header = next(records, ("", []))
-    names, cells, look_for_comma = _names(top, header), header, separator == ";"
+    names, cells, look_for_comma = _column_names(top, header), header, separator == ";"
     look_for_join = separator == "\t"  # such files are often written with no quoting
     for where, cells in records:
         if len(cells) != len(names):
@@ -56,7 +65,7 @@ def read_csv(path: Path, reading: Reading) -> Iterator[Row]:
 
 
 def _find_header(path: Path, head: Sequence[str], reading: Reading) -> tuple[int, str]:
-    """The first line that names a column which is looked for, and the separator that makes it do so."""
+    """Return the index of the first line that names an expected column, and the separator with which it does."""
     usual = "\t" if ".tsv" in path.name.lower() else ","
     filled = [index for index, line in enumerate(head) if line.strip()]
 
@@ -85,7 +94,7 @@ def _find_header(path: Path, head: Sequence[str], reading: Reading) -> tuple[int
 
 
 def _are_whole_rows(cells: Sequence[str]) -> bool:
-    """Whether each of a record's several lines has a cell for every column."""
+    """Return whether each line of a multi-line record has a cell for every column."""
     lines = "\t".join(cells).split("\n")
     return len(lines) > 1 and all(line.count("\t") == len(cells) - 1 > 0 for line in lines)
 
@@ -95,10 +104,10 @@ def _filled_cells(line: str, separator: str) -> list[str]:
     return [cell.strip() for cell in cells if cell.strip()]
 
 
-def _records(
+def _read_records(
     path: Path, lines: Iterable[str], first: int, separator: str, reading: Reading
 ) -> Iterator[tuple[str, list[str]]]:
-    """Those with any text, each after the line that it starts on."""
+    """Yield each non-empty record, with the line that it starts on."""
     lines, where, size = iter(lines), f"{path}, line {first}", 0
     header = next(lines, "")
 
@@ -123,35 +132,31 @@ def _records(
         ) from error
 
 
-def _names(where: str, header: Sequence[str]) -> list[str]:
+def _column_names(where: str, header: Sequence[str]) -> list[str]:
     names = [cell.strip() or f"column {number}" for number, cell in enumerate(header, start=1)]
     if twice := [name for name, count in Counter(names).items() if count > 1]:
         raise UserError(f"{where}: the header has the column {twice[0]} twice. Rename one.")
     return names
 
 
-_FIX = "Write one JSON object on each line, or one JSON array of objects."
-_SPACE = re.compile(r"[ \t\n]*")
-_DECODER = json.JSONDecoder()
-
-
 def read_json(path: Path, reading: Reading) -> Iterator[Row]:
+    """Read JSON Lines, a JSON array of objects, or a series of indented JSON objects."""
     lines, head = reading.lines(path), [""]
     while not head[-1].strip() and (line := next(lines, "")):
         head.append(line)
     first = head[-1].strip()
     if first.startswith("[") or first == "{":
-        values = _items(path, "".join(chain(head, lines)), reading)
+        values = _parse_json_items(path, "".join(chain(head, lines)), reading)
     else:
-        values = _lines(path, chain(head[1:], lines), reading)
+        values = _parse_json_lines(path, chain(head[1:], lines), reading)
     for where, value in values:
         if not isinstance(value, dict):
             found = "a list" if isinstance(value, list) else f"{json.dumps(value):.40}"
-            raise UserError(f"{where}: a row must be a JSON object, not {found}. {_FIX}")
+            raise UserError(f"{where}: a row must be a JSON object, not {found}. {_JSON_FIX}")
         yield Row(value, where)
 
 
-def _lines(path: Path, lines: Iterable[str], reading: Reading) -> Iterator[tuple[str, Any]]:
+def _parse_json_lines(path: Path, lines: Iterable[str], reading: Reading) -> Iterator[tuple[str, Any]]:
     for number, line in enumerate(lines, start=1):
         where, line = f"{path}, line {number}", line.removesuffix("\n")
         reading.check_size(size_of(line), where)
@@ -160,14 +165,14 @@ def _lines(path: Path, lines: Iterable[str], reading: Reading) -> Iterator[tuple
             try:
                 yield where, json.loads(line)
             except (ValueError, RecursionError) as error:
-                raise _refusal(where, error) from error
+                raise _json_error(where, error) from error
 
 
-def _items(path: Path, text: str, reading: Reading) -> Iterator[tuple[str, Any]]:
-    """One at a time, so that each has its line, and only the file's text is ever whole in memory."""
-    at, line, counted = _skip(text, 0), 1, 0
+def _parse_json_items(path: Path, text: str, reading: Reading) -> Iterator[tuple[str, Any]]:
+    """Parse the items one at a time, so that each has a line number and only the file's text is fully in memory."""
+    at, line, counted = _skip_space(text, 0), 1, 0
     in_array = text.startswith("[", at)
-    at = _skip(text, at + in_array)
+    at = _skip_space(text, at + in_array)
     more = not (in_array and text.startswith("]", at))
     try:
         with progress(path.name, total=len(text), unit="B") as bar:
@@ -177,30 +182,27 @@ def _items(path: Path, text: str, reading: Reading) -> Iterator[tuple[str, Any]]
                 value, end = _DECODER.raw_decode(text, at)
                 reading.check_size(end - at, f"{path}, line {line}")
                 yield f"{path}, line {line}", value
-                at = _skip(text, end)
+                at = _skip_space(text, end)
                 if (more := text.startswith(",", at) if in_array else at < len(text)) and in_array:
-                    at = _skip(text, at + 1)
+                    at = _skip_space(text, at + 1)
         if in_array and not text.startswith("]", at):
             raise json.JSONDecodeError("Expecting ',' or ']'", text, at)
-        if in_array and (at := _skip(text, at + 1)) < len(text):
+        if in_array and (at := _skip_space(text, at + 1)) < len(text):
             raise json.JSONDecodeError("Extra data", text, at)
     except (ValueError, RecursionError) as error:
-        raise _refusal(f"{path}, line {getattr(error, 'lineno', line)}", error) from error
+        raise _json_error(f"{path}, line {getattr(error, 'lineno', line)}", error) from error
 
 
-def _skip(text: str, at: int) -> int:
+def _skip_space(text: str, at: int) -> int:
     return space.end() if (space := _SPACE.match(text, at)) else at
 
 
-def _refusal(where: str, error: Exception) -> UserError:
+def _json_error(where: str, error: Exception) -> UserError:
     if isinstance(error, RecursionError):
         return too_deep(where)
     if isinstance(error, json.JSONDecodeError):
-        return UserError(f"{where}: invalid JSON ({error.msg}: column {error.colno}). {_FIX}")
+        return UserError(f"{where}: invalid JSON ({error.msg}: column {error.colno}). {_JSON_FIX}")
     return UserError(f"{where}: a number has too many digits to be read. Put quotes round it.")
-
-
-_ROWS_PER_BATCH = 64  # few, since one may be huge
 
 
 def read_parquet(path: Path, reading: Reading) -> Iterator[Row]:
@@ -221,8 +223,6 @@ def read_parquet(path: Path, reading: Reading) -> Iterator[Row]:
         ) from error
 
 
-type FileReader = Callable[[Path, Reading], Iterator[Row]]
-
 READERS: dict[str, FileReader] = {
     ".jsonl": read_json,
     ".ndjson": read_json,
@@ -234,4 +234,5 @@ READERS: dict[str, FileReader] = {
 
 
 def reader_of(path: Path) -> FileReader | None:
+    """Return the reader for a file's suffix, or None if there is none."""
     return READERS.get(Path(path.name.lower().removesuffix(".gz")).suffix)

@@ -1,4 +1,4 @@
-"""Prompts in a file that a node's ranks share. A rank keeps a few numbers about each, and reads those that it uses."""
+"""Stores prompts in a file that a node's ranks share. Each rank keeps only an index, and reads prompts on demand."""
 
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,27 +18,31 @@ type Item[T] = tuple[T, int, Sequence[int], Iterable[str]]  # with its row's num
 
 @dataclass(eq=False)
 class PromptWriter:
+    """Appends pickled prompts to a shared file."""
+
     file: SharedFile = field(default_factory=SharedFile)
     names: dict[frozenset[str], int] = field(default_factory=dict)  # each set of columns that a row has, numbered
-    live: list[Any] = field(default_factory=list)  # a script's rows that pickle refuses; their size is 0
+    unpicklable: list[Any] = field(default_factory=list)  # a script's rows that can't be pickled; their size is 0
 
     def write[T](self, items: Iterable[Item[T]]) -> "StoredPrompts[T]":
+        """Store the items, and return a sequence of them."""
         chunks = [np.empty(0, _ENTRY)]
         for batch in batched(items, _ITEMS_PER_WRITE):
-            pickles = [self._pickled(item) for item, *_ in batch]
+            pickles = [self._pickle(item) for item, *_ in batch]
             offset, entries = self.file.append(b"".join(pickles)), []
             for data, (item, row, ids, columns) in zip(pickles, batch, strict=True):
                 names = self.names.setdefault(frozenset(columns), len(self.names))
-                entries.append((offset if data else len(self.live), len(data), row, len(ids), max(ids), names))
-                self.live += [] if data else [item]
+                entries.append((offset if data else len(self.unpicklable), len(data), row, len(ids), max(ids), names))
+                if not data:
+                    self.unpicklable.append(item)
                 offset += len(data)
             chunks.append(np.array(entries, _ENTRY))
         return StoredPrompts(self, np.concatenate(chunks))
 
     def read(self, offset: int, size: int) -> Any:
-        return pickle.loads(self.file.read(offset, size)) if size else self.live[offset]
+        return pickle.loads(self.file.read(offset, size)) if size else self.unpicklable[offset]
 
-    def _pickled(self, item: object) -> bytes:
+    def _pickle(self, item: object) -> bytes:
         try:
             return pickle.dumps(item)
         except UNPICKLABLE:
@@ -46,7 +50,7 @@ class PromptWriter:
 
 
 class StoredPrompts[T](Sequence[T]):
-    """Each look-up gives a new copy."""
+    """A sequence of prompts in a shared file. Each lookup returns a new copy."""
 
     def __init__(self, store: PromptWriter, entries: np.ndarray) -> None:
         self._store, self._entries = store, entries
@@ -61,16 +65,17 @@ class StoredPrompts[T](Sequence[T]):
 
     @property
     def top_ids(self) -> np.ndarray:
+        """Each prompt's highest token id."""
         return self._entries["top"]
 
     @property
     def columns(self) -> set[str]:
-        """Those that any row has."""
+        """The columns that occur in any row."""
         used = set(np.unique(self._entries["names"]).tolist())
         return {name for names, number in self._store.names.items() if number in used for name in names}
 
     def select(self, which: np.ndarray | Sequence[int] | slice) -> "StoredPrompts[T]":
-        """By a mask, or by places."""
+        """Return a subset, by a boolean mask, indices or a slice."""
         return StoredPrompts(self._store, self._entries[which])
 
     def __len__(self) -> int:

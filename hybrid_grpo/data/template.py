@@ -1,4 +1,4 @@
-"""From messages to text and token ids, with the tokenizer's own chat template."""
+"""Renders messages to text with the tokenizer's chat template, and encodes the text."""
 
 import inspect
 import json
@@ -33,7 +33,7 @@ class ChatTemplate:
         self._tools: Sequence[Any] = schemas(variables.get("tools") if self.is_hermes else None, _KWARGS)
 
     def with_tools(self, tools: Any, where: str) -> Self:
-        """The template for a row that has these `tools`. Only an agent template shows them."""
+        """Return the template for a row that has these `tools`. They are shown only with --agent_template."""
         if not (found := self.is_hermes and schemas(tools, where)):
             return self
         _ = self._template  # made once, and not by each copy
@@ -48,6 +48,7 @@ class ChatTemplate:
                 notify(f"--chat_template_kwargs: {name} has no effect, since the model's chat template doesn't use it.")
 
     def render(self, messages: Sequence[Message], where: str, *, add_generation_prompt: bool = True) -> str:
+        """Return the text of a conversation. `where` names the row in error messages."""
         turns, variables = as_plain_turns(messages) if self.is_hermes else list(messages), self._variables
         if self._tools and "<tools>" in self._template:  # the wording that the model was trained with
             variables = {**variables, "tools": self._tools}
@@ -66,11 +67,11 @@ class ChatTemplate:
                 f"{where}: the model's chat template refused this prompt ({error}). "
                 "Change its turns, --system or --chat_template_kwargs."
             ) from error
-        return self._checked(text, where)
+        return self._clean(text, where)
 
     def plain(self, text: str, where: str) -> str:
-        """Text with no template, after the BOS that the tokenizer would give it."""
-        return self._checked(self._added_bos + text, where)
+        """Return the text without a template, after any BOS token that the tokenizer would add."""
+        return self._clean(self._added_bos + text, where)
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         # Any BOS has been written already. Over-long prompts are the caller's to report, hence not verbose.
@@ -94,7 +95,8 @@ class ChatTemplate:
         adds_one = self._tokenizer("a")["input_ids"][0] == self._tokenizer.bos_token_id
         return self._tokenizer.bos_token if adds_one else ""
 
-    def _checked(self, text: str, where: str) -> str:
+    def _clean(self, text: str, where: str) -> str:
+        """Remove repeated BOS tokens from the start, and check the characters."""
         bos = self._tokenizer.bos_token
         while bos and text.startswith(bos * 2):
             text = text.removeprefix(bos)
@@ -102,7 +104,10 @@ class ChatTemplate:
 
 
 def check_characters(text: str, where: str) -> str:
-    """JSON can spell half of a surrogate pair, which the tokenizer rejects without naming a row."""
+    """Return the text, or raise UserError if it has a lone surrogate.
+
+    JSON allows those, and the tokenizer would reject them without naming the row.
+    """
     try:
         text.encode()
     except UnicodeEncodeError as error:

@@ -78,7 +78,7 @@ def train_on_all_ranks(world: World, flags: Mapping[str, Any]) -> Iterator[Check
 
 
 def describe_run(run: Path, ranks: int, on_gpu: bool) -> CheckResult:
-    """Says what a run used. It has failed if it copied weights that its layout lets the sampler share."""
+    """Report which features a run used. The check fails if the run copied weights that it could have shared."""
     settings, log = ResolvedSettings.from_flat(json.loads((run / "args.json").read_text())), read_lines(run / LOG)
     model, sampler, mesh = settings.model, settings.sampler, ParallelDims.given(settings.parallel)
     architecture = describe(read_config(Path(model.model)))
@@ -118,7 +118,7 @@ def _comparison_device(size: int, rank_device: torch.device) -> torch.device:
 
 
 def _check_room(trial: Trial, architecture: Architecture, world: World) -> None:
-    """Refuses a trial that would fill the disk or the RAM. The GPUs' memory is planned as in any run."""
+    """Raise UserError if the trial would fill the disk or the RAM. GPU memory is planned as in any run."""
     flags, weights = trial.read_flags(), parameter_count(architecture)
     is_full = flags["tuner_type"] == "full"
     checkpoints = flags["max_steps"] // flags["save_steps"] if is_full else 0

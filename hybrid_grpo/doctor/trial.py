@@ -51,6 +51,15 @@ FLAGS = {
     "report_to": ["none"],
 }
 
+MIN_LAYERS = 2
+# What the trial takes from a recipe, besides the layout.
+KEPT = (
+    *("torch_dtype", "tuner_type", "lora_rank", "lora_alpha", "target_modules", "transformer_impl", "loss_backend"),
+    *("use_vllm", "vllm_enforce_eager", "router_replay", "sync_bucket_mb"),
+)
+# The plan's choices that follow from the lengths of the real data.
+SIZES = ("micro_batch_tokens", "vllm_kv_cache_gb", "vllm_gpu_memory_utilization")
+
 
 @dataclass(frozen=True)
 class Trial:
@@ -74,44 +83,46 @@ class Trial:
         return json.loads(self.flags_file.read_text())
 
     def write_job(self, hidden: int, groups: int, prompt_lengths: Sequence[int], changes: Mapping[str, Any]) -> None:
-        """Writes the prompts, the reward and the flags. A step has `groups` prompts, of these lengths in turn."""
+        """Write the prompts, the reward and the flags.
+
+        A step has `groups` prompts, which cycle through these lengths.
+        """
         flags: dict[str, Any] = {**FLAGS, **changes}
         letters, prompts = random.Random(0), self.folder / "prompts.jsonl"
         lengths = (prompt_lengths[row % len(prompt_lengths)] for row in range(groups * flags["max_steps"]))
         rows = ({"prompt": "".join(letters.choices(string.ascii_letters, k=length))} for length in lengths)
         prompts.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
-        # A plugin's folder joins the import path, where this package's kernels.py would pass for Hugging Face's.
+        # A plugin's folder joins the import path, where this package's kernels.py would shadow Hugging Face's.
         flags["external_plugins"] = [str(shutil.copyfile(reward.__file__, self.folder / "trial_reward.py"))]
         flags |= {"model": str(self.model), "dataset": [str(prompts)], "output_dir": str(self.run)}
-        flags |= {"global_batch_size": groups * flags["num_generations"], "learning_rate": _rate(flags, hidden)}
+        flags |= {
+            "global_batch_size": groups * flags["num_generations"],
+            "learning_rate": _learning_rate(flags, hidden),
+        }
         self.flags_file.write_text(json.dumps(flags, indent=2))
 
 
-def _rate(flags: Mapping[str, Any], hidden: int) -> float:
+def _learning_rate(flags: Mapping[str, Any], hidden: int) -> float:
+    """Return the learning rate that gives an update of the size in UPDATE_SIZES."""
     model = ModelSettings(**{name: flags[name] for name in ModelSettings.model_fields if name in flags})
     scale = model.lora_alpha / model.lora_rank if model.tuner_type == "lora" else 1
     return UPDATE_SIZES[model.tuner_type] * hidden**0.5 / scale / GRADIENT_NORM
 
 
-LEAST_LAYERS = 2
-# What the trial takes from a recipe, besides the layout.
-KEPT = (
-    *("torch_dtype", "tuner_type", "lora_rank", "lora_alpha", "target_modules", "transformer_impl", "loss_backend"),
-    *("use_vllm", "vllm_enforce_eager", "router_replay", "sync_bucket_mb"),
-)
-# The plan's choices that follow from the lengths of the real data.
-SIZES = ("micro_batch_tokens", "vllm_kv_cache_gb", "vllm_gpu_memory_utilization")
-
-
 @dataclass(frozen=True)
 class Choice:
+    """The model and the flags that were chosen for a trial."""
+
     config: dict[str, Any]  # the trial model's config.json
     flags: dict[str, Any]
     findings: list[CheckResult]
 
 
 def choose_default(settings: DoctorSettings, local_ranks: int) -> Choice:
-    """Returns the README's job on a tiny model. vLLM's LoRA kernels take no float32, so that tunes all weights."""
+    """Return the README's job on a tiny model.
+
+    In float32 it trains all weights, since vLLM's LoRA kernels need 16 bits.
+    """
     has_vllm, dtype = find_spec("vllm") is not None, settings.torch_dtype or "bfloat16"
     tp_size = 2 if has_vllm and local_ranks % 2 == 0 else 1
     flags: dict[str, Any] = {
@@ -134,8 +145,8 @@ def choose_default(settings: DoctorSettings, local_ranks: int) -> Choice:
 
 
 def choose_for_recipe(settings: DoctorSettings, ranks: int, local_ranks: int) -> Choice:
-    """Plans the whole model for these ranks, as `train` would, and returns that layout with a few of its layers."""
-    asked = _recipe(settings)
+    """Plan the full model for these ranks, as `train` would, and return that layout with a few of its layers."""
+    asked = _read_recipe(settings)
     source = ModelSource.open(asked.model.model)
     layers, findings = source.architecture.dims.layers, []
     kept = {name: value for name, value in asked.flat().items() if name in KEPT}
@@ -144,12 +155,14 @@ def choose_for_recipe(settings: DoctorSettings, ranks: int, local_ranks: int) ->
         whose = f"the layout planned for all {layers} layers and prompts of {plan.work.prompt_tokens:,} tokens"
     except UserError as error:
         # Only the shape can still be tried. If the mistake was not the layout or the size, it is raised again here.
-        alone = Settings.from_flat(kept | {"model": source.name, "reward_funcs": ["format"]})
-        alone = alone.changed(max_completion_length=1, max_length=1)
-        few = describe(type(source.config)(**_with_layers(source, LEAST_LAYERS)))
-        plan = _plan(alone, source, few, Cluster.of(alone.hardware, ranks, local_ranks, dry_run=False))
+        minimal = Settings.from_flat(kept | {"model": source.name, "reward_funcs": ["format"]})
+        minimal = minimal.changed(max_completion_length=1, max_length=1)
+        small_architecture = describe(type(source.config)(**_with_layers(source, MIN_LAYERS)))
+        plan = _plan(
+            minimal, source, small_architecture, Cluster.of(minimal.hardware, ranks, local_ranks, dry_run=False)
+        )
         whose = "a layout that these ranks allow, which is not the recipe's"
-        text = f"the recipe can't run on {ranks} rank{'s' * (ranks > 1)} here: {error}"
+        text = f"the recipe can't run on {ranks} {'ranks' if ranks > 1 else 'rank'} here: {error}"
         fix = "Start doctor on as many GPUs and nodes as will train, or change the recipe."
         findings.append(CheckResult(text, "FAILED", fix, blocks=False))
     if plan.settings.sampler.uses_server:
@@ -162,13 +175,13 @@ def choose_for_recipe(settings: DoctorSettings, ranks: int, local_ranks: int) ->
         flags["beta"] = 0
     if asked.model.tuner_type == "full":  # a checkpoint takes 14 bytes per weight
         flags["save_steps"] = COMPARED_STEPS
-    config = _with_layers(source, max(LEAST_LAYERS, ParallelDims.given(plan.settings.parallel).pp))
+    config = _with_layers(source, max(MIN_LAYERS, ParallelDims.given(plan.settings.parallel).pp))
     text = f"{source.name}'s shape with {config['num_hidden_layers']} layers and random weights, on {whose}"
     return Choice(config, flags, [*findings, CheckResult(text)])
 
 
-def _recipe(settings: DoctorSettings) -> Settings:
-    """Returns the recipe's settings, with vLLM as the default sampler even on a CPU."""
+def _read_recipe(settings: DoctorSettings) -> Settings:
+    """Return the recipe's settings, with vLLM as the default sampler even on a CPU."""
     own = {
         "model": settings.model,
         "torch_dtype": settings.torch_dtype,
@@ -192,7 +205,7 @@ def _plan(asked: Settings, source: ModelSource, architecture: Architecture, clus
 
 
 def _with_layers(source: ModelSource, layers: int) -> dict[str, Any]:
-    """Returns the model's config.json with at most that many layers, and without the code that came with it."""
+    """Return the model's config.json with at most that many layers, and without its custom code."""
     values = read_json_object(source.folder / "config.json")
     values = {name: value for name, value in values.items() if name not in ("layer_types", "auto_map")}
     return values | {"num_hidden_layers": min(layers, source.architecture.dims.layers)}

@@ -182,7 +182,7 @@ def _open_model(settings: Settings, commits: Mapping[str, str]) -> ModelSource:
     name = settings.model.model
     if AdapterFolder.at(Path(name).expanduser()):
         raise UserError(
-            f"--model {name} is a LoRA adapter. Carry its run on with --resume_from_checkpoint, "
+            f"--model {name} is a LoRA adapter. Resume its run with --resume_from_checkpoint, "
             "or make a model of it with `hybrid-grpo convert --merge_lora true`."
         )
     source = ModelSource.open(name, commits.get(name))

@@ -1,7 +1,7 @@
-"""NVIDIA's optional packages, Transformer Engine and apex: whether each can run here, and if not, why.
+"""Detects whether NVIDIA's optional packages, Transformer Engine and apex, can run here.
 
-Megatron takes its Adam and its gradient norm from the first of the two that imports, and then fails if that one has no
-GPU or was built without its kernels. So it is shown only those that work.
+Megatron takes its Adam and its gradient norm from the first of the two that imports, and then fails if that package has
+no GPU or was built without its kernels. So the packages that don't work are hidden from Megatron.
 """
 
 import os
@@ -21,7 +21,7 @@ TRANSFORMER_ENGINE, APEX = "transformer_engine", "apex"
 @dataclass(frozen=True)
 class _Package:
     title: str
-    own_folder: str  # which a package of the same name from someone else lacks
+    own_folder: str  # a subfolder that unrelated packages of the same name lack
     modules: tuple[str, ...]  # that Megatron imports
     install: str
 
@@ -44,16 +44,18 @@ PACKAGES = {
 
 @dataclass(frozen=True)
 class Extension:
+    """The state of one optional package on this machine."""
+
     title: str
     state: str  # completes a sentence that starts with the title
     fix: str = ""
     is_active: bool = False
-    is_broken: bool = False  # NVIDIA's own and beside a GPU, yet it does not load
+    is_broken: bool = False  # it is NVIDIA's package and there is a GPU, but it fails to import
 
 
 @cache
 def extension(name: str) -> Extension:
-    """Hides the package from this process unless it is active."""
+    """Return a package's state. Unless it is active, make it unimportable in this process."""
     package = PACKAGES[name]
     found = _examine(name, package)
     if not found.is_active:
@@ -80,7 +82,10 @@ def check_extensions(transformer_impl: str, *, for_other_gpus: bool) -> None:
 
 
 def keep_float32_exact() -> None:
-    """Call before the first matrix product. Transformer Engine would round float32 to TF32, whatever torch is told."""
+    """Stop Transformer Engine from rounding float32 to TF32, which it does despite torch's settings.
+
+    Call this before the first GEMM.
+    """
     os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
 
 

@@ -28,19 +28,19 @@ NOT_AVERAGED = ("learning_rate", "epoch", "chord/mu", "memory/peak_gib")
 
 
 class RunLogger:
-    """Every rank builds it, before any weights load, and calls it. The main rank writes."""
+    """Logs metrics, completions and warnings. All ranks build it before any weights load, and the main rank writes."""
 
     def __init__(
         self, world: World, folder: RunFolder, settings: ResolvedSettings, done: int, claim_folder: Callable[[], None]
     ) -> None:
-        """`done` counts the steps before a resume."""
+        """`done` is the number of steps before a resume."""
         self._world, self.folder, self._settings = world, folder, settings.output
         self._done, self._steps = done, settings.batch.max_steps
-        # Called with the first result, so that a run which never got going leaves its folder as it was.
+        # Called with the first result, so that a run which fails at start-up leaves its folder unchanged.
         self._claim_folder = cache(claim_folder)
         self._lock: IO[bytes] | None = None
         self._seconds: Metrics = defaultdict(float)  # this step's, by phase
-        self._step = done + 1  # the one under way
+        self._step = done + 1  # the step in progress
         self._unlogged: list[Values] = []
         self._health_checks = HealthChecks(settings)
         self._warnings: list[tuple[str, str]] = []  # this step's topics and texts
@@ -59,6 +59,7 @@ class RunLogger:
 
     @contextmanager
     def timed(self, phase: str) -> Iterator[None]:
+        """Add the block's duration to this step's time/<phase> metric, and tell the watchdog about the phase."""
         if self._world.is_main:
             _ = self._progress  # it starts with the first phase
         start = time.perf_counter()
@@ -69,6 +70,7 @@ class RunLogger:
         self._seconds[f"time/{phase}"] += time.perf_counter() - start
 
     def log(self, step: int, batch: Sequence[Sample], metrics: Metrics) -> None:
+        """Record a step's metrics. Every --logging_steps, write their means. All ranks call this together."""
         with progress.phase("log", step):
             peak = max(self._world.gather(peak_bytes(self._world.device)))
             # Phases stay in the record, so that one which a step skips counts as 0 in the mean.
@@ -79,13 +81,13 @@ class RunLogger:
                 self._log(step, batch, metrics | seconds | totals)
 
     def warn(self, text: str, topic: str = "reward") -> None:
-        """Says it now. The run's folder gets it with the step's metrics."""
+        """Print a warning now, and write it to the run's folder with the step's metrics."""
         if self._world.is_main:
             self._warnings.append((topic, text))
             say(text)
 
     def log_evaluation(self, step: int, rows: Sequence[RowResult], others: Metrics) -> None:
-        """A line of its own, in which every key but the step starts with eval_."""
+        """Write an evaluation as its own log line, in which every key but the step starts with eval_."""
         if not self._world.is_main:
             return
         self._claim_folder()
@@ -98,6 +100,7 @@ class RunLogger:
             self.say(f"step {step}  eval {name}  {headline(own)}")
 
     def say(self, text: str) -> None:
+        """Print a line on the main rank."""
         if self._world.is_main:
             say(text)
 
@@ -139,7 +142,7 @@ class RunLogger:
         self._write(step, line)
         if self._settings.log_completions:
             for tracker in self._trackers:
-                tracker.log_completions(step, [_shown(sample) for sample in batch])
+                tracker.log_completions(step, [_tracker_row(sample) for sample in batch])
         self._progress.logged(step, line)
 
     def _write(self, step: int, metrics: Values) -> None:
@@ -152,7 +155,7 @@ def _was_skipped(step: Values) -> bool:
     return None in (step.get("loss", 0), step.get("grad_norm", 0))
 
 
-def _shown(sample: Sample) -> dict[str, Any]:
+def _tracker_row(sample: Sample) -> dict[str, Any]:
     return {
         "dataset": sample.prompt.dataset,
         "row": sample.prompt.row,
@@ -166,7 +169,7 @@ def _shown(sample: Sample) -> dict[str, Any]:
 
 @contextmanager
 def monitor(world: World, folder: RunFolder, settings: HealthSettings) -> Iterator[None]:
-    """All ranks enter together."""
+    """Run the watchdog, and redirect the libraries' logs to this rank's file. All ranks enter together."""
     log = folder.rank_log(world.rank)
     with watched(world, settings.watchdog_minutes, log), redirect_library_logs(log):
         yield

@@ -24,7 +24,7 @@ class Tracker(Protocol):
 
 
 class TensorBoard:
-    """Event files in runs/. A resumed run adds one, and TensorBoard joins them."""
+    """Writes event files to runs/. A resumed run adds a file, and TensorBoard joins them."""
 
     def __init__(self, folder: Path, settings: OutputSettings, args: Mapping[str, Any], done: int) -> None:
         self._folder, self._done = folder / "runs", done
@@ -53,7 +53,7 @@ class TensorBoard:
 
 
 class WeightsAndBiases:
-    """The run's id is kept in its folder, so that a resumed run continues it."""
+    """Logs to wandb. The run's id is saved in the output folder, so that a resumed run continues the same wandb run."""
 
     def __init__(self, folder: Path, settings: OutputSettings, args: Mapping[str, Any], done: int) -> None:
         import wandb
@@ -93,6 +93,7 @@ TRACKERS: dict[str, Callable[..., Tracker]] = {"tensorboard": TensorBoard, "wand
 
 
 def check_installed(settings: OutputSettings) -> None:
+    """Raise UserError if a tracker of --report_to is not installed."""
     for name in settings.trackers:
         if find_spec(name) is None:
             raise UserError(
@@ -101,5 +102,5 @@ def check_installed(settings: OutputSettings) -> None:
 
 
 def start_trackers(folder: Path, settings: OutputSettings, args: Mapping[str, Any], done: int) -> list[Tracker]:
-    """`done` counts the steps before a resume."""
+    """Start the trackers of --report_to. `done` is the number of steps before a resume."""
     return [TRACKERS[name](folder, settings, args, done) for name in settings.trackers]

@@ -11,7 +11,11 @@ from hybrid_grpo.errors import UserError
 from hybrid_grpo.records import Completion, Group, Prompt
 
 type Batch = Sequence[tuple[Prompt, Completion]]
-type FailureKind = Literal["timeouts", "crashes", "errors"]  # as the metrics that count them are named
+type FailureKind = Literal["timeouts", "crashes", "errors"]  # also the names of the metrics that count them
+
+_MAX_RETRY_DELAY = 30  # seconds
+# Before FailureLimit stops a run. Fewer failures may be one bad row, or one call of a batch function.
+_MIN_BATCHES, _MIN_SCORES = 3, 64
 
 
 class RewardError(UserError):
@@ -20,14 +24,14 @@ class RewardError(UserError):
 
 @dataclass(frozen=True)
 class RewardContext:
-    """What rewards need to know of the run."""
+    """What the rewards need to know about the run."""
 
-    flags: Mapping[str, Any] = field(default_factory=dict)  # every setting, flat
+    flags: Mapping[str, Any] = field(default_factory=dict)  # every setting, by flag name
     columns: Collection[str] = ()  # functions get these in every batch, even one in which no row has them
     device: str = "cpu"  # of reward models
     given: Mapping[str, Any] = field(default_factory=dict)  # a script's own callables and Classifiers, by name
     trl_shapes: bool = False  # whether the completion of a chat prompt is a list of one turn
-    hub_commits: Mapping[str, str] = field(default_factory=dict)  # by hub id; left out: the main branch
+    hub_commits: Mapping[str, str] = field(default_factory=dict)  # by hub id; default: the main branch
 
 
 @dataclass(frozen=True)
@@ -35,18 +39,20 @@ class Classifier:
     """A reward model."""
 
     model: Any  # a hub id, a folder or a loaded model
-    tokenizer: Any = None  # left out: the model's own
+    tokenizer: Any = None  # default: the model's own
 
 
 @dataclass(frozen=True)
 class Failure:
+    """A reward's failure to score a completion."""
+
     kind: FailureKind
     message: str  # names the reward and the row
 
 
 @dataclass(frozen=True)
 class RewardResult:
-    """What one reward made of one completion."""
+    """The result of one reward for one completion."""
 
     value: float | None = None
     failure: Failure | None = None
@@ -60,24 +66,27 @@ class Reward(Protocol):
     def in_workers(self) -> bool: ...
 
     def check(self, prompts: Sequence[Prompt]) -> list[str]:
-        """Raises UserError for prompts that can't be scored, and returns notices. Runs before training."""
+        """Check the prompts before training, and return notices. Raises UserError if a prompt can't be scored."""
 
     def load(self) -> None:
-        """Gets ready to score, if it isn't yet."""
+        """Load whatever scoring needs, unless that has been done."""
 
     def submit(self, groups: Sequence[Group]) -> Iterable[RewardResult]:
-        """Begins the work. Iterating waits for it, and gives one outcome per completion."""
+        """Start scoring. Iterating over the return value waits, and gives one result per completion."""
 
 
 def pairs(groups: Iterable[Group]) -> Batch:
+    """Return a (prompt, completion) pair for each completion."""
     return [(group.prompt, completion) for group in groups for completion in group.completions]
 
 
 def place(prompt: Prompt) -> str:
+    """Return the prompt's file and line, or its dataset and row, for a message."""
     return prompt.where or f"{prompt.dataset}, row {prompt.row + 1}"
 
 
 def missing_column(reward: str, needed: str, prompt: Prompt, fix: str) -> UserError:
+    """Return the error for a row that lacks a column which a reward needs."""
     return UserError(
         f"{place(prompt)}: the reward {reward} needs the column {needed}. "
         f"Columns found: {', '.join(prompt.columns)}. {fix}"
@@ -85,6 +94,7 @@ def missing_column(reward: str, needed: str, prompt: Prompt, fix: str) -> UserEr
 
 
 def listed(name: str, result: Any, count: int) -> list[Any]:
+    """Return a batch function's result as a list, and check that it has `count` values."""
     values = result.tolist() if hasattr(result, "tolist") else result  # arrays and tensors
     if not isinstance(values, list | tuple):
         raise RewardError(f"The reward {name} returned {result!r:.60}. Return a list with one number per completion.")
@@ -96,22 +106,24 @@ def listed(name: str, result: Any, count: int) -> list[Any]:
 
 
 def outcome_of(name: str, result: Any, where: str) -> RewardResult:
-    """`result` is a number, None, or verl's dict of a score and other values."""
+    """Convert a reward's return value: a number, None, or verl's dict with a score and other values."""
     if not (isinstance(result, Mapping) and "score" in result):
-        return RewardResult(_reward(name, result, where))
+        return RewardResult(_to_reward_value(name, result, where))
     others = {f"rewards/{name}/{key}/mean": value for key, value in result.items() if key != "score"}
-    return RewardResult(_reward(name, result["score"], where), metrics=finite_numbers(others))
+    return RewardResult(_to_reward_value(name, result["score"], where), metrics=finite_numbers(others))
 
 
 def finite_numbers(values: Mapping[str, Any]) -> dict[str, float]:
-    numbers = {key: _number(value) for key, value in values.items()}
+    """Return the entries whose values are finite numbers."""
+    numbers = {key: _to_float(value) for key, value in values.items()}
     return {key: number for key, number in numbers.items() if number is not None and math.isfinite(number)}
 
 
-def _reward(name: str, value: Any, where: str) -> float | None:
+def _to_reward_value(name: str, value: Any, where: str) -> float | None:
+    """Return a reward's value as a float. None and NaN mean that the reward doesn't apply."""
     if value is None:
         return None
-    number = _number(value)
+    number = _to_float(value)
     if number is None or math.isinf(number):
         raise RewardError(
             f"The reward {name} returned {value!r:.60} for a completion of {where}. "
@@ -120,24 +132,20 @@ def _reward(name: str, value: Any, where: str) -> float | None:
     return None if math.isnan(number) else number
 
 
-def _number(value: Any) -> float | None:
+def _to_float(value: Any) -> float | None:
     try:
         return None if isinstance(value, str | bytes) else float(value)
     except (TypeError, ValueError, OverflowError, RuntimeError):  # the last from a tensor of several numbers
         return None
 
 
-_LONGEST_PAUSE = 30  # seconds
-# Less than this can be one bad row, or one call of a batch function.
-_LEAST_BATCHES, _LEAST_SCORES = 3, 64
-
-
 def raised(name: str, where: str, error: BaseException) -> Failure:
+    """Describe an exception that a reward raised."""
     return Failure("errors", f"The reward {name} raised an exception on {where}:\n{own_traceback(error)}")
 
 
 def own_traceback(error: BaseException) -> str:
-    """It starts in the plugin's code, if it has any."""
+    """Format a traceback from the plugin's first frame, or in full if it has no such frame."""
     frames = error.__traceback__
     while frames and frames.tb_frame.f_globals.get("__package__") in (
         __package__,
@@ -149,11 +157,14 @@ def own_traceback(error: BaseException) -> str:
 
 
 def retried[T](result: T, has_raised: Callable[[T], bool], again: Callable[[], T], retries: int) -> T:
-    """The first retry follows at once, and later ones after 1, 3, 7... seconds."""
+    """Call `again` until a result is no failure, at most `retries` times.
+
+    The first retry follows at once, and later ones after 1, 3, 7... seconds.
+    """
     for attempt in range(retries):
         if not has_raised(result):
             break
-        time.sleep(min(2**attempt - 1, _LONGEST_PAUSE))
+        time.sleep(min(2**attempt - 1, _MAX_RETRY_DELAY))
         result = again()
     return result
 
@@ -173,8 +184,8 @@ class FailureLimit:
         self._batches += 1
         self._scores += len(outcomes)
         self._failed += len(failures)
-        if self._batches >= _LEAST_BATCHES and self._scores >= _LEAST_SCORES:
+        if self._batches >= _MIN_BATCHES and self._scores >= _MIN_SCORES:
             raise RewardError(
-                f"The reward {self._name} failed on {self._failed} of the last {self._scores} completions. Mend it, "
+                f"The reward {self._name} failed on {self._failed} of the last {self._scores} completions. Fix it, "
                 f"or raise --reward_timeout or --reward_max_failure_rate. The latest failure:\n{failures[-1].message}"
             )

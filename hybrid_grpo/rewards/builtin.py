@@ -17,15 +17,18 @@ _WRITTEN_BY_TEMPLATE = re.compile(r"<think>\s*(?:</think>\s*)?\Z")
 
 
 def accuracy(prompt: Prompt, completion: Completion, settings: RewardSettings) -> float | None:
+    """Return 1 if the final answer equals the gold answer, else 0. None if the gold answer can't be parsed."""
     return is_right(prompt, completion.text)
 
 
 def tag_format(prompt: Prompt, completion: Completion, settings: RewardSettings) -> float:
+    """Return 1 if the completion has the form <think>...</think><answer>...</answer>, else 0."""
     opening = _WRITTEN_BY_TEMPLATE.search(prompt.text)
     return bool(_FORMAT.fullmatch((opening[0] if opening else "") + completion.text))
 
 
 def cosine(prompt: Prompt, completion: Completion, settings: RewardSettings) -> float | None:
+    """Return a reward for correctness that follows a cosine curve over the completion's length."""
     assert settings.cosine_max_len
     right = is_right(prompt, completion.text)
     if right is None:
@@ -37,13 +40,15 @@ def cosine(prompt: Prompt, completion: Completion, settings: RewardSettings) -> 
 
 
 def repetition(prompt: Prompt, completion: Completion, settings: RewardSettings) -> float:
+    """Return a penalty in proportion to the fraction of repeated word n-grams."""
     words, n = completion.text.lower().split(), settings.repetition_n_grams
-    runs = [tuple(words[start : start + n]) for start in range(len(words) - n + 1)]
-    repeats = len(runs) - len(set(runs))
-    return settings.repetition_max_penalty * repeats / len(runs) if repeats else 0.0
+    ngrams = [tuple(words[start : start + n]) for start in range(len(words) - n + 1)]
+    repeats = len(ngrams) - len(set(ngrams))
+    return settings.repetition_max_penalty * repeats / len(ngrams) if repeats else 0.0
 
 
 def soft_overlong(prompt: Prompt, completion: Completion, settings: RewardSettings) -> float:
+    """Return DAPO's length penalty, which falls linearly from 0 to -1 just before --soft_max_length."""
     assert settings.soft_max_length and settings.soft_cache_length
     spare = settings.soft_max_length - settings.soft_cache_length - completion.length
     return max(min(spare / settings.soft_cache_length, 0.0), -1.0)
@@ -68,6 +73,8 @@ BUILT_INS = {
 
 @dataclass(frozen=True)
 class BuiltInReward:
+    """A built-in reward, in the form that the reward workers run."""
+
     name: str
     settings: RewardSettings
 
@@ -84,6 +91,7 @@ class BuiltInReward:
 
 
 def with_lengths(settings: RewardSettings, max_completion_length: int) -> RewardSettings:
+    """Return the settings with the defaults of the length flags filled in."""
     lengths = settings.chosen(max_completion_length)
     if settings.soft_cache_length and settings.soft_cache_length >= lengths.get("soft_max_length", math.inf):
         flag = "soft_max_length" if settings.soft_max_length else "max_completion_length"
@@ -94,8 +102,8 @@ def with_lengths(settings: RewardSettings, max_completion_length: int) -> Reward
     return settings.model_copy(update=lengths)
 
 
-def idle_flags(settings: RewardSettings) -> list[str]:
-    """A notice for each flag that was given for a reward that was not."""
+def unused_flag_notices(settings: RewardSettings) -> list[str]:
+    """Return a notice for each flag that belongs to a built-in reward which is not in use."""
     return [
         f"--{flag} is for the reward {name}, which --reward_funcs doesn't name."
         for name, built_in in BUILT_INS.items()

@@ -1,4 +1,4 @@
-"""A user's reward function of a batch: which arguments it gets, how it is called, and what follows if it raises."""
+"""A user's batch reward function: its arguments, how it is called, and what happens if it raises."""
 
 import inspect
 import json
@@ -31,9 +31,14 @@ from hybrid_grpo.rewards.base import (
     retried,
 )
 
+type Attempt = Callable[[], list[RewardResult]]
+_OTHER_ARGUMENTS = ("prompt_id", "request_id", "trainer_state", "log_metric", "log_extra")
+
 
 @dataclass(frozen=True)
 class Signature:
+    """The parameters of a user's function."""
+
     named: tuple[str, ...]
     required: tuple[str, ...]
     takes_all: bool
@@ -49,10 +54,11 @@ class Signature:
         )
 
     def taken(self, offered: Iterable[str]) -> list[str]:
+        """Return the offered argument names that the function accepts."""
         return [name for name in dict.fromkeys(offered) if self.takes_all or name in self.named]
 
     def check(self, reward: str, prompts: Sequence[Prompt], arguments: Collection[str]) -> None:
-        """A required parameter is one of `arguments`, or a column of every row."""
+        """Raise UserError unless each required parameter is one of `arguments` or a column of every row."""
         columns = [name for name in self.required if name not in arguments]
         for prompt in prompts:
             for name in columns:
@@ -65,16 +71,15 @@ class Signature:
 
 
 def call_by_name(function: Callable[..., Any], /, **values: Any) -> Any:
-    """Even if some parameters are positional only."""
+    """Call a function with values by name, even if some of its parameters are positional-only."""
     parameters = inspect.signature(function).parameters.values()
     positional = [values.pop(p.name, p.default) for p in parameters if p.kind is p.POSITIONAL_ONLY]
     return function(*positional, **values)
 
 
-type Attempt = Callable[[], list[RewardResult]]
-
-
 class BatchReward(ABC):
+    """A reward that scores a whole batch in the rank's own process, with retries."""
+
     in_workers = False
 
     def __init__(self, name: str, settings: RewardSettings) -> None:
@@ -83,7 +88,7 @@ class BatchReward(ABC):
 
     @abstractmethod
     def begin(self, groups: Sequence[Group]) -> Attempt:
-        """Returns a function that waits for the outcomes. Only that function raises."""
+        """Start scoring, and return a function that waits for the results. Only that function raises."""
 
     def submit(self, groups: Sequence[Group]) -> Iterable[RewardResult]:
         return self._collect(self.begin(groups), groups)
@@ -96,12 +101,15 @@ class BatchReward(ABC):
             self._settings.reward_retries,
         )
         if isinstance(result, Failure) and len(groups) > 1:
-            yield from self._group_by_group(groups, result)
+            yield from self._score_each_group(groups, result)
         else:
             yield from _outcomes(result, groups)
 
-    def _group_by_group(self, groups: Sequence[Group], failure: Failure) -> Iterator[RewardResult]:
-        """Finds the rows at fault and saves the others' scores. A function may compare a group, so none is split."""
+    def _score_each_group(self, groups: Sequence[Group], failure: Failure) -> Iterator[RewardResult]:
+        """Score each group separately, to find the failing rows and keep the other scores.
+
+        A group is never split, because a function may compare its completions.
+        """
         for group in groups:
             yield from _outcomes(self._finish(self.begin([group]), [group]), [group])
         if self._settings.reward_on_error == "stop":  # no row fails by itself
@@ -112,7 +120,7 @@ class BatchReward(ABC):
             return attempt()
         except RewardError:
             raise
-        except (Exception, SystemExit) as error:  # a plugin's sys.exit(0) must not pass for a finished run
+        except (Exception, SystemExit) as error:  # a plugin's sys.exit(0) must not look like a finished run
             batch = f"a batch of {len(groups)} rows, the first of them " if len(groups) > 1 else ""
             return raised(self.name, batch + place(groups[0].prompt), error)
 
@@ -130,18 +138,19 @@ def _reply(completion: Completion) -> list[dict[str, str]]:
 
 
 def conversation(prompt: Prompt, completion: Completion) -> list[Any]:
+    """Return a copy of the prompt's messages, followed by the completion's."""
     if completion.trajectory:
         return deepcopy([*completion.trajectory.messages])
     return [*deepcopy(prompt.messages), *_reply(completion)]
 
 
 def _response_ids(_: Prompt, completion: Completion) -> list[Any]:
-    """Of an episode, a list for each message of the model's."""
+    """Return the completion's token ids. For an episode, return one list per model message."""
     ids = list(completion.ids)
     return [ids[start:end] for start, end in completion.trajectory.spans] if completion.trajectory else ids
 
 
-# One entry of each list that a function can ask for. These hide columns of the same name.
+# The list arguments that a function can take, and how to make one entry. They override columns of the same name.
 _ENTRIES: dict[str, Callable[[Prompt, Completion], Any]] = {
     "completions": lambda _, completion: completion.text,
     "prompts": lambda prompt, _: prompt.columns["prompt"] if has_text_prompt(prompt) else deepcopy([*prompt.messages]),
@@ -156,17 +165,18 @@ _ENTRIES: dict[str, Callable[[Prompt, Completion], Any]] = {
 _TRL_ENTRIES = _ENTRIES | {
     "completions": lambda prompt, completion: completion.text if has_text_prompt(prompt) else _reply(completion)
 }
-_OTHERS = ("prompt_id", "request_id", "trainer_state", "log_metric", "log_extra")
 
 
 class FunctionReward(BatchReward):
+    """A reward function in the style of TRL or ms-swift, which gets a list for each argument."""
+
     def __init__(
         self,
         name: str,
         function: Callable[..., Any],
         settings: RewardSettings,
         context: RewardContext,
-        first_is_completions: bool = False,  # whatever it is named, as ms-swift calls an ORM
+        first_is_completions: bool = False,  # ms-swift passes an ORM the completions first, under any name
     ) -> None:
         super().__init__(name, settings)
         self._function, self._context = function, context
@@ -174,10 +184,10 @@ class FunctionReward(BatchReward):
         self._entries = dict(_TRL_ENTRIES if context.trl_shapes else _ENTRIES)
         if first_is_completions and self._signature.named and "completions" not in self._signature.named:
             self._entries[self._signature.named[0]] = self._entries.pop("completions")
-        self._single_values: bool | None = None  # settled by the first batch
+        self._single_values: bool | None = None  # detected on the first batch
 
     def check(self, prompts: Sequence[Prompt]) -> list[str]:
-        self._signature.check(self.name, prompts, [*self._entries, *_OTHERS])
+        self._signature.check(self.name, prompts, [*self._entries, *_OTHER_ARGUMENTS])
         return []
 
     def load(self) -> None:
@@ -186,13 +196,13 @@ class FunctionReward(BatchReward):
     def begin(self, groups: Sequence[Group]) -> Attempt:
         if self._single_values:
             return self._begin_each(groups)
-        whole = self._begin_call(groups, single_values=False)
-        return whole if self._single_values is False else partial(self._settle, whole, groups)
+        attempt = self._begin_call(groups, single_values=False)
+        return attempt if self._single_values is False else partial(self._detect_calling_convention, attempt, groups)
 
-    def _settle(self, whole: Attempt, groups: Sequence[Group]) -> list[RewardResult]:
-        """Some functions are written as if a column were one value, and not a list."""
+    def _detect_calling_convention(self, attempt: Attempt, groups: Sequence[Group]) -> list[RewardResult]:
+        """Finish the first call, and find out whether the function takes each column as a list or as one value."""
         try:
-            outcomes = whole()
+            outcomes = attempt()
         except TypeError:
             self._single_values = False
             with suppress(Exception):
@@ -215,7 +225,7 @@ class FunctionReward(BatchReward):
         return lambda: [outcome for call in calls for outcome in call()]
 
     def _begin_call(self, groups: Sequence[Group], single_values: bool) -> Attempt:
-        """A plain function runs now, outside the event loop, so it is free to start one of its own."""
+        """Call the function. A synchronous function runs now, outside the event loop, so it may start its own loop."""
         log = _Log(self.name, len(pairs(groups)))
         try:
             result = call_by_name(self._function, **self._arguments(groups, single_values, log))
@@ -225,7 +235,7 @@ class FunctionReward(BatchReward):
         return lambda: self._outcomes(wait(), groups, log)
 
     def _arguments(self, groups: Sequence[Group], single_values: bool, log: "_Log") -> dict[str, Any]:
-        """Copies, so that a function which edits its arguments changes nothing for the next one or the next epoch."""
+        """Build the function's arguments. They are copies, so a function that modifies them affects no other call."""
         batch = pairs(groups)
         columns = [*sorted(self._context.columns), *(name for group in groups for name in group.prompt.columns)]
         places = [(group.id, index) for group in groups for index in range(len(group.completions))]
@@ -258,7 +268,7 @@ class FunctionReward(BatchReward):
 
 
 class _Log:
-    """What one call reports through TRL's log_metric and log_extra."""
+    """Collects what one call reports through TRL's log_metric and log_extra."""
 
     def __init__(self, reward: str, count: int) -> None:
         self._reward, self._count = reward, count
@@ -270,7 +280,7 @@ class _Log:
             self._metrics.setdefault(key, []).append(number)
 
     def extra(self, column: str, values: Any) -> None:
-        self._extras.setdefault(column, []).extend(json.loads(json.dumps(list(values), default=_plain)))
+        self._extras.setdefault(column, []).extend(json.loads(json.dumps(list(values), default=_to_json_value)))
 
     def added_to(self, outcome: RewardResult, index: int) -> RewardResult:
         for column, values in self._extras.items():
@@ -284,7 +294,7 @@ class _Log:
         return replace(outcome, metrics={**outcome.metrics, **metrics}, extras=extras)
 
 
-def _plain(value: Any) -> Any:
+def _to_json_value(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 

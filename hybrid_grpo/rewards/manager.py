@@ -12,7 +12,7 @@ from hybrid_grpo.distributed import progress
 from hybrid_grpo.plugins.loader import Plugins
 from hybrid_grpo.records import Group, Metrics, Prompt, Score, ScoredGroup
 from hybrid_grpo.rewards.base import FailureKind, FailureLimit, Reward, RewardContext, RewardError, RewardResult
-from hybrid_grpo.rewards.builtin import BUILT_INS, idle_flags, with_lengths
+from hybrid_grpo.rewards.builtin import BUILT_INS, unused_flag_notices, with_lengths
 from hybrid_grpo.rewards.registry import RewardRegistry
 from hybrid_grpo.rewards.workers import WorkerPool
 
@@ -124,7 +124,7 @@ class RewardManager:
 
     def check(self, prompts: Sequence[Prompt]) -> list[str]:
         """Check the rewards against the data, and return notices. Raises UserError if a row lacks a needed column."""
-        notices = idle_flags(self._settings)
+        notices = unused_flag_notices(self._settings)
         if not any(reward.in_workers for reward in self._rewards.values()):
             given = self._settings.model_dump(include={"reward_timeout", "reward_workers"}, exclude_defaults=True)
             notices += [f"--{flag} is for built-in and per-sample rewards, and this run has none." for flag in given]

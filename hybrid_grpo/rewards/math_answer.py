@@ -1,4 +1,8 @@
-"""Finds the final answer in a completion, and compares it with the gold answer."""
+r"""Finds the final answer in a completion, and compares it with the gold answer.
+
+math-verify compares the answers, but its own search is not used: outside $...$ it reads 2\sqrt{3} as 2, and it merges
+boxes that lie far apart.
+"""
 
 import logging
 import re
@@ -31,37 +35,6 @@ _DELIMITED = re.compile(
 )
 _BREAK = re.compile(rf"(?:\b[aI] )?{_WORD}(?:['\u2019]\w+)?|{_CJK}|[.!?](?:\s|$)|[;\n]|:\s|\*\*(?!\d)|</?\w+>")
 
-
-def is_prose(text: str) -> bool:
-    return bool(_PROSE.search(_NOT_WORDS.sub(" + ", text)))
-
-
-def formulas(text: str) -> list[str]:
-    """The formulas in prose, in order: what is between delimiters, and stretches with a digit between words."""
-    found = []
-    end = 0
-    for match in _DELIMITED.finditer(text):
-        found += [*_undelimited(text[end : match.start()]), "".join(match.groups("")).strip()]
-        end = match.end()
-    return found + _undelimited(text[end:])
-
-
-def _undelimited(text: str) -> list[str]:
-    pieces = (piece.strip(" \t\r,:=*/\"'") for piece in _BREAK.split(text))
-    return [_without_stray_bracket(piece) for piece in pieces if re.search(r"\d|\\[a-z]", piece)]
-
-
-def _without_stray_bracket(piece: str) -> str:
-    """Cutting "18 (in all)" at its words leaves "18 (", and cutting "(about 18)" leaves "18)"."""
-    piece = piece.rstrip(" (").lstrip(" )")
-    return piece.strip("()") if ("(" in piece or "[" in piece) != (")" in piece or "]" in piece) else piece
-
-
-# Finds the final answer in a completion or a gold value.
-#
-# math-verify's own search is not used: outside $...$ it reads 2\sqrt{3} as 2, and it merges boxes that lie far apart.
-
-
 _TAGS = re.compile(r"<answer>(.*?)</answer>", re.DOTALL)
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*(?:\{|(?<=\s)([^\s$]+))")
 _BRACE = re.compile(r"\\.|[{}]")
@@ -72,34 +45,73 @@ _ANNOUNCEMENT = re.compile(r"(?:answer\**(?: is\b:?|:)|答案[是为:\uff1a]+)[\
 _SENTENCE_END = re.compile(r"[.!?](?:\s|$)|。|\n\n|\n(?=[A-Z][a-z])")
 _NUMBER_AND_UNIT = re.compile(r"\$?-?\d[\d,./]*(?: [A-Za-z]+){1,2}\.?")
 
+_PLAIN_NUMBER = re.compile(r"-?(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?(?:[eE][-+]?\d{1,3})?")
+_DECORATION = re.compile(r"\\?\$|(?<!\\)\\[()\[\]]|(?<!\\)\\[,;!]")
+_ASSIGNMENT = re.compile(r"\A[A-Za-z] ?= ?")
+_FULL_STOP = re.compile(r"(?<!\\right)\.\Z")
+# Much longer answers count as wrong: each could take the parser's whole time limit.
+_MAX_EXTRA_CHARACTERS = 300
+_WORDS = re.compile(r"(?:\\(?:boxed|text\w*)\{)*\(?([^\W\d_]+(?: [^\W\d_]+)*)\)?\}*")
+
+_GOLD_COLUMNS = ("solution", "answer")
+
+
+def is_prose(text: str) -> bool:
+    """Return whether the text has words, and is not just a formula."""
+    return bool(_PROSE.search(_NOT_WORDS.sub(" + ", text)))
+
+
+def formulas(text: str) -> list[str]:
+    """Return the formulas in prose, in order: text between math delimiters, and text with a digit between words."""
+    found = []
+    end = 0
+    for match in _DELIMITED.finditer(text):
+        found += [*_find_undelimited_formulas(text[end : match.start()]), "".join(match.groups("")).strip()]
+        end = match.end()
+    return found + _find_undelimited_formulas(text[end:])
+
+
+def _find_undelimited_formulas(text: str) -> list[str]:
+    pieces = (piece.strip(" \t\r,:=*/\"'") for piece in _BREAK.split(text))
+    return [_without_stray_bracket(piece) for piece in pieces if re.search(r"\d|\\[a-z]", piece)]
+
+
+def _without_stray_bracket(piece: str) -> str:
+    """Strip an unmatched bracket. Splitting "18 (in all)" at its words leaves "18 (", and "(about 18)" leaves "18)"."""
+    piece = piece.rstrip(" (").lstrip(" )")
+    return piece.strip("()") if ("(" in piece or "[" in piece) != (")" in piece or "]" in piece) else piece
+
 
 def final_answer(completion: str) -> str | None:
-    """Where a completion marks no answer, its last formula counts."""
-    text, marked = _narrow(completion)
+    """Return the completion's final answer. If it marks no answer, its last formula counts."""
+    text, marked = _find_marked_answer(completion)
     if not is_prose(text):
         return text or None
-    if announced := _announced(text):
+    if announced := _find_announced_answer(text):
         return announced
     return found[-1] if (found := formulas(text)) else text if marked else None
 
 
 def gold_answer(value: Any) -> str | None:
-    """Stricter than for a completion: the last number of an unmarked solution is too often not its answer."""
+    """Return the answer in a gold value, or None.
+
+    This is stricter than `final_answer`, because the last number of an unmarked solution is often not its answer.
+    """
     if isinstance(value, int | float | Decimal) and not isinstance(value, bool):
         number = Decimal(str(value))
         return f"{number:f}" if number.is_finite() else None
     if not isinstance(value, str):
         return None
-    text, marked = _narrow(value)
-    if not re.search(r"\w", text) or _depth(text) != 0:
+    text, marked = _find_marked_answer(value)
+    if not re.search(r"\w", text) or _unclosed_braces(text) != 0:
         return None
     if marked or not is_prose(text) or _NUMBER_AND_UNIT.fullmatch(text):
         return final_answer(value)
-    return _announced(text)
+    return _find_announced_answer(text)
 
 
-def _narrow(text: str) -> tuple[str, bool]:
-    """The part that the text marks as its answer, and whether it marks any."""
+def _find_marked_answer(text: str) -> tuple[str, bool]:
+    """Return the part that the text marks as its answer, and whether it marks one."""
     text = text.rpartition("</think>")[2]
     tags = _TAGS.match(text, max(text.find("<answer>"), 0))
     if tags:
@@ -113,7 +125,7 @@ def _narrow(text: str) -> tuple[str, bool]:
 
 
 def _last_boxes(text: str) -> str:
-    """What is in the last box, or in the last list of boxes, as with the roots of an equation."""
+    """Return the contents of the last box, or of the last list of boxes, as for the roots of an equation."""
     contents: list[str] = []
     end = 0
     while box := _BOX.search(text, end):
@@ -136,13 +148,13 @@ def _closing_brace(text: str, start: int) -> int | None:
     return None
 
 
-def _depth(text: str) -> int:
+def _unclosed_braces(text: str) -> int:
     braces = _BRACE.findall(text)
     return braces.count("{") - braces.count("}")
 
 
-def _announced(text: str) -> str | None:
-    """The answer in the last sentence that says "the answer is"."""
+def _find_announced_answer(text: str) -> str | None:
+    """Return the answer in the last sentence that says "the answer is"."""
     *before, rest = _ANNOUNCEMENT.split(text)
     if not before:
         return None
@@ -155,17 +167,9 @@ def _announced(text: str) -> str | None:
     return found[-1] if "=" in sentence else found[0]
 
 
-_PLAIN_NUMBER = re.compile(r"-?(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?(?:[eE][-+]?\d{1,3})?")
-_DECORATION = re.compile(r"\\?\$|(?<!\\)\\[()\[\]]|(?<!\\)\\[,;!]")
-_ASSIGNMENT = re.compile(r"\A[A-Za-z] ?= ?")
-_FULL_STOP = re.compile(r"(?<!\\right)\.\Z")
-# A model that rambles would cost the parser its whole time limit, again and again.
-_MOST_EXTRA_CHARACTERS = 300
-_WORDS = re.compile(r"(?:\\(?:boxed|text\w*)\{)*\(?([^\W\d_]+(?: [^\W\d_]+)*)\)?\}*")
-
-
 def same_answer(gold: str, answer: str) -> bool:
-    gold, answer = _undecorated(gold), _undecorated(answer)
+    """Return whether two answers are equal as numbers, words or mathematical expressions."""
+    gold, answer = _strip_decoration(gold), _strip_decoration(answer)
     if _PLAIN_NUMBER.fullmatch(gold):
         answer = _ASSIGNMENT.sub("", answer)  # the parser would take "h = 8,000" for a list
     if gold == answer:
@@ -176,47 +180,47 @@ def same_answer(gold: str, answer: str) -> bool:
     if gold_words and answer_words and max(len(gold_words[1]), len(answer_words[1])) > 2:
         # As a product of letters, "east" would equal "seat".
         return gold_words[1].casefold() == answer_words[1].casefold()
-    if len(answer) > len(gold) + _MOST_EXTRA_CHARACTERS:
+    if len(answer) > len(gold) + _MAX_EXTRA_CHARACTERS:
         return False
 
     from math_verify import verify
 
-    return bool(verify(_parsed(gold), _parsed(answer), timeout_seconds=None))
+    return bool(verify(_parse(gold), _parse(answer), timeout_seconds=None))
 
 
 def load_parser() -> None:
-    """The slow first use of math-verify. Its own time limits are off, since they give a 0 that no one can count."""
+    """Warm up math-verify, whose first use is slow.
+
+    Its own timeouts are off, because they give a 0 that can't be counted as a failure.
+    """
     logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns of that
     same_answer("1/2", r"\frac{2}{4}")
 
 
-def _undecorated(text: str) -> str:
+def _strip_decoration(text: str) -> str:
     text = _DECORATION.sub("", text).replace("\u2212", "-").replace("\u2013", "-").replace("{,}", ",")
     text = _FULL_STOP.sub("", " ".join(text.split()).strip("* ")).strip("* ")
-    # In "15 * 23 = 345" the left side is working. SymPy would turn the whole into True.
+    # In "15 * 23 = 345" the left side is a calculation. SymPy would evaluate the equation to True.
     working, _, result = text.rpartition("=")
     return result.strip() if re.fullmatch(r"[-+*/\u00d7\u00f7=()\d\s.,%]+", working) else text
 
 
 def _same_number(gold: Decimal, answer: Decimal) -> bool:
-    """To six decimal places, as math-verify compares, but without taking all tiny numbers for 0."""
+    """Compare to six decimal places, as math-verify does, but without treating all tiny numbers as 0."""
     return gold == answer or abs(gold - answer) < min(Decimal("1e-6"), abs(gold) * Decimal("1e-5"))
 
 
 @lru_cache(maxsize=1024)
-def _parsed(text: str) -> list[Any]:
-    """A SymPy expression if the text is one, and its normalised LaTeX, which is compared as a string."""
+def _parse(text: str) -> list[Any]:
+    """Return the text's SymPy expression, if it has one, and its normalized LaTeX, which is compared as a string."""
     from math_verify import LatexExtractionConfig, parse
 
     targets = [LatexExtractionConfig(boxed_match_priority=0)]
     return parse(rf"$$\boxed{{{text}}}$$", targets, extraction_mode="first_match", parsing_timeout=None)
 
 
-_GOLD_COLUMNS = ("solution", "answer")
-
-
 def is_right(prompt: Prompt, completion: str) -> bool | None:
-    """None where the gold can't be parsed."""
+    """Return whether the completion's answer is correct, or None if the gold answer can't be parsed."""
     gold = _gold(prompt)
     if gold is None:
         return None
@@ -225,6 +229,7 @@ def is_right(prompt: Prompt, completion: str) -> bool | None:
 
 
 def check_golds(reward: str, prompts: Sequence[Prompt]) -> list[str]:
+    """Raise UserError if a row has no gold answer. Returns a notice if some can't be parsed."""
     for prompt in prompts:
         if not _gold_values(prompt):
             raise missing_column(reward, " or ".join(_GOLD_COLUMNS), prompt, "Put the right answer in one.")

@@ -23,19 +23,19 @@ from hybrid_grpo.rewards.function import Attempt, BatchReward, conversation, has
 
 class ModelReward(BatchReward):
     def __init__(self, name: str, classifier: Classifier, settings: RewardSettings, context: RewardContext) -> None:
-        """Reads no weights: only a rank that scores needs them."""
+        """Load the config and the tokenizer. The weights wait for `load`, since only ranks that score need them."""
         super().__init__(name, settings)
         self._source, self._context = classifier.model, context
         self._model: Any = None
         self._trusted = settings.trust_remote_code
         self._commit = context.hub_commits.get(self._source) if isinstance(self._source, str) else None
-        with self._loading():
+        with self._explain_load_errors():
             if isinstance(self._source, str):
-                self._source = self._checked_place(self._source)
+                self._source = self._check_location(self._source)
                 config = AutoConfig.from_pretrained(
                     self._source, revision=self._commit, trust_remote_code=self._trusted
                 )
-                self._config = self._checked_config(config)
+                self._config = self._check_config(config)
             else:
                 self._config = self._source.config
             self._tokenizer = classifier.tokenizer or AutoTokenizer.from_pretrained(
@@ -89,9 +89,9 @@ class ModelReward(BatchReward):
 
     @torch.no_grad()
     def _forward(self, rows: list[list[int]]) -> list[float]:
-        """Each row gets the logit that it would get alone."""
+        """Return each sequence's first logit. Padding doesn't change the result."""
         # A decoder reads its logit at the last token that is not config.pad_token_id. Where the config has none, an id
-        # that ends no row serves.
+        # that ends no sequence is used.
         config, device = self._model.config.get_text_config(), self._context.device
         own = config.pad_token_id
         pad = own if own is not None and own >= 0 else min(set(range(len(rows) + 1)) - {row[-1] for row in rows})
@@ -108,13 +108,16 @@ class ModelReward(BatchReward):
             config.pad_token_id = own
 
     def _check_length(self, tokens: int) -> None:
-        """Past the end of a table of positions, a GPU kernel asserts, and the rank could no longer save."""
+        """Raise if a sequence exceeds a learned position table.
+
+        On a GPU that would trigger a device assert, after which the rank could not save.
+        """
         config = self._config.get_text_config()
         limit = getattr(config, "max_position_embeddings", None)
         if limit and tokens > limit and not getattr(config, "rope_parameters", None):
             raise ValueError(f"a prompt and its completion have {tokens} tokens, and the model takes {limit}")
 
-    def _checked_place(self, name: str) -> str:
+    def _check_location(self, name: str) -> str:
         path = Path(name).expanduser()
         if not path.is_dir() and not is_hub_id(name):
             raise UserError(f"--reward_model {name} is not a folder. Give the one that holds config.json, or a hub id.")
@@ -122,7 +125,7 @@ class ModelReward(BatchReward):
             raise UserError(f"--reward_model {name} has no tokenizer. Copy the tokenizer's files into that folder.")
         return str(path) if path.is_dir() else name
 
-    def _checked_config(self, config: Any) -> Any:
+    def _check_config(self, config: Any) -> Any:
         if not any(kind.endswith("ForSequenceClassification") for kind in config.architectures or ()):
             raise UserError(
                 f"--reward_model {self.name} is a {', '.join(config.architectures or ['model'])}, with no trained head "
@@ -132,7 +135,7 @@ class ModelReward(BatchReward):
 
     def _read_weights(self) -> Any:
         dtype = self._context.flags.get("torch_dtype") or ("float32" if self._context.device == "cpu" else "bfloat16")
-        with self._loading(), progress.paused():
+        with self._explain_load_errors(), progress.paused():
             model, report = AutoModelForSequenceClassification.from_pretrained(
                 self._source,
                 revision=self._commit,
@@ -147,7 +150,7 @@ class ModelReward(BatchReward):
         return model
 
     @contextmanager
-    def _loading(self) -> Iterator[None]:
+    def _explain_load_errors(self) -> Iterator[None]:
         try:
             yield
         except UserError:

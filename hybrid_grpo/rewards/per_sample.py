@@ -10,7 +10,7 @@ from hybrid_grpo.records import Completion, Prompt
 from hybrid_grpo.rewards.base import missing_column
 from hybrid_grpo.rewards.function import Signature, call_by_name
 
-MARK = "solution_str"  # the parameter that tells this form from a batch function
+MARK = "solution_str"  # the parameter that distinguishes this form from a batch function
 
 
 def _ground_truths(prompt: Prompt) -> list[Any]:
@@ -20,7 +20,7 @@ def _ground_truths(prompt: Prompt) -> list[Any]:
     return [columns[name] for columns, name in places if name in columns]
 
 
-# These hide columns of the same name.
+# These override columns of the same name.
 _ARGUMENTS: dict[str, Callable[[Prompt, Completion], Any]] = {
     "data_source": lambda prompt, _: prompt.columns.get("data_source") or prompt.dataset,
     MARK: lambda _, completion: completion.text,
@@ -31,6 +31,8 @@ _ARGUMENTS: dict[str, Callable[[Prompt, Completion], Any]] = {
 
 @dataclass(frozen=True)
 class PluginReward:
+    """A per-sample function from a plugin, in the form that the reward workers run."""
+
     name: str
     files: tuple[str, ...]
     signature: Signature

@@ -1,4 +1,4 @@
-"""From the names in --reward_funcs and --reward_model to rewards."""
+"""Builds rewards from the names in --reward_funcs and --reward_model."""
 
 import inspect
 from collections.abc import Callable
@@ -24,6 +24,7 @@ class RewardRegistry:
     pool: WorkerPool
 
     def reward(self, name: str) -> Reward:
+        """Build the reward of this name: a script's object, a reward model, a plugin's function or a built-in."""
         given = self.context.given.get(name, Classifier(name) if name in self.settings.reward_model else None)
         if isinstance(given, Classifier):
             from hybrid_grpo.rewards.model import ModelReward  # imports torch
@@ -31,20 +32,22 @@ class RewardRegistry:
             return ModelReward(name, given, self.settings, self.context)
         if given is not None:
             return FunctionReward(name, given, self.settings, self.context)
-        if self.plugins.is_registered(name):  # as in ms-swift, it may take a built-in's place
+        if self.plugins.is_registered(name):  # as in ms-swift, it may replace a built-in
             return self._from_plugin(name)
-        owners = ["the built-in rewards"] * (name in BUILT_INS) + self.plugins.owners(name)
+        owners = self.plugins.owners(name)
+        if name in BUILT_INS:
+            owners = ["the built-in rewards", *owners]
         if len(owners) > 1:
             raise UserError(
                 f"--reward_funcs {name} is defined in {' and in '.join(owners)}. Rename a plugin's function."
             )
         if not owners:
-            raise self._unknown(name)
+            raise self._unknown_reward_error(name)
         return self.pool.add(name, BuiltInReward(name, self.settings)) if name in BUILT_INS else self._from_plugin(name)
 
     def _from_plugin(self, name: str) -> Reward:
         found = self.plugins.find(name)
-        function = self._instance(name, found) if inspect.isclass(found) else found
+        function = self._instantiate(name, found) if inspect.isclass(found) else found
         if not callable(function):
             raise UserError(
                 f"--reward_funcs {name} is {found!r:.60}, which can't be called. Give it a __call__ method."
@@ -58,8 +61,10 @@ class RewardRegistry:
             raise UserError(f"--reward_funcs {name} is a class that takes {MARK}. Name an instance of it instead.")
         return self.pool.add(name, PluginReward(name, self.plugins.files_of(name), signature))
 
-    def _instance(self, name: str, cls: Callable[..., Any]) -> Any:
-        """ms-swift passes the settings as `args`. Its older versions passed those that the constructor names."""
+    def _instantiate(self, name: str, cls: Callable[..., Any]) -> Any:
+        """Instantiate a reward class as ms-swift does: with the settings as `args`, or those that its constructor
+        names.
+        """
         flags = {**self.context.flags, **self.settings.model_dump(mode="json")}
         signature = Signature.of(cls)
         values = {flag: flags[flag] for flag in signature.named if flags.get(flag) is not None}
@@ -70,7 +75,7 @@ class RewardRegistry:
         except (Exception, SystemExit) as error:
             raise UserError(f"The class of the reward {name} failed to build:\n{own_traceback(error)}") from error
 
-    def _unknown(self, name: str) -> UserError:
+    def _unknown_reward_error(self, name: str) -> UserError:
         available = [*BUILT_INS, *self.plugins.names()]
         return UserError(
             f"--reward_funcs {name} is not a known reward.{did_you_mean(name, available)} "

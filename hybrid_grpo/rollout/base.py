@@ -18,21 +18,28 @@ from hybrid_grpo.resharding.layout import Weights
 
 _COUNTERS = count()  # per process, since the store outlives a sampler
 
+# The two kinds of memory that sleep can release. These are also vLLM's tags for them.
+WEIGHTS = "weights"
+CACHE = "kv_cache"
+
 
 @dataclass(frozen=True)
 class Replica:
-    """Each of its ranks runs a scheduler of its own, so one leader decides what all of them submit, and when."""
+    """The ranks that form one sampler.
+
+    Each rank runs its own scheduler, so a leader decides what all of them submit, and when.
+    """
 
     index: int
     count: int
     is_leader: bool  # the leader also runs the rewards
     group: dist.ProcessGroup | None  # None for a replica of one rank
-    capacity: int | None = None  # requests that it runs at once; None if that is all that it is given
+    capacity: int | None = None  # requests that it runs at once; None if there is no limit
     store: dist.Store | None = None
 
     @classmethod
     def form(cls, world: World, size: int, capacity: int | None = None) -> "Replica":
-        """All ranks call this together. Consecutive ranks form a replica."""
+        """Group consecutive ranks into replicas of `size`, and return this rank's. All ranks call this together."""
         group = None
         if size > 1:
             group, _ = dist.new_subgroups(size, backend="gloo", timeout=COLLECTIVE_TIMEOUT, group_desc=NO_TIMEOUT)
@@ -40,14 +47,17 @@ class Replica:
         return cls(world.rank // size, world.size // size, world.rank % size == 0, group, capacity, store)
 
     def from_leader[T](self, value: T) -> T:
-        """The leader's value, on every rank of the replica. Call it between engine steps."""
+        """Broadcast the leader's value to every rank of the replica. Call this between engine steps."""
         box = [value]
         if self.group is not None:
             dist.broadcast_object_list(box, group=self.group, group_src=0)
         return box[0]
 
     def new_counter(self) -> Callable[[], int]:
-        """Every leader calls this, at any time. Their counters hand out 0, 1, 2... between them, and never wait."""
+        """Return a function that draws the next of 0, 1, 2... from a counter which all leaders share.
+
+        Every leader must call this, but not at the same time. Drawing never waits for another rank.
+        """
         store, key = self.store, f"counters/{next(_COUNTERS)}"
         assert store is not None
         return lambda: store.add(key, 1) - 1
@@ -76,12 +86,12 @@ class Response:
     ids: tuple[int, ...]  # with the stop token
     logprobs: tuple[float, ...]  # at the request's temperature, over the whole vocabulary whatever top_p and top_k are
     finish_reason: FinishReason
-    preemptions: int | None = 0  # times that it lost its KV cache for want of room; None if the sampler can't tell
+    preemptions: int | None = 0  # times that it lost its KV cache for lack of memory; None if the sampler can't tell
     routes: Routes | None = None  # with --router_replay
 
 
 class Sampler(Protocol):
-    """The ranks of a replica each run a scheduler, so they must make the same calls in the same order."""
+    """A rollout engine. The ranks of a replica each run a scheduler, so they must make the same calls in order."""
 
     replica: Replica
     policy_version: int
@@ -93,7 +103,7 @@ class Sampler(Protocol):
 
 
 class LocalSampler(Sampler, Protocol):
-    """One that runs in the trainer's ranks."""
+    """A sampler that runs in the trainer's processes."""
 
     weights: Weights
     adapters: Weights | None  # LoRA's unscaled factors. All of them are written before each `weights_changed`
@@ -105,13 +115,16 @@ class LocalSampler(Sampler, Protocol):
         """Make `weights` and `adapters` writable. True if sleep dropped values, so that all must be written again."""
 
     def weights_changed(self, policy_version: int) -> None:
-        """Call after any weight has changed, with nothing in flight: forgets all that the old weights computed."""
+        """Discard everything cached from the old weights.
+
+        Call this after any weight changes, with nothing in flight.
+        """
 
     def wake_cache(self) -> None:
-        """Follows `wake_weights`, and makes the sampler ready for requests."""
+        """Restore the KV cache, after `wake_weights`. The sampler is then ready for requests."""
 
     def close(self) -> None:
-        """May destroy the process groups, so it comes last."""
+        """Shut down. Call this last, because it may destroy the process groups."""
 
 
 def require_idle(in_flight: int, action: str) -> None:
@@ -120,7 +133,10 @@ def require_idle(in_flight: int, action: str) -> None:
 
 
 def require_shared(trainers: Mapping[str, torch.Tensor], samplers: Mapping[str, torch.Tensor]) -> None:
-    """Rebinding a parameter's `data` on either side leaves two copies, of which the sampler's goes stale in silence."""
+    """Check that the trainer and the sampler use the same memory.
+
+    Rebinding a parameter's `data` on either side would make two copies, and the sampler's would silently go stale.
+    """
     if apart := [name for name, tensor in samplers.items() if tensor.data_ptr() != trainers[name].data_ptr()]:
         raise RuntimeError(
             f"The trainer and the sampler hold {apart[0]} at different addresses ({len(apart)} tensors in all). "
@@ -129,7 +145,10 @@ def require_shared(trainers: Mapping[str, torch.Tensor], samplers: Mapping[str, 
 
 
 def require_finite(response: Response) -> Response:
-    """An argmax over NaN still names a token, so only the log-probabilities show such a fault."""
+    """Return the response, or raise if a log-probability is not finite.
+
+    The token ids can't show this, since an argmax over NaN still gives a token.
+    """
     if not all(map(math.isfinite, response.logprobs)):
         raise RuntimeError(
             f"Request {response.request_id} has a log-probability that is not finite: "
@@ -138,17 +157,12 @@ def require_finite(response: Response) -> Response:
     return response
 
 
-# The order of a sampler's sleep and wake calls.
-#
-# It is held to even where sleep releases nothing, so that a wrong order shows in every configuration.
-
-
-# Also vLLM's tags for the two.
-WEIGHTS = "weights"
-CACHE = "kv_cache"
-
-
 class SleepState:
+    """Enforces the order of a sampler's sleep and wake calls.
+
+    It does so even if sleep releases nothing, so that a wrong order shows in every configuration.
+    """
+
     def __init__(self) -> None:
         self._asleep: set[str] = set()
         self._dropped = False
@@ -157,7 +171,7 @@ class SleepState:
         self._asleep, self._dropped = {WEIGHTS, CACHE}, drops_weights
 
     def wake_weights(self) -> bool:
-        """Whether they come back without their values."""
+        """Mark the weights as awake, and return whether their values were lost."""
         lost = self._dropped and WEIGHTS in self._asleep
         self._asleep.discard(WEIGHTS)
         return lost
@@ -185,7 +199,7 @@ class SleepState:
 
 
 def sampler_class(settings: SamplerSettings) -> type:
-    """Does the engine's slow imports."""
+    """Import and return the class of the sampler that the settings ask for. The import can be slow."""
     if settings.uses_server:
         from hybrid_grpo.rollout.server.client import ServerSampler
 
@@ -200,7 +214,7 @@ def sampler_class(settings: SamplerSettings) -> type:
 
 
 def adopt_engine_stream(settings: SamplerSettings, device: torch.device) -> None:
-    """Call before any weights load."""
+    """Switch to vLLM's CUDA stream if vLLM is used. Call this before any weights load."""
     if settings.use_vllm:
         from hybrid_grpo.rollout.vllm.args import adopt_stream
 
@@ -217,7 +231,7 @@ def start_sampler(
     shared: Weights | None = None,
     sleep_level: int = 0,
 ) -> LocalSampler:
-    """All ranks call this together, with planned settings."""
+    """Start a colocated sampler. All ranks call this together, with resolved settings."""
     engine = sampler_class(settings)
     if not settings.use_vllm:
         return engine(source, dtype, world, shared=shared, lora=lora)

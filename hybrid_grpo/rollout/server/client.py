@@ -35,6 +35,11 @@ from hybrid_grpo.rollout.server.protocol import (
     comparable_config,
 )
 
+RETRY_SECONDS = 0.25
+GOODBYE_SECONDS = 2.0
+
+REQUESTS_PER_POST = 256  # so that no reply waits for the server to accept thousands
+
 
 @dataclass(frozen=True)
 class Address:
@@ -47,15 +52,19 @@ class Address:
 
 
 class ServerLost(UserError):
+    """The server can't be reached, or has failed."""
+
     def __init__(self, address: Address, cause: str) -> None:
         super().__init__(
-            f"Lost the sampling server at {address} ({cause}). Its own output says why. Start it again, and carry on "
+            f"Lost the sampling server at {address} ({cause}). Its own output says why. Start it again, and resume "
             "with --resume_from_checkpoint auto."
         )
         self.cause = cause
 
 
 class ProtocolError(UserError):
+    """Something other than a compatible rollout server answered."""
+
     def __init__(self, address: Address, sign: str) -> None:
         super().__init__(
             f"What listens at {address} is no server for this trainer ({sign}). Start one with `hybrid-grpo rollout`, "
@@ -64,6 +73,8 @@ class ProtocolError(UserError):
 
 
 class Connection:
+    """An HTTP connection to a rollout server."""
+
     def __init__(self, address: Address) -> None:
         self.address = address
         headers = {"Content-Type": "application/json"}
@@ -78,7 +89,7 @@ class Connection:
             ) from error
 
     def post(self, route: str, message: Message, seconds: float = PATIENCE_SECONDS) -> bytes:
-        """Raises ServerLost if the server can't answer, and another UserError if it won't."""
+        """Send a message and return the reply. Raises ServerLost if the server fails, or UserError if it refuses."""
         try:
             answer = self._client.post(route, content=message.model_dump_json(), timeout=seconds)
         except httpx.TimeoutException as error:
@@ -102,11 +113,8 @@ class Connection:
         self._client.close()
 
 
-RETRY_SECONDS = 0.25
-GOODBYE_SECONDS = 2.0
-
-
 def connect_request(settings: ResolvedSettings, source: ModelSource, device: str) -> ConnectRequest:
+    """Describe this run to the server, which checks that they are compatible."""
     model = settings.model
     adapter = Adapter(rank=model.lora_rank, alpha=model.lora_alpha, targets=model.target_modules)
     assert settings.sampler.vllm_max_model_len
@@ -125,7 +133,7 @@ def connect_request(settings: ResolvedSettings, source: ModelSource, device: str
 def open_session(
     connection: Connection, hello: ConnectRequest, seconds: float, gives_up: Callable[[], bool]
 ) -> ConnectResponse | None:
-    """Waits up to `seconds` for the server. None if `gives_up` says so first."""
+    """Open a session, waiting up to `seconds` for the server. Returns None if `gives_up` returns true first."""
     deadline, announced = time.monotonic() + seconds, False
     while not gives_up():
         try:
@@ -148,30 +156,30 @@ def open_session(
 
 
 class Heartbeat:
-    """Tells the server that this trainer lives, so that it refuses any other."""
+    """Tells the server that this trainer is alive, so that the server refuses other trainers."""
 
     def __init__(self, connection: Connection, session: str) -> None:
-        self._connection, self._ticket = connection, SessionMessage(session=session)
+        self._connection, self._message = connection, SessionMessage(session=session)
         self._ended = threading.Event()
         threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
 
     def end(self) -> None:
-        """Frees the server at once for the next trainer."""
+        """End the session, which frees the server for the next trainer at once."""
         self._ended.set()
         with suppress(UserError):
-            self._connection.post("goodbye", self._ticket, GOODBYE_SECONDS)
+            self._connection.post("goodbye", self._message, GOODBYE_SECONDS)
 
     def _beat(self) -> None:
         while not self._ended.wait(HEARTBEAT_SECONDS):
             with suppress(UserError, RuntimeError):  # the next real call reports it; a closed client raises the second
-                self._connection.post("heartbeat", self._ticket)
-
-
-REQUESTS_PER_POST = 256  # so that no answer waits for thousands to be taken in
+                self._connection.post("heartbeat", self._message)
 
 
 class ServerSampler:
-    """Each rank is a replica. Requests queue in the server, and hold no thread or connection while they do."""
+    """A sampler that sends its requests to a rollout server. Each rank is its own replica.
+
+    Requests queue in the server, and hold no thread or connection while they wait.
+    """
 
     def __init__(self, connection: Connection, session: str, world: World) -> None:
         self._connection, self._session = connection, session
@@ -181,15 +189,15 @@ class ServerSampler:
         self.failure: UserError | None = None
 
     def submit(self, requests: Sequence[Request]) -> None:
-        for some in batched(requests, REQUESTS_PER_POST):
+        for chunk in batched(requests, REQUESTS_PER_POST):
             submission = SubmitRequest(
-                session=self._session, rank=self.replica.index, policy_version=self.policy_version, requests=some
+                session=self._session, rank=self.replica.index, policy_version=self.policy_version, requests=chunk
             )
             self._post("submit", submission)
-            self.in_flight += len(some)
+            self.in_flight += len(chunk)
 
     def step(self) -> list[Response]:
-        """The server holds its answer back for a moment if nothing has finished."""
+        """Return the finished requests. If there are none, the server waits a moment before it replies."""
         if not self.in_flight:
             return []
         answer = self._post("collect", CollectRequest(session=self._session, rank=self.replica.index))

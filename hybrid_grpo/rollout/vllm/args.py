@@ -1,4 +1,4 @@
-"""Starts a vLLM engine inside a rank of the trainer."""
+"""Builds vLLM's engine arguments, and starts an engine inside a rank of the trainer."""
 
 import os
 import random
@@ -34,7 +34,7 @@ from hybrid_grpo.rollout.vllm.weights import SHARED_FORMAT, sharing_weights  # n
 
 @contextmanager
 def process_state_kept(device: torch.device) -> Iterator[None]:
-    """Restores the global random generators, the thread count and the precision of float32 products."""
+    """Restore the global random generators, the thread count and the float32 matmul precision after the block."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     threads, precision = torch.get_num_threads(), torch.get_float32_matmul_precision()
     try:
@@ -48,9 +48,10 @@ def process_state_kept(device: torch.device) -> Iterator[None]:
 
 
 def adopt_stream(device: torch.device) -> None:
-    """vLLM makes a CUDA stream of its own the current one for good. Call this first, to build the trainer on it too.
+    """Switch to vLLM's CUDA stream now, so that the trainer is built on it too.
 
-    Otherwise DDP's gradient hooks would stay on the default stream, and synchronise with this one for every tensor.
+    vLLM makes its own stream the current one permanently. DDP's gradient hooks would otherwise stay on the default
+    stream, and synchronize with vLLM's for every tensor.
     """
     if device.type == "cuda":
         current_stream()
@@ -68,17 +69,16 @@ def start_engine(
     lora: Lora | None,
     sleeps: bool,
 ) -> LLMEngine:
-    """All ranks call this together. vLLM takes its GPU from LOCAL_RANK, as World does.
+    """Start vLLM on this rank. All ranks call this together.
 
-    Weights that are not shared are placeholders.
+    vLLM takes its GPU from LOCAL_RANK, as World does. Without `shared`, the weights are placeholders until a sync.
     """
     if current_platform.device_type != world.device.type:
         raise RuntimeError(
             f"vLLM chose the device {current_platform.device_type!r}, but this rank runs on {world.device}. "
             "Call prepare_environment() before anything imports vLLM."
         )
-    tp_size = settings.vllm_tensor_parallel_size
-    assert tp_size is not None
+    tp_size = settings.tp_size
     if world.local_size % tp_size == 0:  # no TP group leaves its node, so vLLM needn't look for an outside address
         os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
     if sleeps and world.device.type == "cuda" and torch.cuda.get_allocator_backend() == "cudaMallocAsync":
@@ -90,7 +90,7 @@ def start_engine(
     all_reduce = _all_reduce_arguments(world)  # first, because it sets variables that the other arguments follow
     arguments = EngineArgs(
         **common_arguments(source, dtype, lora, on_gpu=world.device.type == "cuda"),
-        # Under both, a tied model ends up tied, even if its files hold an lm_head.
+        # With either format a tied model stays tied, even if its files hold an lm_head.
         load_format=SHARED_FORMAT if shared else "dummy",
         enable_sleep_mode=sleeps,  # without it even the KV cache is outside the pools that vLLM can release
         skip_tokenizer_init=True,
@@ -113,7 +113,7 @@ def start_engine(
 
 
 def common_arguments(source: ModelSource, dtype: torch.dtype, lora: Lora | None, on_gpu: bool) -> dict[str, Any]:
-    """Those that an engine in a rank and a server both take, so that they sample alike."""
+    """Return the engine arguments that colocated engines and servers share, so that they sample the same way."""
     if dtype == torch.float32 and on_gpu:
         # vLLM's float32 attention is a Triton kernel, whose products default to TF32.
         os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")
@@ -173,7 +173,7 @@ def _lora_arguments(lora: Lora | None, dtype: torch.dtype, on_gpu: bool) -> dict
 
 
 def _all_reduce_arguments(world: World) -> dict[str, Any]:
-    """Plain NCCL where a launcher hides the node's other GPUs: vLLM's faster ways map their memory directly."""
+    """Use plain NCCL if a launcher hides the node's other GPUs. vLLM's faster all-reduces map their memory directly."""
     if world.device.type != "cuda" or gpu_count() >= world.local_size:
         return {}
     os.environ.update(VLLM_ALLREDUCE_USE_SYMM_MEM="0", VLLM_ALLREDUCE_USE_FLASHINFER="0")

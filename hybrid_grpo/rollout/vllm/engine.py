@@ -39,13 +39,18 @@ from hybrid_grpo.rollout.vllm.weights import AdapterSlot, parameters_of
 
 
 class EngineMemory:
-    """What `level` releases: at 0 nothing, with shared weights the KV cache, and otherwise the weights too."""
+    """Releases and restores vLLM's GPU memory.
+
+    Level 0 releases nothing. Other levels release the KV cache, and also the weights unless they are shared.
+    """
 
     def __init__(self, engine: Any, level: int, shared: bool, device: torch.device) -> None:
         self._engine, self._level, self._device = engine, level, device
-        self._tags = set() if level == 0 else {CACHE} if shared else {CACHE, WEIGHTS}
+        self._tags: set[str] = set()
+        if level > 0:
+            self._tags = {CACHE} if shared else {CACHE, WEIGHTS}
         self._released: set[str] = set()
-        # At level 2 vLLM drops parameters alone. LoRA's buffers and RoPE's tables wait on the host, as at level 1.
+        # At level 2 vLLM drops only parameters. LoRA's buffers and RoPE's tables go to the CPU, as at level 1.
         self.drops_weights = level == 2 and not shared
 
     def release(self) -> None:
@@ -57,10 +62,13 @@ class EngineMemory:
             self._engine.sleep(0)  # only pauses the scheduler, as the release demands
             self._engine.release_kv_cache_memory()
         self._released = set(self._tags)
-        self._count()
+        self._record_released_bytes()
 
     def restore(self, tag: str) -> None:
-        """vLLM first returns torch's cached blocks to the driver, so what the trainer has freed is enough."""
+        """Restore the weights or the KV cache.
+
+        vLLM first empties torch's cache, so the trainer only has to free tensors.
+        """
         if tag not in self._released:
             return
         try:
@@ -70,16 +78,19 @@ class EngineMemory:
                 raise torch.OutOfMemoryError(f"vLLM can't take back its {tag}: {error}") from error
             raise
         self._released.remove(tag)
-        self._count()
+        self._record_released_bytes()
 
     def restore_for_shutdown(self) -> None:
-        """Freeing what is asleep makes vLLM unmap it a second time, which the driver refuses."""
+        """Wake everything before shutdown. Otherwise vLLM unmaps sleeping memory twice, which the driver refuses."""
         with suppress(torch.OutOfMemoryError):  # the work is done, so this is no reason to fail
             self.restore(WEIGHTS)
             self.restore(CACHE)
 
-    def _count(self) -> None:
-        """Relies on the allocator's table of its allocations, whose handles are (device, size, address, ...)."""
+    def _record_released_bytes(self) -> None:
+        """Record how much memory is asleep, for the memory metrics.
+
+        Relies on the allocator's table of its allocations, whose handles are (device, size, address, ...).
+        """
         if self._device.type == "cuda":
             from vllm.device_allocator import get_mem_allocator_instance
 
@@ -88,7 +99,10 @@ class EngineMemory:
 
 
 class VllmSampler:
-    """All ranks build it together. `weights` holds vLLM's live parameters: write into them, and never rebind them."""
+    """A colocated vLLM engine. All ranks build it together.
+
+    `weights` holds vLLM's live parameters: write into them, and never rebind them.
+    """
 
     def __init__(
         self,
@@ -103,7 +117,7 @@ class VllmSampler:
         lora: Lora | None = None,
         sleep_level: int = 0,
     ) -> None:
-        """`shared` are the weights of a trainer whose shards are vLLM's, and become vLLM's parameters."""
+        """If given, `shared` are the trainer's weights, which have vLLM's shards and become vLLM's parameters."""
         self._engine = start_engine(
             source,
             dtype,
@@ -140,14 +154,14 @@ class VllmSampler:
             own_id = self._engine.add_request(
                 str(request.id), prompt, sampling_parameters(request), lora_request=adapter
             )
-            # Relies on the in-process core's `scheduler`. Outputs tell of preemptions only with statistics on.
+            # Relies on the in-process core's `scheduler`. Outputs report preemptions only with statistics on.
             self._scheduled[str(request.id)] = self._engine.engine_core.engine_core.scheduler.requests[own_id]
 
     def step(self) -> list[Response]:
         self._sleep_state.require_awake()
         outputs = self._engine.step()
         if not self._engine.has_unfinished_requests():
-            self._settle()
+            self._drain()
         responses = (response_of(output, self._scheduled.pop(output.request_id).num_preemptions) for output in outputs)
         # Sorted, since vLLM adds a random suffix to each id, and the ranks of a replica must see one order.
         return sorted(map(require_finite, responses), key=lambda done: done.request_id)
@@ -180,11 +194,11 @@ class VllmSampler:
         self._sleep_state.wake_cache()
 
     def close(self) -> None:
-        """Destroys every process group, the trainer's too."""
+        """Shut vLLM down. This destroys every process group, including the trainer's."""
         self._memory.restore_for_shutdown()
         self._engine.engine_core.shutdown()
 
-    def _settle(self) -> None:
+    def _drain(self) -> None:
         """Finish the batch that async scheduling starts before it learns that the last request has stopped.
 
         That batch reads the weights and holds cache blocks. Relies on the in-process core's `scheduler` and
@@ -196,6 +210,7 @@ class VllmSampler:
 
 
 def sampling_parameters(request: Request) -> SamplingParams:
+    """Return vLLM's parameters for a request."""
     options = request.options
     return SamplingParams(
         n=1,
@@ -210,7 +225,7 @@ def sampling_parameters(request: Request) -> SamplingParams:
         frequency_penalty=0.0,
         stop_token_ids=list(options.stop_ids),
         ignore_eos=True,  # or the end tokens of generation_config.json would stop it too
-        logprobs=0,  # the sampled token's alone
+        logprobs=0,  # only the sampled token's
         flat_logprobs=True,
         detokenize=False,
         output_kind=RequestOutputKind.FINAL_ONLY,
@@ -218,6 +233,7 @@ def sampling_parameters(request: Request) -> SamplingParams:
 
 
 def response_of(output: RequestOutput, preemptions: int | None = None) -> Response:
+    """Convert a finished request's output to a Response."""
     (completion,) = output.outputs
     if completion.finish_reason not in ("stop", "length"):
         raise RuntimeError(f"vLLM ended request {output.request_id} with {completion.finish_reason!r}.")
