@@ -70,7 +70,7 @@ def resident_mib(field: str) -> float:
 
 
 def measure(folder: Path, flags: dict) -> dict[str, float]:
-    """The peak of resident memory, mapped files included, above what the imports take."""
+    """Return the peak of resident memory, mapped files included, above what the imports take."""
     os.chdir(folder)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before, start = resident_mib("VmRSS"), time.process_time()
@@ -79,7 +79,7 @@ def measure(folder: Path, flags: dict) -> dict[str, float]:
 
 
 def compare(hidden: int, vocab: int, layers: int) -> list[dict]:
-    """Each job gets a fresh fork, so call this from a process that has computed nothing."""
+    """Measure each job in a fresh fork. Call this from a process that has computed nothing."""
     small = large = config_of(hidden, vocab, layers)
     while mib(large) < GROWTH * mib(small):
         large = config_of(hidden, vocab, large.num_hidden_layers + 1)

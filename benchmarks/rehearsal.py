@@ -27,12 +27,12 @@ TOLERANCE = 0.10
 
 
 def agrees(planned: float, measured: float) -> bool:
-    """The plan leaves MARGIN of the whole GPU empty, which is no less than that share of any peak that fits."""
+    """Return whether the peak is within the plan's margin. MARGIN of a GPU is at least that share of a peak."""
     return measured * (1 - MARGIN) <= planned <= measured * (1 + TOLERANCE)
 
 
 def in_turn(calls: list[tuple[Any, ...]], fake: bool) -> Iterator[dict[str, Any]]:
-    """A process for each call, which leaves the GPU empty when it ends. They all import at once, and then wait."""
+    """Run each call in its own process, so that it frees the GPU. The processes import in parallel, then wait."""
     context = multiprocessing.get_context("fork" if fake else "spawn")
     pools = [ProcessPoolExecutor(1, context) for _ in calls]
     for pool in pools:

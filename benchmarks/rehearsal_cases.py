@@ -11,7 +11,7 @@ from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.models.config import describe
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.planning import hardware
-from hybrid_grpo.planning.defaults import with_defaults
+from hybrid_grpo.planning.defaults import fill_defaults
 from hybrid_grpo.planning.hardware import GIB, Cluster
 from hybrid_grpo.planning.memory import Stage
 from hybrid_grpo.planning.planner import Plan, best_effort
@@ -50,7 +50,7 @@ class Case:
     dp: int
     prompt: int
     completion: int
-    groups: int  # in a row
+    groups: int  # in a packed sequence
     recompute: bool
     flags: dict[str, Any] = field(default_factory=dict)
     layers: int | None = None  # per stage, in place of the model's
@@ -100,11 +100,11 @@ class Case:
             "offload_optimizer": False,
         }
         spec, cluster = self.source().spec, Cluster(self.ranks, self.tp, 80 * GIB)
-        settings = with_defaults(Settings.from_flat(flags | self.flags), spec, cluster).settings
+        settings = fill_defaults(Settings.from_flat(flags | self.flags), spec, cluster)
         return best_effort(settings, spec, cluster, self.prompt)
 
     def planned_gib(self) -> dict[str, float]:
-        """The first stage's tensors. No sampler is started, and an update includes the reference's pass."""
+        """Return the planned GiB of the first stage. No sampler starts, and an update includes the reference pass."""
         plan = self.plan()
         with patch.object(hardware, "BUSIEST_EXPERT_RANK", 1):  # a rehearsal's routing is even
             phases = Stage(plan.work, plan.estimate.arrangement, 0).phases()
@@ -112,7 +112,7 @@ class Case:
         return {"start-up": gib["start-up"], "training": max(gib["training"], gib.get("reference", 0))}
 
     def batch(self) -> list[Sample]:
-        """A full row for each replica and stage."""
+        """Return samples that fill one packed sequence for each replica and stage."""
         length = self.completion // GROUP_SIZE + 1  # the last token is no input
         completion = Completion(tuple(range(length)), (-1.0,) * length, "stop", "", 0)
         return [

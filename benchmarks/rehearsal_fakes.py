@@ -33,7 +33,7 @@ class LiveBytes(TorchDispatchMode):
         self._live = self._peak = 0
 
     def take_peak(self) -> int:
-        """Since the last call."""
+        """Return the peak since the last call."""
         peak, self._peak = self._peak, self._live
         return peak
 
@@ -92,7 +92,7 @@ def fake_gpu(case: Case) -> Iterator[LiveBytes]:
         return None
 
     def evenly_routed(counts: Any, as_numpy: bool = False, **options: Any) -> Any:
-        """The sizes that Megatron's dispatcher splits tokens by."""
+        """Return even split sizes for Megatron's dispatcher."""
         if not isinstance(counts, Tensor) or (counts.dim() == 1 and not as_numpy):
             return counts
         return np.full(counts.shape, tokens * getattr(spec.experts, "per_token", 0) // counts.numel())
@@ -110,7 +110,7 @@ def fake_gpu(case: Case) -> Iterator[LiveBytes]:
         patch("hybrid_grpo_kernels.fused_loss.add_matmul", nothing),
         patch("hybrid_grpo.parallel.model.layers.add_matmul", nothing),
         patch.object(tuning, "CPU_CHUNK_BYTES", tuning.GPU_CHUNK_BYTES),
-        # An offload resizes storages, and its copy on the host is not the GPU's.
+        # An offload resizes storages, and its copy on the CPU is not the GPU's.
         patch.object(torch.UntypedStorage, "resize_", counted_resize),
         patch.object(torch.UntypedStorage, "copy_", nothing),
         patch.object(offload, "_pinned", lambda size, device: torch.empty(size, dtype=torch.uint8, device="meta")),

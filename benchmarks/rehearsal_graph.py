@@ -16,7 +16,7 @@ LEARNING_RATE = 1e-2  # enough to move a bfloat16 weight
 
 
 def replay_over_shared_weights(on_gpu: bool) -> dict[str, Any]:
-    """Call in a process of its own. A CPU has no graphs, so there the addresses stand for one."""
+    """Check the graph, in a process of its own. A CPU has no graphs, so there the addresses are compared."""
     settings = CASE.plan().settings.changed(torch_dtype="bfloat16" if on_gpu else "float32")
     with lone_world(1, on_gpu) as world:
         checks = _checks(ColocatedEngines(world, settings, random_origins(CASE.source())), on_gpu)
@@ -30,7 +30,7 @@ def _checks(colocation: ColocatedEngines, on_gpu: bool) -> dict[str, bool]:
         replay = _captured(lambda: _digest(bound)) if on_gpu else lambda: _digest(bound)
         before = replay().clone()
     colocation.policy.train_step(CASE.batch(), LEARNING_RATE)
-    with colocation.sampling():  # releases the gradients; the reference has come and gone
+    with colocation.sampling():  # releases the gradients; the reference was loaded and offloaded again
         trained = colocation.policy.model.weights.tensors.values()
         return {
             "same_addresses": _addresses(trained) == addresses,
@@ -44,7 +44,7 @@ def _addresses(tensors: Iterable[Tensor]) -> set[int]:
 
 
 def _digest(tensors: Iterable[Tensor]) -> Tensor:
-    """A sum of the bits, which is the same however the weights are cut into tensors."""
+    """Return a sum of the bits, which is the same however the weights are split into tensors."""
     return torch.stack([tensor.detach().view(torch.int16).sum() for tensor in tensors]).sum()
 
 

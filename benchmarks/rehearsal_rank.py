@@ -41,7 +41,7 @@ class RandomFiles:
 
 class CudaMeter:
     def take_peak(self) -> int:
-        """Since the last call."""
+        """Return the peak since the last call."""
         torch.cuda.synchronize()
         peak = torch.cuda.max_memory_allocated()
         torch.cuda.reset_peak_memory_stats()
@@ -53,7 +53,7 @@ def random_origins(source: ModelSource) -> InitialWeights:
 
 
 def rehearse(case: Case, fake: bool) -> dict[str, Any]:
-    """Call in a process of its own. The second step is measured: the first has no Adam state yet."""
+    """Measure the second step, since the first has no Adam state yet. Call it in a process of its own."""
     settings, batch = case.plan().settings.changed(loss_backend="triton"), case.batch()
     with (
         lone_world(case.ranks, on_gpu=not fake) as world,
@@ -83,7 +83,7 @@ def rehearse(case: Case, fake: bool) -> dict[str, Any]:
 
 
 def _gpu_figures() -> dict[str, float]:
-    """What the plan assumes: gaps in torch's allocator, and the memory outside it (with no NCCL and no vLLM)."""
+    """Measure the gaps in torch's allocator and the memory outside it, without NCCL and vLLM."""
     free, total = torch.cuda.mem_get_info()
     reserved = torch.cuda.memory_reserved()
     return {"reserved_gib": reserved / GIB, "outside_torch_gib": (total - free - reserved) / GIB}
@@ -91,12 +91,12 @@ def _gpu_figures() -> dict[str, float]:
 
 @contextmanager
 def lone_world(size: int, on_gpu: bool) -> Iterator[World]:
-    """A fake collective may leave its output unwritten, so the loss and the gradient's norm are not believed."""
+    """A fake collective may leave its output unwritten, so the loss and the gradient's norm are ignored."""
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
     norm, step, new_group = ChainedOptimizer.get_grad_norm, Optimizer.step, dist.new_group
 
     def fake_group(ranks: list[int] | None = None, **options: Any) -> dist.ProcessGroup:
-        return new_group(ranks)  # Megatron asks for gloo twins of its DP groups, which would look for the peers
+        return new_group(ranks)  # Megatron asks for gloo copies of its DP groups, which would look for the peers
 
     def gather_objects(into: list[Any], value: Any, group: Any = None) -> None:
         into[:] = [value] * len(into)

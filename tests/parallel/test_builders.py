@@ -3,17 +3,22 @@
 from dataclasses import dataclass, replace
 
 import pytest
+import torch
 import torch.nn.functional as F
 from megatron.core.transformer.transformer_config import TransformerConfig
 
 from hybrid_grpo.models import blocks
 from hybrid_grpo.models.families import qwen3_moe
+from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.parallel.model import builders
+from hybrid_grpo.parallel.model.build import PackedGPT
 from hybrid_grpo.parallel.model.builders import BuildContext, build_block, merge_arguments
 from hybrid_grpo.parallel.model.layers import SWIGLU, GatedMLP, PackedCoreAttention, RMSNorm, StackedSelfAttention
 from hybrid_grpo.parallel.model.moe import ExpertLayer, Router, StackedExperts
 from tests.parallel import test_policy
-from tests.support.tiny import write_tiny_model
+from tests.parallel.test_float32_sums import start_grid
+from tests.support.ranks import run_ranks
+from tests.support.tiny import tiny_config, write_tiny_model
 
 CONTEXT = BuildContext("local", tp=1, ep=1)
 CONSTRUCTORS = {
@@ -83,6 +88,18 @@ def test_a_switch_that_a_module_would_ignore_is_an_error(module, switch, value):
     setattr(config, switch, value)
     with pytest.raises(NotImplementedError, match=f"doesn't implement {switch} = "):
         CONSTRUCTORS[module](config)
+
+
+def build_with_float32_norms(world, folder):
+    tensors = blocks.Norm.tensors
+    blocks.Norm.tensors = lambda *args: [replace(tensor, dtype=torch.float32) for tensor in tensors(*args)]
+    with pytest.raises(NotImplementedError, match=r"must be torch\.float32, but its builder made torch\.bfloat16"):
+        PackedGPT(ModelSource.open(str(folder)), start_grid(world), torch.bfloat16, recompute=False)
+
+
+def test_a_tensors_dtype_that_the_builder_does_not_handle_is_an_error(tmp_path):
+    tiny_config().save_pretrained(tmp_path)
+    run_ranks(1, build_with_float32_norms, tmp_path)
 
 
 def update_with_dense_layers_allowed(world, words, batch):
