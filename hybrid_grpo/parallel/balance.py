@@ -60,12 +60,13 @@ def partition_by_tokens(
 ) -> list[list[int]]:
     """Return one replica's micro-batches, as indices into `examples`. Fully masked examples are dropped.
 
-    A micro-batch has at most `limit` tokens, unless it is a single example. With `in_step`, all replicas get the same
-    number of micro-batches, some of which may be empty.
+    A micro-batch has at most `limit` tokens, unless it is a single example.
+    With `in_step`, all replicas get the same number of micro-batches, some of which may be empty.
     """
+    by_prompt = groupby(enumerate(examples), key=lambda pair: prompt_of(pair[1]))
     items = [
         _Item(position, group, len(example.prompt_ids), len(inputs(example)))
-        for group, (_, members) in enumerate(groupby(enumerate(examples), key=lambda pair: prompt_of(pair[1])))
+        for group, (_, members) in enumerate(by_prompt)
         for position, example in members
         if any(example.loss_mask)
     ]

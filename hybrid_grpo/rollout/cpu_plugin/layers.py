@@ -151,12 +151,12 @@ class PlainExperts(CPUUnquantizedExperts):
 
 class PlainLora(PunicaWrapperCPU):
     def add_lora_linear(
-        self, y: Tensor, x: Tensor, a: Sequence[Tensor], b: Sequence[Tensor], scale: float, lengths: Sequence[int]
+        self, y: Tensor, x: Tensor, a: Sequence[Tensor], b: Sequence[Tensor], scale: float, output_slices: Sequence[int]
     ) -> None:
         """Add the LoRA update to `y` [tokens, outputs]. Relies on `token_lora_indices`: each token's slot, or -1."""
         if self.no_lora:
             return
         for slot in range(len(a[0])):
             unused = (self.token_lora_indices != slot)[:, None]
-            for part, down, up in zip(y.split(list(lengths), dim=-1), a, b, strict=True):
+            for part, down, up in zip(y.split(list(output_slices), dim=-1), a, b, strict=True):
                 part.addmm_((x @ down[slot, 0].T).masked_fill_(unused, 0), up[slot, 0].T, alpha=scale)

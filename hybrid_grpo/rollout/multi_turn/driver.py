@@ -207,10 +207,8 @@ class MultiTurnDriver:
 
     def _time_out(self, number: int) -> None:
         del self._deadlines[number]
-        running, late = (
-            self._running[number],
-            f"took over --tool_timeout {self.multi_turn.settings.tool_timeout:g} seconds",
-        )
+        running = self._running[number]
+        late = f"took over --tool_timeout {self.multi_turn.settings.tool_timeout:g} seconds"
         if running.episode is None:
             self._fail(number, SchedulerError(f"{late} to start an episode. Fix the scheduler, or raise that limit."))
             return
@@ -219,9 +217,8 @@ class MultiTurnDriver:
         self._finish(number, running.episode.completion(timed_out=True))
 
     def _fail(self, number: int, error: BaseException) -> None:
-        raise scheduler_failure(
-            str(self.multi_turn.settings.multi_turn_scheduler), place(self._running[number].row), error
-        ) from error
+        name = str(self.multi_turn.settings.multi_turn_scheduler)
+        raise scheduler_failure(name, place(self._running[number].row), error) from error
 
 
 class DaemonThreads(ThreadPoolExecutor):
