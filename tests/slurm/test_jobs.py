@@ -199,9 +199,9 @@ def test_the_tasks_of_a_bare_srun_meet_and_all_end_when_one_is_killed(cluster):
 
 COUNT_TASKS = """#!{python}
 import os, sys
-from hybrid_grpo.distributed.node import task_count
+from hybrid_grpo.distributed.node import srun_task_count
 with open("{folder}/" + os.environ["CASE"], "a") as file:
-    print(task_count(os.environ), *(name for name in os.environ if name == "SLURM_CPU_BIND"), file=file)
+    print(srun_task_count(os.environ), *(name for name in os.environ if name == "SLURM_CPU_BIND"), file=file)
 """
 TYPED = """
 CASE=typed ./count
