@@ -26,7 +26,7 @@ from hybrid_grpo.doctor.comparison import against_transformers, limits_for, read
 from hybrid_grpo.doctor.training import describe_run
 from hybrid_grpo.doctor.trial import Trial
 from hybrid_grpo.files import write_atomically
-from hybrid_grpo.models.spec import Dimensions
+from hybrid_grpo.models.spec import ModelSpec
 from hybrid_grpo.models.tiny import write_description, write_random_weights
 from hybrid_grpo.reporting.run_folder import LOG, RunFolder
 
@@ -72,7 +72,7 @@ class Report:
         self.add(reached=self._figures.get("reached", {}) | {stage: seconds})
 
 
-def lora_flops(dims: Dimensions, rows: Sequence[Mapping[str, Any]]) -> float:
+def lora_flops(spec: ModelSpec, rows: Sequence[Mapping[str, Any]]) -> float:
     """Counts the reference, forward and backward passes over these completions, with each group's prompt once.
 
     A frozen matrix has no gradient of its own, so it costs three products, where attention costs four. The adapters
@@ -83,17 +83,19 @@ def lora_flops(dims: Dimensions, rows: Sequence[Mapping[str, Any]]) -> float:
     tokens = sum(prompts.values()) + sum(length - 1 for _, length in completions)  # a last token is no input
     pairs = sum(prompt**2 / 2 for prompt in prompts.values())  # of query and key
     pairs += sum((length - 1) * (prompt + (length - 1) / 2) for prompt, length in completions)
-    matrices = dims.hidden * (2 * (dims.heads + dims.kv_heads) * dims.head_dim + 3 * dims.intermediate)
-    head = sum(length for _, length in completions) * dims.vocab * dims.hidden
-    return 2 * (3 * (dims.layers * tokens * matrices + head) + 4 * dims.layers * 2 * pairs * dims.heads * dims.head_dim)
+    attention, mlp = spec.layers[0].mixer, spec.layers[0].mlp  # all layers are equal
+    matrices = spec.hidden * (2 * (attention.heads + attention.kv_heads) * attention.head_dim + 3 * mlp.active_width)
+    head = sum(length for _, length in completions) * spec.vocab * spec.hidden
+    layers = len(spec.layers)
+    return 2 * (3 * (layers * tokens * matrices + head) + 4 * layers * 2 * pairs * attention.heads * attention.head_dim)
 
 
-def speed(run: Path, dims: Dimensions, peak_tflops: float | None) -> dict[str, float | None]:
+def speed(run: Path, spec: ModelSpec, peak_tflops: float | None) -> dict[str, float | None]:
     """Leaves out the first step, which compiles kernels. A prompt counts once for each of its completions."""
     log = read_lines(run / LOG)[1:]
     rows = [row for row in read_lines(run / "completions.jsonl") if row["step"] > 1]
     step, sample, train = (sum(line[f"time/{phase}"] for line in log) for phase in ("step", "sample", "train"))
-    sampled, tflops = sum(len(row["completion_ids"]) for row in rows), lora_flops(dims, rows) / train / 1e12
+    sampled, tflops = sum(len(row["completion_ids"]) for row in rows), lora_flops(spec, rows) / train / 1e12
     return {
         "step_seconds": step / len(log),
         "tokens_per_second": (sampled + sum(len(row["prompt_ids"]) for row in rows)) / step,
@@ -123,11 +125,11 @@ def train(trial: Trial, report: Report) -> int:
 def run_job(trial: Trial, args: argparse.Namespace, report: Report) -> bool:
     """Returns whether the run shared its weights and agreed with transformers. No speed counts as a failure."""
     sizes, on_gpu = (TINY, False) if args.tiny else (REAL, True)
-    architecture = write_description(trial.model, QWEN2 | SHAPES[sizes.shape])
-    write_random_weights(trial.model, architecture)
+    spec = write_description(trial.model, QWEN2 | SHAPES[sizes.shape])
+    write_random_weights(trial.model, spec)
     flags = FLAGS | {"max_steps": sizes.steps, "max_completion_length": sizes.completion_tokens}
     flags |= {"num_generations": GENERATIONS, "vllm_enforce_eager": args.eager}
-    trial.write_job(architecture.dims.hidden, sizes.groups, [sizes.prompt_tokens], flags)
+    trial.write_job(spec.hidden, sizes.groups, [sizes.prompt_tokens], flags)
     report.add(sizes=vars(sizes))
     report.reach("model written")
     if status := train(trial, report):
@@ -140,7 +142,7 @@ def run_job(trial: Trial, args: argparse.Namespace, report: Report) -> bool:
     peak = args.peak_tflops or next((tflops for card, tflops in PEAK_TFLOPS.items() if card in name), None)
     if on_gpu and not peak:
         print(f"MFU is not measured: give --peak_tflops for the {name}.", file=sys.stderr)
-    used, figures = describe_run(trial.run, 1, on_gpu), speed(trial.run, architecture.dims, peak)
+    used, figures = describe_run(trial.run, 1, on_gpu), speed(trial.run, spec, peak)
     report.add(device=name, run=used.text, speed=figures, args=json.loads((trial.run / "args.json").read_text()))
     print(f"{used.verdict}: {used.text}, on {name}")
     print("  ".join(f"{key} {value:.3g}" for key, value in figures.items() if value is not None), flush=True)

@@ -113,7 +113,9 @@ def fake_gpu(case: Case) -> Iterator[LiveBytes]:
         # An offload resizes storages, and its copy on the CPU is not the GPU's.
         patch.object(torch.UntypedStorage, "resize_", counted_resize),
         patch.object(torch.UntypedStorage, "copy_", nothing),
-        patch.object(offload, "_pinned", lambda size, device: torch.empty(size, dtype=torch.uint8, device="meta")),
+        patch.object(
+            offload, "_allocate_pinned", lambda size, device: torch.empty(size, dtype=torch.uint8, device="meta")
+        ),
         # What would be read from a tensor.
         patch.object(ChainedOptimizer, "get_grad_norm", lambda optimizer: 1.0),
         patch.object(P2PCommunicator, "_communicate_shapes", lambda *args: (received, received)),

@@ -25,7 +25,7 @@ from hybrid_grpo.resharding.layout import Weights
 from hybrid_grpo.resharding.model_layouts import same_slices
 from hybrid_grpo.resharding.plan import plan
 from hybrid_grpo.resharding.transfer import Transfer
-from hybrid_grpo.rollout.base import LocalSampler, Sampler, adopt_engine_stream, require_idle, start_sampler
+from hybrid_grpo.rollout.base import LocalSampler, Sampler, adopt_engine_stream, check_idle, start_sampler
 from hybrid_grpo.rollout.server.client import (
     Address,
     Connection,
@@ -158,7 +158,7 @@ class ColocatedEngines(Engines):
 def _shares_weights(settings: ResolvedSettings, source: ModelSource) -> bool:
     """Return whether the trainer and the sampler hold the same weight shards on each rank."""
     sizes, sampler_tp_size = ParallelDims.given(settings.parallel), settings.sampler.tp_size
-    return same_slices(sizes.tp, sizes.pp, sampler_tp_size, source.architecture.dims.experts, sizes.ep)
+    return same_slices(sizes.tp, sizes.pp, sampler_tp_size, source.spec.experts, sizes.ep)
 
 
 class ServerEngines(Engines):
@@ -206,7 +206,7 @@ class ServerEngines(Engines):
         self.train_engine.offload()
         if self._synced_version == self.policy.version:
             return
-        require_idle(self._sampler.in_flight, "change its weights")
+        check_idle(self._sampler.in_flight, "change its weights")
         buckets = [*self._frozen_buckets, *self._trained_buckets]
         self._sender.push(buckets, self.policy.version)
         self._sent_bytes += sum(bucket.bytes for bucket in buckets)

@@ -21,8 +21,8 @@ from hybrid_grpo.job.evaluation import EvalJob
 from hybrid_grpo.job.inputs import Validation
 from hybrid_grpo.records import Group, Metrics, derive_seed
 from hybrid_grpo.reporting.logger import RunLogger
-from hybrid_grpo.reporting.metrics import RowResult, by_dataset, headline, overall
-from hybrid_grpo.reporting.terminal import prints_to_stderr
+from hybrid_grpo.reporting.metrics import RowResult, by_dataset, format_headline, mean_over_rows
+from hybrid_grpo.reporting.terminal import redirect_stdout_to_stderr
 from hybrid_grpo.rewards.base import RewardContext
 from hybrid_grpo.rewards.manager import RewardManager, RewardStats
 from hybrid_grpo.rollout.base import LocalSampler, Sampler, adopt_engine_stream, start_sampler
@@ -88,14 +88,14 @@ class Evaluator:
         for notice in reward_stats.notices:
             self.logger.say(notice)
         self.logger.log_evaluation(step, rows, reward_stats.metrics() | {"time": time.perf_counter() - start})
-        return overall(rows).get("reward")
+        return mean_over_rows(rows).get("reward")
 
 
 def evaluate(world: World, job: EvalJob) -> None:
     """Run `hybrid-grpo eval` on this rank."""
     validation = job.validation
     context = RewardContext(job.settings.flat(), validation.prompts.columns, str(world.device))
-    with prints_to_stderr():
+    with redirect_stdout_to_stderr():
         with world.sync_errors():
             reward_manager = RewardManager(job.settings.rewards, context)
             _say(reward_manager.check(validation.prompts) if world.is_main else [])
@@ -110,7 +110,7 @@ def evaluate(world: World, job: EvalJob) -> None:
     if world.is_main:
         _say(reward_stats.notices)
         _report(job, rows, reward_stats.metrics())
-    with prints_to_stderr():
+    with redirect_stdout_to_stderr():
         world.barrier()
         sampler.close()
 
@@ -130,14 +130,14 @@ def _load_sampler(world: World, job: EvalJob) -> LocalSampler:
 def _report(job: EvalJob, rows: Sequence[RowResult], others: Metrics) -> None:
     """Print one JSON line per row and one with the totals, and also write them to --output_dir."""
     datasets, name = by_dataset(rows), job.settings.adapters or job.settings.model
-    totals = {"model": name, **others, **overall(rows), "datasets": datasets}
+    totals = {"model": name, **others, **mean_over_rows(rows), "datasets": datasets}
     if job.folder:  # first, in case the reader of stdout has gone
         lines = [*(row.line(with_texts=True) for row in rows), totals]
         _say([f"wrote {_write_new(job.folder.path, Path(name).absolute().name, lines)}"])
     for line in [*(row.line(with_texts=job.settings.log_completions) for row in rows), totals]:
         print(json.dumps(line))
     sys.stdout.flush()
-    _say(f"{dataset}  {headline(metrics)}" for dataset, metrics in datasets.items())
+    _say(f"{dataset}  {format_headline(metrics)}" for dataset, metrics in datasets.items())
 
 
 def _write_new(folder: Path, name: str, lines: Sequence[dict[str, Any]]) -> Path:

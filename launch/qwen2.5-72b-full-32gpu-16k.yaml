@@ -4,7 +4,7 @@
 #   hybrid-grpo plan --config launch/qwen2.5-72b-full-32gpu-16k.yaml --gpus 32
 #   sbatch --nodes 4 launch/train.sbatch --config launch/qwen2.5-72b-full-32gpu-16k.yaml --output_dir /shared/72b-16k
 #
-# Flags override these keys. The recipe has been planned, not run on GPUs; see docs/memory.md.
+# Flags override these keys. The recipe has been planned, not run on GPUs; see docs/scaling.md.
 model: Qwen/Qwen2.5-72B-Instruct
 tuner_type: full
 learning_rate: 1.0e-6

@@ -4,7 +4,7 @@
 #   hybrid-grpo plan --config launch/qwen2.5-72b-full-8gpu.yaml --gpus 8
 #   NPROC_PER_NODE=8 hybrid-grpo train --config launch/qwen2.5-72b-full-8gpu.yaml --output_dir output/72b-full
 #
-# Flags override these keys. The recipe has been planned, not run on GPUs; see docs/memory.md.
+# Flags override these keys. The recipe has been planned, not run on GPUs; see docs/scaling.md.
 model: Qwen/Qwen2.5-72B-Instruct
 tuner_type: full
 offload_optimizer: true

@@ -3,7 +3,7 @@
 #   hybrid-grpo plan --config launch/qwen2.5-72b-lora-4gpu.yaml --gpus 4
 #   NPROC_PER_NODE=4 hybrid-grpo train --config launch/qwen2.5-72b-lora-4gpu.yaml --output_dir output/72b-lora
 #
-# Flags override these keys. The recipe has been planned, not run on GPUs; see docs/memory.md.
+# Flags override these keys. The recipe has been planned, not run on GPUs; see docs/scaling.md.
 model: Qwen/Qwen2.5-72B-Instruct
 tuner_type: lora
 lora_rank: 16

@@ -4,7 +4,7 @@
 #   hybrid-grpo plan --config launch/qwen3-30b-a3b-full-8gpu.yaml --gpus 8
 #   NPROC_PER_NODE=8 hybrid-grpo train --config launch/qwen3-30b-a3b-full-8gpu.yaml --output_dir output/30b-a3b
 #
-# Flags override these keys. The recipe has been planned, not run on GPUs; see docs/memory.md.
+# Flags override these keys. The recipe has been planned, not run on GPUs; see docs/scaling.md.
 model: Qwen/Qwen3-30B-A3B
 tuner_type: full
 learning_rate: 1.0e-6

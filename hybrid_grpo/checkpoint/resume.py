@@ -19,7 +19,7 @@ from hybrid_grpo.checkpoint.write import writing
 from hybrid_grpo.distributed.world import World
 from hybrid_grpo.errors import CollectiveError, UserError, notify
 from hybrid_grpo.models.lora import Lora
-from hybrid_grpo.models.spec import Architecture
+from hybrid_grpo.models.spec import ModelSpec
 from hybrid_grpo.reporting.run_folder import RunFolder
 from hybrid_grpo.resharding.initial_weights import MASTER, MOMENTS, SavedTraining
 from hybrid_grpo.resharding.layout import describe_difference
@@ -62,9 +62,9 @@ class Checkpoint:
         manifest.check(path)
         return cls(path, manifest.step, RunRecord.read(path, manifest.hub_commits), manifest.eval_reward)
 
-    def open(self, architecture: Architecture, lora: Lora | None) -> SavedTraining:
+    def open(self, spec: ModelSpec, lora: Lora | None) -> SavedTraining:
         """Open the saved weights and optimizer state, and check their shapes against the model."""
-        shapes = checkpoint_shapes(lora.table if lora else architecture)
+        shapes = checkpoint_shapes(lora or spec)
         stored = {"trained": stored_tensors(self.path / ADAPTER_FILE) if lora else tensors_in(self.path)}
         state = self.path / TRAINING_STATE
         stored |= {kind: tensors_in(state / kind) for kind in (MASTER, *MOMENTS) if (state / kind).exists()}
@@ -105,7 +105,7 @@ class ResumePoint:
 
 def find_resume_point(wanted: str | None, folder: RunFolder) -> ResumePoint:
     """Interpret --resume_from_checkpoint for this output folder. Changes nothing on disk."""
-    folder.check_possible()
+    folder.check_creatable()
     if wanted is None:
         folder.check_unused()
         return ResumePoint()

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from hybrid_grpo.cli.launch import launch, parse_on_every_rank
 from hybrid_grpo.config.commands import EvalSettings
 from hybrid_grpo.config.flags import Command
-from hybrid_grpo.reporting.terminal import prints_to_stderr
+from hybrid_grpo.reporting.terminal import redirect_stdout_to_stderr
 
 if TYPE_CHECKING:
     from hybrid_grpo.distributed.world import World
@@ -20,14 +20,14 @@ def run(words: Sequence[str]) -> None:
 
 
 def _prepare(settings: EvalSettings, world_size: int, local_ranks: int) -> "EvalJob":
-    with prints_to_stderr():
+    with redirect_stdout_to_stderr():
         from hybrid_grpo.job.evaluation import prepare
 
         return prepare(settings, world_size, local_ranks)
 
 
 def _preload(job: "EvalJob") -> None:
-    with prints_to_stderr():
+    with redirect_stdout_to_stderr():
         from hybrid_grpo.rollout.base import sampler_class
 
         sampler_class(job.settings.sampler)

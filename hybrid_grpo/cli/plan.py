@@ -41,8 +41,8 @@ def run(words: Sequence[str]) -> None:
     cluster, source = _cluster(flags.settings), ModelSource.open(flags.settings.model.model)
     positions = source.config.max_position_embeddings
     with collect_notices() as notices:
-        settings, prompt_tokens = resolve_without_data(flags.settings, source.architecture, positions, cluster)
-    plan = best_effort(settings, source.architecture, cluster, prompt_tokens)
+        settings, prompt_tokens = resolve_without_data(flags.settings, source.spec, positions, cluster)
+    plan = best_effort(settings, source.spec, cluster, prompt_tokens)
     print(json.dumps(_figures(plan), indent=2) if flags.as_json else full(plan.work, plan.estimate, plan.flags))
     if plan.fits:
         notices += plan.notices

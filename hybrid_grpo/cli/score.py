@@ -18,7 +18,7 @@ from hybrid_grpo.data.messages import conversation
 from hybrid_grpo.data.rows import Row
 from hybrid_grpo.errors import UserError, collect_notices, first_line
 from hybrid_grpo.records import Completion, Group, Prompt, ScoredGroup
-from hybrid_grpo.reporting.terminal import prints_to_stderr
+from hybrid_grpo.reporting.terminal import redirect_stdout_to_stderr
 from hybrid_grpo.rewards.base import RewardContext
 from hybrid_grpo.rewards.builtin import BUILT_INS
 from hybrid_grpo.rewards.manager import RewardManager
@@ -49,7 +49,7 @@ def run(words: Sequence[str]) -> None:
         Group(index, _make_prompt(flags, index, row), (_make_completion(row, encode),))
         for index, row in enumerate(rows)
     ]
-    with prints_to_stderr():
+    with redirect_stdout_to_stderr():
         scored = _score(flags, groups)
     for (score,) in (group.scores for group in scored):
         print(json.dumps({"rewards": score.rewards, "reward": score.total}))

@@ -17,7 +17,7 @@ from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.distributed import stop
 from hybrid_grpo.distributed.node import Node, rank_variables, started_by_launcher
 from hybrid_grpo.records import Prompt
-from hybrid_grpo.reporting.terminal import prints_to_stderr
+from hybrid_grpo.reporting.terminal import redirect_stdout_to_stderr
 
 if TYPE_CHECKING:
     from hybrid_grpo.distributed.world import World
@@ -65,7 +65,7 @@ def run(words: Sequence[str]) -> None:
 
 
 def _dry_run(settings: Settings, world_size: int, local_ranks: int) -> None:
-    with prints_to_stderr():
+    with redirect_stdout_to_stderr():
         from hybrid_grpo.job import InMemory, check
 
         job = check(settings, world_size, local_ranks, InMemory(), dry_run=True)

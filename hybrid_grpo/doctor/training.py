@@ -20,7 +20,7 @@ from hybrid_grpo.doctor.trial import Trial, choose_default, choose_for_recipe
 from hybrid_grpo.errors import UserError
 from hybrid_grpo.models.config import describe, read_config
 from hybrid_grpo.models.lora import Lora
-from hybrid_grpo.models.spec import Architecture
+from hybrid_grpo.models.spec import ModelSpec
 from hybrid_grpo.models.tiny import DTYPE, parameter_count, write_description, write_random_weights
 from hybrid_grpo.parallel.extensions import TRANSFORMER_ENGINE, extension
 from hybrid_grpo.planning.hardware import GIB, node_memory
@@ -43,13 +43,13 @@ def check_job(visit: CheckContext) -> Iterator[CheckResult]:
     else:
         choice = choose_default(settings, world.local_size)
     yield from choice.findings
-    architecture = write_description(trial.model, choice.config)
+    spec = write_description(trial.model, choice.config)
     sizes = (choice.flags.get(f"{kind}_parallel_size", 1) for kind in ("tensor_model", "pipeline_model", "context"))
     groups = world.size // ParallelDims(*sizes).replica_ranks + 1  # every replica has work, and one has more
     flags = choice.flags | {"micro_batch_tokens": MICRO_BATCH_TOKENS}
-    trial.write_job(architecture.dims.hidden, groups, PROMPT_LENGTHS, flags)
-    _check_room(trial, architecture, world)
-    write_random_weights(trial.model, architecture)
+    trial.write_job(spec.hidden, groups, PROMPT_LENGTHS, flags)
+    _check_room(trial, spec, world)
+    write_random_weights(trial.model, spec)
 
 
 def check_training(visit: CheckContext) -> Iterator[CheckResult]:
@@ -81,9 +81,9 @@ def describe_run(run: Path, ranks: int, on_gpu: bool) -> CheckResult:
     """Report which features a run used. The check fails if the run copied weights that it could have shared."""
     settings, log = ResolvedSettings.from_flat(json.loads((run / "args.json").read_text())), read_lines(run / LOG)
     model, sampler, mesh = settings.model, settings.sampler, ParallelDims.given(settings.parallel)
-    architecture = describe(read_config(Path(model.model)))
-    lora = Lora.of(model, architecture)
-    adapters = parameter_count(lora.table) * getattr(torch, model.torch_dtype).itemsize if lora else 0
+    spec = describe(read_config(Path(model.model)))
+    lora = Lora.of(model, spec)
+    adapters = parameter_count(lora) * getattr(torch, model.torch_dtype).itemsize if lora else 0
     copies = max(line["sync/bytes"] for line in log) > ranks * adapters
     uses = {
         f"vLLM at TP {sampler.replica_ranks}" if sampler.use_vllm else "transformers' sampler": True,
@@ -95,7 +95,7 @@ def describe_run(run: Path, ranks: int, on_gpu: bool) -> CheckResult:
     }
     layout = mesh.in_words(ranks, " with SP" if settings.parallel.sequence_parallel else "")
     what = f"{len(log)} steps of {'LoRA' if lora else 'full tuning'} in {model.torch_dtype} on {layout}"
-    can_share = same_slices(mesh.tp, mesh.pp, sampler.replica_ranks, architecture.dims.experts, mesh.ep)
+    can_share = same_slices(mesh.tp, mesh.pp, sampler.replica_ranks, spec.experts, mesh.ep)
     verdict: Any = "FAILED" if copies and can_share else "ok"
     return CheckResult(f"{what}; {', '.join(name for name, is_used in uses.items() if is_used)}", verdict)
 
@@ -117,9 +117,9 @@ def _comparison_device(size: int, rank_device: torch.device) -> torch.device:
     return CPU
 
 
-def _check_room(trial: Trial, architecture: Architecture, world: World) -> None:
+def _check_room(trial: Trial, spec: ModelSpec, world: World) -> None:
     """Raise UserError if the trial would fill the disk or the RAM. GPU memory is planned as in any run."""
-    flags, weights = trial.read_flags(), parameter_count(architecture)
+    flags, weights = trial.read_flags(), parameter_count(spec)
     is_full = flags["tuner_type"] == "full"
     checkpoints = flags["max_steps"] // flags["save_steps"] if is_full else 0
     size, free = weights * (DTYPE.itemsize + checkpoints * FULL_CHECKPOINT_BYTES), shutil.disk_usage(trial.folder).free
@@ -128,7 +128,7 @@ def _check_room(trial: Trial, architecture: Architecture, world: World) -> None:
             f"The trial run writes {size / GIB:,.0f} GiB, and {trial.folder.parent} has {free / GIB:,.0f} GiB free. "
             "Give an --output_dir on a larger disk."
         )
-    _comparison_device(comparison_bytes(architecture, flags["tuner_type"]), world.device)
+    _comparison_device(comparison_bytes(spec, flags["tuner_type"]), world.device)
     if world.device == CPU:
         copies = world.local_size / (flags["tensor_model_parallel_size"] * flags["pipeline_model_parallel_size"])
         per_weight = FULL_TRAINING_BYTES if is_full else getattr(torch, flags["torch_dtype"]).itemsize

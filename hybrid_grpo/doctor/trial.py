@@ -21,7 +21,7 @@ from hybrid_grpo.doctor.comparison import COMPARED_STEPS
 from hybrid_grpo.errors import UserError, collect_notices
 from hybrid_grpo.models.config import describe, read_json_object
 from hybrid_grpo.models.source import ModelSource
-from hybrid_grpo.models.spec import Architecture
+from hybrid_grpo.models.spec import ModelSpec
 from hybrid_grpo.models.tiny import tiny_config
 from hybrid_grpo.planning.hardware import Cluster
 from hybrid_grpo.planning.planner import Plan, plan_run
@@ -148,10 +148,10 @@ def choose_for_recipe(settings: DoctorSettings, ranks: int, local_ranks: int) ->
     """Plan the full model for these ranks, as `train` would, and return that layout with a few of its layers."""
     asked = _read_recipe(settings)
     source = ModelSource.open(asked.model.model)
-    layers, findings = source.architecture.dims.layers, []
+    layers, findings = len(source.spec.layers), []
     kept = {name: value for name, value in asked.flat().items() if name in KEPT}
     try:
-        plan = _plan(asked, source, source.architecture, Cluster.of(asked.hardware, ranks, local_ranks, dry_run=False))
+        plan = _plan(asked, source, source.spec, Cluster.of(asked.hardware, ranks, local_ranks, dry_run=False))
         whose = f"the layout planned for all {layers} layers and prompts of {plan.work.prompt_tokens:,} tokens"
     except UserError as error:
         # Only the shape can still be tried. If the mistake was not the layout or the size, it is raised again here.
@@ -197,15 +197,15 @@ def _read_recipe(settings: DoctorSettings) -> Settings:
     return asked.changed(use_vllm=find_spec("vllm") is not None if use_vllm is None else use_vllm)
 
 
-def _plan(asked: Settings, source: ModelSource, architecture: Architecture, cluster: Cluster) -> Plan:
+def _plan(asked: Settings, source: ModelSource, spec: ModelSpec, cluster: Cluster) -> Plan:
     positions = source.config.max_position_embeddings
     with collect_notices():  # these are for `train` to show
-        settings, prompt_tokens = resolve_without_data(asked, architecture, positions, cluster)
-    return plan_run(settings, architecture, cluster, prompt_tokens)
+        settings, prompt_tokens = resolve_without_data(asked, spec, positions, cluster)
+    return plan_run(settings, spec, cluster, prompt_tokens)
 
 
 def _with_layers(source: ModelSource, layers: int) -> dict[str, Any]:
     """Return the model's config.json with at most that many layers, and without its custom code."""
     values = read_json_object(source.folder / "config.json")
     values = {name: value for name, value in values.items() if name not in ("layer_types", "auto_map")}
-    return values | {"num_hidden_layers": min(layers, source.architecture.dims.layers)}
+    return values | {"num_hidden_layers": min(layers, len(source.spec.layers))}

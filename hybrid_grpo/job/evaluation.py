@@ -41,7 +41,7 @@ def prepare(asked: EvalSettings, world_size: int, local_ranks: int) -> EvalJob:
     check_gpus(local_ranks)
     cluster = Cluster.of(HardwareSettings.model_validate({}), world_size, local_ranks, dry_run=False)
     source, adapter_folder = _open_model(asked)
-    adapter = adapter_folder.open(source.architecture) if adapter_folder else None
+    adapter = adapter_folder.open(source.spec) if adapter_folder else None
 
     def load_data(settings: EvalSettings) -> Inputs:
         if cluster.on_gpu and settings.sampler.use_vllm:

@@ -26,7 +26,7 @@ from hybrid_grpo.records import Prompt
 from hybrid_grpo.rewards.base import RewardContext
 from hybrid_grpo.rewards.manager import RewardManager
 from hybrid_grpo.rollout.base import SamplingOptions
-from hybrid_grpo.rollout.multi_turn.scheduler import Episodes, scheduler_class
+from hybrid_grpo.rollout.multi_turn.scheduler import MultiTurnContext, scheduler_class
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Validation:
     seed: int
     at_once: int  # completions that a sampler is given at a time
     tokenizer: PreTrainedTokenizerBase
-    episodes: Episodes | None
+    episodes: MultiTurnContext | None
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Inputs:
     prompt_limit: int  # in tokens
     splits: Splits
     sft_examples: SFTDataset
-    episodes: Episodes | None
+    episodes: MultiTurnContext | None
 
     @property
     def every_prompt(self) -> StoredPrompts[Prompt]:
@@ -111,7 +111,7 @@ def load_inputs(
     """
     read = partial(_read_inputs, settings, source, given, started)
     if saved_digests and _names_a_folder(settings):
-        # Version 0.1.0 let `datasets` read a folder's JSON and CSV files. Its runs must resume with the same rows.
+        # Older runs let `datasets` read a folder's JSON and CSV files, and must resume with the same rows.
         for typed_folders in (False, True):
             try:
                 with collect_notices() as notices:
@@ -180,12 +180,12 @@ def _read_inputs(
         _sft_datasets(settings), reader, maker.template, sampling.stop_ids, limit + completion
     )
     reader.finish()
-    episodes = Episodes.of(settings.episodes, sampling.max_tokens, maker.template, tokenizer, source)
+    episodes = MultiTurnContext.of(settings.episodes, sampling.max_tokens, maker.template, tokenizer, source)
     return Inputs(tokenizer, sampling, limit, splits, sft_examples, episodes)
 
 
 def _check_token_ids(prompts: StoredPrompts[Prompt], source: ModelSource) -> None:
-    vocab = source.architecture.dims.vocab
+    vocab = source.spec.vocab
     if prompt := next(iter(prompts.select(prompts.top_ids >= vocab)), None):
         raise UserError(
             f"--model: the tokenizer gives id {max(prompt.ids)} for {prompt.where}, but the "

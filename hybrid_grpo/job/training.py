@@ -37,7 +37,7 @@ from hybrid_grpo.resharding.initial_weights import InitialWeights, StoredModel, 
 from hybrid_grpo.resharding.peft_io import AdapterFolder
 from hybrid_grpo.rewards.base import Classifier, RewardContext
 from hybrid_grpo.rollout.base import SamplingOptions
-from hybrid_grpo.rollout.multi_turn.scheduler import Episodes
+from hybrid_grpo.rollout.multi_turn.scheduler import MultiTurnContext
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class CheckedJob:
     sft_examples: StoredPrompts[SFTExample]  # for CHORD
     validation: Validation | None
     sampling: SamplingOptions
-    episodes: Episodes | None
+    episodes: MultiTurnContext | None
     steps: int
     folder: RunFolder
     reference: ModelSource | None  # --ref_model
@@ -85,11 +85,11 @@ def prepare(asked: Settings, world_size: int, local_ranks: int, given: InMemory 
     check_gpus(local_ranks)
     given = given or InMemory()
     job = check(asked, world_size, local_ranks, given, dry_run=False)
-    architecture, checkpoint = job.source.architecture, job.start.checkpoint
+    spec, checkpoint = job.source.spec, job.start.checkpoint
     initial_weights = InitialWeights(
         StoredModel.open(job.source),
         StoredModel.open(job.reference) if job.reference else None,
-        checkpoint.open(architecture, Lora.of(job.settings.model, architecture)) if checkpoint else None,
+        checkpoint.open(spec, Lora.of(job.settings.model, spec)) if checkpoint else None,
     )
     job.folder.create()
     rewards = replace(given.rewards, hub_commits=job.record.hub_commits)
@@ -153,7 +153,7 @@ def check(asked: Settings, world_size: int, local_ranks: int, given: InMemory, *
         completions_per_rank = ceil(settings.batch.global_batch_size / cluster.ranks)  # the plan has room for these
         validation = inputs.validation(settings, settings.batch.seed, completions_per_rank)
     lines = [
-        *describe_ranks(settings, source.architecture, cluster.ranks, cluster.on_gpu),
+        *describe_ranks(settings, source.spec, cluster.ranks, cluster.on_gpu),
         *(("commit", f"{commit} of {name}") for name, commit in commits.items()),
         *plan.lines,
         *describe_run(wanted.batch, settings, cluster.ranks, inputs.train_rows, inputs.validation_rows),
@@ -186,7 +186,7 @@ def _open_model(settings: Settings, commits: Mapping[str, str]) -> ModelSource:
             "or make a model of it with `hybrid-grpo convert --merge_lora true`."
         )
     source = ModelSource.open(name, commits.get(name))
-    Lora.of(settings.model, source.architecture)  # raises for a wrong --target_modules
+    Lora.of(settings.model, source.spec)  # raises for a wrong --target_modules
     return source
 
 

@@ -49,10 +49,6 @@ class Lora:
         return cls(rank, alpha, dropout, tuple(targeted), factors)
 
     @property
-    def table(self) -> "Lora":
-        return self
-
-    @property
     def scale(self) -> float:
         return self.alpha / self.rank
 

@@ -147,10 +147,6 @@ class ModelSource:
         return cls(name, folder, config, describe(config), folder.name if is_hub_id(name) else None)
 
     @property
-    def architecture(self) -> ModelSpec:
-        return self.spec
-
-    @property
     def portable_name(self) -> str:
         """The hub id, or an absolute path."""
         path = Path(self.name).expanduser()

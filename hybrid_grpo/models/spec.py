@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Protocol
 
 from hybrid_grpo.models.blocks import (
     Activations,
@@ -133,13 +133,6 @@ class ModelSpec:
             for layer, indices in self.distinct_layers.items()
         )
 
-    @cached_property
-    def dims(self) -> Any:
-        """The model's sizes, for callers that don't take a ModelSpec yet."""
-        first = self.layers[0]
-        sizes = first.mlp.intermediate, first.mixer.heads, first.mixer.kv_heads, first.mixer.head_dim
-        return _Dimensions(len(self.layers), self.hidden, *sizes, self.vocab, self.tied, self.experts)
-
 
 def _place_in_layer(tensor: TensorSpec, index: int) -> TensorSpec:
     """Return the tensor with its full names, as part of the layer at `index`."""
@@ -150,50 +143,3 @@ def _place_in_layer(tensor: TensorSpec, index: int) -> TensorSpec:
         megatron_name=f"decoder.layers.{index}.{tensor.megatron_name}",
         layer=index,
     )
-
-
-# The names below serve callers that don't take a ModelSpec yet.
-from hybrid_grpo.models.blocks import EMBEDDING, HEAD, Split  # noqa: E402, F401
-
-
-class _Layers(int):
-    def __len__(self) -> int:
-        return int(self)
-
-
-@dataclass(frozen=True)
-class _Dimensions:
-    layers: int
-    hidden: int
-    intermediate: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    vocab: int
-    tied: bool
-    experts: Experts | None = None
-
-    def __post_init__(self) -> None:
-        vars(self).update(layers=_Layers(self.layers), plain=self.to_spec())
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or name == "plain":
-            raise AttributeError(name)
-        return getattr(self.plain, name)
-
-    def to_spec(self, qkv_bias: bool = False, qk_norm: bool = False) -> ModelSpec:
-        norm = Norm(1e-6)
-        attention = Attention(self.heads, self.kv_heads, self.head_dim, qkv_bias, norm if qk_norm else None)
-        layers = (Layer(norm, attention, norm, self.experts or DenseMLP(self.intermediate)),) * self.layers
-        return ModelSpec(self.hidden, Embedding(self.vocab), layers, norm, Head(self.vocab, self.tied))
-
-
-if TYPE_CHECKING:
-    Architecture = Any
-    Dimensions = Any
-else:
-    Dimensions = _Dimensions
-
-    class Architecture:
-        def __new__(cls, dims: Any, specs: Any) -> Any:
-            return specs[0]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from hybrid_grpo.config.engines import ROWS_PER_STAGE
 from hybrid_grpo.parallel.groups import ParallelState
-from hybrid_grpo.parallel.packing import Example, PackedRow, inputs, pack, prompt_of
+from hybrid_grpo.parallel.packing import Example, PackedSequence, input_tokens, pack, prompt_key
 from hybrid_grpo.parallel.router_replay import with_routes
 
 MIN_EFFICIENT_TOKENS = 1024  # in a shorter micro-batch, a GPU mostly waits for kernel launches
@@ -29,7 +29,7 @@ type _Items = list[_Item]
 @dataclass(frozen=True)
 class MicroBatch:
     indices: Sequence[int]  # of its examples, among the step's examples
-    packed: PackedRow
+    packed: PackedSequence
 
 
 def make_micro_batches(
@@ -46,7 +46,7 @@ def make_micro_batches(
     limit = tokens and max(tokens // padded_to, 1) * padded_to
     examples = with_routes(examples)
     shares_experts = parallel.groups.ep.size() > 1
-    partition = partition_by_tokens(examples, dp.rank(), dp.size(), limit, stages, in_step=shares_experts)
+    partition = partition_by_tokens(examples, dp.rank(), dp.size(), limit, stages, equal_counts=shares_experts)
     if not partition:
         partition = [[] for _ in range(min_count)]
     return [
@@ -56,23 +56,28 @@ def make_micro_batches(
 
 
 def partition_by_tokens(
-    examples: Sequence[Example], replica: int, replicas: int, limit: int | None, stages: int = 1, in_step: bool = False
+    examples: Sequence[Example],
+    replica: int,
+    replicas: int,
+    limit: int | None,
+    stages: int = 1,
+    equal_counts: bool = False,
 ) -> list[list[int]]:
     """Return one replica's micro-batches, as indices into `examples`. Fully masked examples are dropped.
 
     A micro-batch has at most `limit` tokens, unless it is a single example.
-    With `in_step`, all replicas get the same number of micro-batches, some of which may be empty.
+    With `equal_counts`, all replicas get the same number of micro-batches, some of which may be empty.
     """
-    by_prompt = groupby(enumerate(examples), key=lambda pair: prompt_of(pair[1]))
+    by_prompt = groupby(enumerate(examples), key=lambda pair: prompt_key(pair[1]))
     items = [
-        _Item(position, group, len(example.prompt_ids), len(inputs(example)))
+        _Item(position, group, len(example.prompt_ids), len(input_tokens(example)))
         for group, (_, members) in enumerate(by_prompt)
         for position, example in members
         if any(example.loss_mask)
     ]
     limit = limit or _count_tokens(items)
     shares = _partition_over_replicas(items, replicas)
-    considered = range(replicas) if in_step else [replica]
+    considered = range(replicas) if equal_counts else [replica]
     pieces = {index: _split_oversized_groups(shares[index], limit) for index in considered}
     sizes = {index: list(map(_count_tokens, found)) for index, found in pieces.items()}
     count = max(_count_micro_batches(piece_sizes, limit, stages) for piece_sizes in sizes.values())

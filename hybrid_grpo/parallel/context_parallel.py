@@ -63,7 +63,7 @@ def zigzag_split(segments: Sequence[Segment], ranks: int) -> CPPartition:
 
 
 @dataclass(frozen=True)
-class Blocks:
+class VarlenBlocks:
     """The sequence boundaries of a varlen attention call: the nth run of queries attends to the nth run of keys.
 
     No run is empty.
@@ -76,7 +76,7 @@ class Blocks:
     is_causal: bool  # causal blocks are square, so it doesn't matter to which corner a kernel aligns its mask
 
     @classmethod
-    def of(cls, queries: Sequence[int], keys: Sequence[int], is_causal: bool, device: torch.device) -> "Blocks":
+    def of(cls, queries: Sequence[int], keys: Sequence[int], is_causal: bool, device: torch.device) -> "VarlenBlocks":
         cu_seqlens_q, cu_seqlens_k = (
             torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device) for lengths in (queries, keys)
         )
@@ -92,15 +92,15 @@ class VarlenCall:
 
     queries: Tensor  # indices into the rank's part
     keys: Tensor  # indices into the gathered sequence
-    blocks: Blocks
+    blocks: VarlenBlocks
 
 
 @dataclass(frozen=True)
 class AttentionPlan:
     """One rank's attention, as calls whose results are merged by their log-sum-exp."""
 
-    diagonal: Blocks  # each of the rank's chunks attends to itself, which needs no copy
-    below: tuple[VarlenCall, ...]  # attention to the prompts and, with CP, to the segment's tokens before each chunk
+    causal: VarlenBlocks  # each of the rank's chunks attends to itself, which needs no copy
+    prefix: tuple[VarlenCall, ...]  # attention to the prompts and, with CP, to a segment's earlier chunks
 
 
 def plan_attention(
@@ -120,11 +120,11 @@ def plan_attention(
     prompts: list[_Block] = [(queries, partition.places[parent]) for parent, queries in queries_by_parent.items()]
     lengths = [len(chunk.offsets) for chunk in partition.parts[rank]]
     prefix_calls = tuple(_make_call(blocks, device) for blocks in (prompts, *preceding) if blocks)
-    return AttentionPlan(Blocks.of(lengths, lengths, True, device), prefix_calls)
+    return AttentionPlan(VarlenBlocks.of(lengths, lengths, True, device), prefix_calls)
 
 
 def _make_call(blocks: Sequence[_Block], device: torch.device) -> VarlenCall:
     sides = list(zip(*blocks, strict=True))
     queries, keys = (torch.tensor(list(chain(*runs)), dtype=torch.int64, device=device) for runs in sides)
     query_lengths, key_lengths = ([len(run) for run in runs] for runs in sides)
-    return VarlenCall(queries, keys, Blocks.of(query_lengths, key_lengths, False, device))
+    return VarlenCall(queries, keys, VarlenBlocks.of(query_lengths, key_lengths, False, device))

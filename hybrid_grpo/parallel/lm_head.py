@@ -13,7 +13,7 @@ from hybrid_grpo.algorithm.importance import TokenTerms, couples_tokens
 from hybrid_grpo.algorithm.losses import CLIPPED, LOSS_TYPES, clip_range, supervised_losses, token_losses
 from hybrid_grpo.config.algorithm import LossSettings
 from hybrid_grpo.parallel.groups import ParallelState
-from hybrid_grpo.parallel.packing import PackedRow
+from hybrid_grpo.parallel.packing import PackedSequence
 from hybrid_grpo.resharding.model_layouts import vocab_rows
 from hybrid_grpo_kernels.backend import resolve_backend
 from hybrid_grpo_kernels.fused_loss import (
@@ -48,14 +48,14 @@ class FusedLMHead:
         self._shard = VocabShard(ids.start, len(ids), tp if tp.size() > 1 else None)
         self._backend = resolve_backend(settings.loss_backend, parallel.world.device)
 
-    def logprobs(self, hidden: Tensor, weight: Tensor, packed: PackedRow) -> Tensor:
+    def logprobs(self, hidden: Tensor, weight: Tensor, packed: PackedSequence) -> Tensor:
         """Return the log-probabilities of the full sequence's targets, without gradients."""
         stats = token_stats(
-            self._predicting(hidden, packed), self._make_head(weight, self._temperature), packed.targets
+            self._select_predictors(hidden, packed), self._make_head(weight, self._temperature), packed.targets
         )
         return self._gather_over_cp(stats.logprobs, packed)
 
-    def loss(self, hidden: Tensor, weight: Tensor, packed: PackedRow, terms: TokenTerms) -> HeadOutput:
+    def loss(self, hidden: Tensor, weight: Tensor, packed: PackedSequence, terms: TokenTerms) -> HeadOutput:
         """Compute the policy loss. `terms` covers the full sequence's targets."""
         if couples_tokens(terms, self._settings):
             objective = self._make_coupled_objective(terms, packed)
@@ -63,7 +63,9 @@ class FusedLMHead:
         objective = self._make_objective(terms[packed.target_indices])
         return self._run_loss(hidden, weight, packed, self._temperature, objective, fused_linear_loss)
 
-    def supervised_loss(self, hidden: Tensor, weight: Tensor, packed: PackedRow, token_weight: float) -> HeadOutput:
+    def supervised_loss(
+        self, hidden: Tensor, weight: Tensor, packed: PackedSequence, token_weight: float
+    ) -> HeadOutput:
         """Compute CHORD's SFT loss. SFT examples were not sampled, so no temperature applies."""
         objective = from_function(lambda logprobs, _: token_weight * supervised_losses(logprobs, self._settings))
         return self._run_loss(hidden, weight, packed, 1.0, objective, fused_linear_loss)
@@ -72,7 +74,7 @@ class FusedLMHead:
         self,
         hidden: Tensor,
         weight: Tensor,
-        packed: PackedRow,
+        packed: PackedSequence,
         temperature: float,
         objective: Objective,
         loss_fn: LinearLossFn,
@@ -84,9 +86,9 @@ class FusedLMHead:
             logprobs, entropy, losses = self._gather_over_cp(torch.stack(own[:3], dim=1), packed).unbind(1)
             return LossResult(logprobs, entropy, losses, own.hidden_grad)
 
-        return HeadOutput(*_LossIntoMainGrad.apply(self._predicting(hidden, packed), weight, compute_loss))
+        return HeadOutput(*_LossIntoMainGrad.apply(self._select_predictors(hidden, packed), weight, compute_loss))
 
-    def _gather_over_cp(self, own: Tensor, packed: PackedRow) -> Tensor:
+    def _gather_over_cp(self, own: Tensor, packed: PackedSequence) -> Tensor:
         """Gather [own targets, ...] into [targets, ...]. Only one rank has each target, so the sum is exact."""
         cp = self._parallel.groups.cp
         if cp.size() == 1 or not packed.target_count:
@@ -98,7 +100,7 @@ class FusedLMHead:
     def _make_head(self, weight: Tensor, temperature: float) -> Head:
         return Head(weight.detach(), self._shard, temperature, self._backend)
 
-    def _predicting(self, hidden: Tensor, packed: PackedRow) -> Tensor:
+    def _select_predictors(self, hidden: Tensor, packed: PackedSequence) -> Tensor:
         """Select the hidden states that predict this rank's targets: [part, 1, hidden] -> [own targets, hidden].
 
         The backward pass sums the gradients of the vocabulary shards.
@@ -110,7 +112,7 @@ class FusedLMHead:
             full = copy_to_tensor_model_parallel_region(hidden, group=tp)
         return _SelectPredictors.apply(full.squeeze(1), packed)
 
-    def _make_coupled_objective(self, terms: TokenTerms, packed: PackedRow) -> Objective:
+    def _make_coupled_objective(self, terms: TokenTerms, packed: PackedSequence) -> Objective:
         """Build the objective for a loss that couples a completion's tokens, which may be on several CP ranks.
 
         Each rank differentiates the full sequence's loss, and keeps the entries of its own targets.
@@ -148,7 +150,7 @@ class _SelectPredictors(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, packed: PackedRow) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, packed: PackedSequence) -> Tensor:
         ctx.save_for_backward(packed.predictors, packed.sharing_targets, packed.sharing_slots)
         ctx.shape = hidden.shape
         return hidden[packed.predictors]

@@ -29,11 +29,11 @@ class FreeableStorage:
             for storage in self.sizes:
                 storage.resize_(0)
             # A freed block that stays in torch's cache is split for other tensors. A long-lived one, such as cuBLAS's
-            # workspace, then pins the entire block, and regrow() has to allocate a second block.
+            # workspace, then pins the entire block, and reallocate() has to allocate a second block.
             torch.cuda.empty_cache()
         self.is_released = True
 
-    def regrow(self) -> None:
+    def reallocate(self) -> None:
         """Allocate the storages again. Their contents are undefined."""
         if self.is_released:
             for storage, size in self.sizes.items():
@@ -46,7 +46,7 @@ class CpuOffload:
 
     def __init__(self, weights: Weights) -> None:
         self._device = FreeableStorage(weights.tensors.values())
-        self._cpu = {storage: _pinned(size, storage.device) for storage, size in self._device.sizes.items()}
+        self._cpu = {storage: _allocate_pinned(size, storage.device) for storage, size in self._device.sizes.items()}
         self._version: int | None = None
         # CPU views of what offload() last saved, with the same layout as on the device.
         self.tensors = {
@@ -65,12 +65,12 @@ class CpuOffload:
     def onload(self) -> None:
         """Copy the weights back to the GPU, if they are offloaded."""
         if self._device.is_released:
-            self._device.regrow()
+            self._device.reallocate()
             for storage, buffer in self._cpu.items():
                 storage.copy_(buffer.untyped_storage(), non_blocking=True)
 
 
-def _pinned(size: int, device: torch.device) -> Tensor:
+def _allocate_pinned(size: int, device: torch.device) -> Tensor:
     """Allocate CPU memory, pinned if `device` is a GPU.
 
     torch's pinned allocator would round the size up to a power of two. The buffer gets its own pages from mmap, because

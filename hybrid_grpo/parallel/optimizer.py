@@ -22,7 +22,8 @@ from hybrid_grpo.config.algorithm import OptimizerSettings
 from hybrid_grpo.distributed.memory import Phase, explaining_memory
 from hybrid_grpo.distributed.world import World
 from hybrid_grpo.errors import CollectiveError
-from hybrid_grpo.models.spec import HEAD, Architecture
+from hybrid_grpo.models.blocks import HEAD
+from hybrid_grpo.models.spec import TensorTable
 from hybrid_grpo.parallel.ddp import KvReplicas, OverlappedDDP
 from hybrid_grpo.parallel.groups import ParallelState
 from hybrid_grpo.parallel.model.build import PackedGPT
@@ -89,14 +90,14 @@ class Optimizer:
     """AdamW with gradient clipping, over the model wrapped in DDP.
 
     Build it after the weights are loaded, because it copies the float32 master weights from them. `trained` is the
-    model's weights or its LoRA adapters, and `architecture` describes those tensors.
+    model's weights or its LoRA adapters, and `table` describes those tensors.
     """
 
     def __init__(
         self,
         model: PackedGPT,
         trained: Weights,
-        architecture: Architecture,
+        table: TensorTable,
         parallel: ParallelState,
         settings: OptimizerSettings,
         on_cpu: bool,
@@ -120,11 +121,11 @@ class Optimizer:
         self._gradients = FreeableStorage(
             buffer.grad_data for buffer in self.ddp.buffers + self.ddp.expert_parallel_buffers
         )
-        self._kv_replicas = KvReplicas(trained, architecture, parallel)
+        self._kv_replicas = KvReplicas(trained, table, parallel)
         self.skips = SkippedSteps()
         self._max_grad_norm = settings.max_grad_norm or math.inf
         offloaded_from_gpu = on_cpu and parallel.world.device.type == "cuda"
-        self._threads = own_cores(parallel.world) if offloaded_from_gpu else torch.get_num_threads()
+        self._threads = cores_for_rank(parallel.world) if offloaded_from_gpu else torch.get_num_threads()
         for group in self._megatron.param_groups:
             group["weight_decay"] = settings.weight_decay * group["wd_mult"]  # 0 for biases and norms
             group["fused"] = True  # torch's other forms of AdamW make temporaries as large as the parameters
@@ -135,7 +136,7 @@ class Optimizer:
 
     @explaining_memory(Phase.UPDATE)
     def zero_grad(self) -> None:
-        self._gradients.regrow()
+        self._gradients.reallocate()
         self.ddp.zero_grad_buffer()
         self._megatron.zero_grad()
 
@@ -161,7 +162,7 @@ class Optimizer:
         return norm
 
 
-def own_cores(world: World) -> int:
+def cores_for_rank(world: World) -> int:
     """Return this rank's share of the CPU cores.
 
     srun binds each rank to its own cores. Other launchers let every rank run on every core.

@@ -14,13 +14,13 @@ from torch import Tensor
 from hybrid_grpo.parallel.context_parallel import AttentionPlan, Segment, plan_attention, zigzag_split
 from hybrid_grpo.records import Sample, SFTExample
 
-type Example = Sample | SFTExample | Routed
+type Example = Sample | SFTExample | RoutedSample
 type Span = tuple[Example | None, range]  # positions in an example's prompt and completion, or in the padding
 type _SegmentOffset = tuple[int, int]  # a segment, and an offset within it
 
 
 @dataclass(frozen=True)
-class Routed:
+class RoutedSample:
     """A sample for router replay: its tokens go to the experts that the sampler chose."""
 
     prompt_ids: tuple[int, ...]
@@ -31,7 +31,7 @@ class Routed:
 
 
 @dataclass(frozen=True)
-class PackedRow:
+class PackedSequence:
     """One context-parallel rank's part of a packed sequence. Without context parallelism, that is the full sequence.
 
     A target is a completion token that has a loss. Its predictor is the token whose hidden state predicts it.
@@ -40,7 +40,7 @@ class PackedRow:
     length: int  # of the full sequence
     target_count: int  # of the full sequence
     spans: tuple[Span, ...]  # where the part's tokens come from, in order
-    pattern: AttentionPlan
+    attention_plan: AttentionPlan
     tokens: Tensor  # [part]
     positions: Tensor  # [part], within each token's own sequence
     predictors: Tensor  # [own targets], the index of each target's predictor in this part
@@ -49,7 +49,7 @@ class PackedRow:
     sharing_targets: Tensor  # indices of the own targets that share their predictor, a prompt's last token
     sharing_slots: Tensor  # for each of these, which shared predictor it has, numbered from 0
 
-    def laid_out(self, values: Callable[[Example], Tensor], padding: Tensor) -> Tensor:
+    def pack_values(self, values: Callable[[Example], Tensor], padding: Tensor) -> Tensor:
         """Arrange per-token values like this part's tokens, as [part, ...] on the device of `padding`.
 
         `values(example)` has an entry for each token of the prompt and then for each input token; further entries are
@@ -62,17 +62,19 @@ class PackedRow:
         return torch.cat([run.to(padding) for run in runs])
 
 
-def prompt_of(example: Example) -> Hashable:
+def prompt_key(example: Example) -> Hashable:
     """Return a key that is equal for examples that can share one copy of their prompt."""
-    return example.prompt_ids, example.prompt_routes if isinstance(example, Routed) else None
+    return example.prompt_ids, example.prompt_routes if isinstance(example, RoutedSample) else None
 
 
-def inputs(example: Example) -> tuple[int, ...]:
+def input_tokens(example: Example) -> tuple[int, ...]:
     """Return the completion tokens that the model must read: those before the last token that has a loss."""
     return example.ids[: len(example.ids) - 1 - example.loss_mask[::-1].index(True)]
 
 
-def pack(examples: Sequence[Example], multiple: int, device: torch.device, rank: int = 0, ranks: int = 1) -> PackedRow:
+def pack(
+    examples: Sequence[Example], multiple: int, device: torch.device, rank: int = 0, ranks: int = 1
+) -> PackedSequence:
     """Pack each prompt once, followed by its completions, and return the part for one of `ranks` CP ranks.
 
     Every example must have an unmasked token. The parts are equally long, never empty, and padded to a multiple of
@@ -95,11 +97,11 @@ def pack(examples: Sequence[Example], multiple: int, device: torch.device, rank:
     is_own = [0 <= index < len(tokens) for index in local_indices]
     own_predictors = list(compress(local_indices, is_own))
     sharing_targets, sharing_slots = _find_shared_predictors(own_predictors)
-    return PackedRow(
+    return PackedSequence(
         length=sum(segment.length for segment in segments),
         target_count=len(targets),
         spans=tuple(spans),
-        pattern=plan_attention(segments, partition, rank, device),
+        attention_plan=plan_attention(segments, partition, rank, device),
         tokens=to_tensor(tokens),
         positions=to_tensor([position for _, span in spans for position in span]),
         predictors=to_tensor(own_predictors),
@@ -133,11 +135,13 @@ def _build_segments(
             sources.append((example, range(first_position, first_position + length)))
         return [(len(segments) - 1, offset) for offset in range(length)]
 
-    for _, group in groupby(examples, key=prompt_of):
+    for _, group in groupby(examples, key=prompt_key):
         members, parent = list(group), len(segments)
         prompt_end = append(members[0], len(members[0].prompt_ids))[-1]
         for example in members:
-            predictors += compress([prompt_end, *append(example, len(inputs(example)), parent)], example.loss_mask)
+            predictors += compress(
+                [prompt_end, *append(example, len(input_tokens(example)), parent)], example.loss_mask
+            )
     length = sum(segment.length for segment in segments)
     append(None, -length % multiple if length else multiple)
     return segments, sources, predictors

@@ -29,7 +29,7 @@ from hybrid_grpo.parallel.lm_head import FusedLMHead
 from hybrid_grpo.parallel.model.build import PackedGPT
 from hybrid_grpo.parallel.model.layers import RowParams
 from hybrid_grpo.parallel.optimizer import Optimizer
-from hybrid_grpo.parallel.packing import Example, PackedRow
+from hybrid_grpo.parallel.packing import Example, PackedSequence
 from hybrid_grpo.parallel.router_replay import without_routes
 from hybrid_grpo.records import Metrics, Sample, SFTExample, derive_seed
 
@@ -40,7 +40,7 @@ type Logprobs = list[tuple[float, ...]]  # for each sample, one per token that h
 
 @explaining_memory(Phase.PASS)
 def run_micro_batches[T](
-    model: nn.Module, packed: Sequence[PackedRow], head_fn: HeadFn[T], *, backward: bool, step: int = 0
+    model: nn.Module, packed: Sequence[PackedSequence], head_fn: HeadFn[T], *, backward: bool, step: int = 0
 ) -> list[T]:
     """Run Megatron's pipeline schedule, with each packed sequence as one micro-batch.
 

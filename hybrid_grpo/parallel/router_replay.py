@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hybrid_grpo.config.engines import VLLM_BLOCK_TOKENS
 from hybrid_grpo.models.spec import ModelSpec
-from hybrid_grpo.parallel.packing import Example, PackedRow, Routed
+from hybrid_grpo.parallel.packing import Example, PackedSequence, RoutedSample
 from hybrid_grpo.records import Sample
 
 OWN_CHOICE = -1  # for padding, and for tokens that no sampler has read
@@ -37,19 +37,19 @@ def with_routes(examples: Sequence[Example]) -> list[Example]:
     return found
 
 
-def row_routes(row: PackedRow, spec: ModelSpec) -> Tensor | None:
+def row_routes(row: PackedSequence, spec: ModelSpec) -> Tensor | None:
     """Return a packed sequence's routes on the CPU, [tokens, layers, experts per token], or None if it has none."""
-    if spec.experts is None or not any(isinstance(example, Routed) for example, _ in row.spans):
+    if spec.experts is None or not any(isinstance(example, RoutedSample) for example, _ in row.spans):
         return None
     own = torch.full((len(spec.layers), spec.experts.per_token), OWN_CHOICE, dtype=torch.int16)
     dtype = np.min_scalar_type(spec.experts.count - 1)
 
     def routes(example: Example) -> Tensor:
-        if not isinstance(example, Routed):
+        if not isinstance(example, RoutedSample):
             return own.expand(len(example.prompt_ids) + len(example.ids), -1, -1)
         return torch.from_numpy(np.frombuffer(example.routes, dtype).astype(np.int16)).view(-1, *own.shape)
 
-    return row.laid_out(routes, own)
+    return row.pack_values(routes, own)
 
 
 def _routes_by_token(example: Example) -> np.ndarray | None:
@@ -59,7 +59,7 @@ def _routes_by_token(example: Example) -> np.ndarray | None:
     return np.frombuffer(example.completion.routes, np.uint8).reshape(len(example.prompt_ids + example.ids) - 1, -1)
 
 
-def _attach_routes(example: Example, routes: np.ndarray, shared: int) -> Routed:
+def _attach_routes(example: Example, routes: np.ndarray, shared: int) -> RoutedSample:
     prompt_ids, end = example.prompt_ids[:shared], example.prompt_ids[shared:]
     mask = (False,) * len(end) + example.loss_mask
-    return Routed(prompt_ids, end + example.ids, mask, routes.data, routes[:shared].tobytes())
+    return RoutedSample(prompt_ids, end + example.ids, mask, routes.data, routes[:shared].tobytes())

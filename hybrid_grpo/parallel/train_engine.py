@@ -9,7 +9,7 @@ from hybrid_grpo.config.resolved import ResolvedSettings
 from hybrid_grpo.distributed.memory import Phase, explaining_memory
 from hybrid_grpo.distributed.world import World
 from hybrid_grpo.models.lora import Lora
-from hybrid_grpo.models.spec import Architecture
+from hybrid_grpo.models.spec import TensorTable
 from hybrid_grpo.parallel.extensions import TRANSFORMER_ENGINE, extension, keep_float32_exact
 from hybrid_grpo.parallel.groups import ParallelState
 from hybrid_grpo.parallel.lm_head import FusedLMHead
@@ -41,20 +41,18 @@ class TrainEngine:
         if self._dtype == torch.float32 and extension(TRANSFORMER_ENGINE).is_active:
             keep_float32_exact()  # with local layers too: Megatron's router uses its GEMM whenever it is installed
         source, resumed = initial_weights.model.source, initial_weights.resumed
-        self.lora = Lora.of(settings.model, source.architecture)
+        self.lora = Lora.of(settings.model, source.spec)
         model = PackedGPT(source, self._parallel_state, self._dtype, settings.parallel.gradient_checkpointing)
         if self.lora or not resumed:
             self._load(initial_weights.model.files, model.weights)
         adapters = Adapters(model, self.lora, self._parallel_state, settings.batch.seed) if self.lora else None
         self.adapters = adapters.weights if adapters else None
-        optimizer = self._build_optimizer(model, (self.lora.table if self.lora else source.architecture), resumed)
+        optimizer = self._build_optimizer(model, (self.lora or source.spec), resumed)
         if settings.memory.offload_model:
             optimizer.release_gradients()
         # After the optimizer: DDP briefly holds the policy's weights twice.
         reference = self._build_reference(initial_weights, adapters) if settings.loss.beta else None
-        head = FusedLMHead(
-            self._parallel_state, source.architecture.dims.vocab, settings.sampling.temperature, settings.loss
-        )
+        head = FusedLMHead(self._parallel_state, source.spec.vocab, settings.sampling.temperature, settings.loss)
         sizes = settings.parallel.micro_batch_tokens, settings.sampling.max_completion_length
         self.policy = Policy(self._parallel_state, model, reference, head, optimizer, settings.loss, *sizes)
         self.policy.version = resumed.steps if resumed else 0
@@ -78,7 +76,7 @@ class TrainEngine:
         if self._cpu_offload is not None:
             self._cpu_offload.onload()
 
-    def _build_optimizer(self, model: PackedGPT, table: Architecture, resumed: SavedTraining | None) -> Optimizer:
+    def _build_optimizer(self, model: PackedGPT, table: TensorTable, resumed: SavedTraining | None) -> Optimizer:
         trained, settings = self.adapters or model.weights, self._settings
         if resumed:
             self._load(resumed.optimizer[MASTER] if self._dtype == torch.float32 else resumed.trained, trained)

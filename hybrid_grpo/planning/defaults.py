@@ -1,15 +1,14 @@
 """The defaults that depend on the hardware but need no memory plan: the dtype, the sampler, and where it runs."""
 
 import re
-from dataclasses import dataclass
 from importlib.util import find_spec
 
 from hybrid_grpo.config.engines import VLLM_MAX_TEMPERATURE, ParallelDims, SamplerSettings
 from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.distributed.world import gpu_count
-from hybrid_grpo.errors import UserError, collect_notices, notify, notify_no_effect
+from hybrid_grpo.errors import UserError, notify, notify_no_effect
 from hybrid_grpo.models.lora import check_vllm_lora
-from hybrid_grpo.models.spec import Dimensions
+from hybrid_grpo.models.spec import ModelSpec
 from hybrid_grpo.planning.hardware import Cluster
 from hybrid_grpo.planning.layouts import check_sampler_layout, check_trainer_layout
 
@@ -18,17 +17,17 @@ LEARNING_RATES = {"full": 1e-5, "lora": 1e-4}
 SERVER_FLAGS = ("vllm_tensor_parallel_size", "vllm_gpu_memory_utilization", "vllm_kv_cache_gb", "vllm_enforce_eager")
 
 
-def fill_defaults(asked: Settings, dims: Dimensions, cluster: Cluster) -> Settings:
+def fill_defaults(asked: Settings, spec: ModelSpec, cluster: Cluster) -> Settings:
     """Check the layout flags and fill in the defaults. The flags that the planner chooses stay None."""
-    check_trainer_layout(dims, cluster.ranks, asked.parallel)
+    check_trainer_layout(spec, cluster.ranks, asked.parallel)
     sampler = asked.sampler
     if _uses_vllm(sampler, cluster):
         sampler = place_sampler(sampler, cluster, gpu_count())
-    sampler = fill_sampler_defaults(sampler, asked.sampling.temperature, dims, cluster)
+    sampler = fill_sampler_defaults(sampler, asked.sampling.temperature, spec, cluster)
     colocated = sampler.use_vllm and not sampler.uses_server
     if colocated and not cluster.on_gpu:
         trainer_tp_size = ParallelDims.given(asked.parallel).tp
-        check_sampler_layout(dims, cluster.ranks, sampler.vllm_tensor_parallel_size or trainer_tp_size)
+        check_sampler_layout(spec, cluster.ranks, sampler.vllm_tensor_parallel_size or trainer_tp_size)
     dtype, learning_rate = default_dtype(asked.model.torch_dtype, cluster), asked.optimizer.learning_rate
     if sampler.use_vllm and asked.model.tuner_type == "lora":
         check_vllm_lora(asked.model.lora_rank, float32=dtype == "float32", on_gpu=cluster.on_gpu)
@@ -41,25 +40,15 @@ def fill_defaults(asked: Settings, dims: Dimensions, cluster: Cluster) -> Settin
     )
 
 
-@dataclass(frozen=True)
-class Choices[T]:
-    settings: T
-
-
-def with_defaults(asked: Settings, dims: Dimensions, cluster: Cluster) -> Choices[Settings]:
-    with collect_notices():
-        return Choices(fill_defaults(asked, dims, cluster))
-
-
 def default_dtype(given: str | None, cluster: Cluster) -> str:
     return given or ("bfloat16" if cluster.on_gpu else "float32")
 
 
 def fill_sampler_defaults(
-    asked: SamplerSettings, temperature: float, dims: Dimensions, cluster: Cluster
+    asked: SamplerSettings, temperature: float, spec: ModelSpec, cluster: Cluster
 ) -> SamplerSettings:
     """Choose between vLLM and transformers, and check the sampler's flags against that choice."""
-    if asked.router_replay and not dims.experts:
+    if asked.router_replay and not spec.experts:
         raise UserError("--router_replay is for a mixture of experts, and this model has none. Leave it out.")
     if asked.router_replay and not _uses_vllm(asked, cluster):
         raise UserError("--router_replay needs vLLM, which reports the experts that it chose. Pass --use_vllm true.")
@@ -73,7 +62,7 @@ def fill_sampler_defaults(
     check_vllm_temperature("temperature", temperature)
     if asked.vllm_gpu_memory_utilization and asked.vllm_kv_cache_gb:
         raise UserError("--vllm_gpu_memory_utilization and --vllm_kv_cache_gb both size the KV cache. Give only one.")
-    check_sampler_layout(dims, asked.tp_size if asked.uses_server else cluster.ranks, asked.tp_size)
+    check_sampler_layout(spec, asked.tp_size if asked.uses_server else cluster.ranks, asked.tp_size)
     utilization = asked.vllm_gpu_memory_utilization
     if utilization and not cluster.on_gpu:
         notify("--vllm_gpu_memory_utilization has no effect on a CPU: the KV cache is sized for the batch.")

@@ -6,9 +6,9 @@ from itertools import chain, combinations, islice
 from math import ceil
 from typing import Any
 
-from hybrid_grpo.errors import UserError
+from hybrid_grpo.errors import UserError, collect_notices
 from hybrid_grpo.planning import search
-from hybrid_grpo.planning.defaults import with_defaults
+from hybrid_grpo.planning.defaults import fill_defaults
 from hybrid_grpo.planning.hardware import GIB, USUAL_GPUS_PER_NODE, usable_bytes
 from hybrid_grpo.planning.layouts import may_split
 from hybrid_grpo.planning.memory import Estimate, Parts, checkpoint_bytes
@@ -157,7 +157,8 @@ def _explain_shortage(work: Workload, nearest: Estimate) -> str:
 def _fits(work: Workload, **flags: object) -> bool:
     """Return whether the job fits once these flags are changed."""
     try:
-        settings = with_defaults(work.settings.changed(**flags), work.spec, work.cluster).settings
+        with collect_notices():  # discarded: the user didn't ask for these flags
+            settings = fill_defaults(work.settings.changed(**flags), work.spec, work.cluster)
     except UserError:  # the change can't be combined with another flag
         return False
     work = replace(work, settings=settings)

@@ -6,13 +6,12 @@ from typing import Any
 
 from hybrid_grpo.config.commands import RolloutSettings
 from hybrid_grpo.config.engines import VLLM_MAX_SEQUENCES, SamplerSettings
-from hybrid_grpo.config.resolved import ResolvedRolloutSettings
 from hybrid_grpo.config.settings import Settings
-from hybrid_grpo.errors import UserError, collect_notices
+from hybrid_grpo.errors import UserError
 from hybrid_grpo.models.source import ModelSource
-from hybrid_grpo.models.spec import Architecture
+from hybrid_grpo.models.spec import ModelSpec
 from hybrid_grpo.planning import search
-from hybrid_grpo.planning.defaults import Choices, prompt_limit
+from hybrid_grpo.planning.defaults import prompt_limit
 from hybrid_grpo.planning.explain import brief, refusal
 from hybrid_grpo.planning.hardware import GIB, Cluster, process_bytes, usable_bytes
 from hybrid_grpo.planning.layouts import inside_a_node, sampler_sizes
@@ -86,7 +85,7 @@ class Plan:
 
 def plan_run(
     settings: Settings,
-    architecture: Architecture,
+    spec: ModelSpec,
     cluster: Cluster,
     prompt_tokens: int,
     *,
@@ -99,7 +98,7 @@ def plan_run(
     `prompt_tokens` is the longest prompt's length, and `positions` the model's limit. A job that `has_run` with these
     flags on such machines is not refused for its size, since an earlier release may have planned it by other figures.
     """
-    plan = best_effort(settings, architecture, cluster, prompt_tokens, hub_commits)
+    plan = best_effort(settings, spec, cluster, prompt_tokens, hub_commits)
     must_fit = settings.memory.check_memory and not has_run
     # With --vllm_gpu_memory_utilization, vLLM measures the cache itself and the plan's size is only an estimate.
     cache_size_is_known = not (cluster.on_gpu and settings.sampler.vllm_gpu_memory_utilization)
@@ -111,7 +110,7 @@ def plan_run(
 
 def best_effort(
     settings: Settings,
-    architecture: Architecture,
+    spec: ModelSpec,
     cluster: Cluster,
     prompt_tokens: int,
     hub_commits: Mapping[str, str] | None = None,
@@ -120,7 +119,7 @@ def best_effort(
     rewards = RewardModels.sized(
         settings.rewards.reward_model if cluster.on_gpu else (), settings.rewards.trust_remote_code, hub_commits
     )
-    work = Workload(settings, architecture, cluster, prompt_tokens, rewards)
+    work = Workload(settings, spec, cluster, prompt_tokens, rewards)
     if not cluster.on_gpu:
         found = search.plain(work)
         return Plan(work, found, search.holds_a_sequence(work, found))
@@ -155,7 +154,7 @@ def _with_a_lower_share(work: Workload, chosen: Estimate | None) -> Plan | None:
 
 def plan_sampler(
     load: SamplerLoad,
-    architecture: Architecture,
+    spec: ModelSpec,
     reward_models: Sequence[str] = (),
     trust_remote_code: bool = False,
     positions: int | None = None,
@@ -170,9 +169,9 @@ def plan_sampler(
     rewards = RewardModels.sized(reward_models if cluster.on_gpu else (), trust_remote_code)
     reward_bytes = load.itemsize * (rewards.parameters + rewards.scoring(load.sequence_tokens))
     given = settings.vllm_tensor_parallel_size
-    sizes = [given] if given else inside_a_node(sampler_sizes(load.dims), cluster) if cluster.on_gpu else [1]
+    sizes = [given] if given else inside_a_node(sampler_sizes(load.spec), cluster) if cluster.on_gpu else [1]
     for tp in sizes:
-        own = load.own_bytes(tp, shards_of(architecture).on_sampler(tp) * load.itemsize)
+        own = load.own_bytes(tp, shards_of(spec).on_sampler(tp) * load.itemsize)
         room = usable_bytes(cluster) - process_bytes(cluster) - load.communication(tp) - reward_bytes - own
         cache = load.cache(tp, room, own)
         if room >= max(cache, load.batch_cache(tp) // 2):
@@ -194,24 +193,17 @@ def plan_sampler(
 
 def plan_server_cache(settings: RolloutSettings, source: ModelSource, cluster: Cluster) -> SamplerSettings:
     """Size a rollout server's KV cache. Without --vllm_max_model_len, vLLM later fits that length to the cache."""
-    sampler, dims, itemsize = settings.sampler, source.architecture.dims, ITEMSIZES[str(settings.torch_dtype)]
+    sampler, spec, itemsize = settings.sampler, source.spec, ITEMSIZES[str(settings.torch_dtype)]
     longest = prompt_limit(source.config.max_position_embeddings, sampler, 1, None) + 1
     if cluster.on_gpu:
         if not (sampler.vllm_kv_cache_gb or sampler.vllm_gpu_memory_utilization):
             sampler = sampler.changed(vllm_gpu_memory_utilization=SERVER_GPU_UTILIZATION)
         if not settings.dry_run:  # raises if the weights leave no room for even the shortest sequence
-            load = SamplerLoad(sampler, dims, cluster, itemsize, 1, 1, 1, 1, settings.vllm_max_lora_rank > 0)
-            plan_sampler(load, source.architecture)
+            load = SamplerLoad(sampler, spec, cluster, itemsize, 1, 1, 1, 1, settings.vllm_max_lora_rank > 0)
+            plan_sampler(load, source.spec)
     elif not sampler.vllm_kv_cache_gb:
-        load = SamplerLoad(sampler, dims, cluster, itemsize, 0, longest, VLLM_MAX_SEQUENCES, 1)
+        load = SamplerLoad(sampler, spec, cluster, itemsize, 0, longest, VLLM_MAX_SEQUENCES, 1)
         least = load.least_cache(sampler.tp_size) if sampler.vllm_max_model_len else 0
         cache = max(min(load.batch_cache(sampler.tp_size), CPU_CACHE_BYTES), least)
         sampler = sampler.changed(vllm_kv_cache_gb=cache / GIB)
     return sampler
-
-
-def plan_server(asked: RolloutSettings, source: ModelSource) -> Choices[ResolvedRolloutSettings]:
-    from hybrid_grpo.planning.resolve import resolve_server
-
-    with collect_notices():
-        return Choices(resolve_server(asked, source))

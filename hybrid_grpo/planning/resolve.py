@@ -28,7 +28,7 @@ from hybrid_grpo.distributed.world import gpu_count
 from hybrid_grpo.errors import UserError, did_you_mean, notify, notify_no_effect
 from hybrid_grpo.models.lora import SLOT_RANKS, slot_rank
 from hybrid_grpo.models.source import ModelSource
-from hybrid_grpo.models.spec import Architecture
+from hybrid_grpo.models.spec import ModelSpec
 from hybrid_grpo.planning.defaults import (
     check_vllm_temperature,
     default_dtype,
@@ -85,13 +85,13 @@ def resolve[Data: DataSizes](
     `load_data` is called midway, because reading the data needs the length limits, and the memory plan needs the data.
     `has_eval_rows` says that the caller has validation rows in memory. See `plan_run` for `has_run`.
     """
-    architecture, positions = source.architecture, source.config.max_position_embeddings
-    settings = resolve_flags(asked, architecture, positions, cluster, has_eval_rows=has_eval_rows)
+    spec, positions = source.spec, source.config.max_position_embeddings
+    settings = resolve_flags(asked, spec, positions, cluster, has_eval_rows=has_eval_rows)
     data = load_data(settings)
     steps = total_steps(settings.batch, cluster.ranks, data.train_rows)
     plan = plan_run(
         settings,
-        architecture,
+        spec,
         cluster,
         data.longest_prompt,
         positions=positions,
@@ -105,24 +105,22 @@ def resolve[Data: DataSizes](
 
 
 def resolve_flags(
-    asked: Settings, architecture: Architecture, positions: int, cluster: Cluster, *, has_eval_rows: bool = False
+    asked: Settings, spec: ModelSpec, positions: int, cluster: Cluster, *, has_eval_rows: bool = False
 ) -> Settings:
     """Run the steps of `resolve` that need no data. `positions` is the model's max_position_embeddings."""
     settings = _resolve_common(asked, positions)
     settings = resolve_algorithm(settings, cluster.ranks)
     settings = settings.changed(reward_weights=asked.rewards.reward_weights or [1.0] * len(asked.rewards.names))
-    settings = fill_defaults(settings, architecture.dims, cluster)
+    settings = fill_defaults(settings, spec, cluster)
     settings = _resolve_eval_schedule(settings, has_eval_rows)
     _notify_about_training_flags(asked, settings)
     return settings
 
 
-def resolve_without_data(
-    asked: Settings, architecture: Architecture, positions: int, cluster: Cluster
-) -> tuple[Settings, int]:
+def resolve_without_data(asked: Settings, spec: ModelSpec, positions: int, cluster: Cluster) -> tuple[Settings, int]:
     """Return the result of `resolve_flags` and a prompt length to plan for, for `plan` and `doctor`."""
     asked = asked.changed(eval_pass_reward=None)  # these commands may have placeholders for the rewards
-    settings = resolve_flags(asked, architecture, positions, cluster)
+    settings = resolve_flags(asked, spec, positions, cluster)
     given = min(filter(None, [asked.data.max_length, asked.data.max_prompt_length]), default=None)
     completion, flag = settings.completion_tokens, settings.episodes.length_flag
     prompt_tokens = prompt_limit(positions, settings.sampler, completion, given or ASSUMED_PROMPT_TOKENS, flag)
@@ -152,10 +150,10 @@ def resolve_eval[Data: DataSizes](
     elif not (asked.data.dataset and asked.evaluation.split_dataset_ratio):
         raise UserError("--val_dataset is required, or --dataset with the --split_dataset_ratio that a run held out.")
 
-    dims, positions = source.architecture.dims, source.config.max_position_embeddings
+    spec, positions = source.spec, source.config.max_position_embeddings
     settings = _resolve_evaluation(_resolve_common(asked, positions), asked.sampling.num_generations)
     evaluation = ResolvedEvaluation.of(settings.evaluation)
-    sampler = fill_sampler_defaults(settings.sampler, evaluation.eval_temperature, dims, cluster)
+    sampler = fill_sampler_defaults(settings.sampler, evaluation.eval_temperature, spec, cluster)
     dtype = default_dtype(asked.torch_dtype, cluster)
     settings = settings.changed(**sampler.model_dump(), torch_dtype=dtype)
     _check_eval_sampler(settings)
@@ -164,7 +162,7 @@ def resolve_eval[Data: DataSizes](
     at_once = evaluation.at_once(bool(sampler.use_vllm), TRANSFORMERS_EVAL_BATCH)
     load = SamplerLoad(
         sampler,
-        dims,
+        spec,
         cluster,
         ITEMSIZES[dtype],
         prompt_tokens=data.longest_prompt,
@@ -174,7 +172,7 @@ def resolve_eval[Data: DataSizes](
         has_lora=has_lora,
     )
     rewards = settings.rewards
-    sampler = plan_sampler(load, source.architecture, rewards.reward_model, rewards.trust_remote_code, positions)
+    sampler = plan_sampler(load, source.spec, rewards.reward_model, rewards.trust_remote_code, positions)
     return ResolvedEvalSettings.of(settings.changed(**sampler.model_dump())), data
 
 
@@ -193,7 +191,7 @@ def resolve_server(asked: RolloutSettings, source: ModelSource) -> ResolvedRollo
 
     cluster = Cluster.of(HardwareSettings.model_validate({}), tp, tp, dry_run=False)
     sampler = asked.sampler.changed(use_vllm=True, vllm_mode="colocate", vllm_device=None, vllm_tensor_parallel_size=tp)
-    sampler = fill_sampler_defaults(sampler, 1.0, source.architecture.dims, cluster)
+    sampler = fill_sampler_defaults(sampler, 1.0, source.spec, cluster)
     dtype = default_dtype(asked.torch_dtype, cluster)
     has_lora = asked.vllm_max_lora_rank > 0 and not (cluster.on_gpu and dtype == "float32")  # no such GPU kernels
     lora_rank = slot_rank(asked.vllm_max_lora_rank) if has_lora else 0

@@ -43,10 +43,6 @@ class SamplerLoad:
         """Return the KV cache that one token takes on a rank."""
         return self.spec.cache_bytes_per_token(tp, self.itemsize)
 
-    @property
-    def dims(self) -> ModelSpec:
-        return self.spec
-
     def least_cache(self, tp: int) -> int:
         """Return the smallest cache that works. vLLM starts only if one sequence of full length fits."""
         if not self.settings.use_vllm:

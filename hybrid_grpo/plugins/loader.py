@@ -94,7 +94,7 @@ def _own_traceback(error: BaseException, path: Path) -> str:
     return "".join(traceback.format_list(frames) + traceback.format_exception_only(error)).rstrip()
 
 
-def begin(awaitable: Awaitable[Any]) -> Callable[[], Any]:
+def submit_awaitable(awaitable: Awaitable[Any]) -> Callable[[], Any]:
     """Start `awaitable` on the event loop, and return a function that waits for its result."""
     import asyncio  # most workers never need it
 

@@ -19,9 +19,16 @@ from hybrid_grpo.distributed.world import World
 from hybrid_grpo.records import Metrics, Sample
 from hybrid_grpo.reporting.health import HealthChecks
 from hybrid_grpo.reporting.library_logs import redirect_library_logs
-from hybrid_grpo.reporting.metrics import RowResult, by_dataset, dataset_keys, headline, means, overall
+from hybrid_grpo.reporting.metrics import (
+    RowResult,
+    by_dataset,
+    flatten_by_dataset,
+    format_headline,
+    mean_by_name,
+    mean_over_rows,
+)
 from hybrid_grpo.reporting.run_folder import RunFolder
-from hybrid_grpo.reporting.terminal import Progress, Values, say
+from hybrid_grpo.reporting.terminal import Progress, Values, print_line
 from hybrid_grpo.reporting.trackers import Tracker, start_trackers
 
 NOT_AVERAGED = ("learning_rate", "epoch", "chord/mu", "memory/peak_gib")
@@ -84,7 +91,7 @@ class RunLogger:
         """Print a warning now, and write it to the run's folder with the step's metrics."""
         if self._world.is_main:
             self._warnings.append((topic, text))
-            say(text)
+            print_line(text)
 
     def log_evaluation(self, step: int, rows: Sequence[RowResult], others: Metrics) -> None:
         """Write an evaluation as its own log line, in which every key but the step starts with eval_."""
@@ -92,17 +99,17 @@ class RunLogger:
             return
         self._claim_folder()
         datasets = by_dataset(rows)
-        metrics = others | overall(rows) | dataset_keys(datasets)
+        metrics = others | mean_over_rows(rows) | flatten_by_dataset(datasets)
         self._write(step, {f"eval_{name}": value for name, value in metrics.items()})
         if self._settings.log_completions:
             self.folder.append_eval_rows(step, rows)
         for name, own in datasets.items():
-            self.say(f"step {step}  eval {name}  {headline(own)}")
+            self.say(f"step {step}  eval {name}  {format_headline(own)}")
 
     def say(self, text: str) -> None:
         """Print a line on the main rank."""
         if self._world.is_main:
-            say(text)
+            print_line(text)
 
     def close(self) -> None:
         if "_progress" in vars(self):  # a run that failed while loading shows none
@@ -135,7 +142,7 @@ class RunLogger:
 
     def _log_steps(self, step: int, batch: Sequence[Sample]) -> None:
         last = self._unlogged[-1]
-        line = {**last, **means(self._unlogged), **{name: last[name] for name in NOT_AVERAGED if name in last}}
+        line = {**last, **mean_by_name(self._unlogged), **{name: last[name] for name in NOT_AVERAGED if name in last}}
         if skipped := sum(map(_was_skipped, self._unlogged)):
             line["skipped_steps"] = skipped
         self._unlogged.clear()

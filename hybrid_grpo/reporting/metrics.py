@@ -81,7 +81,7 @@ class RowResult:
             for completion, score in zip(completions, scores, strict=True)
         ]
         texts = {"prompt": prompt.text, "completions": lines}
-        return cls(prompt.dataset, prompt.row, means(values) | _pass_metrics(scores, settings), texts)
+        return cls(prompt.dataset, prompt.row, mean_by_name(values) | _pass_metrics(scores, settings), texts)
 
     def line(self, with_texts: bool) -> dict[str, Any]:
         """Return the row as one line of a JSONL file."""
@@ -93,23 +93,23 @@ def pass_at_k(samples: int, passed: int, k: int) -> float:
     return 1 - comb(samples - passed, k) / comb(samples, k)
 
 
-def overall(rows: Sequence[RowResult]) -> Metrics:
+def mean_over_rows(rows: Sequence[RowResult]) -> Metrics:
     """Return the mean of each metric over the rows, which all have the same weight."""
-    return {"rows": len(rows), **means(row.metrics for row in rows)}
+    return {"rows": len(rows), **mean_by_name(row.metrics for row in rows)}
 
 
 def by_dataset(rows: Sequence[RowResult]) -> dict[str, Metrics]:
-    """Return `overall` separately for each dataset."""
+    """Return `mean_over_rows` separately for each dataset."""
     names = dict.fromkeys(row.dataset for row in rows)
-    return {name: overall([row for row in rows if row.dataset == name]) for name in names}
+    return {name: mean_over_rows([row for row in rows if row.dataset == name]) for name in names}
 
 
-def dataset_keys(metrics: Mapping[str, Metrics]) -> Metrics:
+def flatten_by_dataset(metrics: Mapping[str, Metrics]) -> Metrics:
     """Flatten each dataset's metrics into keys of the form datasets/<dataset>/<metric>."""
     return {f"datasets/{dataset}/{name}": value for dataset, own in metrics.items() for name, value in own.items()}
 
 
-def means(records: Iterable[Mapping[str, float | None]]) -> Metrics:
+def mean_by_name(records: Iterable[Mapping[str, float | None]]) -> Metrics:
     """Return each name's mean over the records that have a value for it."""
     values = defaultdict(list)
     for record in records:
@@ -119,7 +119,7 @@ def means(records: Iterable[Mapping[str, float | None]]) -> Metrics:
     return {name: fmean(found) for name, found in values.items()}
 
 
-def headline(metrics: Metrics) -> str:
+def format_headline(metrics: Metrics) -> str:
     """Format the number of rows, the reward and the pass rates as one line."""
     shown = [name for name in metrics if name == "reward" or name.startswith("pass@")]
     return "  ".join([f"rows {metrics['rows']:,}", *(f"{name} {metrics[name]:.4g}" for name in shown)])

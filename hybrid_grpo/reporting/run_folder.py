@@ -36,7 +36,7 @@ class RunFolder:
                 "Resume it with --resume_from_checkpoint auto, or choose another folder."
             )
 
-    def check_possible(self) -> None:
+    def check_creatable(self) -> None:
         """Raise UserError if the folder can't be created, as far as that is known without writing."""
         nearest = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
         if not nearest.is_dir():

@@ -7,7 +7,7 @@ from hybrid_grpo.algorithm.validate import describe_algorithm
 from hybrid_grpo.config.algorithm import BatchSettings, EvaluationSettings
 from hybrid_grpo.config.engines import ParallelDims, SamplerSettings
 from hybrid_grpo.config.resolved import ResolvedSettings
-from hybrid_grpo.models.spec import Architecture
+from hybrid_grpo.models.spec import ModelSpec
 from hybrid_grpo.reporting.run_folder import RANK_LOGS
 
 type Line = tuple[str, str]  # a label and its text
@@ -18,10 +18,10 @@ def summary(lines: Iterable[Line], notices: Iterable[str]) -> str:
     return "\n".join(f"{label:8} {text}" for label, text in [*lines, *(("notice", notice) for notice in notices)])
 
 
-def describe_ranks(settings: ResolvedSettings, architecture: Architecture, ranks: int, on_gpu: bool) -> list[Line]:
+def describe_ranks(settings: ResolvedSettings, spec: ModelSpec, ranks: int, on_gpu: bool) -> list[Line]:
     """Return the lines about the model, the trainer's layout and the sampler."""
     model, parallel = settings.model, settings.parallel
-    parameters = sum(prod(tensor.shape) for tensor in architecture.tensors)
+    parameters = sum(prod(tensor.shape) for tensor in spec.tensors)
     tuning = f"LoRA of rank {model.lora_rank}" if model.tuner_type == "lora" else "full fine-tuning"
     split = " with sequence parallelism" if parallel.sequence_parallel else ""
     return [

@@ -40,13 +40,13 @@ class Progress:
             return
         left = (time.monotonic() - self._start) / (step - self._done) * (self._steps - step)
         formatted = _format_metrics(line, tuple(LABELS))
-        say("  ".join([f"step {step}/{self._steps}", *formatted, f"{tqdm.format_interval(left)} left"]))
+        print_line("  ".join([f"step {step}/{self._steps}", *formatted, f"{tqdm.format_interval(left)} left"]))
 
     def close(self) -> None:
         self._bar.close()
 
 
-def say(text: str) -> None:
+def print_line(text: str) -> None:
     """Print a line to stderr, above the progress bar if there is one."""
     tqdm.write(text, file=sys.stderr)
 
@@ -57,7 +57,7 @@ def _format_metrics(metrics: Values, names: tuple[str, ...]) -> list[str]:
 
 
 @contextmanager
-def prints_to_stderr() -> Iterator[None]:
+def redirect_stdout_to_stderr() -> Iterator[None]:
     """Redirect stdout to stderr, for plugins, native libraries and child processes too."""
     sys.stdout.flush()
     saved = os.dup(1)

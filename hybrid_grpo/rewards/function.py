@@ -14,7 +14,7 @@ from typing import Any
 
 from hybrid_grpo.config.inputs import RewardSettings
 from hybrid_grpo.errors import did_you_mean
-from hybrid_grpo.plugins.loader import begin
+from hybrid_grpo.plugins.loader import submit_awaitable
 from hybrid_grpo.records import Completion, Group, Prompt
 from hybrid_grpo.rewards.base import (
     Failure,
@@ -231,7 +231,7 @@ class FunctionReward(BatchReward):
             result = call_by_name(self._function, **self._arguments(groups, single_values, log))
         except (Exception, SystemExit) as error:
             return partial(_raise, error)
-        wait = begin(result) if inspect.isawaitable(result) else lambda: result
+        wait = submit_awaitable(result) if inspect.isawaitable(result) else lambda: result
         return lambda: self._outcomes(wait(), groups, log)
 
     def _arguments(self, groups: Sequence[Group], single_values: bool, log: "_Log") -> dict[str, Any]:

@@ -17,7 +17,7 @@ from typing import Any, Protocol
 from hybrid_grpo.config.inputs import RewardSettings
 from hybrid_grpo.distributed import progress
 from hybrid_grpo.distributed.background import PACKAGE_ROOT, start_guarded_group
-from hybrid_grpo.plugins.loader import begin
+from hybrid_grpo.plugins.loader import submit_awaitable
 from hybrid_grpo.records import Completion, Group, Prompt
 from hybrid_grpo.rewards.base import (
     Failure,
@@ -158,7 +158,7 @@ def _call_reward(
     try:
         result = function(**arguments)
         if inspect.isawaitable(result):
-            result = begin(result)()
+            result = submit_awaitable(result)()
     except Exception as error:
         return RewardResult(failure=raised(name, where, error))
     try:

@@ -127,12 +127,12 @@ class LocalSampler(Sampler, Protocol):
         """Shut down. Call this last, because it may destroy the process groups."""
 
 
-def require_idle(in_flight: int, action: str) -> None:
+def check_idle(in_flight: int, action: str) -> None:
     if in_flight:
         raise RuntimeError(f"The sampler can't {action} with {in_flight} requests in flight.")
 
 
-def require_shared(trainers: Mapping[str, torch.Tensor], samplers: Mapping[str, torch.Tensor]) -> None:
+def check_shared(trainers: Mapping[str, torch.Tensor], samplers: Mapping[str, torch.Tensor]) -> None:
     """Check that the trainer and the sampler use the same memory.
 
     Rebinding a parameter's `data` on either side would make two copies, and the sampler's would silently go stale.
@@ -144,7 +144,7 @@ def require_shared(trainers: Mapping[str, torch.Tensor], samplers: Mapping[str, 
         )
 
 
-def require_finite(response: Response) -> Response:
+def check_finite(response: Response) -> Response:
     """Return the response, or raise if a log-probability is not finite.
 
     The token ids can't show this, since an argmax over NaN still gives a token.
@@ -189,7 +189,7 @@ class SleepState:
         if self._dropped:  # on a GPU they may now be zeros, which would sample without any error
             raise RuntimeError("Sleep dropped the sampler's weights. Write them and call weights_changed() first.")
 
-    def require_awake(self) -> None:
+    def check_awake(self) -> None:
         if self._asleep:
             raise RuntimeError("The sampler is asleep. Call wake_weights() and wake_cache() first.")
 

@@ -21,7 +21,7 @@ from hybrid_grpo.records import Completion, Group, Metrics, Prompt
 from hybrid_grpo.rollout.base import Replica, Request, Response, Sampler, SamplingOptions
 from hybrid_grpo.rollout.driver import RolloutDriver, SamplingContext, SingleTurnDriver
 from hybrid_grpo.rollout.multi_turn.driver import MultiTurnDriver
-from hybrid_grpo.rollout.multi_turn.scheduler import Episodes
+from hybrid_grpo.rollout.multi_turn.scheduler import MultiTurnContext
 
 type NewRequests = tuple[list[Request], bool]  # to submit before the next engine step, and whether more may follow
 
@@ -63,7 +63,7 @@ def sample_groups(
     options: SamplingOptions,
     seed: int,
     tokenizer: PreTrainedTokenizerBase,
-    episodes: Episodes | None = None,
+    episodes: MultiTurnContext | None = None,
     on_group: Callable[[Group], None] | None = None,
     stats: RolloutStats | None = None,
 ) -> list[Group]:

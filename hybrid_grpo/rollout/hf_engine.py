@@ -13,9 +13,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface, AutoModel, PreTrainedConfig
 
 from hybrid_grpo.distributed.world import World
+from hybrid_grpo.models.blocks import EMBEDDING, HEAD
 from hybrid_grpo.models.lora import Lora, factor_name
 from hybrid_grpo.models.source import ModelSource
-from hybrid_grpo.models.spec import EMBEDDING, HEAD, Architecture
+from hybrid_grpo.models.spec import ModelSpec, TensorTable
 from hybrid_grpo.resharding.layout import Weights
 from hybrid_grpo.resharding.model_layouts import transformers_layout
 from hybrid_grpo.rollout.base import (
@@ -23,9 +24,9 @@ from hybrid_grpo.rollout.base import (
     Request,
     Response,
     SleepState,
-    require_finite,
-    require_idle,
-    require_shared,
+    check_finite,
+    check_idle,
+    check_shared,
 )
 from hybrid_grpo.rollout.sampling import apply_top_k_top_p, sample_tokens
 
@@ -183,32 +184,28 @@ class TransformersSampler:
         lora: Lora | None = None,
     ) -> None:
         """Build the model. With `shared`, use the weights of a trainer that holds the full model on every rank."""
-        tensors = (
-            _views_of_trainer(shared, source.architecture)
-            if shared
-            else _allocate_nan(source.architecture, dtype, world)
-        )
+        tensors = _views_of_trainer(shared, source.spec) if shared else _allocate_nan(source.spec, dtype, world)
         self.replica = Replica.form(world, size=1)
-        self.weights = _replicated_weights(source.architecture, tensors, world)
+        self.weights = _replicated_weights(source.spec, tensors, world)
         self.adapters: Weights | None = None
         self.policy_version = 0
         self._device, self._shared, self._sleep_state = world.device, shared, SleepState()
-        self._architecture, self._decoder = source.architecture, _build_decoder(tensors, source.config)
+        self._spec, self._decoder = source.spec, _build_decoder(tensors, source.config)
         if lora:
-            self.adapters = _replicated_weights(lora.table, _allocate_nan(lora.table, dtype, world), world)
+            self.adapters = _replicated_weights(lora, _allocate_nan(lora, dtype, world), world)
             _add_lora_hooks(self._decoder, lora, self.adapters.tensors)
-        self._head = tensors[EMBEDDING if source.architecture.dims.tied else HEAD]
+        self._head = tensors[EMBEDDING if source.spec.tied else HEAD]
         self._waiting: list[Request] = []
         self._running: list[_Sequence] = []
         self._cache: KVCache | None = None  # one row per running sequence
 
     def submit(self, requests: Sequence[Request]) -> None:
-        self._sleep_state.require_awake()
+        self._sleep_state.check_awake()
         self._waiting += requests
 
     @torch.inference_mode()
     def step(self) -> list[Response]:
-        self._sleep_state.require_awake()
+        self._sleep_state.check_awake()
         if not self._running and not self._waiting:
             return []
         parts: list[tuple[KVCache, torch.Tensor]] = []
@@ -228,17 +225,17 @@ class TransformersSampler:
         return self._remove_finished(KVCache.concatenate([batch for batch, _ in parts]))
 
     def sleep(self) -> None:
-        require_idle(len(self._waiting) + len(self._running), "sleep")  # no cache outlives its request
+        check_idle(len(self._waiting) + len(self._running), "sleep")  # no cache outlives its request
         self._sleep_state.sleep()
 
     def wake_weights(self) -> bool:
         return self._sleep_state.wake_weights()
 
     def weights_changed(self, policy_version: int) -> None:
-        require_idle(len(self._waiting) + len(self._running), "change its weights")
+        check_idle(len(self._waiting) + len(self._running), "change its weights")
         self._sleep_state.weights_changed()
         if self._shared:
-            require_shared(_views_of_trainer(self._shared, self._architecture), self.weights.tensors)
+            check_shared(_views_of_trainer(self._shared, self._spec), self.weights.tensors)
         self.policy_version = policy_version
 
     def wake_cache(self) -> None:
@@ -268,33 +265,33 @@ class TransformersSampler:
             batch.keep(rows)
         self._running = [self._running[row] for row in rows]
         self._cache = batch if rows else None
-        return [require_finite(response) for response in responses if response is not None]
+        return [check_finite(response) for response in responses if response is not None]
 
 
-def _replicated_weights(architecture: Architecture, tensors: Mapping[str, torch.Tensor], world: World) -> Weights:
-    return Weights(transformers_layout(architecture, world.size), world.rank, tensors)
+def _replicated_weights(table: TensorTable, tensors: Mapping[str, torch.Tensor], world: World) -> Weights:
+    return Weights(transformers_layout(table, world.size), world.rank, tensors)
 
 
-def _allocate_nan(architecture: Architecture, dtype: torch.dtype, world: World) -> dict[str, torch.Tensor]:
-    shapes = transformers_layout(architecture, 1).local_shapes[0]
+def _allocate_nan(table: TensorTable, dtype: torch.dtype, world: World) -> dict[str, torch.Tensor]:
+    shapes = transformers_layout(table, 1).local_shapes[0]
     return {name: torch.full(shape, torch.nan, dtype=dtype, device=world.device) for name, shape in shapes.items()}
 
 
-def _views_of_trainer(trainer: Weights, architecture: Architecture) -> dict[str, torch.Tensor]:
+def _views_of_trainer(trainer: Weights, spec: ModelSpec) -> dict[str, torch.Tensor]:
     """Return views of the trainer's weights under transformers' names, detached from autograd.
 
     They are row ranges of the trainer's fused and padded tensors, or entire stacks of experts.
     """
     shards = {
-        spec.name: trainer.layout.shard_of(spec.name, trainer.rank)
-        for spec in architecture.tensors
-        if spec.expert is None
+        tensor.name: trainer.layout.shard_of(tensor.name, trainer.rank)
+        for tensor in spec.tensors
+        if tensor.expert is None
     }
     rows = {
         name: trainer.tensors[shard.local_name].data[shard.locate(shard.box).index] for name, shard in shards.items()
     }
     return rows | {
-        spec.fused_name: trainer.tensors[spec.fused_name].data for spec in architecture.tensors if spec.expert == 0
+        tensor.fused_name: trainer.tensors[tensor.fused_name].data for tensor in spec.tensors if tensor.expert == 0
     }
 
 

@@ -65,7 +65,7 @@ def test_the_flops_behind_mfu_are_those_that_torch_counts_for_frozen_weights():
         model(inputs_embeds=inputs.detach())
         model(inputs_embeds=inputs).logits.sum().backward()
     counted = counter.get_total_flops() - counter.get_flop_counts()["Global"][torch.ops.aten.bmm] / 2
-    dims, row = describe(config).dims, {"group": 0, "prompt_ids": [0], "completion_ids": [0] * tokens}
-    assert lora_flops(dims, [row]) == pytest.approx(counted, rel=1e-3)
+    spec, row = describe(config), {"group": 0, "prompt_ids": [0], "completion_ids": [0] * tokens}
+    assert lora_flops(spec, [row]) == pytest.approx(counted, rel=1e-3)
     short = {"group": 0, "prompt_ids": [0] * 100, "completion_ids": [0]}
-    assert lora_flops(dims, [short] * 2) - lora_flops(dims, [short]) == 6 * dims.vocab * dims.hidden  # the prompt once
+    assert lora_flops(spec, [short] * 2) - lora_flops(spec, [short]) == 6 * spec.vocab * spec.hidden  # the prompt once

@@ -53,10 +53,10 @@ def model(tmp_path_factory):
 
 
 def write_small_files(world, model, folder, file_bytes):
-    architecture = ModelSource.open(str(model)).architecture
-    shard_specs = trainer_shard_specs(architecture.dims, world.size, 2, 2)
-    tensors = shard_by_hand(dict(load(model).named_parameters()), architecture.dims, shard_specs[world.rank])
-    weights = Weights(sharded_layout(architecture, shard_specs), world.rank, tensors)
+    spec = ModelSource.open(str(model)).spec
+    shard_specs = trainer_shard_specs(spec, world.size, 2, 2)
+    tensors = shard_by_hand(dict(load(model).named_parameters()), spec, shard_specs[world.rank])
+    weights = Weights(sharded_layout(spec, shard_specs), world.rank, tensors)
     with Allocations() as live:
         write_weights(folder, weights, world, bucket_bytes=10_000, file_bytes=file_bytes)
     return live.peak

@@ -104,12 +104,12 @@ def two_updates(world, words):
 
 
 def cores_under_each_binding(world):
-    from hybrid_grpo.parallel.optimizer import own_cores
+    from hybrid_grpo.parallel.optimizer import cores_for_rank
 
     counts = []
     for cores in (range(16), range(8 * world.rank, 8 * world.rank + 8), range(1)):
         os.sched_getaffinity = lambda pid, cores=cores: set(cores)
-        counts.append(own_cores(world))
+        counts.append(cores_for_rank(world))
     return counts
 
 

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hybrid_grpo.config.algorithm import EvaluationSettings
 from hybrid_grpo.records import Completion, Group, Prompt, Score, ScoredGroup
-from hybrid_grpo.reporting.metrics import RowResult, overall, pass_at_k
+from hybrid_grpo.reporting.metrics import RowResult, mean_over_rows, pass_at_k
 from tests.support.command import REWARDS, hybrid_grpo, read_lines, train
 from tests.support.stdout import json_lines
 from tests.support.tiny import STOP_IDS, write_tiny_model
@@ -66,7 +66,7 @@ def test_a_pass_is_judged_by_one_reward_and_a_missing_score_is_no_failure():
         scores = tuple(Score({"accuracy": value, "format": 1}, 1 + (value or 0)) for value in values)
         return RowResult.of(ScoredGroup(group, scores), EvaluationSettings(eval_pass_reward="accuracy"))
 
-    metrics = overall([row(1, 0), row(None, 1), row(None, None)])
+    metrics = mean_over_rows([row(1, 0), row(None, 1), row(None, None)])
     assert (metrics["rows"], metrics["pass@1"], metrics["pass@2"]) == (3, 0.75, 1)
 
 

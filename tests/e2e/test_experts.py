@@ -32,7 +32,9 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.quick] if name == "ep2-vllm2" else []) for name in LAYOUTS]
+)
 def test_each_layout_trains_as_plain_transformers_would(tmp_path, name):
     flags, changes = LAYOUTS[name]
     run = train(write_tiny_model(tmp_path / "model", "qwen3_moe", **changes), tmp_path, **flags)
@@ -69,11 +71,11 @@ def test_what_would_be_computed_wrongly_is_refused(tmp_path, changes, message):
 
 
 def test_adapters_go_on_the_attention_alone():
-    architecture = describe(tiny_config("qwen3_moe"))
-    assert Lora.on(architecture, 4, 8).projections == ["k_proj", "o_proj", "q_proj", "v_proj"]
+    spec = describe(tiny_config("qwen3_moe"))
+    assert Lora.on(spec, 4, 8).projections == ["k_proj", "o_proj", "q_proj", "v_proj"]
     for target in ("up_proj", "gate", "experts"):
         with pytest.raises(UserError, match=f"{target} is in the experts or their router.*--tuner_type full"):
-            Lora.on(architecture, 4, 8, ("q_proj", target))
+            Lora.on(spec, 4, 8, ("q_proj", target))
 
 
 @pytest.mark.gpu

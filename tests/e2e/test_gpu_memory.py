@@ -15,7 +15,7 @@ def reserved_after_regrowing():
     releasable = FreeableStorage([torch.empty(SIZE, dtype=torch.uint8, device="cuda")])
     releasable.release()
     stays = torch.empty(SIZE // 16, dtype=torch.uint8, device="cuda")
-    releasable.regrow()
+    releasable.reallocate()
     return torch.cuda.memory_reserved() - stays.nbytes
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from hybrid_grpo.checkpoint.format import decode_batch
-from hybrid_grpo.models.spec import Dimensions, Experts
+from hybrid_grpo.models.blocks import Experts
 from hybrid_grpo.parallel.packing import pack
 from hybrid_grpo.parallel.router_replay import OWN_CHOICE, row_routes, with_routes
 from hybrid_grpo.records import Completion, Prompt, Sample, Score, SFTExample, continued
@@ -16,6 +16,7 @@ from tests.support.command import hybrid_grpo, layout, read_lines, train, train_
 from tests.support.ranks import in_fresh_process
 from tests.support.replay import assert_replays
 from tests.support.route_spy import records, run_watched, sampled
+from tests.support.sharding import make_spec
 from tests.support.tiny import write_tiny_model
 
 MANY_EXPERTS = {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 16}
@@ -80,7 +81,7 @@ def sample(prompt, ids, routes):
     ("differs_at", "prompt_tokens"), [([], 40), ([37], 37 + 3 * 3), ([0], 3 * 40), ([5, 39], 3 * 39 + 3)]
 )
 def test_a_prompt_is_shared_only_as_far_as_its_routes_are(experts, dtype, differs_at, prompt_tokens):
-    dims = Dimensions(2, 8, 8, 1, 1, 8, 99, False, Experts(experts, 3, 8))
+    spec = make_spec(2, 8, 8, 1, 1, 8, 99, False, Experts(experts, 3, 8))
     routes = np.random.default_rng(0).integers(experts, size=(3, 43, 2, 3)).astype(dtype)
     routes[:, :40] = routes[0, :40]
     routes[1, differs_at, 1, 2] ^= 1
@@ -89,7 +90,7 @@ def test_a_prompt_is_shared_only_as_far_as_its_routes_are(experts, dtype, differ
     row = pack(examples, 1, torch.device("cpu"))
     assert row.length == prompt_tokens + 3 * 3 + 3
     assert row.targets.tolist() == [50] * 4 + [51] * 4 + [52] * 4 + [3, 4]
-    found = row_routes(row, dims)
+    found = row_routes(row, spec)
     assert (found[-3:] == OWN_CHOICE).all()
     for own, predictors in zip(routes, row.predictors.split(4), strict=False):
         # Back from a completion's last token, each earlier position is the nearest one in the row.

@@ -8,7 +8,7 @@ from hybrid_grpo.data.template import ChatTemplate
 from hybrid_grpo.records import Prompt
 from hybrid_grpo.rollout.base import Replica, Response, SamplingOptions
 from hybrid_grpo.rollout.generate import sample_groups
-from hybrid_grpo.rollout.multi_turn.scheduler import Episodes
+from hybrid_grpo.rollout.multi_turn.scheduler import MultiTurnContext
 from tests.multi_turn.templates import REWRITING
 from tests.support.tiny import VOCAB, tiny_tokenizer
 
@@ -45,7 +45,9 @@ def play(scheduler, sampler, size=1, length=999, agent_template=None, columns=No
     template = ChatTemplate(TOKENIZER, {}, datetime.now(), agent_template)
     text = template.with_tools(columns.get("tools"), "").render(messages, "")
     prompt = Prompt("data", 0, messages, columns, text, tuple(TOKENIZER.encode(text)), "data.jsonl, line 1")
-    episodes = Episodes(EpisodeSettings(multi_turn_scheduler="mine", **flags), length, template, TOKENIZER, VOCAB)
+    episodes = MultiTurnContext(
+        EpisodeSettings(multi_turn_scheduler="mine", **flags), length, template, TOKENIZER, VOCAB
+    )
     episodes.scheduler = scheduler(max_turns=flags.get("max_turns"), tokenizer=TOKENIZER)
     options = SamplingOptions(200, 1.0, 1.0, 0, (VOCAB - 1,))
     more = {"episodes": episodes, "stats": stats}

@@ -76,7 +76,7 @@ def test_the_blocks_that_a_gpu_is_given_cover_the_mask_exactly_once(ranks):
     counts, part = torch.zeros(LENGTH, LENGTH), LENGTH // ranks
     for rank in range(ranks):
         found, own = pattern_of(SEGMENTS, "cpu", rank, ranks), torch.arange(part)
-        launches = [(own, own + rank * part, found.diagonal), *(vars(launch).values() for launch in found.below)]
+        launches = [(own, own + rank * part, found.causal), *(vars(launch).values() for launch in found.prefix)]
         assert len(launches) <= (2 if ranks == 1 else 4)
         for queries, keys, blocks in launches:
             assert len(queries.unique()) == len(queries) == blocks.cu_seqlens_q[-1]

@@ -98,8 +98,8 @@ def test_a_long_group_is_split_evenly():
 def test_replicas_in_step_get_equally_many_rows():
     examples = groups(2, [59], [19], [19], [19])  # 60, 20, 20 and 20 tokens
     assert [partition_by_tokens(examples, replica, 2, 20) for replica in (0, 1)] == [[[0]], [[1], [2], [3]]]
-    assert partition_by_tokens(examples, 0, 2, 20, in_step=True) == [[0], [], []]
+    assert partition_by_tokens(examples, 0, 2, 20, equal_counts=True) == [[0], [], []]
     assert (
-        partition_by_tokens(examples[:1], 1, 2, 20, in_step=True) == [[]]
-        and partition_by_tokens([], 1, 2, 20, in_step=True) == []
+        partition_by_tokens(examples[:1], 1, 2, 20, equal_counts=True) == [[]]
+        and partition_by_tokens([], 1, 2, 20, equal_counts=True) == []
     )

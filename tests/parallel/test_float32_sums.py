@@ -87,7 +87,7 @@ def wrong_gradients_of_predictors(world):
         row = pack(examples, 1, world.device, part, parts)
         hidden, upstream = whole_numbers(len(row.tokens), 1, 32).requires_grad_(), whole_numbers(len(row.targets), 32)
         with RowByRow(), NoHostSync():
-            (found,) = torch.autograd.grad(head._predicting(hidden, row), hidden, upstream)
+            (found,) = torch.autograd.grad(head._select_predictors(hidden, row), hidden, upstream)
         expected = torch.zeros(len(hidden), 32).index_add_(0, row.predictors, upstream.float())
         wrong.append(int((found.squeeze(1) != expected.bfloat16()).sum()))
     return wrong

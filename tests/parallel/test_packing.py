@@ -19,8 +19,8 @@ def test_a_group_shares_its_prompt_and_each_token_keeps_its_own_position():
     row = pack(samples, 4, CPU)
     assert row.tokens.tolist() == [1, 2, 3, 4, 7, 9, 10, 0]
     assert row.positions.tolist() == [0, 1, 2, 3, 2, 0, 1, 0]
-    assert row.pattern.diagonal.query_lengths == [2, 2, 1, 1, 1, 1]
-    (prompts,) = row.pattern.below
+    assert row.attention_plan.causal.query_lengths == [2, 2, 1, 1, 1, 1]
+    (prompts,) = row.attention_plan.prefix
     assert (prompts.queries.tolist(), prompts.keys.tolist()) == ([2, 3, 4, 6], [0, 1, 5])
     assert row.targets.tolist() == [3, 4, 5, 6, 7, 8, 10, 11]
     assert row.predictors.tolist() == [1, 2, 3, 1, 1, 4, 5, 6]
@@ -58,7 +58,7 @@ def test_the_parts_of_a_row_hold_each_token_and_each_target_once_with_what_belon
 
     assert held(*parts) == held(whole) and predicted(*parts) == predicted(whole)
     for part in parts:
-        found = part.laid_out(lambda each: torch.tensor([each.prompt_ids + each.ids] * 2).T, torch.zeros(2).long())
+        found = part.pack_values(lambda each: torch.tensor([each.prompt_ids + each.ids] * 2).T, torch.zeros(2).long())
         assert torch.equal(found, part.tokens[:, None].expand(-1, 2))
 
 
@@ -67,8 +67,8 @@ def test_ranks_get_equal_shares_of_the_attention_and_of_the_loss(ranks):
     samples = [sample(0, [1] * 3001, [2] * length) for length in (9001, 333, 2500)] + [sample(1, [3] * 50, [4] * 700)]
 
     def scores(row):
-        diagonal = sum(length * (length + 1) // 2 for length in row.pattern.diagonal.query_lengths)
-        below = (launch.blocks for launch in row.pattern.below)
+        diagonal = sum(length * (length + 1) // 2 for length in row.attention_plan.causal.query_lengths)
+        below = (launch.blocks for launch in row.attention_plan.prefix)
         return diagonal + sum(sumprod(blocks.query_lengths, blocks.key_lengths) for blocks in below)
 
     whole, parts = pack(samples, 1, CPU), [pack(samples, 1, CPU, rank, ranks) for rank in range(ranks)]

@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import pytest
 
 from hybrid_grpo.config.engines import HardwareSettings, SamplerSettings
@@ -8,10 +6,11 @@ from hybrid_grpo.planning.defaults import fill_defaults, prompt_limit
 from hybrid_grpo.planning.hardware import Cluster, node_memory
 from hybrid_grpo.planning.resolve import resolve_flags
 from tests.planning.published import QWEN_7B, QWEN_30B_A3B, cpus, gpus, settings
+from tests.support.sharding import make_spec
 
 
-def filled(cluster, dims=QWEN_7B.dims, **flags):
-    return fill_defaults(settings(**flags), dims, cluster)
+def filled(cluster, spec=QWEN_7B, **flags):
+    return fill_defaults(settings(**flags), spec, cluster)
 
 
 def test_what_is_left_out_follows_the_device_and_the_tuner():
@@ -52,13 +51,13 @@ def test_an_impossible_choice_is_refused_with_those_that_work(flags, message):
 )
 def test_experts_that_cannot_be_divided_as_asked_are_refused(flags, message):
     with pytest.raises(UserError, match=message):
-        filled(cpus(12), QWEN_30B_A3B.dims, **flags)
+        filled(cpus(12), QWEN_30B_A3B, **flags)
 
 
 def test_vllm_needs_a_size_that_divides_its_padded_vocabulary():
-    dims = replace(QWEN_7B.dims, heads=9, kv_heads=3, intermediate=1536, vocab=32000)
+    spec = make_spec(28, 3584, 1536, 9, 3, 128, vocab=32000, tied=False)
     with pytest.raises(UserError, match=r"--vllm_tensor_parallel_size 3 can't split .* Use one of: 1\.$"):
-        filled(cpus(3), dims, use_vllm=True, tensor_model_parallel_size=3)
+        filled(cpus(3), spec, use_vllm=True, tensor_model_parallel_size=3)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ import warnings
 from contextlib import suppress
 
 from hybrid_grpo.reporting.library_logs import redirect_library_logs
-from hybrid_grpo.reporting.terminal import Progress, say
+from hybrid_grpo.reporting.terminal import Progress, print_line
 from tests.support.command import hybrid_grpo, read_lines, train_words
 from tests.support.ranks import in_fresh_process
 from tests.support.tiny import write_tiny_model
@@ -67,7 +67,7 @@ def draw_on_a_terminal(log):
         for step in (2, 3):
             progress.step_done(metrics := {"reward": step / 4, "loss": 1.0})
             progress.logged(step, metrics)
-        say("a warning")
+        print_line("a warning")
         progress.close()
     os.set_blocking(ours, False)
     shown = b""

@@ -33,9 +33,9 @@ def build(world, engine, folder, tp_size=1, dtype=torch.float32, kv_cache_bytes=
     return VllmSampler(source, dtype, world, settings, 96, kv_cache_bytes, sleep_level=sleep_level, **parts)
 
 
-def trainer_weights(world, architecture, tp_size, dtype):
+def trainer_weights(world, spec, tp_size, dtype):
     """Parameters that are views of one flat buffer, as under Megatron's DDP."""
-    layout = sharded_layout(architecture, trainer_shard_specs(architecture.dims, world.size, tp_size, 1))
+    layout = sharded_layout(spec, trainer_shard_specs(spec, world.size, tp_size, 1))
     shapes = layout.local_shapes[world.rank]
     sizes = [prod(shape) for shape in shapes.values()]
     parts = torch.zeros(sum(sizes), dtype=dtype, device=world.device).split(sizes)
@@ -44,7 +44,7 @@ def trainer_weights(world, architecture, tp_size, dtype):
 
 
 def write(world, weights, folder):
-    WeightFiles.open(folder, ModelSource.open(str(folder)).architecture).load_into(weights, world, 2**20)
+    WeightFiles.open(folder, ModelSource.open(str(folder)).spec).load_into(weights, world, 2**20)
 
 
 def load(world, sampler, folder, version=0):

@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from hybrid_grpo.models.spec import EMBEDDING, HEAD
+from hybrid_grpo.models.blocks import EMBEDDING, HEAD
 from hybrid_grpo.rollout.generate import complete
 from tests.rollout.harness import (
     build,

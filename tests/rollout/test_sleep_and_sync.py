@@ -9,9 +9,9 @@ from safetensors.torch import load_file, save_file
 
 from hybrid_grpo.config.inputs import ModelSettings
 from hybrid_grpo.distributed import memory
+from hybrid_grpo.models.blocks import EMBEDDING, HEAD
 from hybrid_grpo.models.lora import Lora
 from hybrid_grpo.models.source import ModelSource
-from hybrid_grpo.models.spec import EMBEDDING, HEAD
 from hybrid_grpo.resharding.layout import EVERY_RANK
 from hybrid_grpo.resharding.model_layouts import checkpoint_shapes, unsharded_layout
 from hybrid_grpo.resharding.plan import plan
@@ -55,11 +55,11 @@ class Case:
     def drops_weights(self):
         return self.level == 2 and not self.shared
 
-    def lora(self, architecture):
+    def lora(self, spec):
         if not self.targets:
             return None
         chosen = {"lora_rank": self.rank, "lora_alpha": 7, "target_modules": self.targets}
-        return Lora.of(ModelSettings(model="tiny", tuner_type="lora", **chosen), architecture)
+        return Lora.of(ModelSettings(model="tiny", tuner_type="lora", **chosen), spec)
 
 
 CASES = {
@@ -110,7 +110,7 @@ def with_random_adapters(model, case, seed):
 
 
 def send_adapters(world, sampler, lora, factors):
-    shapes = checkpoint_shapes(lora.table)
+    shapes = checkpoint_shapes(lora)
     copies = plan(unsharded_layout(shapes, {EVERY_RANK: shapes}), sampler.adapters.layout)
     whole = {name: torch.from_numpy(factor) for name, factor in factors.items()}
     Transfer(copies, world, torch.float32, 2**20).run(whole, sampler.adapters.tensors)
@@ -128,8 +128,8 @@ def storages(weights):
 
 def take_turns(world, case, versions, dtype=torch.float32, kv_cache_bytes=2**22):
     first = versions[0][0]
-    architecture = ModelSource.open(str(first)).architecture
-    lora, trainer = case.lora(architecture), trainer_weights(world, architecture, case.tp_size, dtype)
+    spec = ModelSource.open(str(first)).spec
+    lora, trainer = case.lora(spec), trainer_weights(world, spec, case.tp_size, dtype)
     write(world, trainer, first)
     before = fingerprint(trainer)
     shared = trainer if case.shared else None
@@ -246,13 +246,11 @@ def test_on_a_gpu_cuda_graphs_follow_every_update_and_sleep_frees_the_cache(case
 
 
 def start_counting(world, case, folder):
-    architecture = ModelSource.open(str(folder)).architecture
-    trainer = trainer_weights(world, architecture, case.tp_size, torch.float32)
+    spec = ModelSource.open(str(folder)).spec
+    trainer = trainer_weights(world, spec, case.tp_size, torch.float32)
     shared = trainer if case.shared else None
     with Allocations() as allocations:
-        build(
-            world, case.engine, folder, case.tp_size, kv_cache_bytes=2**19, shared=shared, lora=case.lora(architecture)
-        )
+        build(world, case.engine, folder, case.tp_size, kv_cache_bytes=2**19, shared=shared, lora=case.lora(spec))
     return allocations.peak / sum(tensor.nbytes for tensor in trainer.tensors.values())
 
 

@@ -110,15 +110,15 @@ def start_with_a_fault(world, folder, fault):
         original(self, layer)
         layer.weight.data = layer.weight.data.clone()
 
-    architecture = ModelSource.open(str(folder)).architecture
+    spec = ModelSource.open(str(folder)).spec
     if fault == "shape":
-        tensors = [replace(spec, shape=(7,)) if spec.name == NORM else spec for spec in architecture.tensors]
-        architecture = replace(architecture, tensors=tuple(tensors))
+        tensors = [replace(each, shape=(7,)) if each.name == NORM else each for each in spec.tensors]
+        vars(spec)["tensors"] = tuple(tensors)  # the cached property
     if fault == "meta":
         Qwen3ForCausalLM.__init__ = with_scratch
     if fault == "repacked":
         UnquantizedLinearMethod.process_weights_after_loading = repack
-    shared = trainer_weights(world, architecture, 1, torch.bfloat16 if fault == "dtype" else torch.float32)
+    shared = trainer_weights(world, spec, 1, torch.bfloat16 if fault == "dtype" else torch.float32)
     return error_of(lambda: build(world, "vllm", folder, shared=shared))
 
 

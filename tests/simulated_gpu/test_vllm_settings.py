@@ -63,7 +63,7 @@ def resolve(model, has_toolkit=False, capability=(9, 0)):
     type(current_platform).get_device_capability = classmethod(lambda *_, **__: DeviceCapability(*capability))
     vllm_engine.LLMEngine.from_engine_args = lambda arguments, usage: arguments.create_engine_config(usage)
     source, world = ModelSource.open(str(model)), World(0, 2, 2, torch.device("cuda", 0), None)
-    settings, lora = SamplerSettings(vllm_tensor_parallel_size=2), Lora.on(source.architecture, 8, 32.0)
+    settings, lora = SamplerSettings(vllm_tensor_parallel_size=2), Lora.on(source.spec, 8, 32.0)
     return vllm_engine.start_engine(
         source, torch.bfloat16, world, settings, 512, 2**30, shared=None, lora=lora, sleeps=True
     )

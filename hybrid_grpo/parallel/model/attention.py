@@ -41,9 +41,9 @@ class _Attention(torch.autograd.Function):
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, pattern: AttentionPlan, group: Group, scale: float
     ) -> Tensor:
         kernel, all_kv = choose_kernel(q), _gather_keys_values(k, v, group)
-        output, lse = kernel.forward(q, k, v, pattern.diagonal, scale)
+        output, lse = kernel.forward(q, k, v, pattern.causal, scale)
         output = output.float()
-        for launch in pattern.below:
+        for launch in pattern.prefix:
             queries = launch.queries
             keys, values = (x.index_select(0, launch.keys) for x in all_kv)
             _merge_outputs(
@@ -58,13 +58,11 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (q, k, v, output, lse), upstream = ctx.saved_tensors, upstream.contiguous()
         kernel, all_kv = choose_kernel(q), _gather_keys_values(k, v, ctx.group)
-        q_grad, k_grad, v_grad = kernel.backward(
-            upstream, q, k, v, Result(output, lse), ctx.pattern.diagonal, ctx.scale
-        )
+        q_grad, k_grad, v_grad = kernel.backward(upstream, q, k, v, Result(output, lse), ctx.pattern.causal, ctx.scale)
         # On one rank a gradient has at most two parts, so adding them in their own dtype also rounds once.
         total_dtype = q.dtype if ctx.group is None else torch.float32
         q_grad, all_kv_grad = q_grad.to(total_dtype), k.new_zeros(len(all_kv[0]), 2, *k.shape[1:], dtype=total_dtype)
-        for launch in ctx.pattern.below:
+        for launch in ctx.pattern.prefix:
             part_upstream, part_q, part_output = (x.index_select(0, launch.queries) for x in (upstream, q, output))
             keys, values = (x.index_select(0, launch.keys) for x in all_kv)
             merged = Result(part_output, lse.index_select(1, launch.queries))

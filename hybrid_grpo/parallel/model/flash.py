@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hybrid_grpo.parallel.context_parallel import Blocks
+from hybrid_grpo.parallel.context_parallel import VarlenBlocks
 
 aten = torch.ops.aten
 HEAD_MULTIPLE = 8  # of the head sizes that a GPU's kernels take
@@ -32,11 +32,11 @@ class Kernel(ABC):
     """An attention kernel that also returns its log-sum-exp."""
 
     @abstractmethod
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, blocks: Blocks, scale: float) -> Result: ...
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, blocks: VarlenBlocks, scale: float) -> Result: ...
 
     @abstractmethod
     def backward(
-        self, upstream: Tensor, q: Tensor, k: Tensor, v: Tensor, merged: Result, blocks: Blocks, scale: float
+        self, upstream: Tensor, q: Tensor, k: Tensor, v: Tensor, merged: Result, blocks: VarlenBlocks, scale: float
     ) -> Gradients:
         """Return these blocks' share of the gradients. `merged` is the result over all keys that the queries see."""
 
@@ -44,18 +44,18 @@ class Kernel(ABC):
 class VariableLengthFlash(Kernel):
     """Flash attention on a GPU, with one launch for all the blocks."""
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, blocks: Blocks, scale: float) -> Result:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, blocks: VarlenBlocks, scale: float) -> Result:
         output, lse, *_ = aten._flash_attention_forward(q, k, v, *self._options(blocks), False, scale=scale)
         return Result(output, lse)
 
     def backward(
-        self, upstream: Tensor, q: Tensor, k: Tensor, v: Tensor, merged: Result, blocks: Blocks, scale: float
+        self, upstream: Tensor, q: Tensor, k: Tensor, v: Tensor, merged: Result, blocks: VarlenBlocks, scale: float
     ) -> Gradients:
         for_dropout = q.new_zeros(2, dtype=torch.uint64), q.new_empty(0)
         tensors = upstream, q, k, v, merged.output, merged.lse.contiguous()
         return aten._flash_attention_backward(*tensors, *self._options(blocks), *for_dropout, scale=scale)
 
-    def _options(self, blocks: Blocks) -> tuple[Tensor, Tensor, int, int, float, bool]:
+    def _options(self, blocks: VarlenBlocks) -> tuple[Tensor, Tensor, int, int, float, bool]:
         # Told that no block has two queries, the kernel would take its path for decoding, which regroups the heads.
         longest = max(2, *blocks.query_lengths), max(blocks.key_lengths)
         return blocks.cu_seqlens_q, blocks.cu_seqlens_k, *longest, 0.0, blocks.is_causal
@@ -64,7 +64,7 @@ class VariableLengthFlash(Kernel):
 class _BlockByBlock(Kernel):
     """Launches once per block, for kernels that take [1, heads, tokens, d]."""
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, blocks: Blocks, scale: float) -> Result:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, blocks: VarlenBlocks, scale: float) -> Result:
         pieces = (
             _split_blocks(q, blocks.query_lengths),
             _split_blocks(k, blocks.key_lengths),
@@ -76,7 +76,7 @@ class _BlockByBlock(Kernel):
         return Result(_concat_blocks(outputs), torch.cat(lses, dim=2)[0])
 
     def backward(
-        self, upstream: Tensor, q: Tensor, k: Tensor, v: Tensor, merged: Result, blocks: Blocks, scale: float
+        self, upstream: Tensor, q: Tensor, k: Tensor, v: Tensor, merged: Result, blocks: VarlenBlocks, scale: float
     ) -> Gradients:
         queries, keys = blocks.query_lengths, blocks.key_lengths
         pieces = (*map(_split_blocks, (upstream, q, k, v, merged.output), (queries, queries, keys, keys, queries)),)

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from hybrid_grpo.parallel.extensions import APEX, extension
 from hybrid_grpo.parallel.model.attention import packed_attention
-from hybrid_grpo.parallel.packing import PackedRow
+from hybrid_grpo.parallel.packing import PackedSequence
 from hybrid_grpo_kernels.backend import add_matmul
 from hybrid_grpo_kernels.rope import rotate
 from hybrid_grpo_kernels.swiglu import swiglu
@@ -129,7 +129,7 @@ class RMSNorm(nn.RMSNorm):
 class RowParams(PackedSeqParams):
     """What a layer needs to know about a packed sequence. It is the only argument that recomputation keeps as is."""
 
-    def __init__(self, row: PackedRow, dropout_seed: int | None) -> None:
+    def __init__(self, row: PackedSequence, dropout_seed: int | None) -> None:
         super().__init__()
         self.row, self.dropout_seed = row, dropout_seed
         self.routes: Tensor | None = None  # this rank's, set by the model: [tokens, layers, experts per token]
@@ -148,7 +148,7 @@ class PackedCoreAttention(nn.Module):
     ) -> Tensor:
         """Map [tokens, 1, heads, d] to [tokens, 1, heads * d]. `attention_bias` carries RoPE's cosines and sines."""
         q, k = (rotate(x.squeeze(1), attention_bias) for x in (q, k))
-        output = packed_attention(q, k, v.squeeze(1), packed_seq_params.row.pattern, self._group)
+        output = packed_attention(q, k, v.squeeze(1), packed_seq_params.row.attention_plan, self._group)
         return output.view(len(q), 1, -1)
 
 

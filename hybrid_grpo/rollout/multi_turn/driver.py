@@ -21,7 +21,7 @@ from hybrid_grpo.rollout.base import Request, Response
 from hybrid_grpo.rollout.driver import FinishedCompletion, SamplingContext
 from hybrid_grpo.rollout.multi_turn.episode import Episode, InferEngine, call_method, scheduler_failure
 from hybrid_grpo.rollout.multi_turn.scheduler import (
-    Episodes,
+    MultiTurnContext,
     SchedulerError,
     Tokens,
     as_json,
@@ -38,7 +38,7 @@ def _make_first_request(prompt: Prompt, uuid: str) -> RolloutInferRequest:
 
 
 def _start_transcripts(
-    multi_turn: Episodes, row: Prompt, requests: Sequence[RolloutInferRequest]
+    multi_turn: MultiTurnContext, row: Prompt, requests: Sequence[RolloutInferRequest]
 ) -> tuple[Prompt, list[Transcript]]:
     """Return the group's prompt and each episode's transcript, after the scheduler has edited the `requests`.
 
@@ -96,7 +96,7 @@ class MultiTurnDriver:
     """
 
     context: SamplingContext
-    multi_turn: Episodes
+    multi_turn: MultiTurnContext
     _running: dict[int, _Running] = field(default_factory=dict)
     _episodes: dict[int, Episode] = field(default_factory=dict)
     # For the episodes that are waiting for the user's scheduler, earliest first.

@@ -30,7 +30,7 @@ class SchedulerError(Exception):
 
 
 @dataclass
-class Episodes:
+class MultiTurnContext:
     """What all episodes of a run share: the settings, the chat template and the user's scheduler.
 
     It can be pickled until the scheduler is built.
@@ -52,13 +52,11 @@ class Episodes:
         template: ChatTemplate,
         tokenizer: PreTrainedTokenizerBase,
         source: ModelSource,
-    ) -> "Episodes | None":
+    ) -> "MultiTurnContext | None":
         """Build it from the run's settings. Returns None without --multi_turn_scheduler."""
         if settings.multi_turn_scheduler is None:
             return None
-        return cls(
-            settings, settings.length(max_completion_length), template, tokenizer, source.architecture.dims.vocab
-        )
+        return cls(settings, settings.length(max_completion_length), template, tokenizer, source.spec.vocab)
 
     def start(self) -> None:
         """Build the scheduler now, so that it fails early. Call on a replica's leader, after the plugins are loaded."""

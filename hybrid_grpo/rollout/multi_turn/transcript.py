@@ -11,7 +11,7 @@ from hybrid_grpo.data.messages import Message
 from hybrid_grpo.data.template import ChatTemplate
 from hybrid_grpo.records import FinishReason
 from hybrid_grpo.rollout.base import Response
-from hybrid_grpo.rollout.multi_turn.scheduler import Episodes, SchedulerError, Tokens, common_prefix_length
+from hybrid_grpo.rollout.multi_turn.scheduler import MultiTurnContext, SchedulerError, Tokens, common_prefix_length
 
 _MARK = "\ue000the answer\ue000"  # stands in for the model's message, to find what the template writes after it
 _PROBE = "HybridGrpoProbe"  # plain letters, since some templates write a tool's result as JSON
@@ -28,7 +28,7 @@ def render_prompt(template: ChatTemplate, messages: Sequence[Message], where: st
 class Transcript:
     """An episode's messages and tokens so far."""
 
-    multi_turn: Episodes
+    multi_turn: MultiTurnContext
     template: ChatTemplate  # with the episode's tools
     where: str  # the dataset row, for error messages
     messages: Sequence[Message]  # the prompt and the tokens, as messages

@@ -41,7 +41,7 @@ from vllm.entrypoints.launchers.app import build_app
 from vllm.entrypoints.launchers.launcher import NoSignalServer, watchdog_loop
 from vllm.utils import system_utils
 
-from hybrid_grpo.rollout.server.routes import Generations, TrainerRoutes, Updates
+from hybrid_grpo.rollout.server.routes import RequestTracker, TrainerRoutes, WeightUpdater
 from hybrid_grpo.rollout.server.weight_receiver import BACKEND, WorkerCalls
 
 HEALTH = "/health"
@@ -108,7 +108,7 @@ async def _serve(
         app = build_app(arguments, tasks, engine.model_config)
         await init_app_state(engine, app.state, arguments, tasks)
         info = _server_info(settings, source, engine.model_config.max_model_len)
-        TrainerRoutes(info, Updates(engine, scratch), Generations(engine)).attach(app)
+        TrainerRoutes(info, WeightUpdater(engine, scratch), RequestTracker(engine)).attach(app)
         app.middleware_stack = None  # vLLM has built it already, without our exception handlers
         listen(bound)
         print(f"Serving at {address}, for sequences of up to {info.max_model_len:,} tokens.", file=sys.stderr)
@@ -159,7 +159,7 @@ def _prepare_environment(settings: ResolvedRolloutSettings, is_local: bool) -> N
 
 def _vllm_arguments(settings: ResolvedRolloutSettings, source: ModelSource) -> Namespace:
     sampler, rank, on_gpu = settings.sampler, settings.vllm_max_lora_rank, gpu_count() > 0
-    lora = Lora.on(source.architecture, rank, 1.0) if rank else None
+    lora = Lora.on(source.spec, rank, 1.0) if rank else None
     values: dict[str, Any] = common_arguments(source, getattr(torch, settings.torch_dtype), lora, on_gpu) | {
         "served_model_name": [settings.model],
         "tensor_parallel_size": sampler.vllm_tensor_parallel_size,

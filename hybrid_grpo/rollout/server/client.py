@@ -18,12 +18,12 @@ from hybrid_grpo.distributed import progress
 from hybrid_grpo.distributed.world import World
 from hybrid_grpo.errors import UserError, first_line
 from hybrid_grpo.models.source import ModelSource
-from hybrid_grpo.rollout.base import Replica, Request, Response, require_finite
+from hybrid_grpo.rollout.base import Replica, Request, Response, check_finite
 from hybrid_grpo.rollout.server.protocol import (
     HEARTBEAT_SECONDS,
-    PATIENCE_SECONDS,
     PREFIX,
     PROTOCOL,
+    TIMEOUT_SECONDS,
     Adapter,
     CollectRequest,
     CollectResponse,
@@ -88,7 +88,7 @@ class Connection:
                 "--vllm_server_port."
             ) from error
 
-    def post(self, route: str, message: Message, seconds: float = PATIENCE_SECONDS) -> bytes:
+    def post(self, route: str, message: Message, seconds: float = TIMEOUT_SECONDS) -> bytes:
         """Send a message and return the reply. Raises ServerLost if the server fails, or UserError if it refuses."""
         try:
             answer = self._client.post(route, content=message.model_dump_json(), timeout=seconds)
@@ -137,7 +137,7 @@ def open_session(
     deadline, announced = time.monotonic() + seconds, False
     while not gives_up():
         try:
-            return ConnectResponse.model_validate_json(connection.post("hello", hello, PATIENCE_SECONDS))
+            return ConnectResponse.model_validate_json(connection.post("hello", hello, TIMEOUT_SECONDS))
         except ValidationError as error:
             raise ProtocolError(connection.address, "its answer makes no sense") from error
         except ServerLost as error:
@@ -203,7 +203,7 @@ class ServerSampler:
         answer = self._post("collect", CollectRequest(session=self._session, rank=self.replica.index))
         responses = CollectResponse.model_validate_json(answer).responses
         self.in_flight -= len(responses)
-        return [require_finite(response) for response in responses]
+        return [check_finite(response) for response in responses]
 
     def _post(self, route: str, message: Message) -> bytes:
         try:

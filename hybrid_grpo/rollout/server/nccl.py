@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 from hybrid_grpo.distributed.background import in_background
-from hybrid_grpo.rollout.server.protocol import PATIENCE_SECONDS
+from hybrid_grpo.rollout.server.protocol import TIMEOUT_SECONDS
 from hybrid_grpo.rollout.server.transport import SENDER
 from hybrid_grpo.rollout.vllm.setup import import_vllm
 
@@ -37,7 +37,7 @@ class NcclChannel:
             self._stream.synchronize()
 
         self._stream.wait_stream(torch.cuda.current_stream(self._device))
-        self._run_with_timeout(PATIENCE_SECONDS, run)
+        self._run_with_timeout(TIMEOUT_SECONDS, run)
 
     def close(self) -> None:
         """Destroy the communicator, which aborts a running broadcast."""

@@ -12,7 +12,7 @@ from hybrid_grpo.rollout.base import Request, Response
 
 PROTOCOL = 1
 PREFIX = "/trainer"
-PATIENCE_SECONDS = 30.0  # for any one answer or bucket; after that the other side counts as lost
+TIMEOUT_SECONDS = 30.0  # for any one answer or bucket; after that the other side counts as lost
 HEARTBEAT_SECONDS = 1.0
 LEASE_SECONDS = 10.0  # a trainer that has been silent for this long loses the server to the next one that asks
 

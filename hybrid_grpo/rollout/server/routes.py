@@ -81,7 +81,7 @@ class Unavailable(Exception):
     """The server can't sample at the moment. The message gives the cause in a few words."""
 
 
-class Generations:
+class RequestTracker:
     """The requests in flight, and each trainer rank's queue of finished responses."""
 
     def __init__(self, engine: Any) -> None:
@@ -140,7 +140,7 @@ class Generations:
             self._probe, self._probed_at = asyncio.create_task(self._engine.get_weight_version()), time.monotonic()
 
 
-class Updates:
+class WeightUpdater:
     """The server's side of a weight update.
 
     A call that waits for the trainer's broadcast runs in the background. Its route returns at once, so the trainer can
@@ -233,7 +233,7 @@ class Updates:
 class TrainerRoutes:
     """The handlers under /trainer. Each route's path is the name of its method."""
 
-    def __init__(self, info: ServerInfo, updates: Updates, generations: Generations) -> None:
+    def __init__(self, info: ServerInfo, updates: WeightUpdater, generations: RequestTracker) -> None:
         self._info, self._updates, self._generations = info, updates, generations
         self._lease, self._lock = Lease(), asyncio.Lock()
         self._trainer: protocol.ConnectRequest  # of the trainer that has the lease

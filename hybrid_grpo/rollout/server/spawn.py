@@ -10,12 +10,12 @@ from secrets import token_hex
 
 from hybrid_grpo.config.commands import RolloutSettings
 from hybrid_grpo.config.engines import KEY_VARIABLE, LOOPBACK, api_key
-from hybrid_grpo.config.settings import Settings
+from hybrid_grpo.config.resolved import ResolvedSettings
 from hybrid_grpo.distributed.background import exit_with_parent
-from hybrid_grpo.errors import RankFailure, UserError, show_error
+from hybrid_grpo.errors import RankFailure, UserError, collect_notices, show_error
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.planning.defaults import server_gpus
-from hybrid_grpo.planning.planner import plan_server
+from hybrid_grpo.planning.resolve import resolve_server
 from hybrid_grpo.rollout.server.client import Address
 from hybrid_grpo.rollout.server.listening import bind
 
@@ -26,7 +26,7 @@ RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTE
 class SpawnedServer:
     """A rollout server in a child process. The server and its workers exit when the trainer does."""
 
-    def __init__(self, settings: Settings, source: ModelSource) -> None:
+    def __init__(self, settings: ResolvedSettings, source: ModelSource) -> None:
         model, key = settings.model, token_hex(32)
         rollout: dict[str, object] = {
             "model": str(source.folder),
@@ -80,7 +80,8 @@ def _run(settings: str, descriptor: str, trainer: str) -> None:
     exit_with_parent(int(trainer), kill_group=True)
     asked = RolloutSettings.model_validate_json(settings)
     source = ModelSource.open(asked.model)
-    planned = plan_server(asked, source).settings
+    with collect_notices():  # discarded: the trainer has shown its own
+        planned = resolve_server(asked, source)
     from hybrid_grpo.rollout.server.app import serve
 
     serve(planned, source, socket.socket(fileno=int(descriptor)), api_key())

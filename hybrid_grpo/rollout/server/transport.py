@@ -9,12 +9,12 @@ import torch
 import torch.distributed as dist
 
 from hybrid_grpo.resharding.layout import Box, Layout, Shape, Shard
-from hybrid_grpo.rollout.server.protocol import PATIENCE_SECONDS, TensorRows
+from hybrid_grpo.rollout.server.protocol import TIMEOUT_SECONDS, TensorRows
 
 SENDER = 0  # the sending rank, both among the trainer's ranks and in the channel
 
 
-def into_buckets(shapes: Mapping[str, Shape], capacity: int) -> list[list[TensorRows]]:
+def split_into_buckets(shapes: Mapping[str, Shape], capacity: int) -> list[list[TensorRows]]:
     """Split the tensors by rows into buckets. Each holds at most `capacity` elements, or a single row."""
     buckets: list[list[TensorRows]] = []
     free = 0
@@ -42,12 +42,12 @@ def bucket_layout(pieces: Sequence[TensorRows], shapes: Mapping[str, Shape]) -> 
     return Layout({name: shapes[name] for name in shards}, shards, {SENDER: sizes})
 
 
-def elements(bucket: Layout) -> int:
+def bucket_numel(bucket: Layout) -> int:
     """Return the number of elements in a bucket."""
     return sum(map(prod, bucket.local_shapes[SENDER].values()))
 
 
-def views(bucket: Layout, flat: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
+def bucket_views(bucket: Layout, flat: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
     """Yield each tensor's name and its view into the bucket's flat buffer."""
     shapes = bucket.local_shapes[SENDER]
     parts = flat.split([prod(shape) for shape in shapes.values()])
@@ -73,7 +73,7 @@ class GlooChannel:
         gloo: Any = dist.ProcessGroupGloo
         options = gloo._Options()
         options._devices = [gloo.create_device(hostname=address)]
-        options._timeout = timedelta(seconds=PATIENCE_SECONDS)
+        options._timeout = timedelta(seconds=TIMEOUT_SECONDS)
         self._store = store  # the group doesn't keep a store's Python half alive
         self._group = gloo(store, rank, size, options)
 

@@ -15,13 +15,13 @@ import torch.distributed as dist
 
 from hybrid_grpo.distributed.background import exit_with_parent
 from hybrid_grpo.errors import first_line
+from hybrid_grpo.models.blocks import HEAD
 from hybrid_grpo.models.lora import Lora
 from hybrid_grpo.models.source import ModelSource
-from hybrid_grpo.models.spec import HEAD
 from hybrid_grpo.resharding.layout import Weights
 from hybrid_grpo.resharding.model_layouts import sampler_shard_specs, sharded_layout
 from hybrid_grpo.rollout.server.protocol import Adapter, TensorRows
-from hybrid_grpo.rollout.server.transport import Channel, GlooChannel, bucket_layout, elements, views
+from hybrid_grpo.rollout.server.transport import Channel, GlooChannel, bucket_layout, bucket_numel, bucket_views
 from hybrid_grpo.rollout.vllm.setup import import_vllm
 
 import_vllm()
@@ -62,15 +62,15 @@ class WeightReceiver(WeightTransferEngine):
     def prepare(self, runner: Any, lora_rank: int) -> None:
         """Find this worker's parameters and LoRA buffers. Called once, when the server starts."""
         self._runner, self._rank, self._size = runner, self.parallel_config.rank, self.parallel_config.world_size
-        self._architecture = architecture = ModelSource.open(self.model_config.model).architecture
+        self._spec = spec = ModelSource.open(self.model_config.model).spec
         parameters, shard_specs = (
             parameters_of(self.model),
-            sampler_shard_specs(architecture.dims, self._size, self._size),
+            sampler_shard_specs(spec, self._size, self._size),
         )
         # vLLM unties a tied model whose files hold a head.
         self._seats = [replace(shard_spec, separate_head=HEAD in parameters) for shard_spec in shard_specs]
-        self._base = Weights(sharded_layout(architecture, self._seats), self._rank, parameters)
-        self._room = self._slot_for(Lora.on(architecture, lora_rank, 1.0)).factors.tensors if lora_rank else {}
+        self._base = Weights(sharded_layout(spec, self._seats), self._rank, parameters)
+        self._room = self._slot_for(Lora.on(spec, lora_rank, 1.0)).factors.tensors if lora_rank else {}
 
     @torch.no_grad()
     def init_transfer_engine(self, info: InitInfo) -> None:
@@ -82,7 +82,7 @@ class WeightReceiver(WeightTransferEngine):
                 factor.zero_()
             if info.adapter:
                 adapter = Adapter(**info.adapter)
-                self._slot = self._slot_for(Lora.on(self._architecture, adapter.rank, adapter.alpha, adapter.targets))
+                self._slot = self._slot_for(Lora.on(self._spec, adapter.rank, adapter.alpha, adapter.targets))
             self._channel = self._join(info, 1 + self._rank, 1 + self._size)
 
     def start_weight_update(self) -> None:
@@ -107,9 +107,9 @@ class WeightReceiver(WeightTransferEngine):
                 raise ValueError(f"{rows} rows from {first} of {name} were not expected")
             self._rows[name] += rows
         bucket = bucket_layout(update.pieces, self._shapes)
-        flat = torch.empty(elements(bucket), dtype=self._base.dtype, device=self.device)
+        flat = torch.empty(bucket_numel(bucket), dtype=self._base.dtype, device=self.device)
         self._channel.broadcast(flat)
-        for name, values in views(bucket, flat):
+        for name, values in bucket_views(bucket, flat):
             (sent,), owner = bucket.shards[name], self._owners[name]
             for shard in owner.layout.shards[name]:
                 if shard.rank == self._rank and (part := shard.box.overlap(sent.box)):
@@ -134,7 +134,7 @@ class WeightReceiver(WeightTransferEngine):
             self._channel = None
 
     def _slot_for(self, lora: Lora) -> AdapterSlot:
-        return AdapterSlot(self._runner, self._architecture, lora, self._seats, self._rank)
+        return AdapterSlot(self._runner, self._spec, lora, self._seats, self._rank)
 
     def _join(self, info: InitInfo, rank: int, size: int) -> Channel:
         if info.nccl_id is None:

@@ -15,7 +15,7 @@ from hybrid_grpo.resharding.plan import plan
 from hybrid_grpo.resharding.transfer import Transfer
 from hybrid_grpo.rollout.server.client import Connection, ServerLost
 from hybrid_grpo.rollout.server.protocol import (
-    PATIENCE_SECONDS,
+    TIMEOUT_SECONDS,
     Bucket,
     ConnectResponse,
     FinishWeightUpdate,
@@ -29,9 +29,9 @@ from hybrid_grpo.rollout.server.transport import (
     Channel,
     GlooChannel,
     bucket_layout,
-    elements,
-    into_buckets,
-    views,
+    bucket_numel,
+    bucket_views,
+    split_into_buckets,
 )
 
 POLL_SECONDS = 0.02
@@ -48,7 +48,7 @@ class RelayedStore(dist.Store):
         self._connection.post("store", StoreEntry(session=self._session, key=key, value=value.hex()))
 
     def get(self, key: str) -> bytes:
-        query, deadline = StoreEntry(session=self._session, key=key), time.monotonic() + PATIENCE_SECONDS
+        query, deadline = StoreEntry(session=self._session, key=key), time.monotonic() + TIMEOUT_SECONDS
         while (value := StoreEntry.model_validate_json(self._connection.post("store", query)).value) is None:
             if time.monotonic() > deadline:
                 raise ServerLost(self._connection.address, "its workers did not join the weight channel")
@@ -75,16 +75,16 @@ class WeightBucket:
     def run(self) -> torch.Tensor:
         """Gather the bucket as a flat tensor on the main rank. Call on all ranks; the others get an empty tensor."""
         is_main = self._world.is_main
-        size = elements(self._layout) if is_main else 0
+        size = bucket_numel(self._layout) if is_main else 0
         flat = torch.empty(size, dtype=self._dtype, device=self._world.device)
-        self._transfer.run(self._weights.tensors, dict(views(self._layout, flat)) if is_main else {})
+        self._transfer.run(self._weights.tensors, dict(bucket_views(self._layout, flat)) if is_main else {})
         return flat
 
 
 def weight_buckets(weights: Weights, dtype: torch.dtype, world: World, bucket_bytes: int) -> list[WeightBucket]:
     """Plan the buckets in which `weights` are sent, using at most `bucket_bytes` of extra memory."""
     half = bucket_bytes // 2  # the main rank holds both the bucket that it broadcasts and the transfer's buffer
-    buckets = into_buckets(weights.layout.shapes, half // dtype.itemsize)
+    buckets = split_into_buckets(weights.layout.shapes, half // dtype.itemsize)
     return [WeightBucket(weights, pieces, dtype, world, half) for pieces in buckets]
 
 

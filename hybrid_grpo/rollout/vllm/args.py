@@ -131,7 +131,7 @@ def common_arguments(source: ModelSource, dtype: torch.dtype, lora: Lora | None,
         "disable_log_stats": True,
         "use_tqdm_on_load": False,
         **_lora_arguments(lora, dtype, on_gpu),
-        **expert_arguments(source.architecture.dims, on_gpu),
+        **expert_arguments(source.spec, on_gpu),
         **(_gpu_arguments(dtype) if on_gpu else {}),
     }
 

@@ -23,9 +23,9 @@ from hybrid_grpo.rollout.base import (
     Request,
     Response,
     SleepState,
-    require_finite,
-    require_idle,
-    require_shared,
+    check_finite,
+    check_idle,
+    check_shared,
 )
 from hybrid_grpo.rollout.vllm.args import start_engine  # prepares the environment for the imports below
 from hybrid_grpo.rollout.vllm.patches import temper_raw_logprobs
@@ -135,19 +135,19 @@ class VllmSampler:
         (runner,) = self._engine.collective_rpc(lambda worker: worker.model_runner)
         temper_raw_logprobs(runner.sampler)
         tp_size = self._engine.vllm_config.parallel_config.tensor_parallel_size
-        architecture = source.architecture
-        shard_specs = sampler_shard_specs(architecture.dims, world.size, tp_size)
-        self._slot = AdapterSlot(runner, architecture, lora, shard_specs, world.rank) if lora else None
+        spec = source.spec
+        shard_specs = sampler_shard_specs(spec, world.size, tp_size)
+        self._slot = AdapterSlot(runner, spec, lora, shard_specs, world.rank) if lora else None
         self.replica = Replica.form(world, tp_size, VLLM_MAX_SEQUENCES)
         self._scheduled: dict[str, Any] = {}  # the scheduler's own record of each request in flight
-        self.weights = Weights(sharded_layout(architecture, shard_specs), world.rank, parameters_of(runner.get_model()))
+        self.weights = Weights(sharded_layout(spec, shard_specs), world.rank, parameters_of(runner.get_model()))
         self.adapters = self._slot.factors if self._slot else None
         self.policy_version = 0
         if shared:
-            require_shared(shared.tensors, self.weights.tensors)  # some platforms repack weights once they are loaded
+            check_shared(shared.tensors, self.weights.tensors)  # some platforms repack weights once they are loaded
 
     def submit(self, requests: Sequence[Request]) -> None:
-        self._sleep_state.require_awake()
+        self._sleep_state.check_awake()
         adapter = self._slot.request if self._slot else None
         for request in requests:
             prompt = tokens_input(list(request.prompt_ids))
@@ -158,16 +158,16 @@ class VllmSampler:
             self._scheduled[str(request.id)] = self._engine.engine_core.engine_core.scheduler.requests[own_id]
 
     def step(self) -> list[Response]:
-        self._sleep_state.require_awake()
+        self._sleep_state.check_awake()
         outputs = self._engine.step()
         if not self._engine.has_unfinished_requests():
             self._drain()
         responses = (response_of(output, self._scheduled.pop(output.request_id).num_preemptions) for output in outputs)
         # Sorted, since vLLM adds a random suffix to each id, and the ranks of a replica must see one order.
-        return sorted(map(require_finite, responses), key=lambda done: done.request_id)
+        return sorted(map(check_finite, responses), key=lambda done: done.request_id)
 
     def sleep(self) -> None:
-        require_idle(self._engine.get_num_unfinished_requests(), "sleep")
+        check_idle(self._engine.get_num_unfinished_requests(), "sleep")
         self._memory.release()
         self._sleep_state.sleep(drops_weights=self._memory.drops_weights)
 
@@ -176,10 +176,10 @@ class VllmSampler:
         return self._sleep_state.wake_weights()
 
     def weights_changed(self, policy_version: int) -> None:
-        require_idle(self._engine.get_num_unfinished_requests(), "change its weights")
+        check_idle(self._engine.get_num_unfinished_requests(), "change its weights")
         self._sleep_state.weights_changed()
         if self._shared:
-            require_shared(self._shared.tensors, self.weights.tensors)
+            check_shared(self._shared.tensors, self.weights.tensors)
         if self._slot:
             self._slot.scale_written()
         if self._device.type == "cuda":

@@ -10,7 +10,7 @@ from vllm.v1.worker.gpu import cudagraph_utils
 from vllm.v1.worker.gpu_worker import Worker
 
 from hybrid_grpo.distributed import progress
-from hybrid_grpo.reporting.terminal import say
+from hybrid_grpo.reporting.terminal import print_line
 
 
 class ReportingWorker(Worker):
@@ -31,7 +31,7 @@ class ReportingWorker(Worker):
         with self._stage("warming up" if self.model_config.enforce_eager else "capturing CUDA graphs"):
             result = super().compile_or_warm_up_model()
         if self.rank == 0:
-            say(f"vLLM: ready after {monotonic() - self._began:.0f} s")
+            print_line(f"vLLM: ready after {monotonic() - self._began:.0f} s")
         return result
 
     def init_device(self) -> None:
@@ -43,7 +43,7 @@ class ReportingWorker(Worker):
     def _stage(self, name: str) -> Iterator[None]:
         """Print the stage, and give it the watchdog's full time limit."""
         if self.rank == 0:
-            say(f"vLLM: {name}")
+            print_line(f"vLLM: {name}")
         with progress.phase(f"vLLM: {name}"):
             yield
 

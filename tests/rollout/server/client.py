@@ -22,7 +22,7 @@ def hello_for(model, **changes):
 
 
 def buckets_of(model):
-    shapes = checkpoint_shapes(ModelSource.open(str(model)).architecture)
+    shapes = checkpoint_shapes(ModelSource.open(str(model)).spec)
     state = load(model).state_dict()
     weights = Weights(unsharded_layout(shapes, {0: shapes}), 0, {name: state[name] for name in shapes})
     return weight_buckets(weights, weights.dtype, World.alone(), 2**19)

@@ -8,12 +8,12 @@ import pytest
 
 from hybrid_grpo.cli.main import main
 from hybrid_grpo.config.engines import SamplerSettings
-from hybrid_grpo.errors import UserError
+from hybrid_grpo.errors import UserError, collect_notices
 from hybrid_grpo.planning.defaults import place_sampler, server_gpus
 from hybrid_grpo.planning.hardware import GIB, Cluster
 from hybrid_grpo.rollout.server.listening import bind, listen
 from hybrid_grpo.rollout.server.spawn import visible_devices
-from hybrid_grpo.rollout.server.transport import into_buckets
+from hybrid_grpo.rollout.server.transport import split_into_buckets
 from tests.support.tiny import tiny_config
 
 
@@ -63,7 +63,8 @@ def test_a_port_in_use_is_refused():
     ],
 )
 def test_a_trainer_starts_a_server_on_gpus_that_are_left_over_or_says_why_not(flags, ranks, mode, gpus):
-    placed, notices = place_sampler(SamplerSettings(**flags), Cluster(ranks, ranks, 80 * GIB), visible_gpus=8)
+    with collect_notices() as notices:
+        placed = place_sampler(SamplerSettings(**flags), Cluster(ranks, ranks, 80 * GIB), visible_gpus=8)
     assert (placed.vllm_mode, placed.vllm_device and list(server_gpus(placed))) == (mode, gpus)
     assert len(notices) == (gpus is None)
 
@@ -91,7 +92,7 @@ def test_a_plan_with_a_server_leaves_the_sampler_off_the_trainers_gpus(config, c
 @pytest.mark.parametrize("capacity", [1, 10, 64, 10**6])
 def test_buckets_are_bounded_and_hold_every_row_once_in_order(capacity):
     shapes = {"norm": (13,), "embedding": (50, 7), "wide": (3, 40)}
-    buckets = into_buckets(shapes, capacity)
+    buckets = split_into_buckets(shapes, capacity)
     rows = [(name, first + row) for bucket in buckets for name, first, count in bucket for row in range(count)]
     assert rows == [(name, row) for name, shape in shapes.items() for row in range(shape[0])]
     for bucket in buckets:

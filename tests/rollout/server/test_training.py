@@ -23,8 +23,8 @@ def model(tmp_path_factory):
     return write_tiny_model(tmp_path_factory.mktemp("model"), seed=1)
 
 
-def size(architecture):
-    return 4 * sum(prod(tensor.shape) for tensor in architecture.tensors)
+def size(spec):
+    return 4 * sum(prod(tensor.shape) for tensor in spec.tensors)
 
 
 # Each run finds what the one before it left on its server.
@@ -43,12 +43,12 @@ def test_a_run_replays_and_sends_a_frozen_base_once(servers, model, tmp_path, se
     run = train(model, tmp_path, **flags | servers(server_tp).flags)
     assert_replays(run)
     assert all(row["policy_version"] == row["step"] - 1 for row in read_lines(run / "completions.jsonl"))
-    architecture = ModelSource.open(str(model)).architecture
-    expected = [size(architecture)] * 3
+    spec = ModelSource.open(str(model)).spec
+    expected = [size(spec)] * 3
     if "lora_rank" in flags:
         targets = tuple(flags.get("target_modules", ["all-linear"]))
-        adapters = size(Lora.on(architecture, flags["lora_rank"], 1, targets).table)
-        expected = [size(architecture) + adapters, adapters, adapters]
+        adapters = size(Lora.on(spec, flags["lora_rank"], 1, targets))
+        expected = [size(spec) + adapters, adapters, adapters]
     assert [line["sync/bytes"] for line in read_lines(run / "logging.jsonl")] == expected
 
 
