@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs hybrid-grpo and runs its tests. Arguments go to pytest.
+# Installs hybrid-grpo and runs its tests. Arguments go to pytest; --quick leaves out the slow tests.
 set -euo pipefail
 source "$(dirname "$0")/environment.sh"
 cd "$root"

@@ -9,6 +9,29 @@ import pytest
 pytest.register_assert_rewrite("tests.support.command", "tests.support.replay")
 
 ROOT = Path(__file__).parent.parent
+# What --quick leaves out, except for the tests marked `quick`: training runs, clusters, servers and benchmarks.
+SLOW = (
+    "benchmarks/",
+    "checkpoint/convert/test_merge.py",
+    "checkpoint/test_resume.py",
+    "checkpoint/test_saving.py",
+    "cli/test_launchers.py",
+    "compat/test_launched.py",
+    "compat/test_scripts.py",
+    "distributed/test_requirements.py",
+    "distributed/test_watchdog.py",
+    "doctor/",
+    "e2e/",
+    "kernels/test_compile.py",
+    "models/test_hub.py",
+    "multi_turn/test_training.py",
+    "planning/test_rehearsal.py",
+    "rollout/server/test_failures.py",
+    "rollout/server/test_training.py",
+    "rollout/test_vllm_sampler.py",
+    "simulated_gpu/",
+    "slurm/",
+)
 
 # Set before torch is imported. Child processes inherit all of it.
 os.environ.update(
@@ -46,7 +69,16 @@ def servers(tmp_path_factory):
         yield lambda tp=1: start(tp)
 
 
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick"):
+        slow = {item for item in items if item.nodeid.removeprefix("tests/").startswith(SLOW)}
+        left_out = {item for item in slow if not item.get_closest_marker("quick")}
+        config.hook.pytest_deselected(items=list(left_out))
+        items[:] = [item for item in items if item not in left_out]
+
+
 def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="the unit tests, and one run for each kind of parallelism")
     parser.addoption("--outcomes", type=Path, help="append a JSON line per test as it ends, so a killed run keeps them")
 
 

@@ -10,7 +10,7 @@ from tests.support.tiny import FAMILIES, write_tiny_model
 
 TIED = {"tie_word_embeddings": True}
 # name: (flags, changes to config.json). The models have three layers, so two stages are uneven.
-EVERY_FAMILY = {
+LAYOUTS = {
     "one-rank": (layout(1), {}),
     "tp2-vllm1": (layout(2, tp=2, vllm_tp=1), {}),
     "tp2-sp-triton-tied": (layout(2, tp=2, sequence_parallel=True, loss_backend="triton"), TIED),
@@ -19,6 +19,16 @@ EVERY_FAMILY = {
     "tp2-pp2-vllm4": (layout(4, tp=2, pp=2, vllm_tp=4, sync_bucket_mb=0.03), {}),
     "pp2-dp2-tied": (layout(4, pp=2), TIED),
 }
+# Between them, these two have every kind of dense block: Qwen2's attention has biases, and Qwen3's has norms. Experts
+# are in test_experts.py. A family that adds no kind of block runs on two layouts, which take both engines.
+ON_EVERY_LAYOUT = ("qwen2", "qwen3")
+TWO_LAYOUTS = ("tp2-sp-triton-tied", "pp2-vllm2")
+QUICK = {("qwen3", name) for name in ("tp2-sp-triton-tied", "pp2-vllm2", "dp2")}
+CASES = [
+    pytest.param(family, name, marks=[pytest.mark.quick] if (family, name) in QUICK else [])
+    for family in FAMILIES
+    for name in (LAYOUTS if family in ON_EVERY_LAYOUT else TWO_LAYOUTS)
+]
 EDGES = {
     "one-kv-head-on-tp2-dp2-and-vllm2": ("qwen2", layout(4, tp=2, vllm_tp=2), {"num_key_value_heads": 1}),
     "two-kv-heads-on-tp4-sp": ("qwen3", layout(4, tp=4, sequence_parallel=True), {"num_key_value_heads": 2}),
@@ -48,10 +58,9 @@ ROPE_SCALINGS = [
 ]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("name", EVERY_FAMILY)
+@pytest.mark.parametrize(("family", "name"), CASES)
 def test_each_layout_trains_as_plain_transformers_would(tmp_path, name, family):
-    flags, changes = EVERY_FAMILY[name]
+    flags, changes = LAYOUTS[name]
     assert_replays(train(write_tiny_model(tmp_path / "model", family, **changes), tmp_path, **flags))
 
 
