@@ -59,7 +59,7 @@ def rehearse(case: Case, fake: bool) -> dict[str, Any]:
         lone_world(case.ranks, on_gpu=not fake) as world,
         fake_gpu(case) if fake else nullcontext(CudaMeter()) as meter,
     ):
-        train_engine = TrainEngine(world, settings, random_origins(case.source()), share_weights=True)
+        train_engine = TrainEngine(world, settings, random_origins(case.source()), keep_weights_on_gpu=True)
         measured = {"start-up": meter.take_peak()}
         if fake:  # slow, and with no kernels to compile
             train_engine.policy.optimizer.zero_grad()

@@ -15,7 +15,9 @@ if TYPE_CHECKING:
     from hybrid_grpo.parallel.policy import Policy
 
 
-def compute_advantages(groups: Sequence[ScoredGroup], policy: "Policy", settings: ResolvedSettings) -> list[Sample]:
+def samples_with_advantages(
+    groups: Sequence[ScoredGroup], policy: "Policy", settings: ResolvedSettings
+) -> list[Sample]:
     """Return a sample with its advantage for each completion. --kl_in_reward takes the KL off the reward first."""
     samples: Sequence[Sample] = samples_of(groups)
     scores = [sample.score for sample in samples]
@@ -51,9 +53,9 @@ def make_batches(
     if settings.loss.overlong_filter:
         samples = [_mask_out(each) if each.completion.finish_reason == "length" else each for each in samples]
     # The first batch's training pass gives its old log-probabilities for free, unless dropout disturbs that pass.
-    on_policy = 0 if settings.model.lora_dropout and iterations > 1 else size
-    if samples[on_policy:] and samples[0].old_logprobs is None:
-        samples = [*samples[:on_policy], *policy.with_old_logprobs(samples[on_policy:])]
+    first_needing_old_pass = 0 if settings.model.lora_dropout and iterations > 1 else size
+    if samples[first_needing_old_pass:] and samples[0].old_logprobs is None:
+        samples = [*samples[:first_needing_old_pass], *policy.with_old_logprobs(samples[first_needing_old_pass:])]
 
     count, batches = len(samples) // size, []
     for index, members in enumerate(batched(samples, size)):

@@ -57,7 +57,7 @@ class RolloutBuffer:
             return []
         return list(enumerate(self._resampled_prompts.take(self._resampled_prompts_taken + resampled, count), first_id))
 
-    def select(self, sampled: Sequence[ScoredGroup]) -> list[ScoredGroup]:
+    def groups_to_train_on(self, sampled: Sequence[ScoredGroup]) -> list[ScoredGroup]:
         """Return the groups to train on, in the order of their ids. Zero-variance groups are the first to go."""
         kept = sorted(sampled, key=_has_zero_variance)[: self._groups_per_generation]
         return sorted(kept, key=lambda scored: scored.group.id)
@@ -71,7 +71,9 @@ class RolloutBuffer:
         if self._settings.batch.dynamic_sample:
             metrics |= reward_metrics(sampled, self._settings)  # before filtering
             metrics["dynamic_sample/rounds"] = len(sampled) / count
-            metrics["dynamic_sample/frac_flat_kept"] = sum(map(_has_zero_variance, self.select(sampled))) / count
+            metrics["dynamic_sample/frac_flat_kept"] = (
+                sum(map(_has_zero_variance, self.groups_to_train_on(sampled))) / count
+            )
         self._batches = [replace(batch, metrics=batch.metrics | metrics) for batch in batches]
         self._prefetched = None
 

@@ -1,7 +1,8 @@
 """Starts the trainer and the sampler, syncs the weights between them, and shuts them down.
 
 The sampler is either colocated on the trainer's GPUs, or a rollout server. If a colocated sampler has the same weight
-shards as the trainer, it reads the trainer's own memory. Otherwise each frees its memory before the other allocates:
+shards as the trainer, it reads the trainer's own memory. Otherwise each has a copy.
+With --offload_model and a --sleep_level, each frees its memory before the other allocates:
 
     update -> offload the trainer -> wake the sampler's weights -> sync -> wake its cache -> sample -> sleep -> onload
 """
@@ -14,7 +15,7 @@ from contextlib import AbstractContextManager, ExitStack, closing, contextmanage
 from hybrid_grpo.config.engines import ParallelDims, api_key
 from hybrid_grpo.config.resolved import ResolvedSettings
 from hybrid_grpo.distributed import stop
-from hybrid_grpo.distributed.memory import Phase, explaining_memory
+from hybrid_grpo.distributed.memory import Phase, explain_oom
 from hybrid_grpo.distributed.world import World
 from hybrid_grpo.errors import CollectiveError, Stopped
 from hybrid_grpo.models.source import ModelSource
@@ -64,7 +65,7 @@ class Engines(AbstractContextManager["Engines"]):
 
         Returns the bytes copied on all ranks since the last call, including those for an evaluation.
         """
-        self._send_weights()
+        self._update_sampler()
         sent, self._sent_bytes = self._sent_bytes, 0
         return sent
 
@@ -73,7 +74,7 @@ class Engines(AbstractContextManager["Engines"]):
         """Return the sampler, ready for requests and with the policy's current weights."""
 
     @abstractmethod
-    def _send_weights(self) -> None:
+    def _update_sampler(self) -> None:
         """Offload the trainer if the settings say so, and update the sampler unless it has this version."""
 
 
@@ -86,7 +87,7 @@ class ColocatedEngines(Engines):
         adopt_engine_stream(settings.sampler, world.device)
         self._world, self._settings, shared = world, settings, _shares_weights(settings, initial_weights.model.source)
         # The trainer goes first: it owns the weights, and DDP moves them as it starts.
-        self.train_engine = TrainEngine(world, settings, initial_weights, share_weights=shared)
+        self.train_engine = TrainEngine(world, settings, initial_weights, keep_weights_on_gpu=shared)
         self.policy = self.train_engine.policy
         self.train_engine.offload()
         self._sampler = self._start_sampler(initial_weights.model.source, self.policy.model.weights if shared else None)
@@ -105,9 +106,9 @@ class ColocatedEngines(Engines):
     @contextmanager
     def sampling(self) -> Iterator[Sampler]:
         """Yield the sampler with the current weights. All ranks enter together, and can't use the policy inside."""
-        self._send_weights()
+        self._update_sampler()  # does nothing after sync_weights(); an evaluation comes here without one
         try:
-            with explaining_memory(Phase.SAMPLE):
+            with explain_oom(Phase.SAMPLE):
                 self._sampler.wake_cache()
                 yield self._sampler
         except CollectiveError:  # every rank is here, and the caller may want to save
@@ -122,10 +123,11 @@ class ColocatedEngines(Engines):
         self.train_engine.offload()  # vLLM wakes before it shuts down
         self._sampler.close()
 
-    @explaining_memory(Phase.SYNC)
-    def _send_weights(self) -> None:
+    @explain_oom(Phase.SYNC)
+    def _update_sampler(self) -> None:
         model, adapters = self.train_engine.offload(), self.train_engine.adapters
-        if self._sampler.wake_weights():
+        weights_were_dropped = self._sampler.wake_weights()
+        if weights_were_dropped:
             self._synced_version = None
         if self._synced_version == self.policy.version:
             return
@@ -148,7 +150,7 @@ class ColocatedEngines(Engines):
         copies = plan(source.layout, target.layout)
         return Transfer(copies, self._world, source.dtype, self._settings.sampler.bucket_bytes)
 
-    @explaining_memory(Phase.SAMPLER)
+    @explain_oom(Phase.START_SAMPLER)
     def _start_sampler(self, source: ModelSource, shared: Weights | None) -> LocalSampler:
         settings, dtype, lora = self._settings.sampler, self.policy.model.weights.dtype, self.train_engine.lora
         sleep_level = self._settings.memory.sleep_level
@@ -173,8 +175,8 @@ class ServerEngines(Engines):
             self._connection = self._connect(source)
             # An external server may refuse this run, so ask before loading weights. Our own server loads in parallel.
             welcome = None if settings.sampler.vllm_device else self._open_session(source)
-            # `share_weights` keeps the weights on the GPU.
-            self.train_engine = TrainEngine(world, settings, initial_weights, share_weights=True)
+            # `keep_weights_on_gpu` keeps the weights on the GPU.
+            self.train_engine = TrainEngine(world, settings, initial_weights, keep_weights_on_gpu=True)
             self.policy = self.train_engine.policy
             welcome = welcome or self._open_session(source)
             self._sender = self._cleanup.enter_context(closing(WeightSender(self._connection, welcome, world)))
@@ -191,15 +193,15 @@ class ServerEngines(Engines):
     @contextmanager
     def sampling(self) -> Iterator[Sampler]:
         """Yield the sampler, which stays usable afterwards. No rank may have requests in flight at the next sync."""
-        self._send_weights()
+        self._update_sampler()  # does nothing after sync_weights(); an evaluation comes here without one
         yield self._sampler
 
     def close(self) -> None:
         """Disconnect from the server. This runs no collective, so one rank may call it after its own error."""
         self._cleanup.close()
 
-    @explaining_memory(Phase.SYNC)
-    def _send_weights(self) -> None:
+    @explain_oom(Phase.SYNC)
+    def _update_sampler(self) -> None:
         with self._world.sync_errors():
             if self._sampler.failure:  # from a background rollout whose result hasn't been read yet
                 raise self._sampler.failure

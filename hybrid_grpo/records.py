@@ -16,7 +16,7 @@ type Routes = Annotated[
 ]
 
 
-def continued(earlier: Routes | None, latest: Routes | None, ids: Sequence[int], kept: int) -> Routes | None:
+def merge_routes(earlier: Routes | None, latest: Routes | None, ids: Sequence[int], kept: int) -> Routes | None:
     """Return the MoE routes for the `ids` of an episode's latest turn, keeping the earlier routes of the first `kept`.
 
     A later turn may recompute those tokens and route them differently, but the earlier routes produced the samples.
@@ -110,8 +110,9 @@ class Sample:
     score: Score
     advantage: float
     steps: tuple[int, ...] = ()  # the optimizer steps that train on it
-    filtered: bool = False  # by --overlong_filter: it counts in the batch, but none of its tokens has a loss
-    # One per token that has a loss. `old_logprobs` is None while the current weights are those that sampled it.
+    # It counts in the batch, but no token has a loss. Set by --overlong_filter, and by `mask_zero_advantage`.
+    filtered: bool = False
+    # One per token that has a loss. An `old_logprobs` of None means on-policy: the training pass gives them.
     old_logprobs: tuple[float, ...] | None = None
     ref_logprobs: tuple[float, ...] | None = None
     old_is_rollout: bool = False  # `old_logprobs` came from the sampler (--async_generate), not the trainer

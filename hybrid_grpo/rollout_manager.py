@@ -63,7 +63,10 @@ class RolloutManager:
         self._synced_bytes = 0
 
     def sync_weights(self) -> None:
-        """Give the sampler the policy's current weights. Follow this with `generate` or `generate_async`."""
+        """Give the sampler the policy's current weights.
+
+        This may leave the trainer offloaded until the next `generate` or `generate_async` ends.
+        """
         self._wait_until_idle()
         with self._logger.timed("sync"):
             self._synced_bytes += self._engines.sync_weights()

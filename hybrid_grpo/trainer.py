@@ -3,7 +3,7 @@
 from contextlib import closing
 
 from hybrid_grpo.algorithm.schedule import learning_rates
-from hybrid_grpo.batches import compute_advantages, make_batches
+from hybrid_grpo.batches import make_batches, samples_with_advantages
 from hybrid_grpo.buffer import RolloutBuffer
 from hybrid_grpo.checkpoint.resume import check_nodes_agree
 from hybrid_grpo.checkpoint.save import Checkpointer
@@ -34,11 +34,11 @@ def run_steps(
     for step in steps:
         if buffer.is_empty():
             groups = buffer.prefetched_groups()  # empty without --async_generate
-            while prompts := buffer.next_prompts(groups):  # --dynamic_sample may ask for several rounds
+            while prompts := buffer.next_prompts(groups):  # runs once, or with --dynamic_sample until rewards differ
                 rollout.sync_weights()
                 groups += rollout.score(rollout.generate(prompts))
-            with logger.timed("train"):  # these two may run a forward pass
-                samples = compute_advantages(buffer.select(groups), policy, settings)
+            with logger.timed("train"):  # these may compute old-policy or reference log-probabilities
+                samples = samples_with_advantages(buffer.groups_to_train_on(groups), policy, settings)
                 buffer.add(make_batches(samples, groups, step, policy, settings), groups)
 
         batch = buffer.next_batch(step)
@@ -46,8 +46,9 @@ def run_steps(
             rollout.sync_weights()
             buffer.prefetch(prompts, rollout.generate_async(prompts))
 
+        sft_examples = buffer.sft_examples(step)  # empty unless CHORD mixes in a supervised loss
         with logger.timed("train"):
-            result = policy.train_step(batch.samples, learning_rate_at(step), buffer.sft_examples(step))
+            result = policy.train_step(batch.samples, learning_rate_at(step), sft_examples)
         buffer.finish_step(step, result.samples)
 
         logger.log(step, batch.samples, rollout.take_metrics() | batch.metrics | result.metrics)

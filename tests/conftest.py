@@ -59,7 +59,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def servers(tmp_path_factory):
-    """Gives the sampling server of a TP size, which starts at its first use. All serve `write_tiny_model`'s default."""
+    """Gives the rollout server of a TP size, which starts at its first use. All serve `write_tiny_model`'s default."""
     from tests.support.server import serving
     from tests.support.tiny import write_tiny_model
 

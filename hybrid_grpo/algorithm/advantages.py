@@ -99,7 +99,7 @@ def _divide(values: Values, divisor: float) -> list[float]:
     return [(value or 0.0) / divisor for value in values]
 
 
-def without_zero_advantage(samples: Sequence[Sample]) -> list[Sample]:
+def mask_zero_advantage(samples: Sequence[Sample]) -> list[Sample]:
     """Return the samples in the same order, with every zero-advantage sample fully masked.
 
     Compute the loss's normalisers from `samples`, not from the result.

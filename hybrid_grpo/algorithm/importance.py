@@ -14,12 +14,12 @@ MAX_LOG_RATIO = 20.0
 
 
 @dataclass(frozen=True)
-class TokenTerms:
+class LossInputs:
     """The loss's inputs for each unmasked token, other than its current log-probability."""
 
     lengths: tuple[int, ...]  # of the completions that the tokens belong to, one after the other
     advantages: Tensor  # [tokens], like the tensors below
-    weights: Tensor
+    loss_weights: Tensor
     rollout_logprobs: Tensor
     old_logprobs: Tensor | None  # None on-policy, where they equal the current log-probabilities
     ref_logprobs: Tensor | None  # None where the loss has no KL term
@@ -33,8 +33,8 @@ class TokenTerms:
         indices: Sequence[int],
         with_kl: bool,
         device: torch.device,
-    ) -> "TokenTerms":
-        """Build the terms for the samples at `indices` of a step's batch."""
+    ) -> "LossInputs":
+        """Build the inputs for the samples at `indices` of a step's batch."""
         samples = [batch[i] for i in indices]
         lengths = tuple(sum(sample.loss_mask) for sample in samples)
 
@@ -51,11 +51,11 @@ class TokenTerms:
             batch[0].old_is_rollout,
         )
 
-    def __getitem__(self, tokens: slice | Tensor) -> "TokenTerms":
+    def __getitem__(self, tokens: slice | Tensor) -> "LossInputs":
         """Select some tokens. `lengths` is not updated, so use this only for a loss that doesn't couple tokens."""
         old, ref = (None if values is None else values[tokens] for values in (self.old_logprobs, self.ref_logprobs))
-        parts = self.advantages[tokens], self.weights[tokens], self.rollout_logprobs[tokens]
-        return TokenTerms(self.lengths, *parts, old, ref, self.old_is_rollout)
+        parts = self.advantages[tokens], self.loss_weights[tokens], self.rollout_logprobs[tokens]
+        return LossInputs(self.lengths, *parts, old, ref, self.old_is_rollout)
 
     def old(self, logprobs: Tensor) -> Tensor:
         """Return the old policy's log-probabilities, given the current policy's."""
@@ -90,32 +90,32 @@ CORRECTIONS = {
 }
 
 
-def couples_tokens(terms: TokenTerms, settings: LossSettings) -> bool:
+def couples_tokens(inputs: LossInputs, settings: LossSettings) -> bool:
     """Return whether a token's gradient depends on the other tokens of its completion."""
     mode = settings.rollout_importance_sampling_mode
     if mode and CORRECTIONS[mode].reduce:
         return True
     # On-policy, every ratio is 1. If a completion's tokens are also weighted equally, the sequence-level ratio has the
     # same gradient as the token-level ratios.
-    return settings.importance_sampling_level != "token" and bool(mode or terms.old_logprobs is not None)
+    return settings.importance_sampling_level != "token" and bool(mode or inputs.old_logprobs is not None)
 
 
-def policy_ratios(logprobs: Tensor, terms: TokenTerms, settings: LossSettings) -> Tensor:
+def policy_ratios(logprobs: Tensor, inputs: LossInputs, settings: LossSettings) -> Tensor:
     """Return each token's ratio of the policy to the old policy, at --importance_sampling_level."""
-    log_ratios, level = logprobs - terms.old(logprobs), settings.importance_sampling_level
-    if level == "token" or not couples_tokens(terms, settings):
+    log_ratios, level = logprobs - inputs.old(logprobs), settings.importance_sampling_level
+    if level == "token" or not couples_tokens(inputs, settings):
         return log_ratios.exp()
-    means = terms.per_completion(torch.mean, log_ratios)
+    means = inputs.per_completion(torch.mean, log_ratios)
     return (means if level == "sequence" else means.detach() + (logprobs - logprobs.detach())).exp()
 
 
-def rollout_weights(logprobs: Tensor, terms: TokenTerms, settings: LossSettings) -> Tensor:
+def rollout_weights(logprobs: Tensor, inputs: LossInputs, settings: LossSettings) -> Tensor:
     """Return each token's importance weight of the old policy to the sampler. The weights have no gradient."""
     assert settings.rollout_importance_sampling_mode
     correction = CORRECTIONS[settings.rollout_importance_sampling_mode]
     low, high = settings.rollout_importance_sampling_floor, settings.rollout_importance_sampling_threshold
-    log_ratios = (terms.old(logprobs) - terms.rollout_logprobs).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
-    weights = (terms.per_completion(correction.reduce, log_ratios) if correction.reduce else log_ratios).exp()
+    log_ratios = (inputs.old(logprobs) - inputs.rollout_logprobs).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
+    weights = (inputs.per_completion(correction.reduce, log_ratios) if correction.reduce else log_ratios).exp()
     if not correction.masks_outliers:
         return weights.clamp(low, high)
     kept_weights = log_ratios.exp() if correction.keeps_token_weights else weights

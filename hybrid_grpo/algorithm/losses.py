@@ -11,7 +11,7 @@ from math import inf
 import torch
 from torch import Tensor
 
-from hybrid_grpo.algorithm.importance import MAX_LOG_RATIO, TokenTerms, policy_ratios, rollout_weights
+from hybrid_grpo.algorithm.importance import MAX_LOG_RATIO, LossInputs, policy_ratios, rollout_weights
 from hybrid_grpo.config.algorithm import LossSettings
 from hybrid_grpo.records import Sample
 
@@ -104,43 +104,46 @@ def completion_weights(batch: Sequence[Sample], max_length: int, settings: LossS
     return LOSS_TYPES[settings.loss_type].weights([sum(sample.loss_mask) for sample in batch], max_length)
 
 
-def kl_estimate(logprobs: Tensor, terms: TokenTerms, settings: LossSettings) -> Tensor:
+def kl_estimate(logprobs: Tensor, inputs: LossInputs, settings: LossSettings) -> Tensor:
     """Return the k3 estimate of the KL divergence from the reference model, per token."""
-    assert terms.ref_logprobs is not None
-    log_ratio = terms.ref_logprobs - logprobs
+    assert inputs.ref_logprobs is not None
+    log_ratio = inputs.ref_logprobs - logprobs
     if settings.use_bias_correction_kl:
-        return (log_ratio.exp() - log_ratio - 1) * (logprobs - terms.old(logprobs)).exp()
+        return (log_ratio.exp() - log_ratio - 1) * (logprobs - inputs.old(logprobs)).exp()
     log_ratio = log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
     return (log_ratio.exp() - log_ratio - 1).clamp(max=MAX_KL)
 
 
-def token_losses(logprobs: Tensor, terms: TokenTerms, settings: LossSettings) -> Tensor:
-    """Return each token's weighted loss: the policy term, times the rollout correction, plus the KL term."""
-    ratios = policy_ratios(logprobs, terms, settings)
-    losses = LOSS_TYPES[settings.loss_type].policy_term.losses(logprobs, ratios, terms.advantages, settings)
+def token_losses(logprobs: Tensor, inputs: LossInputs, settings: LossSettings) -> Tensor:
+    """Return each token's weighted loss: the policy term, times the rollout correction, plus the KL term.
+
+    With the Triton backend, the plain clipped loss uses `ClippedLoss` instead: see `FusedLMHead._make_objective`.
+    """
+    ratios = policy_ratios(logprobs, inputs, settings)
+    losses = LOSS_TYPES[settings.loss_type].policy_term.losses(logprobs, ratios, inputs.advantages, settings)
     if settings.rollout_importance_sampling_mode:
-        losses = losses * rollout_weights(logprobs, terms, settings)
-    if terms.ref_logprobs is not None:
-        losses = losses + settings.beta * kl_estimate(logprobs, terms, settings)
-    return losses * terms.weights
+        losses = losses * rollout_weights(logprobs, inputs, settings)
+    if inputs.ref_logprobs is not None:
+        losses = losses + settings.beta * kl_estimate(logprobs, inputs, settings)
+    return losses * inputs.loss_weights
 
 
-def token_metrics(logprobs: Tensor, terms: TokenTerms, settings: LossSettings) -> dict[str, Tensor]:
+def token_metrics(logprobs: Tensor, inputs: LossInputs, settings: LossSettings) -> dict[str, Tensor]:
     """Return per-token values by metric name. Their means over the step's tokens are logged."""
-    ratios = policy_ratios(logprobs, terms, settings)
+    ratios = policy_ratios(logprobs, inputs, settings)
     low, high = LOSS_TYPES[settings.loss_type].policy_term.bounds(settings)
-    under, over = (ratios < low) & (terms.advantages < 0), (ratios > high) & (terms.advantages > 0)
-    trainer_logprobs = logprobs if terms.old_is_rollout else terms.old(logprobs)
+    under, over = (ratios < low) & (inputs.advantages < 0), (ratios > high) & (inputs.advantages > 0)
+    trainer_logprobs = logprobs if inputs.old_is_rollout else inputs.old(logprobs)
     metrics = {
         "clip_ratio/low_mean": under,
         "clip_ratio/high_mean": over,
         "clip_ratio/region_mean": under | over,
-        "rollout/logprob_gap": (trainer_logprobs - terms.rollout_logprobs).abs(),
+        "rollout/logprob_gap": (trainer_logprobs - inputs.rollout_logprobs).abs(),
     }
     if settings.rollout_importance_sampling_mode:
-        metrics["rollout_correction/is_weight_mean"] = rollout_weights(logprobs, terms, settings)
-    if terms.ref_logprobs is not None:
-        metrics["kl"] = kl_estimate(logprobs, terms, settings)
+        metrics["rollout_correction/is_weight_mean"] = rollout_weights(logprobs, inputs, settings)
+    if inputs.ref_logprobs is not None:
+        metrics["kl"] = kl_estimate(logprobs, inputs, settings)
     return metrics
 
 

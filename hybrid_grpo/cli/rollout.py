@@ -1,4 +1,4 @@
-"""`hybrid-grpo rollout`: a sampling server, for a trainer with --vllm_mode server."""
+"""`hybrid-grpo rollout`: a rollout server, for a trainer with --vllm_mode server."""
 
 import json
 from collections.abc import Sequence

@@ -16,7 +16,7 @@ VLLM_MAX_BATCHED_TOKENS = 8192
 VLLM_BLOCK_TOKENS = 16
 VLLM_MAX_TEMPERATURE = 2.0  # vLLM's own limit
 
-ROWS_PER_STAGE = 4  # a pipeline needs several micro-batches per stage to keep busy
+MICRO_BATCHES_PER_STAGE = 4  # a pipeline needs several micro-batches per stage to keep busy
 
 LOOPBACK = "127.0.0.1"
 USUAL_PORT = 8000
@@ -127,11 +127,13 @@ class MemorySettings(SettingsGroup):
         None,
         ge=0,
         le=2,
-        description="during training, vLLM keeps all its memory (0), offloads its weights to the CPU (1) or "
-        "discards them (2)",
+        description="during training, vLLM keeps all its memory (0), or frees its KV cache and also offloads (1) or "
+        "discards (2) its weights, unless they are shared",
     )
     offload_model: bool | None = Field(
-        None, description="offload the trainer's weights and the reference model to the CPU while they are not in use"
+        None,
+        description="free the gradients, and move the reference model and the policy to the CPU, while they are not in "
+        "use; the policy stays if its weights are shared or a server samples",
     )
     offload_optimizer: bool | None = Field(
         None, description="keep the master weights and Adam's state on the CPU, and run the optimizer step there"

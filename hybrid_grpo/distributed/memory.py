@@ -21,10 +21,10 @@ class Phase(Enum):
     """A phase that can run out of memory: its description, and the flags that reduce its memory."""
 
     LOAD = "loading the model", f"Use --tuner_type lora or --offload_optimizer true, or {_SPLIT}"
-    SAMPLER = "starting the sampler", f"{_CACHE}, or pass --offload_model true or --vllm_enforce_eager true"
+    START_SAMPLER = "starting the sampler", f"{_CACHE}, or pass --offload_model true or --vllm_enforce_eager true"
     SYNC = "sending weights to the sampler", "Pass --offload_model true, or lower --sync_bucket_mb"
     SAMPLE = "sampling", f"{_CACHE}, or pass --offload_model true"
-    PASS = (
+    FORWARD_BACKWARD = (
         "training",
         "Lower --micro_batch_tokens, or pass --gradient_checkpointing true or --sleep_level 1. If one sequence is too "
         "long, raise --context_parallel_size",
@@ -33,7 +33,7 @@ class Phase(Enum):
 
 
 @contextmanager
-def explaining_memory(phase: Phase) -> Iterator[None]:
+def explain_oom(phase: Phase) -> Iterator[None]:
     """Turn an out-of-memory error in the block into a UserError with the phase's advice."""
     try:
         yield

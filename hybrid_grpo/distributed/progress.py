@@ -11,7 +11,10 @@ _listeners: list[Callable[[str], object]] = []
 
 
 def advance() -> None:
-    """Record that work was done, such as an engine step or a score. Any thread may call this, but never a poll loop."""
+    """Record that work was done, such as an engine step or a score.
+
+    This resets the watchdog, so a poll loop may call it only if the loop has its own timeout.
+    """
     global _latest
     _latest = time.monotonic()
 

@@ -97,7 +97,7 @@ class World:
     def sync_errors(self) -> Iterator[None]:
         """If the block raises a UserError on any rank, raise the lowest rank's error on all ranks.
 
-        The block must not run a collective.
+        A rank must not raise while another waits for it in a collective inside the block.
         """
         message = None
         try:

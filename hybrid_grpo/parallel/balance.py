@@ -8,7 +8,7 @@ from heapq import heapreplace
 from itertools import groupby
 from typing import NamedTuple
 
-from hybrid_grpo.config.engines import ROWS_PER_STAGE
+from hybrid_grpo.config.engines import MICRO_BATCHES_PER_STAGE
 from hybrid_grpo.parallel.groups import ParallelState
 from hybrid_grpo.parallel.packing import Example, PackedSequence, input_tokens, pack, prompt_key
 from hybrid_grpo.parallel.router_replay import with_routes
@@ -147,7 +147,7 @@ def _count_micro_batches(sizes: Sequence[int], limit: int, stages: int) -> int:
 
     to_fill_pipeline = 1
     if stages > 1:
-        to_fill_pipeline = min(max(sum(sizes) // MIN_EFFICIENT_TOKENS, stages), ROWS_PER_STAGE * stages)
+        to_fill_pipeline = min(max(sum(sizes) // MIN_EFFICIENT_TOKENS, stages), MICRO_BATCHES_PER_STAGE * stages)
     return bisect_left(range(len(sizes)), True, lo=min(to_fill_pipeline, len(sizes)), key=are_enough)
 
 

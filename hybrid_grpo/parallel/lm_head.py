@@ -9,7 +9,7 @@ import torch.distributed as dist
 from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region, gather_from_sequence_parallel_region
 from torch import Tensor
 
-from hybrid_grpo.algorithm.importance import TokenTerms, couples_tokens
+from hybrid_grpo.algorithm.importance import LossInputs, couples_tokens
 from hybrid_grpo.algorithm.losses import CLIPPED, LOSS_TYPES, clip_range, supervised_losses, token_losses
 from hybrid_grpo.config.algorithm import LossSettings
 from hybrid_grpo.parallel.groups import ParallelState
@@ -55,12 +55,12 @@ class FusedLMHead:
         )
         return self._gather_over_cp(stats.logprobs, packed)
 
-    def loss(self, hidden: Tensor, weight: Tensor, packed: PackedSequence, terms: TokenTerms) -> HeadOutput:
-        """Compute the policy loss. `terms` covers the full sequence's targets."""
-        if couples_tokens(terms, self._settings):
-            objective = self._make_coupled_objective(terms, packed)
+    def loss(self, hidden: Tensor, weight: Tensor, packed: PackedSequence, inputs: LossInputs) -> HeadOutput:
+        """Compute the policy loss. `inputs` covers the full sequence's targets."""
+        if couples_tokens(inputs, self._settings):
+            objective = self._make_coupled_objective(inputs, packed)
             return self._run_loss(hidden, weight, packed, self._temperature, objective, coupled_linear_loss)
-        objective = self._make_objective(terms[packed.target_indices])
+        objective = self._make_objective(inputs[packed.target_indices])
         return self._run_loss(hidden, weight, packed, self._temperature, objective, fused_linear_loss)
 
     def supervised_loss(
@@ -112,12 +112,12 @@ class FusedLMHead:
             full = copy_to_tensor_model_parallel_region(hidden, group=tp)
         return _SelectPredictors.apply(full.squeeze(1), packed)
 
-    def _make_coupled_objective(self, terms: TokenTerms, packed: PackedSequence) -> Objective:
+    def _make_coupled_objective(self, inputs: LossInputs, packed: PackedSequence) -> Objective:
         """Build the objective for a loss that couples a completion's tokens, which may be on several CP ranks.
 
         Each rank differentiates the full sequence's loss, and keeps the entries of its own targets.
         """
-        full_objective = self._make_objective(terms)
+        full_objective = self._make_objective(inputs)
 
         def objective(logprobs: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
             losses, gradient = full_objective(self._gather_over_cp(logprobs, packed), slice(None))
@@ -125,26 +125,26 @@ class FusedLMHead:
 
         return objective
 
-    def _make_objective(self, terms: TokenTerms) -> Objective:
+    def _make_objective(self, inputs: LossInputs) -> Objective:
         """Build the objective: the Triton kernel for the plain clipped loss, and autograd for every other loss."""
         settings = self._settings
-        if self._backend == "triton" and _is_plain_clip(terms, settings):
-            tensors = (terms.advantages, terms.weights, terms.old_logprobs, terms.ref_logprobs)
-            beta = 0.0 if terms.ref_logprobs is None else settings.beta
+        if self._backend == "triton" and _is_plain_clip(inputs, settings):
+            tensors = (inputs.advantages, inputs.loss_weights, inputs.old_logprobs, inputs.ref_logprobs)
+            beta = 0.0 if inputs.ref_logprobs is None else settings.beta
             return ClippedLoss(*tensors, settings.epsilon, clip_range(settings)[1] - 1, beta)
-        return from_function(lambda logprobs, rows: token_losses(logprobs, terms[rows], settings))
+        return from_function(lambda logprobs, rows: token_losses(logprobs, inputs[rows], settings))
 
 
-def _is_plain_clip(terms: TokenTerms, settings: LossSettings) -> bool:
+def _is_plain_clip(inputs: LossInputs, settings: LossSettings) -> bool:
     """Return whether the loss is the plain clipped one, the only loss that has its own Triton kernel."""
     extras = (settings.delta, settings.rollout_importance_sampling_mode, settings.use_bias_correction_kl)
     return LOSS_TYPES[settings.loss_type].policy_term is CLIPPED and not (
-        any(extras) or couples_tokens(terms, settings)
+        any(extras) or couples_tokens(inputs, settings)
     )
 
 
 class _SelectPredictors(torch.autograd.Function):
-    """Returns `hidden[row.predictors]`, and sums in float32 the gradients that a prompt gets from its completions.
+    """Returns `hidden[packed.predictors]`, and sums in float32 the gradients that a prompt gets from its completions.
 
     On a GPU, autograd's own backward pass rounds to the model's dtype after each completion.
     """

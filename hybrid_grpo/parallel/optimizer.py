@@ -19,7 +19,7 @@ from megatron.core.optimizer.cpu_offloading import HybridDeviceOptimizer
 from torch import Tensor
 
 from hybrid_grpo.config.algorithm import OptimizerSettings
-from hybrid_grpo.distributed.memory import Phase, explaining_memory
+from hybrid_grpo.distributed.memory import Phase, explain_oom
 from hybrid_grpo.distributed.world import World
 from hybrid_grpo.errors import CollectiveError
 from hybrid_grpo.models.blocks import HEAD
@@ -134,13 +134,13 @@ class Optimizer:
         """Free the gradient buffers until the next zero_grad()."""
         self._gradients.release()
 
-    @explaining_memory(Phase.UPDATE)
+    @explain_oom(Phase.UPDATE)
     def zero_grad(self) -> None:
         self._gradients.reallocate()
         self.ddp.zero_grad_buffer()
         self._megatron.zero_grad()
 
-    @explaining_memory(Phase.UPDATE)
+    @explain_oom(Phase.UPDATE)
     def step(self, learning_rate: float, loss: float) -> float:
         """Clip the gradient, update the weights, and return the gradient's norm before clipping.
 

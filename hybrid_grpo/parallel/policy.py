@@ -13,21 +13,21 @@ from torch import Tensor, nn
 
 from hybrid_grpo.algorithm.advantages import (
     SAMPLER_COMPARISON_METRICS,
+    mask_zero_advantage,
     rollout_logprobs,
     skipped_entropy,
-    without_zero_advantage,
 )
-from hybrid_grpo.algorithm.importance import TokenTerms
+from hybrid_grpo.algorithm.importance import LossInputs
 from hybrid_grpo.algorithm.losses import completion_weights, token_metrics
 from hybrid_grpo.algorithm.schedule import chord_mu
 from hybrid_grpo.config.algorithm import LossSettings
 from hybrid_grpo.distributed import progress
-from hybrid_grpo.distributed.memory import Phase, explaining_memory
+from hybrid_grpo.distributed.memory import Phase, explain_oom
 from hybrid_grpo.parallel.balance import MicroBatch, make_micro_batches
 from hybrid_grpo.parallel.groups import ParallelState
 from hybrid_grpo.parallel.lm_head import FusedLMHead
 from hybrid_grpo.parallel.model.build import PackedGPT
-from hybrid_grpo.parallel.model.layers import RowParams
+from hybrid_grpo.parallel.model.layers import MicroBatchParams
 from hybrid_grpo.parallel.optimizer import Optimizer
 from hybrid_grpo.parallel.packing import Example, PackedSequence
 from hybrid_grpo.parallel.router_replay import without_routes
@@ -38,7 +38,7 @@ type HeadFn[T] = Callable[[int, Tensor, Tensor], tuple[Tensor, T]]
 type Logprobs = list[tuple[float, ...]]  # for each sample, one per token that has a loss
 
 
-@explaining_memory(Phase.PASS)
+@explain_oom(Phase.FORWARD_BACKWARD)
 def run_micro_batches[T](
     model: nn.Module, packed: Sequence[PackedSequence], head_fn: HeadFn[T], *, backward: bool, step: int = 0
 ) -> list[T]:
@@ -59,11 +59,11 @@ def run_micro_batches[T](
             results.append(result)
             return loss
 
-        params = RowParams(sequence, derive_seed(step, index) if backward else None)
+        params = MicroBatchParams(sequence, derive_seed(step, index) if backward else None)
         output = model(
             sequence.tokens[None], sequence.positions[None], None, packed_seq_params=params, output_processor=head
         )
-        # The token count is part of Megatron's protocol; nothing is divided by it.
+        # Megatron requires a token count. `_sum_gradients` ignores it, as the loss weights already normalise.
         return output, lambda loss: (loss, torch.tensor(0, dtype=torch.int), results[0])
 
     # Set explicitly, because a reward plugin may have turned gradients off for the whole process.
@@ -102,7 +102,8 @@ class Policy:
 
     parallel: ParallelState
     model: PackedGPT
-    # A context that provides the reference model: with LoRA, `model` with its adapters off. Use it before zero_grad().
+    # A context that provides the reference model: with LoRA, `model` with its adapters off.
+    # Enter it before the training pass: with --offload_model, it frees the gradient buffers to make room.
     reference: Callable[[], AbstractContextManager[PackedGPT]] | None
     head: FusedLMHead
     optimizer: Optimizer
@@ -115,8 +116,8 @@ class Policy:
         """Return the samples with `old_logprobs` set. Call this before the weights that sampled them are updated."""
         # Zero-advantage samples can be skipped only without a reference model. With one, the KL term needs every
         # sample's log-probabilities, whether it goes into the reward or into the loss.
-        computed = samples if self.reference else without_zero_advantage(samples)
-        return _set_old_logprobs(samples, self._logprobs(self.model, computed))
+        masked_samples = samples if self.reference else mask_zero_advantage(samples)
+        return _set_old_logprobs(samples, self._logprobs(self.model, masked_samples))
 
     def with_ref_logprobs(self, samples: Sequence[Sample]) -> Sequence[Sample]:
         """Return the samples with `ref_logprobs` set, if there is a reference model."""
@@ -134,13 +135,13 @@ class Policy:
         Samples whose advantage is 0 have no gradient unless the loss has a KL term, so they are not computed.
         """
         samples = self.with_ref_logprobs(samples)
-        computed = samples if self._has_kl_loss else without_zero_advantage(samples)
-        comparison = {} if _count_loss_tokens(computed) else self._compare_with_sampler(samples)
-        micro_batches = self._make_micro_batches(computed)
-        results = self._forward_backward(samples, computed, micro_batches, sft_examples)
+        masked_samples = samples if self._has_kl_loss else mask_zero_advantage(samples)
+        comparison = {} if _count_loss_tokens(masked_samples) else self._compare_with_sampler(samples)
+        micro_batches = self._make_micro_batches(masked_samples)
+        results = self._forward_backward(samples, masked_samples, micro_batches, sft_examples)
         skipped_metrics = {
             "loss": 0.0,
-            "entropy": skipped_entropy(samples, computed) / max(_count_loss_tokens(samples), 1),
+            "entropy": skipped_entropy(samples, masked_samples) / max(_count_loss_tokens(samples), 1),
         }
         metrics = self._reduce_metrics(results, skipped_metrics)
         grad_norm = self.optimizer.step(learning_rate, metrics["loss"])
@@ -164,39 +165,41 @@ class Policy:
         if not candidates:
             return {}
         shortest = [min(candidates, key=lambda sample: len(sample.prompt_ids) + len(sample.ids))]
-        terms = TokenTerms.of(shortest, [0.0], [0], False, torch.device("cpu"))
-        by_token = token_metrics(torch.tensor(self._logprobs(self.model, shortest)[0]), terms, self.settings)
+        inputs = LossInputs.of(shortest, [0.0], [0], False, torch.device("cpu"))
+        by_token = token_metrics(torch.tensor(self._logprobs(self.model, shortest)[0]), inputs, self.settings)
         return {name: float(values.mean()) for name, values in by_token.items() if name in SAMPLER_COMPARISON_METRICS}
 
     def _forward_backward(
         self,
         samples: Sequence[Sample],
-        computed: Sequence[Sample],
+        masked_samples: Sequence[Sample],
         micro_batches: Sequence[MicroBatch],
         sft_examples: Sequence[SFTExample],
     ) -> list[MicroBatchResult]:
         """Accumulate the step's gradients. CHORD's SFT micro-batches follow the samples' in the same schedule."""
         mu = chord_mu(self.settings, self.version) if sft_examples else 0.0
-        weights = completion_weights(samples, self.max_completion_length, self.settings)
-        weights = [(1 - mu) * weight for weight in weights]
+        loss_weights = completion_weights(samples, self.max_completion_length, self.settings)
+        loss_weights = [(1 - mu) * weight for weight in loss_weights]
         device = self.parallel.world.device
-        terms = [TokenTerms.of(samples, weights, micro.indices, self._has_kl_loss, device) for micro in micro_batches]
+        inputs = [
+            LossInputs.of(samples, loss_weights, micro.indices, self._has_kl_loss, device) for micro in micro_batches
+        ]
         packed = [micro.packed for micro in micro_batches]
         packed += [micro.packed for micro in self._make_micro_batches(sft_examples, min_count=0)]
         all_tokens = max(_count_loss_tokens(samples), 1)
-        computed_tokens = max(_count_loss_tokens(computed), 1)
+        computed_tokens = max(_count_loss_tokens(masked_samples), 1)
         sft_tokens = max(_count_loss_tokens(sft_examples), 1)
 
-        def head_fn(index: int, hidden: Tensor, weight: Tensor) -> tuple[Tensor, MicroBatchResult]:
-            if index < len(terms):
-                output = self.head.loss(hidden, weight, packed[index], terms[index])
-                by_token = {"entropy": output.entropy, **token_metrics(output.logprobs, terms[index], self.settings)}
+        def head_fn(index: int, hidden: Tensor, lm_head_weight: Tensor) -> tuple[Tensor, MicroBatchResult]:
+            if index < len(inputs):
+                output = self.head.loss(hidden, lm_head_weight, packed[index], inputs[index])
+                by_token = {"entropy": output.entropy, **token_metrics(output.logprobs, inputs[index], self.settings)}
                 partial_metrics = {
                     name: values.sum() / (computed_tokens if name in SAMPLER_COMPARISON_METRICS else all_tokens)
                     for name, values in by_token.items()
                 }
             else:
-                output = self.head.supervised_loss(hidden, weight, packed[index], mu / sft_tokens)
+                output = self.head.supervised_loss(hidden, lm_head_weight, packed[index], mu / sft_tokens)
                 partial_metrics = {"chord/sft_loss": -output.logprobs.sum() / sft_tokens}
             partial_metrics |= {"loss": output.loss.detach(), "train/tokens": torch.tensor(packed[index].length)}
             return output.loss, MicroBatchResult(partial_metrics, output.logprobs)
@@ -209,8 +212,8 @@ class Policy:
         micro_batches = self._make_micro_batches(samples)
         packed = [micro.packed for micro in micro_batches]
 
-        def head_fn(index: int, hidden: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-            logprobs = self.head.logprobs(hidden, weight, packed[index])
+        def head_fn(index: int, hidden: Tensor, lm_head_weight: Tensor) -> tuple[Tensor, Tensor]:
+            logprobs = self.head.logprobs(hidden, lm_head_weight, packed[index])
             return logprobs.sum(), logprobs
 
         return self._gather_logprobs(samples, micro_batches, run_micro_batches(model, packed, head_fn, backward=False))

@@ -37,9 +37,9 @@ def with_routes(examples: Sequence[Example]) -> list[Example]:
     return found
 
 
-def row_routes(row: PackedSequence, spec: ModelSpec) -> Tensor | None:
+def packed_routes(packed: PackedSequence, spec: ModelSpec) -> Tensor | None:
     """Return a packed sequence's routes on the CPU, [tokens, layers, experts per token], or None if it has none."""
-    if spec.experts is None or not any(isinstance(example, RoutedSample) for example, _ in row.spans):
+    if spec.experts is None or not any(isinstance(example, RoutedSample) for example, _ in packed.spans):
         return None
     own = torch.full((len(spec.layers), spec.experts.per_token), OWN_CHOICE, dtype=torch.int16)
     dtype = np.min_scalar_type(spec.experts.count - 1)
@@ -49,7 +49,7 @@ def row_routes(row: PackedSequence, spec: ModelSpec) -> Tensor | None:
             return own.expand(len(example.prompt_ids) + len(example.ids), -1, -1)
         return torch.from_numpy(np.frombuffer(example.routes, dtype).astype(np.int16)).view(-1, *own.shape)
 
-    return row.pack_values(routes, own)
+    return packed.pack_values(routes, own)
 
 
 def _routes_by_token(example: Example) -> np.ndarray | None:

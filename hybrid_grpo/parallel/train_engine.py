@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 import torch
 
 from hybrid_grpo.config.resolved import ResolvedSettings
-from hybrid_grpo.distributed.memory import Phase, explaining_memory
+from hybrid_grpo.distributed.memory import Phase, explain_oom
 from hybrid_grpo.distributed.world import World
 from hybrid_grpo.models.lora import Lora
 from hybrid_grpo.models.spec import TensorTable
@@ -26,12 +26,13 @@ from hybrid_grpo.resharding.safetensors_io import WeightFiles
 class TrainEngine:
     """The training side of a rank. All ranks build it together.
 
-    With `share_weights`, the sampler uses the trainer's weights in place, so they are never offloaded.
+    With `keep_weights_on_gpu`, the policy's weights are never offloaded: a colocated sampler shares them, or a
+        server has its own GPUs.
     """
 
-    @explaining_memory(Phase.LOAD)
+    @explain_oom(Phase.LOAD)
     def __init__(
-        self, world: World, settings: ResolvedSettings, initial_weights: InitialWeights, share_weights: bool
+        self, world: World, settings: ResolvedSettings, initial_weights: InitialWeights, keep_weights_on_gpu: bool
     ) -> None:
         self._settings, self._parallel_state = (
             settings,
@@ -56,7 +57,9 @@ class TrainEngine:
         sizes = settings.parallel.micro_batch_tokens, settings.sampling.max_completion_length
         self.policy = Policy(self._parallel_state, model, reference, head, optimizer, settings.loss, *sizes)
         self.policy.version = resumed.steps if resumed else 0
-        self._cpu_offload = CpuOffload(model.weights) if settings.memory.offload_model and not share_weights else None
+        self._cpu_offload = (
+            CpuOffload(model.weights) if settings.memory.offload_model and not keep_weights_on_gpu else None
+        )
 
     def offload(self) -> Mapping[str, torch.Tensor]:
         """Free GPU memory until `onload`, with --offload_model. Returns the model's weights, on the GPU or the CPU."""
@@ -67,7 +70,7 @@ class TrainEngine:
         self._cpu_offload.offload(0 if self.lora else self.policy.version)
         return self._cpu_offload.tensors
 
-    @explaining_memory(Phase.UPDATE)
+    @explain_oom(Phase.UPDATE)
     def onload(self) -> None:
         """Move the weights back to the GPU.
 
@@ -110,7 +113,7 @@ class TrainEngine:
     def _onload_reference(self, cpu_offload: CpuOffload, reference: PackedGPT) -> Iterator[PackedGPT]:
         """Move the reference model to the GPU, in the memory that the gradients otherwise use."""
         self.policy.optimizer.release_gradients()  # `offload` isn't called between the steps of one generation
-        with explaining_memory(Phase.UPDATE):
+        with explain_oom(Phase.UPDATE):
             cpu_offload.onload()
         yield reference
         cpu_offload.offload()

@@ -5,7 +5,7 @@ from functools import partial
 from itertools import product
 from math import inf, log2
 
-from hybrid_grpo.config.engines import ROWS_PER_STAGE, ParallelDims
+from hybrid_grpo.config.engines import MICRO_BATCHES_PER_STAGE, ParallelDims
 from hybrid_grpo.planning.hardware import usable_bytes
 from hybrid_grpo.planning.layouts import layouts
 from hybrid_grpo.planning.memory import Estimate, estimate
@@ -161,7 +161,7 @@ def _points(work: Workload, candidate: Candidate) -> float:
 
 def _micro_batch_sizes(work: Workload, mesh: ParallelDims) -> list[int]:
     """Return the micro-batch sizes to try, in tokens, largest first."""
-    useful = work.replica_tokens(mesh) // (ROWS_PER_STAGE * mesh.pp if mesh.pp > 1 else 1)
+    useful = work.replica_tokens(mesh) // (MICRO_BATCHES_PER_STAGE * mesh.pp if mesh.pp > 1 else 1)
     return list(dict.fromkeys(max(min(size * mesh.cp, useful), work.sequence_tokens) for size in MICRO_BATCH_TOKENS))
 
 

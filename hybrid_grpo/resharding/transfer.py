@@ -53,25 +53,25 @@ class Transfer:
         for copy in self._local:
             target[copy.target.name][copy.target.box.index].copy_(source[copy.source.name][copy.source.box.index])
             progress.advance()
-        needed = max((sum(copy.numel for copy in turn.sends + turn.receives) for turn in self._rounds), default=0)
+        needed = max((sum(copy.numel for copy in round_.sends + round_.receives) for round_ in self._rounds), default=0)
         bucket = torch.empty(needed, dtype=self._dtype, device=self._world.device)
-        for turn in self._rounds:
-            self._exchange(turn, bucket, source, target)
+        for round_ in self._rounds:
+            self._exchange(round_, bucket, source, target)
             progress.advance()
 
     def _exchange(
-        self, turn: Round, bucket: torch.Tensor, source: Mapping[str, Sliceable], target: Mapping[str, torch.Tensor]
+        self, round_: Round, bucket: torch.Tensor, source: Mapping[str, Sliceable], target: Mapping[str, torch.Tensor]
     ) -> None:
         to_rank, from_rank = [0] * self._world.size, [0] * self._world.size
-        for copy in turn.sends:
+        for copy in round_.sends:
             to_rank[copy.target.rank] += copy.numel
-        for copy in turn.receives:
+        for copy in round_.receives:
             from_rank[copy.source.rank] += copy.numel
         outgoing, incoming = bucket[: sum(to_rank) + sum(from_rank)].split([sum(to_rank), sum(from_rank)])
-        for copy, slot in _bucket_views(turn.sends, outgoing):
+        for copy, slot in _bucket_views(round_.sends, outgoing):
             slot.copy_(source[copy.source.name][copy.source.box.index])
         dist.all_to_all_single(incoming, outgoing, from_rank, to_rank)
-        for copy, slot in _bucket_views(turn.receives, incoming):
+        for copy, slot in _bucket_views(round_.receives, incoming):
             target[copy.target.name][copy.target.box.index].copy_(slot)
 
 
@@ -85,13 +85,13 @@ def rounds(copies: Iterable[Copy], capacity: int) -> list[list[Copy]]:
     reached: Counter[int] = Counter()  # each receiver's latest batch
     for copy in _split_copies(copies, capacity):
         sender, receiver, size = copy.source.rank, copy.target.rank, copy.numel
-        turn = reached[receiver]
-        while max(load[turn, sender], load[turn, receiver]) + size > capacity:
-            turn += 1
-        reached[receiver] = turn
-        batches[turn].append(copy)
-        load[turn, sender] += size
-        load[turn, receiver] += size
+        round_index = reached[receiver]
+        while max(load[round_index, sender], load[round_index, receiver]) + size > capacity:
+            round_index += 1
+        reached[receiver] = round_index
+        batches[round_index].append(copy)
+        load[round_index, sender] += size
+        load[round_index, receiver] += size
     return list(batches.values())
 
 

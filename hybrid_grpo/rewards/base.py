@@ -75,12 +75,12 @@ class Reward(Protocol):
         """Start scoring. Iterating over the return value waits, and gives one result per completion."""
 
 
-def pairs(groups: Iterable[Group]) -> Batch:
+def list_completions(groups: Iterable[Group]) -> Batch:
     """Return a (prompt, completion) pair for each completion."""
     return [(group.prompt, completion) for group in groups for completion in group.completions]
 
 
-def place(prompt: Prompt) -> str:
+def describe_row(prompt: Prompt) -> str:
     """Return the prompt's file and line, or its dataset and row, for a message."""
     return prompt.where or f"{prompt.dataset}, row {prompt.row + 1}"
 
@@ -88,12 +88,12 @@ def place(prompt: Prompt) -> str:
 def missing_column(reward: str, needed: str, prompt: Prompt, fix: str) -> UserError:
     """Return the error for a row that lacks a column which a reward needs."""
     return UserError(
-        f"{place(prompt)}: the reward {reward} needs the column {needed}. "
+        f"{describe_row(prompt)}: the reward {reward} needs the column {needed}. "
         f"Columns found: {', '.join(prompt.columns)}. {fix}"
     )
 
 
-def listed(name: str, result: Any, count: int) -> list[Any]:
+def check_batch_result(name: str, result: Any, count: int) -> list[Any]:
     """Return a batch function's result as a list, and check that it has `count` values."""
     values = result.tolist() if hasattr(result, "tolist") else result  # arrays and tensors
     if not isinstance(values, list | tuple):
@@ -105,7 +105,7 @@ def listed(name: str, result: Any, count: int) -> list[Any]:
     return list(values)
 
 
-def outcome_of(name: str, result: Any, where: str) -> RewardResult:
+def to_reward_result(name: str, result: Any, where: str) -> RewardResult:
     """Convert a reward's return value: a number, None, or verl's dict with a score and other values."""
     if not (isinstance(result, Mapping) and "score" in result):
         return RewardResult(_to_reward_value(name, result, where))
@@ -139,7 +139,7 @@ def _to_float(value: Any) -> float | None:
         return None
 
 
-def raised(name: str, where: str, error: BaseException) -> Failure:
+def describe_exception(name: str, where: str, error: BaseException) -> Failure:
     """Describe an exception that a reward raised."""
     return Failure("errors", f"The reward {name} raised an exception on {where}:\n{own_traceback(error)}")
 
@@ -156,7 +156,7 @@ def own_traceback(error: BaseException) -> str:
     return "".join(traceback.format_exception(type(error), error, frames or error.__traceback__)).rstrip()
 
 
-def retried[T](result: T, has_raised: Callable[[T], bool], again: Callable[[], T], retries: int) -> T:
+def call_with_retries[T](result: T, has_raised: Callable[[T], bool], again: Callable[[], T], retries: int) -> T:
     """Call `again` until a result is no failure, at most `retries` times.
 
     The first retry follows at once, and later ones after 1, 3, 7... seconds.

@@ -21,14 +21,14 @@ from hybrid_grpo.rewards.base import (
     RewardContext,
     RewardError,
     RewardResult,
+    call_with_retries,
+    check_batch_result,
+    describe_exception,
+    describe_row,
     finite_numbers,
-    listed,
+    list_completions,
     missing_column,
-    outcome_of,
-    pairs,
-    place,
-    raised,
-    retried,
+    to_reward_result,
 )
 
 type Attempt = Callable[[], list[RewardResult]]
@@ -94,7 +94,7 @@ class BatchReward(ABC):
         return self._collect(self.begin(groups), groups)
 
     def _collect(self, attempt: Attempt, groups: Sequence[Group]) -> Iterator[RewardResult]:
-        result = retried(
+        result = call_with_retries(
             self._finish(attempt, groups),
             lambda result: isinstance(result, Failure),
             lambda: self._finish(self.begin(groups), groups),
@@ -122,11 +122,11 @@ class BatchReward(ABC):
             raise
         except (Exception, SystemExit) as error:  # a plugin's sys.exit(0) must not look like a finished run
             batch = f"a batch of {len(groups)} rows, the first of them " if len(groups) > 1 else ""
-            return raised(self.name, batch + place(groups[0].prompt), error)
+            return describe_exception(self.name, batch + describe_row(groups[0].prompt), error)
 
 
 def _outcomes(result: list[RewardResult] | Failure, groups: Sequence[Group]) -> list[RewardResult]:
-    return [RewardResult(failure=result)] * len(pairs(groups)) if isinstance(result, Failure) else result
+    return [RewardResult(failure=result)] * len(list_completions(groups)) if isinstance(result, Failure) else result
 
 
 def has_text_prompt(prompt: Prompt) -> bool:
@@ -226,7 +226,7 @@ class FunctionReward(BatchReward):
 
     def _begin_call(self, groups: Sequence[Group], single_values: bool) -> Attempt:
         """Call the function. A synchronous function runs now, outside the event loop, so it may start its own loop."""
-        log = _Log(self.name, len(pairs(groups)))
+        log = _Log(self.name, len(list_completions(groups)))
         try:
             result = call_by_name(self._function, **self._arguments(groups, single_values, log))
         except (Exception, SystemExit) as error:
@@ -236,7 +236,7 @@ class FunctionReward(BatchReward):
 
     def _arguments(self, groups: Sequence[Group], single_values: bool, log: "_Log") -> dict[str, Any]:
         """Build the function's arguments. They are copies, so a function that modifies them affects no other call."""
-        batch = pairs(groups)
+        batch = list_completions(groups)
         columns = [*sorted(self._context.columns), *(name for group in groups for name in group.prompt.columns)]
         places = [(group.id, index) for group in groups for index in range(len(group.completions))]
         others = {
@@ -259,10 +259,11 @@ class FunctionReward(BatchReward):
         return {name: value(name) for name in self._signature.taken([*self._entries, *columns, *others])}
 
     def _outcomes(self, result: Any, groups: Sequence[Group], log: "_Log") -> list[RewardResult]:
-        batch = pairs(groups)
-        values = listed(self.name, result, len(batch))
+        batch = list_completions(groups)
+        values = check_batch_result(self.name, result, len(batch))
         outcomes = (
-            outcome_of(self.name, value, place(prompt)) for value, (prompt, _) in zip(values, batch, strict=True)
+            to_reward_result(self.name, value, describe_row(prompt))
+            for value, (prompt, _) in zip(values, batch, strict=True)
         )
         return [log.added_to(outcome, index) for index, outcome in enumerate(outcomes)]
 

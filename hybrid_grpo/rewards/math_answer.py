@@ -12,7 +12,7 @@ from functools import lru_cache
 from typing import Any
 
 from hybrid_grpo.records import Prompt
-from hybrid_grpo.rewards.base import missing_column, place
+from hybrid_grpo.rewards.base import describe_row, missing_column
 
 _TEXT_COMMAND = r"\\(?:text\w*|math\w+|mbox|operatorname|begin|end)\s*\{[^{}]*\}"
 _BOXED = r"\A\\boxed\{.*\}\Z"
@@ -238,7 +238,7 @@ def check_golds(reward: str, prompts: Sequence[Prompt]) -> list[str]:
         return []
     return [
         f"{reward} can't parse the gold answer in {len(unread)} of {len(prompts)} rows and won't score them. "
-        f"The first is {place(unread[0])}: {_gold_values(unread[0])[0]!r:.60}. Put such answers in \\boxed{{}}."
+        f"The first is {describe_row(unread[0])}: {_gold_values(unread[0])[0]!r:.60}. Put such answers in \\boxed{{}}."
     ]
 
 

@@ -17,7 +17,14 @@ from hybrid_grpo.errors import UserError, first_line, remote_code_fix
 from hybrid_grpo.models.source import is_hub_id
 from hybrid_grpo.planning.reward_models import TOKENS_PER_PASS
 from hybrid_grpo.records import Completion, Group, Prompt
-from hybrid_grpo.rewards.base import Classifier, RewardContext, RewardResult, outcome_of, pairs, place
+from hybrid_grpo.rewards.base import (
+    Classifier,
+    RewardContext,
+    RewardResult,
+    describe_row,
+    list_completions,
+    to_reward_result,
+)
 from hybrid_grpo.rewards.function import Attempt, BatchReward, conversation, has_text_prompt
 
 
@@ -50,7 +57,7 @@ class ModelReward(BatchReward):
                 self._text(prompt, Completion((), (), "stop", "Yes.", 0))
             except TemplateError as error:
                 raise UserError(
-                    f"{place(prompt)}: the chat template of the reward model {self.name} refused this prompt "
+                    f"{describe_row(prompt)}: the chat template of the reward model {self.name} refused this prompt "
                     f"({error}). Change its turns or --system."
                 ) from error
         labels = self._config.num_labels
@@ -65,7 +72,7 @@ class ModelReward(BatchReward):
         return partial(self._score, groups)
 
     def _score(self, groups: Sequence[Group]) -> list[RewardResult]:
-        batch = pairs(groups)
+        batch = list_completions(groups)
         texts = [self._text(*pair) for pair in batch]
         rows = self._tokenizer(texts, add_special_tokens=False, padding=False, verbose=False)["input_ids"]
         order = sorted(range(len(rows)), key=lambda index: -len(rows[index]))
@@ -76,7 +83,9 @@ class ModelReward(BatchReward):
             chunk, order = order[:count], order[count:]
             logits.update(zip(chunk, self._forward([rows[index] for index in chunk]), strict=True))
             progress.advance()
-        return [outcome_of(self.name, logits[index], place(prompt)) for index, (prompt, _) in enumerate(batch)]
+        return [
+            to_reward_result(self.name, logits[index], describe_row(prompt)) for index, (prompt, _) in enumerate(batch)
+        ]
 
     def _text(self, prompt: Prompt, completion: Completion) -> str:
         if self._context.trl_shapes and has_text_prompt(prompt):

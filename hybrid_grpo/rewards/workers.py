@@ -24,11 +24,11 @@ from hybrid_grpo.rewards.base import (
     FailureKind,
     RewardError,
     RewardResult,
-    outcome_of,
-    pairs,
-    place,
-    raised,
-    retried,
+    call_with_retries,
+    describe_exception,
+    describe_row,
+    list_completions,
+    to_reward_result,
 )
 
 _MAX_DEFAULT_WORKERS = 4
@@ -160,9 +160,9 @@ def _call_reward(
         if inspect.isawaitable(result):
             result = submit_awaitable(result)()
     except Exception as error:
-        return RewardResult(failure=raised(name, where, error))
+        return RewardResult(failure=describe_exception(name, where, error))
     try:
-        return outcome_of(name, result, where)
+        return to_reward_result(name, result, where)
     except RewardError as error:
         return error
 
@@ -190,7 +190,7 @@ class WorkerPool:
             self._idle.put(len(self._workers) - 1)
 
     def submit(self, name: str, groups: Sequence[Group]) -> Iterable[RewardResult]:
-        return self._threads.map(lambda pair: self._score(name, *pair), pairs(groups))
+        return self._threads.map(lambda pair: self._score(name, *pair), list_completions(groups))
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
@@ -202,7 +202,7 @@ class WorkerPool:
 
     def _score(self, name: str, prompt: Prompt, completion: Completion) -> RewardResult:
         attempt = partial(self._attempt, name, prompt, completion)
-        return retried(attempt(), _has_raised, attempt, self._settings.reward_retries)
+        return call_with_retries(attempt(), _has_raised, attempt, self._settings.reward_retries)
 
     def _attempt(self, name: str, prompt: Prompt, completion: Completion) -> RewardResult:
         index = self._idle.get()
@@ -211,7 +211,7 @@ class WorkerPool:
                 self._workers[index].close()
                 self._workers[index] = Worker(self._rewards)
             arguments = self._rewards[name].arguments(prompt, completion)
-            return self._workers[index].score(name, arguments, place(prompt), self._settings.reward_timeout)
+            return self._workers[index].score(name, arguments, describe_row(prompt), self._settings.reward_timeout)
         finally:
             self._idle.put(index)
             progress.advance()

@@ -27,7 +27,7 @@ CACHE = "kv_cache"
 class Replica:
     """The ranks that form one sampler.
 
-    Each rank runs its own scheduler, so a leader decides what all of them submit, and when.
+    Each rank runs its own copy of vLLM's scheduler, so a leader decides what all of them submit, and when.
     """
 
     index: int
@@ -91,7 +91,7 @@ class Response:
 
 
 class Sampler(Protocol):
-    """A rollout engine. The ranks of a replica each run a scheduler, so they must make the same calls in order."""
+    """A rollout engine. The ranks of a replica each run vLLM's scheduler, so they must make the same calls in order."""
 
     replica: Replica
     policy_version: int

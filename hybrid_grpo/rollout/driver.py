@@ -30,8 +30,8 @@ class RolloutDriver(Protocol):
     def has_pending(self) -> bool:
         """Whether the groups that have been started may still produce requests."""
 
-    def start_group(self, group: int, prompt: Prompt, numbers: range) -> None:
-        """Start one completion of `prompt` for each of `numbers`."""
+    def start_group(self, group: int, prompt: Prompt, request_ids: range) -> None:
+        """Start one completion of `prompt` for each of `request_ids`."""
 
     def add_responses(self, responses: Sequence[Response]) -> None:
         """Accept the responses that the sampler finished in its last step."""
@@ -55,8 +55,8 @@ class SingleTurnDriver:
         self._finished: list[FinishedCompletion] = []
         self.has_pending = False
 
-    def start_group(self, group: int, prompt: Prompt, numbers: range) -> None:
-        for index, number in enumerate(numbers):
+    def start_group(self, group: int, prompt: Prompt, request_ids: range) -> None:
+        for index, number in enumerate(request_ids):
             self._prompts[number] = prompt
             seed = derive_seed(self._context.seed, group, index)
             self._requests.append(Request(number, prompt.ids, seed, self._context.options))

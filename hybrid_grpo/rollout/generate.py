@@ -81,22 +81,22 @@ def sample_groups(
     queue = PromptQueue(sampler.replica, [len(prompt.ids) for _, prompt in prompts], num_generations)
     driver: RolloutDriver = MultiTurnDriver(context, episodes) if episodes else SingleTurnDriver(context)
     with closing(driver):
-        scheduler = _RequestScheduler(prompts, num_generations, queue, driver, on_group, stats)
-        _run_engine(sampler, scheduler)
-    if scheduler.error:
-        raise scheduler.error
+        feeder = _RequestFeeder(prompts, num_generations, queue, driver, on_group, stats)
+        _run_engine(sampler, feeder)
+    if feeder.error:
+        raise feeder.error
     stats.seconds = time.perf_counter() - start
-    return [group for _, group in sorted(scheduler.groups.items())]
+    return [group for _, group in sorted(feeder.groups.items())]
 
 
-def _run_engine(sampler: Sampler, scheduler: "_RequestScheduler | None") -> None:
-    """Submit requests and step the sampler until all have finished. Only the leader has a `scheduler`.
+def _run_engine(sampler: Sampler, feeder: "_RequestFeeder | None") -> None:
+    """Submit requests and step the sampler until all have finished. Only the leader has a `feeder`.
 
     All ranks of a replica make the same calls. After the last requests are broadcast, they step the sampler without
     further broadcasts.
     """
     in_flight, may_have_more = 0, True
-    new_requests: NewRequests = scheduler.schedule([], idle=True) if scheduler else ([], may_have_more)
+    new_requests: NewRequests = feeder.schedule([], idle=True) if feeder else ([], may_have_more)
     while may_have_more or in_flight:
         if may_have_more:
             requests, may_have_more = sampler.replica.from_leader(new_requests)
@@ -106,8 +106,8 @@ def _run_engine(sampler: Sampler, scheduler: "_RequestScheduler | None") -> None
         responses = sampler.step() if in_flight else []
         in_flight -= len(responses)
         progress.advance()
-        if scheduler:
-            new_requests = scheduler.schedule(responses, idle=not in_flight)
+        if feeder:
+            new_requests = feeder.schedule(responses, idle=not in_flight)
 
 
 class PromptQueue:
@@ -154,7 +154,7 @@ def assign_to_replicas(lengths: Sequence[int], count: int) -> list[list[int]]:
 
 
 @dataclass
-class _RequestScheduler:
+class _RequestFeeder:
     """Runs on a replica's leader: decides which requests to submit, and collects their completions into groups."""
 
     prompts: Sequence[tuple[int, Prompt]]

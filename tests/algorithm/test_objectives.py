@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from hybrid_grpo.algorithm.importance import TokenTerms
+from hybrid_grpo.algorithm.importance import LossInputs
 from hybrid_grpo.algorithm.losses import token_losses, token_metrics
 from hybrid_grpo.config.algorithm import LossSettings
 from hybrid_grpo_kernels.objectives import ClippedLoss
@@ -17,7 +17,7 @@ def loss_and_gradient(logprobs, terms, settings):
 
 def one_token(ratio, advantage, sampler=-3.0):
     values = torch.tensor([[advantage], [1.0], [sampler], [-3.0]])
-    return torch.tensor([math.log(ratio) - 3]), TokenTerms((1,), *values, None)
+    return torch.tensor([math.log(ratio) - 3]), LossInputs((1,), *values, None)
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def test_the_triton_form_equals_the_pytorch_one(device, on_policy, beta, low, hi
     torch.manual_seed(0)
     logprobs, advantages, weights, to_old, to_reference = torch.randn(5, 300, device=device)
     old, reference = None if on_policy else logprobs + 0.4 * to_old, logprobs + 6 * to_reference if beta else None
-    terms = TokenTerms((300,), advantages, weights.relu(), logprobs, old, reference)
+    terms = LossInputs((300,), advantages, weights.relu(), logprobs, old, reference)
     expected = loss_and_gradient(logprobs, terms, LossSettings(beta=beta, epsilon=low, epsilon_high=high))
     found = ClippedLoss(advantages, weights.relu(), old, reference, low, high, beta)(logprobs, slice(0, 300))
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)

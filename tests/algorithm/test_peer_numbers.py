@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from hybrid_grpo.algorithm.advantages import advantages
-from hybrid_grpo.algorithm.importance import TokenTerms
+from hybrid_grpo.algorithm.importance import LossInputs
 from hybrid_grpo.algorithm.losses import completion_weights, token_losses
 from hybrid_grpo.algorithm.schedule import chord_mu
 from hybrid_grpo.config.algorithm import LossSettings
@@ -33,7 +33,7 @@ def test_losses_and_their_gradients(case):
     batch, settings = BATCHES["off_policy"] | BATCHES[case["batch"]], LossSettings(**case["flags"])
     samples = list(samples_of(batch, settings))
     weights = completion_weights(samples, MAX_COMPLETION_LENGTH, settings)
-    terms = TokenTerms.of(samples, weights, range(len(samples)), with_kl=True, device=torch.device("cpu"))
+    terms = LossInputs.of(samples, weights, range(len(samples)), with_kl=True, device=torch.device("cpu"))
     logprobs = torch.tensor(batch["logps"], requires_grad=True)
     loss = token_losses(logprobs[torch.tensor([each.loss_mask for each in samples])], terms, settings).sum()
     loss.backward()

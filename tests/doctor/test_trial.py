@@ -46,18 +46,18 @@ def write_recipe(folder, family="qwen2", **keys):
 def keep_the_first_adapter():
     from hybrid_grpo.rollout.vllm.weights import AdapterSlot
 
-    AdapterSlot.scale_written = lambda slot: [factor.data.zero_() for factor in slot.factors.tensors.values()]
+    AdapterSlot.apply_lora_scale = lambda slot: [factor.data.zero_() for factor in slot.factors.tensors.values()]
 
 
 def scale_the_samplers_adapter_a_fifth_too_little():
     from hybrid_grpo.rollout.vllm.weights import AdapterSlot
 
-    def scale_written(slot):
+    def apply_lora_scale(slot):
         original(slot)
         for name, factor in slot.factors.tensors.items():
             factor.data.mul_(0.8 if "lora_B" in name else 1)
 
-    original, AdapterSlot.scale_written = AdapterSlot.scale_written, scale_written
+    original, AdapterSlot.apply_lora_scale = AdapterSlot.apply_lora_scale, apply_lora_scale
 
 
 def lose_a_tenth_of_the_gradient():

@@ -9,8 +9,8 @@ import torch
 from hybrid_grpo.checkpoint.format import decode_batch
 from hybrid_grpo.models.blocks import Experts
 from hybrid_grpo.parallel.packing import pack
-from hybrid_grpo.parallel.router_replay import OWN_CHOICE, row_routes, with_routes
-from hybrid_grpo.records import Completion, Prompt, Sample, Score, SFTExample, continued
+from hybrid_grpo.parallel.router_replay import OWN_CHOICE, packed_routes, with_routes
+from hybrid_grpo.records import Completion, Prompt, Sample, Score, SFTExample, merge_routes
 from tests.multi_turn.test_training import EPISODES
 from tests.support.command import hybrid_grpo, layout, read_lines, train, train_words
 from tests.support.ranks import in_fresh_process
@@ -90,7 +90,7 @@ def test_a_prompt_is_shared_only_as_far_as_its_routes_are(experts, dtype, differ
     row = pack(examples, 1, torch.device("cpu"))
     assert row.length == prompt_tokens + 3 * 3 + 3
     assert row.targets.tolist() == [50] * 4 + [51] * 4 + [52] * 4 + [3, 4]
-    found = row_routes(row, spec)
+    found = packed_routes(row, spec)
     assert (found[-3:] == OWN_CHOICE).all()
     for own, predictors in zip(routes, row.predictors.split(4), strict=False):
         # Back from a completion's last token, each earlier position is the nearest one in the row.
@@ -99,7 +99,7 @@ def test_a_prompt_is_shared_only_as_far_as_its_routes_are(experts, dtype, differ
 
 
 def test_an_episodes_earlier_turns_keep_the_routes_that_sampled_them():
-    assert continued(b"aabbcc", b"AABBCCDDEE", range(5), kept=2) == b"aabbCCDDEE"
+    assert merge_routes(b"aabbcc", b"AABBCCDDEE", range(5), kept=2) == b"aabbCCDDEE"
 
 
 @pytest.mark.parametrize(

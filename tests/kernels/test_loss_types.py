@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from hybrid_grpo.algorithm.importance import CORRECTIONS, TokenTerms, couples_tokens
+from hybrid_grpo.algorithm.importance import CORRECTIONS, LossInputs, couples_tokens
 from hybrid_grpo.algorithm.losses import LOSS_TYPES, token_losses
 from hybrid_grpo.config.algorithm import LossSettings
 from hybrid_grpo_kernels.fused_loss import Head, coupled_linear_loss, fused_linear_loss
@@ -27,7 +27,7 @@ def problem(weights):
     wave = torch.arange(len(targets)).sin()
     advantages, drifts = torch.tensor([[1.5, -0.5, 1.0, -2.0], [0.5, 0.4, 0.05, -0.1]]).repeat_interleave(3, 1)
     old = logprobs - drifts - 0.45 * wave
-    return hidden, weight, targets, TokenTerms(LENGTHS, advantages, weights, old - wave, old, logprobs + wave)
+    return hidden, weight, targets, LossInputs(LENGTHS, advantages, weights, old - wave, old, logprobs + wave)
 
 
 def fused(hidden, weight, targets, terms, settings, buffer):

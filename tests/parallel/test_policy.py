@@ -33,7 +33,7 @@ def start(world, words):
     from hybrid_grpo.parallel.train_engine import TrainEngine
 
     job = prepare(COMMAND.parse(words[1:]).settings, world.size, world.size)
-    return job, TrainEngine(world, job.settings, job.initial_weights, share_weights=False).policy
+    return job, TrainEngine(world, job.settings, job.initial_weights, keep_weights_on_gpu=False).policy
 
 
 def update_once(world, words, batch):

@@ -71,7 +71,7 @@ def _watch_megatron(note):
     preprocess = MoELayer.preprocess
 
     def spied(self, hidden, probs, routing_map, padding_mask, packed_seq_params):
-        spans, start = packed_seq_params.row.spans, self.tp_group.rank() * len(hidden)
+        spans, start = packed_seq_params.packed.spans, self.tp_group.rank() * len(hidden)
         texts = [example and (example.prompt_ids + example.ids)[: at + 1] for example, span in spans for at in span]
         preferred = (hidden[:, 0].float() @ self.router.weight.float().T).topk(self.router.topk).indices.tolist()
         used = [frozenset(flags.nonzero()[:, 0].tolist()) for flags in routing_map]

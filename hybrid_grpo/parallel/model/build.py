@@ -31,7 +31,7 @@ from hybrid_grpo.models.spec import ModelSpec
 from hybrid_grpo.parallel.groups import ParallelState
 from hybrid_grpo.parallel.megatron_names import unfused
 from hybrid_grpo.parallel.model.builders import BuildContext, build_block, build_layer, merge_arguments
-from hybrid_grpo.parallel.router_replay import row_routes
+from hybrid_grpo.parallel.router_replay import packed_routes
 from hybrid_grpo.resharding.layout import Weights
 from hybrid_grpo.resharding.model_layouts import pipeline_stages, sharded_layout, trainer_shard_specs
 
@@ -93,7 +93,7 @@ class PackedGPT(GPTModel):
             # Megatron's recomputation gives no gradient to the adapters in a layer whose input needs none.
             embedded = embedded.detach().requires_grad_(torch.is_grad_enabled())
         params = inputs["packed_seq_params"]
-        if (routes := row_routes(params.row, self._spec)) is not None:
+        if (routes := packed_routes(params.packed, self._spec)) is not None:
             params.routes = self._sequence_parallel_part(routes).to(position_ids.device)
         angles = position_ids.view(-1, 1).float() * self.frequencies
         return embedded, self._rope_scale * torch.cat([angles.cos(), angles.sin()], dim=-1), *rest

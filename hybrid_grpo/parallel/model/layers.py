@@ -126,12 +126,12 @@ class RMSNorm(nn.RMSNorm):
         self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
 
 
-class RowParams(PackedSeqParams):
+class MicroBatchParams(PackedSeqParams):
     """What a layer needs to know about a packed sequence. It is the only argument that recomputation keeps as is."""
 
-    def __init__(self, row: PackedSequence, dropout_seed: int | None) -> None:
+    def __init__(self, packed: PackedSequence, dropout_seed: int | None) -> None:
         super().__init__()
-        self.row, self.dropout_seed = row, dropout_seed
+        self.packed, self.dropout_seed = packed, dropout_seed
         self.routes: Tensor | None = None  # this rank's, set by the model: [tokens, layers, experts per token]
 
 
@@ -144,11 +144,18 @@ class PackedCoreAttention(nn.Module):
         self._group = pg_collection.cp
 
     def forward(
-        self, q: Tensor, k: Tensor, v: Tensor, *_: None, attention_bias: Tensor, packed_seq_params: RowParams, **__: Any
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *_: None,
+        attention_bias: Tensor,
+        packed_seq_params: MicroBatchParams,
+        **__: Any,
     ) -> Tensor:
         """Map [tokens, 1, heads, d] to [tokens, 1, heads * d]. `attention_bias` carries RoPE's cosines and sines."""
         q, k = (rotate(x.squeeze(1), attention_bias) for x in (q, k))
-        output = packed_attention(q, k, v.squeeze(1), packed_seq_params.row.attention_plan, self._group)
+        output = packed_attention(q, k, v.squeeze(1), packed_seq_params.packed.attention_plan, self._group)
         return output.view(len(q), 1, -1)
 
 

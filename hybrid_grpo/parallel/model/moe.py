@@ -15,7 +15,7 @@ from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispa
 from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor, nn
 
-from hybrid_grpo.parallel.model.layers import ACTIVATION_SWITCHES, SWIGLU, RowParams, check_switches
+from hybrid_grpo.parallel.model.layers import ACTIVATION_SWITCHES, SWIGLU, MicroBatchParams, check_switches
 from hybrid_grpo.parallel.router_replay import OWN_CHOICE
 
 # Megatron's modules read these switches, and the modules below that replace them don't. Each must keep its default.
@@ -103,7 +103,7 @@ class Router(TopKRouter):
         super().__init__(config, **megatron_options)
         self.to(_device(config))  # Megatron leaves it on the CPU until its first use, and DDP comes before that
 
-    def routing(self, logits: Tensor, *, packed_seq_params: RowParams, **_: Any) -> tuple[Tensor, Tensor]:
+    def routing(self, logits: Tensor, *, packed_seq_params: MicroBatchParams, **_: Any) -> tuple[Tensor, Tensor]:
         """Return each token's weights, and whether it goes to each expert. Both are [tokens, experts].
 
         Replayed routes come with the packed sequence. Megatron's own replay queues them in global state, by pass order.

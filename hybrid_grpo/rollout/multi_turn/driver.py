@@ -16,7 +16,7 @@ from typing import Any
 from hybrid_grpo.plugins.loader import event_loop
 from hybrid_grpo.plugins.swift import RolloutInferRequest
 from hybrid_grpo.records import Completion, Prompt
-from hybrid_grpo.rewards.base import place
+from hybrid_grpo.rewards.base import describe_row
 from hybrid_grpo.rollout.base import Request, Response
 from hybrid_grpo.rollout.driver import FinishedCompletion, SamplingContext
 from hybrid_grpo.rollout.multi_turn.episode import Episode, InferEngine, call_method, scheduler_failure
@@ -44,7 +44,7 @@ def _start_transcripts(
 
     The group's prompt is the requests' common prefix. The rest of each request starts its episode, masked.
     """
-    where, tools = place(row), row.columns.get("tools")
+    where, tools = describe_row(row), row.columns.get("tools")
     transcripts, prompts, unedited = [], [], as_json([row.messages, tools])
     for request in requests:
         messages, template = messages_of(request), multi_turn.template.with_tools(request.tools, where)
@@ -82,7 +82,7 @@ class _Running:
     """A running coroutine: an episode, or a group's `on_trajectory_start`, under its first completion's number."""
 
     row: Prompt
-    numbers: range  # of its group
+    request_ids: range  # of its group
     task: Future[Any]
     episode: Episode | None = None  # once it has had a turn
     reply: Future[Response] | None = None  # while it waits for the sampler
@@ -114,14 +114,14 @@ class MultiTurnDriver:
     def has_pending(self) -> bool:
         return bool(self._running)
 
-    def start_group(self, group: int, prompt: Prompt, numbers: range) -> None:
-        requests = [_make_first_request(prompt, f"{group}-{index}") for index in range(len(numbers))]
+    def start_group(self, group: int, prompt: Prompt, request_ids: range) -> None:
+        requests = [_make_first_request(prompt, f"{group}-{index}") for index in range(len(request_ids))]
 
         async def start() -> tuple[Prompt, list[Transcript]]:
             await call_method(self.multi_turn.scheduler.on_trajectory_start, requests)
             return _start_transcripts(self.multi_turn, prompt, requests)
 
-        self._launch(numbers[0], prompt, numbers, start(), partial(self._start_episodes, group, requests))
+        self._launch(request_ids[0], prompt, request_ids, start(), partial(self._start_episodes, group, requests))
 
     def add_responses(self, responses: Sequence[Response]) -> None:
         for response in responses:
@@ -154,7 +154,12 @@ class MultiTurnDriver:
             running.task.cancel()
 
     def _launch[T](
-        self, number: int, row: Prompt, numbers: range, work: Coroutine[Any, Any, T], on_done: Callable[[int, T], None]
+        self,
+        number: int,
+        row: Prompt,
+        request_ids: range,
+        work: Coroutine[Any, Any, T],
+        on_done: Callable[[int, T], None],
     ) -> None:
         """Run `work` on the event loop, and post `on_done` with its result to the sampling thread."""
 
@@ -164,7 +169,9 @@ class MultiTurnDriver:
             except (Exception, SystemExit) as error:  # a plugin's sys.exit(0) must not look like a finished run
                 self._posted.put((number, partial(self._fail, number, error)))
 
-        self._running[number] = _Running(row, numbers, asyncio.run_coroutine_threadsafe(run_and_post(), event_loop()))
+        self._running[number] = _Running(
+            row, request_ids, asyncio.run_coroutine_threadsafe(run_and_post(), event_loop())
+        )
         self._deadlines[number] = time.monotonic() + self.multi_turn.settings.tool_timeout
 
     def _start_episodes(
@@ -172,13 +179,13 @@ class MultiTurnDriver:
     ) -> None:
         running, (prompt, transcripts) = self._running[first], start
         max_tokens = len(running.row.ids) + self.multi_turn.max_tokens - len(prompt.ids)
-        self._first_requests[running.numbers] = []
-        for index, number in enumerate(running.numbers):
+        self._first_requests[running.request_ids] = []
+        for index, number in enumerate(running.request_ids):
             episode = Episode(
                 number, (group, index), prompt, max_tokens, self.context, transcripts[index], self._sample
             )
             self._episodes[number] = episode
-            self._launch(number, running.row, running.numbers, episode.run(requests[index]), self._finish)
+            self._launch(number, running.row, running.request_ids, episode.run(requests[index]), self._finish)
 
     async def _sample(self, request: Request) -> Response:
         reply: Future[Response] = Future()
@@ -195,9 +202,9 @@ class MultiTurnDriver:
             self._requests.append(request)
             return
         # A group's first requests are submitted together, so that its prompt is computed once.
-        self._first_requests[running.numbers].append(request)
-        if len(self._first_requests[running.numbers]) == len(running.numbers):
-            self._requests += sorted(self._first_requests.pop(running.numbers), key=lambda each: each.id)
+        self._first_requests[running.request_ids].append(request)
+        if len(self._first_requests[running.request_ids]) == len(running.request_ids):
+            self._requests += sorted(self._first_requests.pop(running.request_ids), key=lambda each: each.id)
 
     def _finish(self, number: int, completion: Completion) -> None:
         if self._running[number].reply:
@@ -213,12 +220,12 @@ class MultiTurnDriver:
             self._fail(number, SchedulerError(f"{late} to start an episode. Fix the scheduler, or raise that limit."))
             return
         effect = "Such an episode ends there, is scored as it is, and counts in episodes/timeout_ratio."
-        self.multi_turn.warn_once("late", f"{late} on {place(running.row)}. {effect}")
+        self.multi_turn.warn_once("late", f"{late} on {describe_row(running.row)}. {effect}")
         self._finish(number, running.episode.completion(timed_out=True))
 
     def _fail(self, number: int, error: BaseException) -> None:
         name = str(self.multi_turn.settings.multi_turn_scheduler)
-        raise scheduler_failure(name, place(self._running[number].row), error) from error
+        raise scheduler_failure(name, describe_row(self._running[number].row), error) from error
 
 
 class DaemonThreads(ThreadPoolExecutor):

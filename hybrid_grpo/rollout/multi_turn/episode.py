@@ -12,7 +12,7 @@ from typing import Any
 from hybrid_grpo.data.tools import calls_in
 from hybrid_grpo.errors import UserError
 from hybrid_grpo.plugins import swift
-from hybrid_grpo.records import Completion, Prompt, Routes, Trajectory, continued, derive_seed
+from hybrid_grpo.records import Completion, Prompt, Routes, Trajectory, derive_seed, merge_routes
 from hybrid_grpo.rollout.base import Request, Response
 from hybrid_grpo.rollout.driver import SamplingContext
 from hybrid_grpo.rollout.multi_turn.scheduler import (
@@ -145,7 +145,7 @@ class Episode:
         if response.routes is not None:
             before, read = self.transcript.tokens.ids[:-1], self._submitted.past.ids + response.ids[:-1]
             kept = len(self.prompt.ids) + common_prefix_length(before, self._submitted.past.ids)
-            self._routes = continued(self._routes, response.routes, self.prompt.ids + read, kept)
+            self._routes = merge_routes(self._routes, response.routes, self.prompt.ids + read, kept)
         self.transcript, self._turns = self._submitted.with_response(response), self._turns + 1
 
     def completion(self, timed_out: bool = False) -> Completion:

@@ -56,7 +56,7 @@ class ServerLost(UserError):
 
     def __init__(self, address: Address, cause: str) -> None:
         super().__init__(
-            f"Lost the sampling server at {address} ({cause}). Its own output says why. Start it again, and resume "
+            f"Lost the rollout server at {address} ({cause}). Its own output says why. Start it again, and resume "
             "with --resume_from_checkpoint auto."
         )
         self.cause = cause
@@ -98,7 +98,7 @@ class Connection:
             raise ServerLost(self.address, first_line(error)) from error
         if answer.is_success:
             return answer.content
-        server = f"The sampling server at {self.address}"
+        server = f"The rollout server at {self.address}"
         match answer.status_code:
             case HTTPStatus.UNAUTHORIZED:
                 fault = "has another key" if self.address.key else "wants a key"
@@ -143,7 +143,7 @@ def open_session(
         except ServerLost as error:
             if time.monotonic() >= deadline:
                 raise UserError(
-                    f"No sampling server answered at {connection.address} within {seconds:g} seconds ({error.cause}). "
+                    f"No rollout server answered at {connection.address} within {seconds:g} seconds ({error.cause}). "
                     "Start `hybrid-grpo rollout` there, correct --vllm_server_host and --vllm_server_port, or raise "
                     "--vllm_server_timeout."
                 ) from error

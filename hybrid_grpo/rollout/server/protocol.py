@@ -116,7 +116,7 @@ class ServerInfo:
     def check(self, request: ConnectRequest) -> None:
         """Raise UserError if the server can't serve this trainer.
 
-        Each message continues the sentence "The sampling server at ...".
+        Each message continues the sentence "The rollout server at ...".
         """
         if request.protocol != PROTOCOL:
             raise UserError("runs another version of hybrid-grpo. Install the same one on both sides.")

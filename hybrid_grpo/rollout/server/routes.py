@@ -233,8 +233,8 @@ class WeightUpdater:
 class TrainerRoutes:
     """The handlers under /trainer. Each route's path is the name of its method."""
 
-    def __init__(self, info: ServerInfo, updates: WeightUpdater, generations: RequestTracker) -> None:
-        self._info, self._updates, self._generations = info, updates, generations
+    def __init__(self, info: ServerInfo, updates: WeightUpdater, requests: RequestTracker) -> None:
+        self._info, self._updates, self._requests = info, updates, requests
         self._lease, self._lock = Lease(), asyncio.Lock()
         self._trainer: protocol.ConnectRequest  # of the trainer that has the lease
 
@@ -272,11 +272,11 @@ class TrainerRoutes:
         self._lease.renew(submission.session)
         if submission.policy_version != self._updates.policy_version:
             raise UserError(f"does not hold all the weights of policy version {submission.policy_version}.")
-        self._generations.submit(submission.rank, submission.requests, with_adapter=self._trainer.adapter is not None)
+        self._requests.submit(submission.rank, submission.requests, with_adapter=self._trainer.adapter is not None)
 
     async def collect(self, collection: protocol.CollectRequest) -> fastapi.Response:
         self._lease.renew(collection.session)
-        responses = await self._generations.collect(collection.rank, self._trainer.step_timeout)
+        responses = await self._requests.collect(collection.rank, self._trainer.step_timeout)
         finished = protocol.CollectResponse(responses=tuple(responses))
         # Encoded here, because FastAPI's encoder refuses NaN.
         return fastapi.Response(finished.model_dump_json(), media_type="application/json")
@@ -309,5 +309,5 @@ class TrainerRoutes:
             yield
 
     async def _forget_trainer(self) -> None:
-        await self._generations.abort_all()
+        await self._requests.abort_all()
         await self._updates.forget_trainer()

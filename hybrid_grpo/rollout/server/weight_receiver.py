@@ -68,9 +68,9 @@ class WeightReceiver(WeightTransferEngine):
             sampler_shard_specs(spec, self._size, self._size),
         )
         # vLLM unties a tied model whose files hold a head.
-        self._seats = [replace(shard_spec, separate_head=HEAD in parameters) for shard_spec in shard_specs]
-        self._base = Weights(sharded_layout(spec, self._seats), self._rank, parameters)
-        self._room = self._slot_for(Lora.on(spec, lora_rank, 1.0)).factors.tensors if lora_rank else {}
+        self._shard_specs = [replace(shard_spec, separate_head=HEAD in parameters) for shard_spec in shard_specs]
+        self._base = Weights(sharded_layout(spec, self._shard_specs), self._rank, parameters)
+        self._lora_buffers = self._slot_for(Lora.on(spec, lora_rank, 1.0)).factors.tensors if lora_rank else {}
 
     @torch.no_grad()
     def init_transfer_engine(self, info: InitInfo) -> None:
@@ -78,7 +78,7 @@ class WeightReceiver(WeightTransferEngine):
         self.shutdown()
         self.fault, self._has_base, self._slot = None, False, None
         with self._recording_faults():
-            for factor in self._room.values():
+            for factor in self._lora_buffers.values():
                 factor.zero_()
             if info.adapter:
                 adapter = Adapter(**info.adapter)
@@ -89,9 +89,9 @@ class WeightReceiver(WeightTransferEngine):
         parts = [self._slot.factors] if self._slot else []
         if not (self._slot and self._has_base):  # with LoRA, the frozen base is sent only once
             parts.append(self._base)
-        self._owners = {name: part for part in parts for name in part.layout.shapes}
-        self._shapes = {name: part.layout.shapes[name] for name, part in self._owners.items()}
-        self._rows = dict.fromkeys(self._shapes, 0)  # written so far
+        self._weights_by_name = {name: part for part in parts for name in part.layout.shapes}
+        self._shapes = {name: part.layout.shapes[name] for name, part in self._weights_by_name.items()}
+        self._rows_written = dict.fromkeys(self._shapes, 0)  # written so far
 
     def update_weights(self, update_info: dict[str, Any]) -> None:
         """Receive one bucket. The base class's method also synchronizes the accelerator, which fails on a CPU."""
@@ -103,14 +103,14 @@ class WeightReceiver(WeightTransferEngine):
     def receive_weights(self, update: UpdateInfo) -> None:
         assert self._channel is not None
         for name, first, rows in update.pieces:
-            if self._rows.get(name) != first or not 0 < rows <= self._shapes[name][0] - first:
+            if self._rows_written.get(name) != first or not 0 < rows <= self._shapes[name][0] - first:
                 raise ValueError(f"{rows} rows from {first} of {name} were not expected")
-            self._rows[name] += rows
+            self._rows_written[name] += rows
         bucket = bucket_layout(update.pieces, self._shapes)
         flat = torch.empty(bucket_numel(bucket), dtype=self._base.dtype, device=self.device)
         self._channel.broadcast(flat)
         for name, values in bucket_views(bucket, flat):
-            (sent,), owner = bucket.shards[name], self._owners[name]
+            (sent,), owner = bucket.shards[name], self._weights_by_name[name]
             for shard in owner.layout.shards[name]:
                 if shard.rank == self._rank and (part := shard.box.overlap(sent.box)):
                     owner.tensors[shard.local_name][shard.locate(part).index].copy_(values[sent.locate(part).index])
@@ -120,10 +120,10 @@ class WeightReceiver(WeightTransferEngine):
         if self.fault is not None:
             return
         with self._recording_faults():
-            if incomplete := [name for name, rows in self._rows.items() if rows != self._shapes[name][0]]:
+            if incomplete := [name for name, rows in self._rows_written.items() if rows != self._shapes[name][0]]:
                 raise ValueError(f"the update ended without all of {incomplete[0]}")
             if self._slot:
-                self._slot.scale_written()
+                self._slot.apply_lora_scale()
             if self.device.type == "cuda":
                 torch.cuda.synchronize(self.device)
             self._has_base = True
@@ -134,7 +134,7 @@ class WeightReceiver(WeightTransferEngine):
             self._channel = None
 
     def _slot_for(self, lora: Lora) -> AdapterSlot:
-        return AdapterSlot(self._runner, self._spec, lora, self._seats, self._rank)
+        return AdapterSlot(self._runner, self._spec, lora, self._shard_specs, self._rank)
 
     def _join(self, info: InitInfo, rank: int, size: int) -> Channel:
         if info.nccl_id is None:

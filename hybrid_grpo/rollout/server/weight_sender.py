@@ -72,7 +72,7 @@ class WeightBucket:
         self._transfer = Transfer(copies, world, dtype, bucket_bytes)
         self.bytes = self._transfer.total_bytes
 
-    def run(self) -> torch.Tensor:
+    def gather_on_main(self) -> torch.Tensor:
         """Gather the bucket as a flat tensor on the main rank. Call on all ranks; the others get an empty tensor."""
         is_main = self._world.is_main
         size = bucket_numel(self._layout) if is_main else 0
@@ -104,7 +104,7 @@ class WeightSender:
             if self._channel:
                 self._connection.post("start_weight_update", SessionMessage(session=self._session))
         for bucket in buckets:
-            flat = bucket.run()
+            flat = bucket.gather_on_main()
             with self._sync_channel_errors():
                 if self._channel:
                     self._connection.post("update_weights", Bucket(session=self._session, pieces=bucket.pieces))

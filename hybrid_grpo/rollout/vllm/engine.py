@@ -181,7 +181,7 @@ class VllmSampler:
         if self._shared:
             check_shared(self._shared.tensors, self.weights.tensors)
         if self._slot:
-            self._slot.scale_written()
+            self._slot.apply_lora_scale()
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)  # the writes may be queued on a stream other than vLLM's
         if not self._engine.reset_prefix_cache():

@@ -136,7 +136,7 @@ class AdapterSlot:
         for factor in views.values():
             factor.fill_(torch.nan)
 
-    def scale_written(self) -> None:
+    def apply_lora_scale(self) -> None:
         """Multiply each newly written B by alpha / rank, as vLLM's kernels expect."""
         factors = self.factors.tensors
         if stale := [name for name, version in self._scaled_at.items() if factors[name]._version == version]:

@@ -66,7 +66,7 @@ def assert_saves_and_ends(trainer, folder, record):
     trainer.process.join(60)
     record("seconds to end", round(time.monotonic() - since, 1))
     assert trainer.process.exitcode == 2, trainer.output
-    assert trainer.output.count("error: Lost the sampling server at 127.0.0.1") == 1, trainer.output
+    assert trainer.output.count("error: Lost the rollout server at 127.0.0.1") == 1, trainer.output
     assert "Traceback" not in trainer.output
     assert (folder / "run" / f"checkpoint-{steps_done(folder)}" / "training_state").is_dir()
 
@@ -77,7 +77,7 @@ def test_a_server_that_never_comes_is_waited_for_until_the_time_limit(model, tmp
         flags = {"vllm_mode": "server", "vllm_server_port": silent.getsockname()[1], "vllm_server_timeout": 1}
         outcome = hybrid_grpo(train_words(model, tmp_path, **flags))
     assert outcome.status == 2
-    assert "Waiting up to 1 seconds" in outcome.output and "No sampling server answered" in outcome.output
+    assert "Waiting up to 1 seconds" in outcome.output and "No rollout server answered" in outcome.output
 
 
 def test_a_trainer_that_is_killed_amid_an_update_leaves_a_server_that_the_next_can_use(servers, model, tmp_path):
@@ -102,7 +102,7 @@ def test_a_broadcast_to_frozen_workers_fails_within_a_minute_and_the_server_reco
     with holding(server) as client:
         since = time.monotonic()
         try:
-            with pytest.raises(CollectiveError, match="Lost the sampling server"):
+            with pytest.raises(CollectiveError, match="Lost the rollout server"):
                 client.sender.push(freezing(), 0)
         finally:
             server.command.signal_all(signal.SIGCONT)
