@@ -28,6 +28,7 @@ NEEDED = (
     "triton",
     "transformers",
     "megatron-core",
+    "charset-normalizer",
     "pydantic",
     "peft",
     "psutil",

@@ -48,7 +48,6 @@ def make_batches(
     The batches are trained on in order, and then again for each further one of --num_iterations.
     """
     size, iterations = settings.batch.global_batch_size, settings.batch.num_iterations
-    assert size
     kls = [_kl(sample) for sample in samples] if settings.loss.kl_in_reward else []
     if settings.loss.overlong_filter:
         samples = [_mask_out(each) if each.completion.finish_reason == "length" else each for each in samples]

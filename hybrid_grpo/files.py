@@ -75,8 +75,9 @@ def _decode(escaped: str, earlier: str | None, where: str, notify: Callable[[str
     if earlier == "utf_8":  # the usual case, and 20 microseconds a line faster than asking again
         return data.decode(), earlier
     match = _match_encodings(data).best()
-    is_other_script = match is not None and match.encoding == "cp1252" and _OTHER_SCRIPT.search(data)
-    if match is None or is_other_script or earlier not in (None, match.encoding):
+    has_utf8 = not data.decode(errors="ignore").isascii()
+    would_be_garbled = match is not None and match.encoding == "cp1252" and (has_utf8 or _OTHER_SCRIPT.search(data))
+    if match is None or would_be_garbled or earlier not in (None, match.encoding):
         raise UserError(f"{where}: the file is not UTF-8 text, nor Windows-1252. {_FIX}")
     text = data.decode(match.encoding)
     if earlier is None and match.encoding == "cp1252":

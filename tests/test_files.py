@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from hybrid_grpo.errors import UserError
-from hybrid_grpo.files import flush, read_lines
+from hybrid_grpo.files import flush, read_lines, read_text
 
 UNICODE_FORMS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
 # Statistical detectors misread or refuse each of these in some encoding.
@@ -51,3 +51,9 @@ def test_a_pipe_is_read_in_one_pass():
 
 def test_a_folder_that_cannot_be_flushed_is_no_error():
     flush(Path("/proc/self"))  # procfs answers EINVAL, as CIFS does
+
+
+def test_a_line_that_mixes_utf_8_with_a_windows_byte_is_refused(tmp_path):
+    (tmp_path / "rows.csv").write_bytes("question\nCafé costs 5 €, it".encode() + b"\x92s said\n")
+    with pytest.raises(UserError, match="line 2: the file is not UTF-8 text, nor Windows-1252"):
+        read_text(tmp_path / "rows.csv")

@@ -57,7 +57,7 @@ class WeightFiles:
     @classmethod
     def open(cls, folder: Path, spec: ModelSpec) -> "WeightFiles":
         """Open a model's weight files, and check their headers against its spec."""
-        # Older Llama checkpoints store RoPE's frequencies, which follow from the config.
+        # Older checkpoints store RoPE's frequencies, which follow from the config.
         tensors = {t.name: t for t in tensors_in(folder) if not t.name.endswith("rotary_emb.inv_freq")}
         stored_head = tensors.pop(HEAD, None) if spec.tied else None
         shapes = checkpoint_shapes(spec)

@@ -39,7 +39,9 @@ def usual(tmp_path):
     return {"dataset": dataset, "micro_batch_tokens": 400, "global_batch_size": 16, "max_steps": 2}
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.quick] if name == "cp2-vllm" else []) for name in LAYOUTS]
+)
 def test_each_layout_replays_and_computes_each_prompt_once(model, tmp_path, usual, name):
     flags = usual | LAYOUTS[name]
     run = train(model, tmp_path, **flags)

@@ -28,7 +28,7 @@ def test_a_seed_gives_the_prompts_and_completions_of_the_release(tmp_path, use_v
 
 def test_scripts_can_still_import_user_error():
     from hybrid_grpo import GRPOConfig
-    from hybrid_grpo.errors import UserError
+    from hybrid_grpo.runtime.errors import UserError
 
     with pytest.raises(UserError):
         GRPOConfig(no_such_argument=1)

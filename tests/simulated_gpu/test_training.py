@@ -1,6 +1,7 @@
 """The whole `train` command on the GPU's code path, in bfloat16, against plain transformers in float32."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -69,7 +70,8 @@ def test_the_trainers_layers_and_loss_never_wait_for_the_host(demo):
     _, _, counters = demo
     files = {line.partition(":")[0] for line in counters["syncs"]}
     assert "hybrid_grpo/parallel/policy.py" in files  # it reads the metrics
-    layers = {f"hybrid_grpo/parallel/{name}.py" for name in ("layers", "attention", "attention_kernels", "mlp")}
+    layers = {f"hybrid_grpo/parallel/model/{name}.py" for name in ("layers", "attention", "flash")}
+    assert all((Path(__file__).parents[2] / file).exists() for file in layers)
     assert {file for file in files if file in layers or file.startswith("hybrid_grpo_kernels/")} == set()
 
 
