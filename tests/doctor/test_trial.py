@@ -69,7 +69,7 @@ def lose_a_tenth_of_the_gradient():
             outputs.register_hook(lambda gradient: 0.9 * gradient)
         return outputs, bias
 
-    original, _LinearAdapters._add = _LinearAdapters._add, add
+    original, _LinearAdapters._add_update = _LinearAdapters._add_update, add
 
 
 @pytest.mark.parametrize(
