@@ -15,8 +15,8 @@ from tests.support.tiny import write_tiny_model
 # Megatron's own buckets would hold a tiny model whole.
 SMALL_BUCKETS = """
 from functools import partial
-from hybrid_grpo.parallel import gradients
-gradients.DistributedDataParallelConfig = partial(gradients.DistributedDataParallelConfig, bucket_size=30_000)
+from hybrid_grpo.parallel import ddp
+ddp.DistributedDataParallelConfig = partial(ddp.DistributedDataParallelConfig, bucket_size=30_000)
 """
 LAYOUTS = {
     "reused": layout(1, num_iterations=2, generation_batch_size=24, max_steps=4, loss_type="dapo"),
