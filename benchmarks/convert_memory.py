@@ -14,7 +14,6 @@ import shutil
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
-from math import prod
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -23,12 +22,12 @@ from transformers import Qwen2Config
 
 from hybrid_grpo.checkpoint.convert.conversion import convert
 from hybrid_grpo.config.commands import ConvertSettings
-from hybrid_grpo.models.config import describe
+from hybrid_grpo.models.config import SINGLE_FILE, describe
 from hybrid_grpo.models.lora import Lora
-from hybrid_grpo.models.spec import TensorTable
+from hybrid_grpo.models.spec import TensorTable, parameter_count
 from hybrid_grpo.resharding.model_layouts import checkpoint_shapes
 from hybrid_grpo.resharding.peft_io import ADAPTER_FILE, write_adapter_config
-from hybrid_grpo.resharding.safetensors_io import SINGLE_FILE, FileWriter
+from hybrid_grpo.resharding.safetensors_io import FileWriter
 
 GROWTH, LIMIT = 10, 0.05
 CONVERSIONS = {
@@ -45,7 +44,7 @@ def config_of(hidden: int, vocab: int, layers: int) -> Qwen2Config:
 
 
 def mib(config: Qwen2Config) -> float:
-    return sum(prod(tensor.shape) for tensor in describe(config).tensors) * torch.bfloat16.itemsize / 2**20
+    return parameter_count(describe(config)) * torch.bfloat16.itemsize / 2**20
 
 
 def write_random(path: Path, table: TensorTable) -> None:

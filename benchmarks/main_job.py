@@ -19,7 +19,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.speed import PEAK_TFLOPS
+from benchmarks.speed import known_peak_tflops
 from benchmarks.speed_cases import GENERATIONS, SHAPES
 from hybrid_grpo.doctor.checks import CheckResult
 from hybrid_grpo.doctor.comparison import against_transformers, limits_for, read_lines
@@ -139,9 +139,7 @@ def run_job(trial: Trial, args: argparse.Namespace, report: Report) -> bool:
         return False
 
     name = torch.cuda.get_device_name() if on_gpu else "cpu"  # only now, so that the run had the whole GPU
-    peak = args.peak_tflops or next((tflops for card, tflops in PEAK_TFLOPS.items() if card in name), None)
-    if on_gpu and not peak:
-        print(f"MFU is not measured: give --peak_tflops for the {name}.", file=sys.stderr)
+    peak = args.peak_tflops or known_peak_tflops(name if on_gpu else None)
     used, figures = describe_run(trial.run, 1, on_gpu), speed(trial.run, spec, peak)
     report.add(device=name, run=used.text, speed=figures, args=json.loads((trial.run / "args.json").read_text()))
     print(f"{used.verdict}: {used.text}, on {name}")

@@ -94,11 +94,18 @@ def parse() -> argparse.Namespace:
         parser.error("512+512 needs a GPU, and the other cases need CUDA_VISIBLE_DEVICES=-1")
     if min(args.threads, 1 if args.steps is None else args.steps) < 1:
         parser.error("--threads and --steps must be at least 1")
-    known = (tflops for name, tflops in PEAK_TFLOPS.items() if name in (args.gpu or ""))
-    args.peak_tflops = args.peak_tflops or next(known, None)
-    if args.gpu and not args.peak_tflops:
-        print(f"MFU is not measured: give --peak_tflops for the {args.gpu}.", file=sys.stderr)
+    args.peak_tflops = args.peak_tflops or known_peak_tflops(args.gpu)
     return args
+
+
+def known_peak_tflops(gpu: str | None) -> int | None:
+    """Return the peak TFLOPS of the GPU with this name. For an unknown GPU, print a notice and return None."""
+    if not gpu:
+        return None
+    peak = next((tflops for name, tflops in PEAK_TFLOPS.items() if name in gpu), None)
+    if not peak:
+        print(f"MFU is not measured: give --peak_tflops for the {gpu}.", file=sys.stderr)
+    return peak
 
 
 def main() -> int:

@@ -47,7 +47,6 @@ def start_engines(world: World, settings: ResolvedSettings, initial_weights: Ini
         raise CollectiveError("The nodes made different plans. Give all the same flags, and the same --gpu_memory_gb.")
     if not settings.sampler.uses_server:
         return ColocatedEngines(world, settings, initial_weights)
-
     return ServerEngines(world, settings, initial_weights)
 
 
@@ -175,7 +174,6 @@ class ServerEngines(Engines):
             self._connection = self._connect(source)
             # An external server may refuse this run, so ask before loading weights. Our own server loads in parallel.
             welcome = None if settings.sampler.vllm_device else self._open_session(source)
-            # `keep_weights_on_gpu` keeps the weights on the GPU.
             self.train_engine = TrainEngine(world, settings, initial_weights, keep_weights_on_gpu=True)
             self.policy = self.train_engine.policy
             welcome = welcome or self._open_session(source)

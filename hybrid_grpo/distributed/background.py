@@ -13,6 +13,7 @@ from pathlib import Path
 from threading import Event, Thread
 
 from hybrid_grpo.distributed import stop
+from hybrid_grpo.distributed.node import process_status
 
 PARENT_POLL_SECONDS = 0.1
 PACKAGE_ROOT = str(Path(__file__).parents[2])  # the folder from which `hybrid_grpo` is imported
@@ -84,9 +85,9 @@ def _is_running(pid: int) -> bool:
     if os.getppid() == pid:
         return True
     try:
-        state = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0]
+        state = process_status(str(pid))[0]
     except (FileNotFoundError, ProcessLookupError):
         return False
     except OSError:  # out of file descriptors, for example: ask again later
         return True
-    return state not in (b"Z", b"X")
+    return state not in ("Z", "X")

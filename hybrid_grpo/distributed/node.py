@@ -121,7 +121,7 @@ def _is_typed_in_shell(variables: Mapping[str, str]) -> bool:
     try:
         return Path(f"/proc/{task}/fd/0").readlink().is_relative_to("/dev/pts")
     except OSError:  # a container hides the task, so ask for this process's controlling terminal
-        return _process_status("self")[4] != "0"
+        return process_status("self")[4] != "0"
 
 
 def _is_in_batch_script(variables: Mapping[str, str]) -> bool:
@@ -130,13 +130,13 @@ def _is_in_batch_script(variables: Mapping[str, str]) -> bool:
     try:
         if f"/job_{job}/step_batch" in Path("/proc/self/cgroup").read_text():
             return True
-        parent = _process_status(variables.get("SLURM_TASK_PID", "self"))[1]
+        parent = process_status(variables.get("SLURM_TASK_PID", "self"))[1]
         return f"[{job}.batch".encode() in Path(f"/proc/{parent}/cmdline").read_bytes()
     except OSError:  # /proc may hide root's processes
         return False
 
 
-def _process_status(pid: str) -> list[str]:
+def process_status(pid: str) -> list[str]:
     """Return the fields of /proc/PID/stat after the name: state, parent, group, session, terminal and more."""
     return Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")[2].split()
 

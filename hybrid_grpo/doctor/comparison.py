@@ -14,8 +14,7 @@ from transformers import AutoModelForCausalLM
 
 from hybrid_grpo.models.config import describe, read_config
 from hybrid_grpo.models.lora import PEFT_PREFIX, factor_name
-from hybrid_grpo.models.spec import ModelSpec
-from hybrid_grpo.models.tiny import parameter_count
+from hybrid_grpo.models.spec import ModelSpec, parameter_count
 from hybrid_grpo.reporting.run_folder import LOG
 from hybrid_grpo.resharding.peft_io import ADAPTER_FILE
 from hybrid_grpo.resharding.safetensors_io import StoredTensor, stored_tensors, tensors_in

@@ -20,8 +20,8 @@ from hybrid_grpo.doctor.trial import Trial, choose_default, choose_for_recipe
 from hybrid_grpo.errors import UserError
 from hybrid_grpo.models.config import describe, read_config
 from hybrid_grpo.models.lora import Lora
-from hybrid_grpo.models.spec import ModelSpec
-from hybrid_grpo.models.tiny import DTYPE, parameter_count, write_description, write_random_weights
+from hybrid_grpo.models.spec import ModelSpec, parameter_count
+from hybrid_grpo.models.tiny import DTYPE, write_description, write_random_weights
 from hybrid_grpo.parallel.extensions import TRANSFORMER_ENGINE, extension
 from hybrid_grpo.planning.hardware import GIB, node_memory
 from hybrid_grpo.reporting.run_folder import LOG

@@ -52,13 +52,16 @@ class CheckedJob:
     validation: Validation | None
     sampling: SamplingOptions
     episodes: MultiTurnContext | None
-    steps: int
     folder: RunFolder
     reference: ModelSource | None  # --ref_model
     start: ResumePoint
     record: RunRecord  # saved in each checkpoint; its `progress` is the state to resume from
     changes: Changes  # since the checkpoint that the run resumes
     summary: str
+
+    @property
+    def steps(self) -> int:
+        return self.settings.batch.max_steps
 
     @property
     def every_prompt(self) -> StoredPrompts[Prompt]:
@@ -168,7 +171,6 @@ def check(asked: Settings, world_size: int, local_ranks: int, given: InMemory, *
         validation=validation,
         sampling=inputs.sampling,
         episodes=inputs.episodes,
-        steps=settings.batch.max_steps,
         folder=folder,
         reference=reference,
         start=start,

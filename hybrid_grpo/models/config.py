@@ -15,6 +15,8 @@ from hybrid_grpo.errors import UserError
 from hybrid_grpo.models import families
 from hybrid_grpo.models.spec import ModelSpec
 
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"  # lists the files of a model that has several
 # The other kinds change their frequencies with the sequence's length, so packing would change the result.
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 

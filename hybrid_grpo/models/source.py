@@ -17,7 +17,7 @@ from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBas
 from transformers.dynamic_module_utils import get_relative_imports
 
 from hybrid_grpo.errors import UserError, first_line, remote_code_fix
-from hybrid_grpo.models.config import describe, read_config, read_json_object
+from hybrid_grpo.models.config import INDEX_FILE, SINGLE_FILE, describe, read_config, read_json_object
 from hybrid_grpo.models.spec import ModelSpec
 
 # The files that describe a model, without its weights. Each checkpoint has copies of them.
@@ -41,7 +41,6 @@ USUAL_FILES = (
     "tokenizer_config.json",
     "chat_template.jinja",
 )
-SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 PARALLEL_DOWNLOADS = 8
 
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import prod
 from typing import Protocol
 
 from hybrid_grpo.models.blocks import (
@@ -132,6 +133,10 @@ class ModelSpec:
             len(indices) * layer.mixer.cache_bytes_per_token(tp, itemsize)
             for layer, indices in self.distinct_layers.items()
         )
+
+
+def parameter_count(table: TensorTable) -> int:
+    return sum(prod(tensor.shape) for tensor in table.tensors)
 
 
 def _place_in_layer(tensor: TensorSpec, index: int) -> TensorSpec:

@@ -8,7 +8,6 @@ import json
 import os
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from hybrid_grpo.errors import UserError
 from hybrid_grpo.models.blocks import EMBEDDING
 from hybrid_grpo.models.config import describe, read_config
-from hybrid_grpo.models.spec import ModelSpec, TensorTable
+from hybrid_grpo.models.spec import ModelSpec
 from hybrid_grpo.records import derive_seed
 from hybrid_grpo.resharding.layout import Shape
 from hybrid_grpo.resharding.model_layouts import checkpoint_shapes
@@ -90,10 +89,6 @@ def write_tiny_model(folder: Path, family: str = "qwen2", seed: int = 0, **chang
     model.save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return folder
-
-
-def parameter_count(table: TensorTable) -> int:
-    return sum(prod(tensor.shape) for tensor in table.tensors)
 
 
 def write_description(folder: Path, config: Mapping[str, Any]) -> ModelSpec:

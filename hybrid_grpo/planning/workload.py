@@ -8,7 +8,7 @@ from hybrid_grpo.algorithm.schedule import prompts_per_generation, prompts_per_s
 from hybrid_grpo.config.engines import ParallelDims
 from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.models.lora import ALL_LINEAR, Lora, slot_rank
-from hybrid_grpo.models.spec import ModelSpec, TensorTable
+from hybrid_grpo.models.spec import ModelSpec, TensorTable, parameter_count
 from hybrid_grpo.planning.hardware import Cluster
 from hybrid_grpo.planning.reward_models import RewardModels
 from hybrid_grpo.planning.rollout_memory import NoLoad, SamplerLoad
@@ -30,7 +30,7 @@ class Shards:
             if tensor.expert is not None:
                 self._experts_by_layer[tensor.layer] += prod(tensor.shape)
         self._dense_counts: dict[tuple[int, int, int], int] = {}
-        self.whole = sum(prod(tensor.shape) for tensor in table.tensors)  # as in a checkpoint: no padding or replicas
+        self.whole = parameter_count(table)  # as in a checkpoint: no padding or replicas
 
     def on_sampler(self, tp: int) -> int:
         """Return the count on a rank of vLLM, which splits each expert over its TP ranks."""

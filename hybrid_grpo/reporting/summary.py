@@ -1,13 +1,12 @@
 """The start-up summary: what will run, and which values were chosen automatically."""
 
 from collections.abc import Iterable
-from math import prod
 
 from hybrid_grpo.algorithm.validate import describe_algorithm
 from hybrid_grpo.config.algorithm import BatchSettings, EvaluationSettings
 from hybrid_grpo.config.engines import ParallelDims, SamplerSettings
 from hybrid_grpo.config.resolved import ResolvedSettings
-from hybrid_grpo.models.spec import ModelSpec
+from hybrid_grpo.models.spec import ModelSpec, parameter_count
 from hybrid_grpo.reporting.run_folder import RANK_LOGS
 
 type Line = tuple[str, str]  # a label and its text
@@ -21,7 +20,7 @@ def summary(lines: Iterable[Line], notices: Iterable[str]) -> str:
 def describe_ranks(settings: ResolvedSettings, spec: ModelSpec, ranks: int, on_gpu: bool) -> list[Line]:
     """Return the lines about the model, the trainer's layout and the sampler."""
     model, parallel = settings.model, settings.parallel
-    parameters = sum(prod(tensor.shape) for tensor in spec.tensors)
+    parameters = parameter_count(spec)
     tuning = f"LoRA of rank {model.lora_rank}" if model.tuner_type == "lora" else "full fine-tuning"
     split = " with sequence parallelism" if parallel.sequence_parallel else ""
     return [

@@ -13,15 +13,13 @@ from safetensors import SafetensorError, safe_open
 from hybrid_grpo.distributed.world import World
 from hybrid_grpo.errors import UserError
 from hybrid_grpo.models.blocks import EMBEDDING, HEAD
-from hybrid_grpo.models.config import read_json_object
+from hybrid_grpo.models.config import INDEX_FILE, SINGLE_FILE, read_json_object
 from hybrid_grpo.models.spec import ModelSpec
 from hybrid_grpo.resharding.layout import EVERY_RANK, Layout, Shape, Weights, describe_difference
 from hybrid_grpo.resharding.model_layouts import checkpoint_shapes, unsharded_layout
 from hybrid_grpo.resharding.plan import plan
 from hybrid_grpo.resharding.transfer import Transfer
 
-SINGLE_FILE = "model.safetensors"
-INDEX_FILE = "model.safetensors.index.json"
 TIE_CHECK_ROWS = 256
 DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 FILE_BYTES = 2 * 2**30

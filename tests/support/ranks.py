@@ -17,16 +17,26 @@ SERVER.set_forkserver_preload(["tests.support.preload"])
 
 def in_fresh_process(function, *args):
     """Return function(*args), called in a process that has computed nothing. `function` is module-level."""
+    return value_of(pickled_outcome(SERVER.get_start_method(), function, args))
+
+
+def pickled_outcome(start_method, function, args):
+    """Call function(*args) in a new process, and return its result or its failure as bytes for `value_of`."""
+    context = multiprocessing.get_context(start_method)
     with TemporaryDirectory() as scratch:
         outcome = Path(scratch) / "outcome"
-        process = SERVER.Process(target=_call, args=(outcome, dict(os.environ), function, args))
+        process = context.Process(target=_call, args=(outcome, dict(os.environ), function, args))
         process.start()
         try:
             process.join()
         finally:
             process.kill()
         assert outcome.exists(), f"the process ended with status {process.exitcode}"
-        failure, value = pickle.loads(outcome.read_bytes())
+        return outcome.read_bytes()
+
+
+def value_of(outcome):
+    failure, value = pickle.loads(outcome)
     assert failure is None, failure
     return value
 

@@ -4,9 +4,6 @@ import gc
 import json
 import multiprocessing
 import os
-import pickle
-import sys
-import traceback
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 from importlib import import_module
@@ -39,9 +36,9 @@ def environment(gpus=GPUS):
 
 def on_simulated_gpus(function, *args):
     """Return function(*args), called in a new process that has two GPUs. `function` is module-level."""
-    failure, value = pickle.loads(_server().submit(_call_in_fork, function, args).result())
-    assert failure is None, failure
-    return value
+    from tests.support.ranks import pickled_outcome, value_of
+
+    return value_of(_server().submit(pickled_outcome, "fork", function, args).result())
 
 
 def run_on_ranks(count, function, *args):
@@ -83,21 +80,3 @@ def _preload():
     # Ranks on a GPU are spawned, and would each import all of it again. The simulation survives a fork.
     get_context = multiprocessing.get_context
     multiprocessing.get_context = lambda method=None: get_context("fork" if method == "spawn" else method)
-
-
-def _call_in_fork(function, args):
-    with TemporaryDirectory() as folder:
-        path = Path(folder) / "result"
-        process = multiprocessing.get_context("fork").Process(target=_call, args=(path, function, args))
-        process.start()
-        process.join()
-        return path.read_bytes()
-
-
-def _call(path, function, args):
-    try:
-        result = None, function(*args)
-    except Exception:
-        result = traceback.format_exc(), None
-    path.write_bytes(pickle.dumps(result))
-    sys.stdout.flush()
