@@ -8,7 +8,6 @@ import math
 import os
 import pickle
 import re
-import sys
 import tempfile
 import weakref
 import zlib
@@ -20,7 +19,7 @@ from typing import IO, Any
 from charset_normalizer import from_bytes
 
 from hybrid_grpo.distributed import progress
-from hybrid_grpo.errors import UserError
+from hybrid_grpo.errors import UserError, notify
 
 # What pickle.dumps raises for an object that can't be pickled.
 UNPICKLABLE = (pickle.PicklingError, AttributeError, TypeError, ValueError, RuntimeError)
@@ -35,8 +34,8 @@ _FIX = "Save it as UTF-8 (in Excel, as CSV UTF-8), or convert it with `iconv -f 
 
 
 def read_text(path: Path) -> str:
-    """Return a text file's contents as `read_lines` decodes them, and print any notice."""
-    return "".join(read_lines(path, lambda notice: print(f"notice   {notice}", file=sys.stderr)))
+    """Return a text file's contents as `read_lines` decodes them."""
+    return "".join(read_lines(path, notify))
 
 
 def read_lines(path: Path, notify: Callable[[str], object], longest: int = -1) -> Iterator[str]:

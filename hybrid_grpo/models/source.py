@@ -4,7 +4,6 @@ Files are fetched one by one, by name, as `from_pretrained` does. `snapshot_down
 which a mirror may lack, and offline it needs every matching file.
 """
 
-import sys
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ from huggingface_hub.errors import EntryNotFoundError
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.dynamic_module_utils import get_relative_imports
 
-from hybrid_grpo.errors import UserError, first_line, remote_code_fix
+from hybrid_grpo.errors import UserError, first_line, notify, remote_code_fix
 from hybrid_grpo.models.config import INDEX_FILE, SINGLE_FILE, describe, read_config, read_json_object
 from hybrid_grpo.models.spec import ModelSpec
 
@@ -102,10 +101,9 @@ class Snapshot:
                     continue
                 if not (status or isinstance(error, EntryNotFoundError)):  # a download broke off, or the disk failed
                     raise self._download_error(file, error) from error
-                print(
-                    f"notice   {file} of {self.name} can't be fetched ({_describe_error(error)}), so it is taken not "
-                    "to exist. HF_HUB_OFFLINE=1 uses the cache without asking the hub.",
-                    file=sys.stderr,
+                notify(
+                    f"{file} of {self.name} can't be fetched ({_describe_error(error)}), so it is taken not "
+                    "to exist. HF_HUB_OFFLINE=1 uses the cache without asking the hub."
                 )
                 if status is None:  # no answer: each further file would wait through the client's retries
                     return
