@@ -12,7 +12,8 @@ from pydantic import Field
 from hybrid_grpo.config.algorithm import SamplingSettings
 from hybrid_grpo.config.flags import Command
 from hybrid_grpo.config.group import SettingsGroup
-from hybrid_grpo.config.inputs import RewardSettings, RowSettings
+from hybrid_grpo.config.inputs import RowSettings
+from hybrid_grpo.config.rewards import RewardSettings
 from hybrid_grpo.data.load import RowReader
 from hybrid_grpo.data.messages import conversation
 from hybrid_grpo.data.rows import Row

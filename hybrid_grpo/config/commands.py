@@ -6,9 +6,11 @@ from pydantic import AliasChoices, Field, SecretStr, field_validator
 
 from hybrid_grpo.config.algorithm import BatchSettings, EvaluationSettings, SamplingSettings, check_temperature
 from hybrid_grpo.config.engines import KEY_VARIABLE, LOOPBACK, USUAL_PORT, CompatibilitySettings, SamplerSettings
+from hybrid_grpo.config.episodes import EpisodeSettings
 from hybrid_grpo.config.flags import OtherSettings
 from hybrid_grpo.config.group import SettingsGroup
-from hybrid_grpo.config.inputs import DataSettings, EpisodeSettings, RewardSettings
+from hybrid_grpo.config.inputs import DataSettings
+from hybrid_grpo.config.rewards import RewardSettings
 
 CHECK_SECONDS = 300.0
 LONG_CHECK_SECONDS = 1200.0  # for a check that compiles a model, or writes or reads gigabytes of weights

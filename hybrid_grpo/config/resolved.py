@@ -9,7 +9,8 @@ from typing import Literal
 from hybrid_grpo.config.algorithm import BatchSettings, EvaluationSettings, LossSettings, OptimizerSettings
 from hybrid_grpo.config.commands import EvalSettings, RolloutSettings
 from hybrid_grpo.config.engines import MemorySettings, ParallelSettings, SamplerSettings
-from hybrid_grpo.config.inputs import DataSettings, ModelSettings, RewardSettings
+from hybrid_grpo.config.inputs import DataSettings, ModelSettings
+from hybrid_grpo.config.rewards import RewardSettings
 from hybrid_grpo.config.settings import OutputSettings, Settings
 
 

@@ -24,8 +24,10 @@ from hybrid_grpo.config.engines import (
     SamplerSettings,
     ServerSettings,
 )
+from hybrid_grpo.config.episodes import EpisodeSettings
 from hybrid_grpo.config.group import SettingsGroup
-from hybrid_grpo.config.inputs import DataSettings, EpisodeSettings, ModelSettings, RewardSettings
+from hybrid_grpo.config.inputs import DataSettings, ModelSettings
+from hybrid_grpo.config.rewards import RewardSettings
 
 
 class CheckpointSettings(SettingsGroup):

@@ -16,7 +16,7 @@ from hybrid_grpo.algorithm.schedule import total_steps
 from hybrid_grpo.algorithm.validate import resolve_algorithm
 from hybrid_grpo.config.commands import EvalSettings, RolloutSettings
 from hybrid_grpo.config.engines import CompatibilitySettings, HardwareSettings
-from hybrid_grpo.config.inputs import USUAL_TURNS
+from hybrid_grpo.config.episodes import USUAL_TURNS
 from hybrid_grpo.config.resolved import (
     ResolvedEvalSettings,
     ResolvedEvaluation,

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from hybrid_grpo.config.inputs import RewardSettings
+from hybrid_grpo.config.rewards import RewardSettings
 from hybrid_grpo.errors import UserError
 from hybrid_grpo.records import Completion, Prompt
 from hybrid_grpo.rewards.math_answer import check_golds, is_right, load_parser

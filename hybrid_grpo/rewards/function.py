@@ -12,7 +12,7 @@ from statistics import fmean
 from types import SimpleNamespace
 from typing import Any
 
-from hybrid_grpo.config.inputs import RewardSettings
+from hybrid_grpo.config.rewards import RewardSettings
 from hybrid_grpo.errors import did_you_mean
 from hybrid_grpo.plugins.loader import submit_awaitable
 from hybrid_grpo.records import Completion, Group, Prompt

@@ -7,7 +7,7 @@ from itertools import chain, islice
 from typing import Self
 
 from hybrid_grpo.config.algorithm import SamplingSettings
-from hybrid_grpo.config.inputs import RewardSettings
+from hybrid_grpo.config.rewards import RewardSettings
 from hybrid_grpo.distributed import progress
 from hybrid_grpo.plugins.loader import Plugins
 from hybrid_grpo.records import Group, Metrics, Prompt, Score, ScoredGroup

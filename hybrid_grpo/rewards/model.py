@@ -11,7 +11,7 @@ from jinja2 import TemplateError
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
-from hybrid_grpo.config.inputs import RewardSettings
+from hybrid_grpo.config.rewards import RewardSettings
 from hybrid_grpo.distributed import progress
 from hybrid_grpo.errors import UserError, first_line, remote_code_fix
 from hybrid_grpo.models.source import is_hub_id

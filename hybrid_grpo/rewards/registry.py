@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
-from hybrid_grpo.config.inputs import RewardSettings
+from hybrid_grpo.config.rewards import RewardSettings
 from hybrid_grpo.errors import UserError, did_you_mean
 from hybrid_grpo.plugins.loader import Plugins
 from hybrid_grpo.rewards.base import Classifier, Reward, RewardContext, own_traceback

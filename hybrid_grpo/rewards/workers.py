@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection, Pipe
 from queue import SimpleQueue
 from typing import Any, Protocol
 
-from hybrid_grpo.config.inputs import RewardSettings
+from hybrid_grpo.config.rewards import RewardSettings
 from hybrid_grpo.distributed import progress
 from hybrid_grpo.distributed.background import PACKAGE_ROOT, start_guarded_group
 from hybrid_grpo.plugins.loader import submit_awaitable

@@ -10,7 +10,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from hybrid_grpo.config.inputs import RewardSettings
+from hybrid_grpo.config.rewards import RewardSettings
 from hybrid_grpo.rewards.manager import RewardManager
 from tests.checkpoint.test_resume import ADAM, AUTO, results, tensors
 from tests.e2e.test_colocation import roll_out, start, words_for

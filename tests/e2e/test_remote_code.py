@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import hybrid_grpo
-from hybrid_grpo.config.inputs import RewardSettings
+from hybrid_grpo.config.rewards import RewardSettings
 from hybrid_grpo.errors import UserError
 from hybrid_grpo.planning.reward_models import RewardModels
 from hybrid_grpo.rewards.base import RewardContext

@@ -3,7 +3,7 @@
 from datetime import datetime
 from itertools import groupby
 
-from hybrid_grpo.config.inputs import EpisodeSettings
+from hybrid_grpo.config.episodes import EpisodeSettings
 from hybrid_grpo.data.template import ChatTemplate
 from hybrid_grpo.records import Prompt
 from hybrid_grpo.rollout.base import Replica, Response, SamplingOptions

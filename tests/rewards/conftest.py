@@ -4,7 +4,7 @@ from textwrap import dedent
 
 import pytest
 
-from hybrid_grpo.config.inputs import RewardSettings
+from hybrid_grpo.config.rewards import RewardSettings
 from hybrid_grpo.plugins import swift
 from hybrid_grpo.rewards.base import RewardContext
 from hybrid_grpo.rewards.manager import RewardManager

@@ -1,6 +1,6 @@
 import pytest
 
-from hybrid_grpo.config.inputs import RewardSettings
+from hybrid_grpo.config.rewards import RewardSettings
 from hybrid_grpo.errors import UserError
 from hybrid_grpo.records import Completion, Group, Prompt
 from hybrid_grpo.rewards.base import RewardContext

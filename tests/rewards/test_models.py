@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForSequenceClassification, BertConfig
 
-from hybrid_grpo.config.inputs import RewardSettings
+from hybrid_grpo.config.rewards import RewardSettings
 from hybrid_grpo.distributed import progress
 from hybrid_grpo.errors import UserError
 from hybrid_grpo.rewards.base import Classifier, RewardContext, RewardError

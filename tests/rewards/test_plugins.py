@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 from pydantic import ValidationError
 
-from hybrid_grpo.config.inputs import RewardSettings
+from hybrid_grpo.config.rewards import RewardSettings
 from hybrid_grpo.errors import UserError
 from hybrid_grpo.records import Score
 from hybrid_grpo.rewards.base import RewardContext, RewardError

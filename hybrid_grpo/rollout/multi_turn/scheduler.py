@@ -13,7 +13,7 @@ from typing import Any
 from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase
 
-from hybrid_grpo.config.inputs import EpisodeSettings
+from hybrid_grpo.config.episodes import EpisodeSettings
 from hybrid_grpo.data.messages import Message
 from hybrid_grpo.data.template import ChatTemplate
 from hybrid_grpo.data.tools import TAGS

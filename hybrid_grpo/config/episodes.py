@@ -1,0 +1,56 @@
+"""The settings of multi-turn episodes."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from hybrid_grpo.config.group import SettingsGroup
+
+USUAL_TURNS = 4  # the number of turns to plan for without --max_turns
+
+
+class EpisodeSettings(SettingsGroup):
+    """Multi-turn episodes"""
+
+    multi_turn_scheduler: str | None = Field(
+        None,
+        min_length=1,
+        description="the scheduler that replies to the model between its turns: a name in a plugin's multi_turns",
+    )
+    max_turns: int | None = Field(
+        None, ge=1, description="maximum number of model turns in an episode (default: no limit)"
+    )
+    completion_length_limit_scope: Literal["per_round", "total"] = Field(
+        "per_round", description="whether --max_completion_length limits each turn or the whole episode"
+    )
+    max_episode_length: int | None = Field(
+        None,
+        ge=1,
+        description="maximum number of tokens after the prompt, including tool and user text (default: "
+        f"--max_completion_length for each of --max_turns (or {USUAL_TURNS}) turns and each reply, up to"
+        " half of the model's context length)",
+    )
+    tool_timeout: float = Field(
+        60.0, gt=0, le=1e6, description="seconds that the scheduler may take after a turn before the episode is ended"
+    )
+
+    @property
+    def length_flag(self) -> str:
+        """The name of the flag that limits the tokens after a prompt."""
+        has_own = self.multi_turn_scheduler and self.max_episode_length
+        return "max_episode_length" if has_own else "max_completion_length"
+
+    def length(self, max_completion_length: int) -> int:
+        """Return the maximum number of tokens after a prompt. The settings must be resolved."""
+        return (self.max_episode_length if self.multi_turn_scheduler else None) or max_completion_length
+
+    def written_length(self, max_completion_length: int) -> int:
+        """Return the maximum number of tokens that the model itself can generate in an episode."""
+        length = self.length(max_completion_length)
+        return min(length, self.max_turns * max_completion_length) if self.max_turns else length
+
+    def described(self, max_completion_length: int) -> list[tuple[str, str]]:
+        """Return the (label, text) lines for the start-up summary."""
+        turns = f"{self.max_turns} turns and " if self.max_turns else ""
+        limits = f"at most {turns}{self.length(max_completion_length):,} tokens; tools get {self.tool_timeout:g} s"
+        return [("episodes", f"{self.multi_turn_scheduler}, {limits}")] if self.multi_turn_scheduler else []
