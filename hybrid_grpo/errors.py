@@ -1,5 +1,6 @@
 """What a command tells the user: the errors that end it, and the notices that don't."""
 
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -9,15 +10,28 @@ from difflib import get_close_matches
 USER_ERROR_STATUS = 2
 STOPPED_STATUS = 75  # EX_TEMPFAIL: unfinished, and worth running again
 
+# Characters that a terminal would act on: controls other than tab and newline, and changes of writing direction.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _notices: ContextVar[list[str] | None] = ContextVar("notices", default=None)
 
 
 class UserError(Exception):
     """A mistake in a command or its files. The message names the cause and the fix, and is shown with no traceback."""
 
+    def __str__(self) -> str:
+        return printable(super().__str__())  # in a user's script, Python itself prints the message
+
 
 class CollectiveError(UserError):
     """A UserError that every rank raises, so only one rank has to show it."""
+
+
+class NetworkError(UserError):
+    """The hub or a tracker didn't answer at start-up. The same command may work later, so it exits with 75."""
+
+
+class CollectiveNetworkError(CollectiveError, NetworkError):
+    """A NetworkError that every rank raises."""
 
 
 class RankFailure(Exception):
@@ -28,16 +42,56 @@ class Stopped(Exception):
     """Raised by every rank when a run ends early on request. The message is one line: where it stopped and saved."""
 
 
+def printable(text: str) -> str:
+    """Return the text with its control characters written out, as in \\x1b, so that a terminal only displays them."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def show(text: str) -> None:
+    """Print a line to stderr. Use this and not `print`, since most lines quote a file, a flag or an exception."""
+    print(printable(text), file=sys.stderr)
+
+
 def show_error(error: UserError | RankFailure | Stopped) -> int:
     """Print the error, and return the exit status."""
-    print(f"hybrid-grpo: {'' if isinstance(error, Stopped) else 'error: '}{error}", file=sys.stderr)
+    show(f"hybrid-grpo: {'' if isinstance(error, Stopped) else 'error: '}{error}")
     return exit_status(error)
 
 
 def exit_status(error: UserError | RankFailure | Stopped) -> int:
-    if isinstance(error, Stopped):
+    if isinstance(error, Stopped) or _is_from_network(error):
         return STOPPED_STATUS
     return USER_ERROR_STATUS if isinstance(error, UserError) else 1
+
+
+def as_collective(error: UserError) -> CollectiveError:
+    """Return an error with the same message and exit status, which can be pickled and raised on every rank."""
+    return (CollectiveNetworkError if _is_from_network(error) else CollectiveError)(str(error))
+
+
+def _is_from_network(error: BaseException | None) -> bool:
+    """Return whether the error is a NetworkError, or a UserError that only rewords one."""
+    return isinstance(error, NetworkError) or (isinstance(error, UserError) and _is_from_network(error.__cause__))
+
+
+def hub_error(message: str, cause: BaseException) -> UserError:
+    """Return the error to raise for a failed request to the hub: a NetworkError if trying again later may help."""
+    return NetworkError(message) if may_pass(cause) else UserError(message)
+
+
+def may_pass(error: BaseException | None) -> bool:
+    """Return whether a library's error comes from a lost connection, a timeout, a rate limit or a server's fault."""
+    if error is None:
+        return False
+    # By name: the hub's client uses httpx or httpx2, depending on its version.
+    kinds = {kind.__name__ for kind in type(error).__mro__}
+    if kinds & {"OfflineModeIsEnabled", "UnsupportedProtocol"}:  # HF_HUB_OFFLINE, or a wrong HF_ENDPOINT
+        return False
+    if status := getattr(getattr(error, "response", None), "status_code", None):
+        return status in (408, 429) or status >= 500
+    if "TransportError" in kinds:
+        return True
+    return may_pass(error.__cause__) if error.__cause__ else isinstance(error, ConnectionError | TimeoutError)
 
 
 def notify(text: str) -> None:
@@ -47,7 +101,7 @@ def notify(text: str) -> None:
     """
     notices = _notices.get()
     if notices is None:
-        print(f"notice   {text}", file=sys.stderr)
+        show(f"notice   {text}")
     elif text not in notices:
         notices.append(text)
 

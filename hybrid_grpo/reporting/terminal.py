@@ -8,6 +8,8 @@ from contextlib import contextmanager, redirect_stdout
 
 from tqdm import tqdm
 
+from hybrid_grpo.errors import printable
+
 type Values = Mapping[str, float | None]
 
 LABELS = {
@@ -47,8 +49,8 @@ class Progress:
 
 
 def print_line(text: str) -> None:
-    """Print a line to stderr, above the progress bar if there is one."""
-    tqdm.write(text, file=sys.stderr)
+    """Print a line to stderr as `errors.show` does, above the progress bar if there is one."""
+    tqdm.write(printable(text), file=sys.stderr)
 
 
 def _format_metrics(metrics: Values, names: tuple[str, ...]) -> list[str]:
