@@ -83,15 +83,14 @@ def may_pass(error: BaseException | None) -> bool:
     """Return whether a library's error comes from a lost connection, a timeout, a rate limit or a server's fault."""
     if error is None:
         return False
-    # By name: the hub's client uses httpx or httpx2, depending on its version.
+    # By name: the hub's client uses httpx or httpx2, depending on its version, and `datasets` only quotes the name.
     kinds = {kind.__name__ for kind in type(error).__mro__}
-    if kinds & {"OfflineModeIsEnabled", "UnsupportedProtocol"}:  # HF_HUB_OFFLINE, or a wrong HF_ENDPOINT
+    if "OfflineModeIsEnabled" in repr(error) or "UnsupportedProtocol" in kinds:  # HF_HUB_OFFLINE; a wrong HF_ENDPOINT
         return False
     if status := getattr(getattr(error, "response", None), "status_code", None):
         return status in (408, 429) or status >= 500
-    if "TransportError" in kinds:
-        return True
-    return may_pass(error.__cause__) if error.__cause__ else isinstance(error, ConnectionError | TimeoutError)
+    lost = kinds & {"TransportError", "ConnectionError", "TimeoutError"}
+    return bool(lost) or may_pass(error.__cause__ or error.__context__)
 
 
 def notify(text: str) -> None:

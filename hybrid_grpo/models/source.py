@@ -15,7 +15,7 @@ from huggingface_hub.errors import EntryNotFoundError
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.dynamic_module_utils import get_relative_imports
 
-from hybrid_grpo.errors import UserError, first_line, notify, remote_code_fix
+from hybrid_grpo.errors import UserError, first_line, hub_error, may_pass, notify, remote_code_fix
 from hybrid_grpo.models.config import INDEX_FILE, SINGLE_FILE, describe, read_config, read_json_object
 from hybrid_grpo.models.spec import ModelSpec
 
@@ -40,6 +40,7 @@ USUAL_FILES = (
     "tokenizer_config.json",
     "chat_template.jinja",
 )
+TOKENIZER_CONFIG = "tokenizer_config.json"  # the last of USUAL_FILES to be fetched
 PARALLEL_DOWNLOADS = 8
 
 
@@ -62,13 +63,15 @@ class Snapshot:
                 errors.append(error)
         cause = _describe_error(errors[0])
         if commit:
-            raise UserError(
+            raise hub_error(
                 f"{flag}: the checkpoint was trained with commit {commit} of {name}, and fetching that failed "
-                f"({cause}). Run `hf download {name} --revision {commit}`, or give the model as a folder."
+                f"({cause}). Run `hf download {name} --revision {commit}`, or give the model as a folder.",
+                errors[0],
             ) from errors[0]
-        raise UserError(
+        raise hub_error(
             f"{flag}: {name} is no folder here, and fetching it from Hugging Face failed ({cause}). "
-            "Check the name and the network; a gated model needs `hf auth login`."
+            "Check the name and the network; a gated model needs `hf auth login`.",
+            errors[0],
         ) from errors[0]
 
     @property
@@ -88,8 +91,8 @@ class Snapshot:
         with ThreadPoolExecutor(PARALLEL_DOWNLOADS) as pool:
             list(pool.map(self._fetch_required, files))
 
-    def fetch_if_present(self, files: Iterable[str]) -> None:
-        """Fetch files that the model may lack. As in transformers, the cache decides if the hub fails."""
+    def fetch_if_present(self, files: Iterable[str], *, or_cache: bool = False) -> None:
+        """Fetch files that the model may lack. With `or_cache`, the cache decides if the hub is down."""
         for file in files:
             if try_to_load_from_cache(self.name, file, revision=self.commit) is not None:  # cached, or known to lack
                 continue
@@ -99,14 +102,25 @@ class Snapshot:
                 status = _http_status(error)
                 if status == 404 or constants.HF_HUB_OFFLINE:
                     continue
-                if not (status or isinstance(error, EntryNotFoundError)):  # a download broke off, or the disk failed
+                broke_off = not (status or isinstance(error, EntryNotFoundError))  # or the disk failed
+                if broke_off or (may_pass(error) and not or_cache):
                     raise self._download_error(file, error) from error
                 notify(
                     f"{file} of {self.name} can't be fetched ({_describe_error(error)}), so it is taken not "
                     "to exist. HF_HUB_OFFLINE=1 uses the cache without asking the hub."
                 )
-                if status is None:  # no answer: each further file would wait through the client's retries
+                if status is None or may_pass(error):  # each further file would wait through the client's retries
                     return
+
+    def fetch_metadata(self, *, or_cache: bool = False) -> None:
+        """Fetch the configs and the tokenizer's files. As in transformers, a cached tokenizer does without the hub."""
+        or_cache = or_cache or (self.folder / TOKENIZER_CONFIG).is_file()
+        listed = [file for file in self.list_files() if any(fnmatch(file, pattern) for pattern in METADATA_FILES)]
+        wanted, asked = {*USUAL_FILES, *listed}, set[str]()
+        while wanted:
+            self.fetch_if_present(sorted(wanted), or_cache=or_cache)
+            asked |= wanted
+            wanted = tokenizer_files(self.folder) - asked
 
     def _fetch_required(self, file: str) -> None:
         try:
@@ -115,9 +129,10 @@ class Snapshot:
             raise self._download_error(file, error) from error
 
     def _download_error(self, file: str, error: Exception) -> UserError:
-        return UserError(
+        return hub_error(
             f"{self.flag}: fetching {file} of {self.name} from Hugging Face failed ({_describe_error(error)}). "
-            f"Check the network and the room in {constants.HF_HUB_CACHE}; a gated model needs `hf auth login`."
+            f"Check the network and the room in {constants.HF_HUB_CACHE}; a gated model needs `hf auth login`.",
+            error,
         )
 
 
@@ -137,7 +152,7 @@ class ModelSource:
 
         Fetches no weights, so that a mistake is found before a long download.
         """
-        folder = local_folder(name, commit)
+        folder = local_folder(name, commit, or_cache=True)  # the config is enough for `plan`
         if not (folder / "config.json").is_file():
             raise UserError(f"--model: {name} has no config.json. Give a model in the Hugging Face format.")
         config = read_config(folder)
@@ -154,6 +169,7 @@ class ModelSource:
         if self.commit is None:
             return
         snapshot = Snapshot.open(self.name, self.commit, "--model")
+        self._complete_metadata()
         single, index = snapshot.folder / SINGLE_FILE, snapshot.folder / INDEX_FILE
         for path in (single, index):
             if not (single.is_file() or index.is_file()):
@@ -169,6 +185,7 @@ class ModelSource:
         snapshot.fetch(sorted(set(read_json_object(index).get("weight_map", {}).values())))
 
     def load_tokenizer(self, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:
+        self._complete_metadata()
         fix = "Copy the tokenizer's files into that folder."
         if not any(self.folder.glob("tokenizer*")):  # transformers would make an empty one
             raise UserError(f"--model: {self.folder} has no tokenizer. {fix}")
@@ -186,20 +203,22 @@ class ModelSource:
         ids = [*(listed if isinstance(listed, list) else [listed]), tokenizer.eos_token_id]
         return tuple(sorted({token for token in ids if token is not None}))
 
+    def _complete_metadata(self) -> None:
+        """Fetch what `open` went without because the hub was down, or raise NetworkError."""
+        if self.commit and self.folder.name == self.commit and not (self.folder / TOKENIZER_CONFIG).is_file():
+            Snapshot(self.name, self.folder, "--model").fetch_metadata()
 
-def local_folder(name: str, commit: str | None = None, first_of: tuple[str, ...] = ("config.json",)) -> Path:
+
+def local_folder(
+    name: str, commit: str | None = None, first_of: tuple[str, ...] = ("config.json",), *, or_cache: bool = False
+) -> Path:
     """Return the model's folder. For a hub id, fetch the first of `first_of` that exists, and the metadata."""
     if (path := Path(name).expanduser()).is_dir():
         return path.resolve()
     if not is_hub_id(name):
         raise UserError(f"--model: {name} is not a folder. Give the folder that holds config.json, or a hub id.")
     snapshot = Snapshot.open(name, commit, "--model", first_of)
-    listed = [file for file in snapshot.list_files() if any(fnmatch(file, pattern) for pattern in METADATA_FILES)]
-    wanted, asked = {*USUAL_FILES, *listed}, set[str]()
-    while wanted:
-        snapshot.fetch_if_present(sorted(wanted))
-        asked |= wanted
-        wanted = tokenizer_files(snapshot.folder) - asked
+    snapshot.fetch_metadata(or_cache=or_cache)
     return snapshot.folder
 
 
@@ -208,7 +227,7 @@ def tokenizer_files(folder: Path) -> set[str]:
 
     Runs no code.
     """
-    path = folder / "tokenizer_config.json"
+    path = folder / TOKENIZER_CONFIG
     config = read_json_object(path) if path.is_file() else {}
     classes = config.get("auto_map") or {}
     if isinstance(classes, dict):  # older files hold the list itself

@@ -6,6 +6,7 @@ from hybrid_grpo.algorithm.validate import describe_algorithm
 from hybrid_grpo.config.algorithm import BatchSettings, EvaluationSettings
 from hybrid_grpo.config.engines import ParallelDims, SamplerSettings
 from hybrid_grpo.config.resolved import ResolvedSettings
+from hybrid_grpo.errors import printable
 from hybrid_grpo.models.spec import ModelSpec, parameter_count
 from hybrid_grpo.reporting.run_folder import RANK_LOGS
 
@@ -14,7 +15,8 @@ type Line = tuple[str, str]  # a label and its text
 
 def summary(lines: Iterable[Line], notices: Iterable[str]) -> str:
     """Format the labelled lines, followed by the notices."""
-    return "\n".join(f"{label:8} {text}" for label, text in [*lines, *(("notice", notice) for notice in notices)])
+    labelled = [*lines, *(("notice", notice) for notice in notices)]
+    return printable("\n".join(f"{label:8} {text}" for label, text in labelled))
 
 
 def describe_ranks(settings: ResolvedSettings, spec: ModelSpec, ranks: int, on_gpu: bool) -> list[Line]:
