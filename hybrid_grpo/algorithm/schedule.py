@@ -6,7 +6,7 @@ from math import ceil, cos, pi
 import torch
 from transformers import get_scheduler
 
-from hybrid_grpo.config.algorithm import BatchSettings, LossSettings
+from hybrid_grpo.config.algorithm import BatchSettings, LossSettings, Strategy
 from hybrid_grpo.config.resolved import ResolvedOptimizer
 
 
@@ -42,11 +42,20 @@ def total_steps(settings: BatchSettings, processes: int, prompts: int) -> int:
     return settings.max_steps or generations * batches_per_generation(settings, processes) * settings.num_iterations
 
 
+def interval_steps(interval: float, strategy: Strategy | None, epoch_steps: int, steps: int) -> int:
+    """Return the steps between two saves, evaluations or log lines. A share of the run is rounded up."""
+    if strategy in ("epoch", "no"):
+        return epoch_steps if strategy == "epoch" else steps
+    return ceil(interval * steps if interval < 1 else interval)
+
+
 def learning_rates(settings: ResolvedOptimizer, steps: int) -> Callable[[int], float]:
     """Return the learning rate as a function of the step, from 1. Uses transformers' schedules on a dummy optimizer."""
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=settings.learning_rate)
     warmup = settings.warmup_steps or ceil(steps * settings.warmup_ratio)
-    scheduler = get_scheduler(settings.lr_scheduler_type, optimizer, warmup, steps)
+    minimum = {"min_lr_rate": settings.min_lr_rate or (settings.min_lr or 0) / (settings.learning_rate or 1)}
+    options = minimum if settings.lr_scheduler_type == "cosine_with_min_lr" else {}
+    scheduler = get_scheduler(settings.lr_scheduler_type, optimizer, warmup, steps, options)
     return lambda step: settings.learning_rate * scheduler.lr_lambdas[0](step - 1)
 
 

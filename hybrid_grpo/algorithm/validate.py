@@ -120,6 +120,8 @@ def _unused_flags(settings: Settings, kl_in_reward: bool) -> UnusedFlags:
         yield ["num_train_epochs"], "beside --max_steps"
     if not batch.chord_sft_dataset:
         yield [name for name in FLAGS if name.startswith("chord_")], "without --chord_sft_dataset"
+    if optimizer.lr_scheduler_type != "cosine_with_min_lr":
+        yield ["min_lr", "min_lr_rate"], "without --lr_scheduler_type cosine_with_min_lr"
     if optimizer.lr_scheduler_type == "constant":
         yield ["warmup_ratio", "warmup_steps"], "on a constant schedule: use constant_with_warmup"
     elif optimizer.warmup_steps:

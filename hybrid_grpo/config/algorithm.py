@@ -1,13 +1,23 @@
 """The settings of batches, sampling, the loss, the optimizer and evaluation."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from hybrid_grpo.config.group import SettingsGroup
 
 MIN_TEMPERATURE = 0.01  # vLLM raises any lower temperature to this
 VLLM_QUEUE = 4096  # completions per call; large, since each call ends with the GPU waiting for its last few
+
+
+def _check_interval(steps: float) -> float:
+    if steps <= 0 or (steps >= 1 and steps != int(steps)):
+        raise ValueError("give a whole number of steps, or a share of the run between 0 and 1")
+    return steps if steps < 1 else int(steps)
+
+
+Interval = Annotated[int | float, AfterValidator(_check_interval)]  # steps, or below 1 a share of the run
+type Strategy = Literal["steps", "epoch", "no"]
 
 
 class BatchSettings(SettingsGroup):
@@ -68,6 +78,9 @@ class SamplingSettings(SettingsGroup):
     temperature: float = Field(0.9, ge=0.01, description="sampling temperature; the loss divides the logits by it too")
     top_p: float = Field(1.0, gt=0, le=1, description="nucleus sampling threshold; 1 turns it off")
     top_k: int = Field(-1, ge=-1, description="sample from the k most likely tokens; -1 or 0 turns it off")
+    stop_words: tuple[Annotated[str, Field(min_length=1)], ...] = Field(
+        (), description="a completion ends with the token that completes one of these strings, and keeps that token"
+    )
 
 
 class LossSettings(SettingsGroup):
@@ -113,6 +126,9 @@ class LossSettings(SettingsGroup):
     )
     overlong_filter: bool = Field(False, description="exclude completions that reach the length limit from the loss")
     beta: float = Field(0.04, ge=0, description="weight of the KL penalty; with 0, no reference model is loaded")
+    entropy_coef: float = Field(
+        0.0, description="weight of the entropy bonus: the mean token entropy is subtracted from the loss"
+    )
     kl_in_reward: bool | None = Field(
         None,
         description="subtract the KL penalty from the reward instead of adding it to the loss (default: set by "
@@ -141,9 +157,11 @@ class OptimizerSettings(SettingsGroup):
     learning_rate: float | None = Field(
         None, ge=0, description="peak learning rate (default: 1e-4 with LoRA, else 1e-5)"
     )
-    lr_scheduler_type: Literal["cosine", "linear", "constant", "constant_with_warmup"] = Field(
+    lr_scheduler_type: Literal["cosine", "linear", "constant", "constant_with_warmup", "cosine_with_min_lr"] = Field(
         "cosine", description="learning rate schedule, as in the Hugging Face trainer"
     )
+    min_lr: float | None = Field(None, ge=0, description="the learning rate at which cosine_with_min_lr ends")
+    min_lr_rate: float | None = Field(None, ge=0, le=1, description="--min_lr as a fraction of --learning_rate")
     warmup_ratio: float = Field(0.0, ge=0, le=1, description="fraction of the steps used for warm-up")
     warmup_steps: int = Field(0, ge=0, description="number of warm-up steps; overrides --warmup_ratio unless it is 0")
     adam_beta1: float = Field(0.9, ge=0, lt=1, description="AdamW's beta1")
@@ -151,6 +169,12 @@ class OptimizerSettings(SettingsGroup):
     adam_epsilon: float = Field(1e-8, gt=0, description="AdamW's epsilon")
     weight_decay: float = Field(0.1, ge=0, description="AdamW's weight decay; not applied to biases and norms")
     max_grad_norm: float = Field(1.0, ge=0, description="gradients are clipped to this norm; 0 turns clipping off")
+
+    @model_validator(mode="after")
+    def _has_one_minimum(self) -> Self:
+        if self.lr_scheduler_type == "cosine_with_min_lr" and (self.min_lr is None) == (self.min_lr_rate is None):
+            raise ValueError("--lr_scheduler_type cosine_with_min_lr needs either --min_lr or --min_lr_rate. Give one.")
+        return self
 
 
 def check_temperature(temperature: float | None) -> float | None:
@@ -179,6 +203,12 @@ class EvaluationSettings(SettingsGroup):
     eval_temperature: float | None = Field(
         None, ge=0, description="sampling temperature for evaluation; 0 is greedy (default: --temperature)"
     )
+    eval_top_p: float | None = Field(
+        None, gt=0, le=1, description="nucleus sampling threshold for evaluation (default: --top_p)"
+    )
+    eval_max_completion_length: int | None = Field(
+        None, ge=1, description="maximum number of tokens in an evaluated completion (default: --max_completion_length)"
+    )
     eval_pass_reward: str | None = Field(
         None,
         description="the reward that decides whether a completion passes (default: accuracy if it is used, else the"
@@ -202,8 +232,13 @@ class EvaluationSettings(SettingsGroup):
 class EvaluationSchedule(SettingsGroup):
     """Evaluation schedule"""
 
-    eval_steps: int | None = Field(
-        None, ge=1, description="steps between evaluations; the last step is always evaluated (default: --save_steps)"
+    eval_steps: Interval | None = Field(
+        None,
+        description="steps between evaluations, or below 1 a share of the run; the last step is always evaluated "
+        "(default: --save_steps)",
+    )
+    eval_strategy: Strategy | None = Field(
+        None, description="evaluate every --eval_steps, once an epoch, or not at all (default: as the checkpoints)"
     )
     eval_on_start: bool = Field(False, description="also evaluate before the first step")
 

@@ -14,6 +14,16 @@ class ModelSettings(SettingsGroup):
     ref_model: str | None = Field(
         None, min_length=1, description="reference model for the KL penalty (default: --model)"
     )
+    adapters: str | None = Field(
+        None,
+        min_length=1,
+        description="folder of a PEFT LoRA adapter to start from; the run takes its rank, scale and target modules",
+    )
+    ref_adapters: str | None = Field(
+        None,
+        min_length=1,
+        description="folder of a LoRA adapter for the reference model (default: none, also with --adapters)",
+    )
     torch_dtype: Literal["bfloat16", "float32"] | None = Field(
         None,
         description="dtype of the weights; bfloat16 keeps float32 master weights (default: bfloat16 on a GPU, "
@@ -26,6 +36,7 @@ class ModelSettings(SettingsGroup):
     )
     lora_rank: int = Field(8, ge=1, description="LoRA rank")
     lora_alpha: float = Field(32.0, gt=0, description="LoRA alpha: an adapter's output is scaled by alpha / rank")
+    use_rslora: bool = Field(False, description="rank-stabilized LoRA: scale by alpha / sqrt(rank) instead")
     lora_dropout: float = Field(0.0, ge=0, lt=1, description="dropout probability for an adapter's inputs")
     target_modules: tuple[str, ...] = Field(
         ("all-linear",),

@@ -63,6 +63,8 @@ class ResolvedMemory(MemorySettings):
 
 class ResolvedOutput(OutputSettings):
     output_dir: str
+    logging_steps: int
+    save_steps: int
 
 
 class ResolvedEvaluation(EvaluationSettings):

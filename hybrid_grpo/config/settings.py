@@ -12,9 +12,11 @@ from hybrid_grpo.config.algorithm import (
     BatchSettings,
     EvaluationSchedule,
     EvaluationSettings,
+    Interval,
     LossSettings,
     OptimizerSettings,
     SamplingSettings,
+    Strategy,
 )
 from hybrid_grpo.config.engines import (
     CompatibilitySettings,
@@ -58,16 +60,33 @@ class OutputSettings(SettingsGroup):
     output_dir: str | None = Field(
         None, min_length=1, description="folder for the run's logs and checkpoints (default: output/<model name>)"
     )
-    logging_steps: int = Field(5, ge=1, description="steps between lines of logging.jsonl")
-    save_steps: int = Field(500, ge=1, description="steps between checkpoints; the last step is always saved")
+    logging_steps: Interval = Field(
+        5, description="steps between lines of logging.jsonl, or below 1 a share of the run"
+    )
+    logging_strategy: Strategy = Field(
+        "steps", description="log every --logging_steps, once an epoch, or only the first and the last step"
+    )
+    save_steps: Interval = Field(
+        500, description="steps between checkpoints, or below 1 a share of the run; the last step is always saved"
+    )
+    save_strategy: Strategy = Field(
+        "steps", description="save every --save_steps, once an epoch, or only the last step"
+    )
     log_completions: bool = Field(
         False, description="write the completions to the run's folder, and send some to the trackers"
     )
-    report_to: tuple[Literal["tensorboard", "wandb", "none"], ...] = Field(
+    report_to: tuple[Literal["tensorboard", "wandb", "swanlab", "trackio", "none"], ...] = Field(
         ("tensorboard",), description="experiment trackers that also receive the metrics"
     )
     run_name: str | None = Field(
-        None, min_length=1, description="the run's name in wandb (default: the name of its folder)"
+        None, min_length=1, description="the run's name in the trackers (default: the name of its folder)"
+    )
+    push_to_hub: bool = Field(False, description="upload the trained model or adapter to the Hugging Face Hub")
+    hub_model_id: str | None = Field(
+        None, min_length=1, description="the repository for --push_to_hub (default: the name of the run's folder)"
+    )
+    hub_private_repo: bool | None = Field(
+        None, description="whether a new repository is private (default: the setting of its owner)"
     )
 
     @field_validator("report_to")

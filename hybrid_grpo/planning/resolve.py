@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from math import ceil
 from typing import Protocol
 
-from hybrid_grpo.algorithm.schedule import total_steps
+from hybrid_grpo.algorithm.schedule import interval_steps, total_steps
 from hybrid_grpo.algorithm.validate import resolve_algorithm
 from hybrid_grpo.config.commands import EvalSettings, RolloutSettings
 from hybrid_grpo.config.engines import CompatibilitySettings, HardwareSettings
@@ -101,6 +101,7 @@ def resolve[Data: DataSizes](
     for notice in plan.notices:
         notify(notice)
     settings = plan.settings.changed(max_length=data.prompt_limit, max_steps=steps)
+    settings = _resolve_intervals(settings, cluster.ranks, data.train_rows, steps)
     return Resolution(ResolvedSettings.of(settings), plan, data)
 
 
@@ -241,11 +242,15 @@ def _resolve_eval_schedule(settings: Settings, has_eval_rows: bool) -> Settings:
     """Decide whether a training run evaluates, on which rows, and how often."""
     evaluation, schedule = settings.evaluation, settings.eval_schedule
     ratio = evaluation.split_dataset_ratio
+    if schedule.eval_strategy == "no" and not schedule.eval_on_start:
+        given = [name for name in (*evaluation.non_default_flags(), "eval_steps") if settings.flat()[name]]
+        notify_no_effect(given, "with --eval_strategy no")
+        return settings.changed(val_dataset=(), split_dataset_ratio=0, eval_steps=None)
     if evaluation.val_dataset or has_eval_rows:
         if ratio:
             notify("--split_dataset_ratio has no effect with --val_dataset: no row is held out.")
         ratio = 0
-    elif schedule.eval_steps or schedule.eval_on_start:
+    elif schedule.eval_steps or schedule.eval_strategy or schedule.eval_on_start:
         if ratio == 0:
             raise UserError("--split_dataset_ratio 0 leaves no rows to evaluate on. Raise it, or give --val_dataset.")
         ratio = ratio or HELD_OUT_SHARE
@@ -255,7 +260,24 @@ def _resolve_eval_schedule(settings: Settings, has_eval_rows: bool) -> Settings:
         return settings
     settings = _resolve_evaluation(settings, settings.batch.num_generations)
     _check_eval_sampler(settings)
+    if not (schedule.eval_steps or schedule.eval_strategy) and settings.output.save_strategy == "epoch":
+        settings = settings.changed(eval_strategy="epoch")
     return settings.changed(split_dataset_ratio=ratio, eval_steps=schedule.eval_steps or settings.output.save_steps)
+
+
+def _resolve_intervals(settings: Settings, ranks: int, train_rows: int, steps: int) -> Settings:
+    """Turn the intervals of saving, logging and evaluation into numbers of steps."""
+    epoch_steps = total_steps(settings.batch.changed(num_train_epochs=1, max_steps=None), ranks, train_rows)
+    output, schedule = settings.output, settings.eval_schedule
+    intervals = {
+        "save_steps": (output.save_steps, output.save_strategy),
+        "logging_steps": (output.logging_steps, output.logging_strategy),
+        "eval_steps": (schedule.eval_steps, schedule.eval_strategy),
+    }
+    for flag, (interval, strategy) in intervals.items():
+        if interval:
+            settings = settings.changed(**{flag: interval_steps(interval, strategy, epoch_steps, steps)})
+    return settings
 
 
 def _resolve_evaluation[S: (Settings, EvalSettings)](settings: S, num_generations: int) -> S:
