@@ -17,6 +17,16 @@ from hybrid_grpo.records import Batch, Prompt, Sample, ScoredGroup, SFTExample
 
 type NumberedPrompts = list[tuple[int, Prompt]]  # each prompt with the id that its group will have
 
+# The flags that format 1 hashed. A newer flag counts only if it is set, so that older checkpoints keep their hash.
+ALWAYS_HASHED = (
+    *("max_completion_length", "temperature", "top_p", "top_k", "multi_turn_scheduler", "max_turns"),
+    *("completion_length_limit_scope", "max_episode_length", "tool_timeout", "reward_funcs", "reward_model"),
+    *("reward_weights", "external_plugins", "trust_remote_code", "reward_workers", "reward_timeout", "reward_retries"),
+    *("reward_on_error", "reward_max_failure_rate", "cosine_min_len_value_correct"),
+    *("cosine_max_len_value_correct", "cosine_min_len_value_wrong", "cosine_max_len_value_wrong"),
+    *("cosine_max_len", "repetition_n_grams", "repetition_max_penalty", "soft_max_length", "soft_cache_length"),
+)
+
 
 class RolloutBuffer:
     """Chooses each generation's prompts, and keeps its batches until their last step.
@@ -174,7 +184,9 @@ def request_fingerprint(prompts: NumberedPrompts, settings: ResolvedSettings) ->
     Checkpoints hold this hash. If it changes, a resumed run samples its prefetched groups again.
     """
     rows = [(group, prompt.ids) for group, prompt in prompts]
-    flags = settings.sampling.flat() | settings.episodes.flat() | settings.rewards.flat() | {"reward_workers": None}
+    groups = settings.sampling, settings.episodes, settings.rewards
+    hashed = {*ALWAYS_HASHED, *(name for group in groups for name in group.non_default_flags())}
+    flags = {name: value for name, value in settings.flat().items() if name in hashed} | {"reward_workers": None}
     request = rows, flags, settings.batch.num_generations, settings.sampler.router_replay
     return hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()
 
