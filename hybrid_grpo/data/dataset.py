@@ -34,11 +34,19 @@ VALIDATION_SPLITS = ("validation", "test", "train")
 class PromptMaker:
     """Renders rows with the chat template, tokenizes them, and enforces the prompt length limit."""
 
-    def __init__(self, settings: DataSettings, tokenizer: Any, limit: int, now: datetime | None = None) -> None:
+    def __init__(
+        self,
+        settings: DataSettings,
+        tokenizer: Any,
+        limit: int,
+        now: datetime | None = None,
+        has_environment: bool = False,
+    ) -> None:
         """No prompt will have over `limit` tokens. `now` is the date that a template shows, by default today's."""
         now = now or datetime.now()
         self.template = ChatTemplate(tokenizer, settings.chat_template_kwargs, now, settings.agent_template)
         self._settings, self._tokenizer, self._limit = settings, tokenizer, limit
+        self._has_environment = has_environment
         self._system = system_prompt(settings.system)
         self._truncate_to = settings.max_prompt_length
         if settings.truncation_strategy == "left":

@@ -20,6 +20,7 @@ from hybrid_grpo.data.tools import TAGS
 from hybrid_grpo.errors import UserError, did_you_mean
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.plugins import swift
+from hybrid_grpo.plugins.environments import Environments
 from hybrid_grpo.plugins.swift import MultiTurnScheduler
 from hybrid_grpo.rewards.base import own_traceback
 from hybrid_grpo.rewards.function import Signature
@@ -41,6 +42,8 @@ class MultiTurnContext:
     template: ChatTemplate
     tokenizer: PreTrainedTokenizerBase
     vocab: int  # the model's vocabulary size
+    prompt_room: int = 0  # the prompt length that the run has planned for
+    environments: Environments | None = None  # set by `start`
     _warned: set[str] = field(default_factory=set)  # the kinds of warning that this process has shown
     shown_roles: set[str] = field(default_factory=set)  # the roles that the chat template is known to render
 
@@ -52,14 +55,18 @@ class MultiTurnContext:
         template: ChatTemplate,
         tokenizer: PreTrainedTokenizerBase,
         source: ModelSource,
+        prompt_room: int = 0,
     ) -> "MultiTurnContext | None":
-        """Build it from the run's settings. Returns None without --multi_turn_scheduler."""
-        if settings.multi_turn_scheduler is None:
+        """Build it from the run's settings. Returns None if the run has no episodes."""
+        if settings.name is None:
             return None
-        return cls(settings, settings.length(max_completion_length), template, tokenizer, source.spec.vocab)
+        return cls(
+            settings, settings.length(max_completion_length), template, tokenizer, source.spec.vocab, prompt_room
+        )
 
-    def start(self) -> None:
+    def start(self, environments: Environments | None = None) -> None:
         """Build the scheduler now, so that it fails early. Call on a replica's leader, after the plugins are loaded."""
+        self.environments = environments
         _ = self.scheduler
 
     @cached_property
