@@ -4,8 +4,9 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
+from traceback import format_exception
 
-from hybrid_grpo.errors import RankFailure, Stopped, UserError, did_you_mean, show_error
+from hybrid_grpo.errors import RankFailure, Stopped, UserError, did_you_mean, show, show_error
 
 # Each name is a module of hybrid_grpo.cli that defines COMMAND and run().
 COMMANDS = {
@@ -32,6 +33,7 @@ INTERRUPTED_STATUS = 130
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status. Errors that the user can fix are shown without a traceback."""
+    sys.excepthook = lambda kind, error, trace: show("".join(format_exception(error)).rstrip())
     command, *words = (sys.argv[1:] if argv is None else argv) or [""]
     if command in ("-h", "--help", "--version"):
         print(version("hybrid-grpo") if command == "--version" else USAGE)

@@ -11,7 +11,7 @@ from hybrid_grpo.config.flags import Command
 from hybrid_grpo.config.group import SettingsGroup
 from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.distributed.node import Node
-from hybrid_grpo.errors import UserError, collect_notices, notify
+from hybrid_grpo.errors import UserError, collect_notices, notify, printable
 
 if TYPE_CHECKING:
     from hybrid_grpo.planning.hardware import Cluster
@@ -43,7 +43,9 @@ def run(words: Sequence[str]) -> None:
     with collect_notices() as notices:
         settings, prompt_tokens = resolve_without_data(flags.settings, source.spec, positions, cluster)
     plan = best_effort(settings, source.spec, cluster, prompt_tokens)
-    print(json.dumps(_figures(plan), indent=2) if flags.as_json else full(plan.work, plan.estimate, plan.flags))
+    print(
+        json.dumps(_figures(plan), indent=2) if flags.as_json else printable(full(plan.work, plan.estimate, plan.flags))
+    )
     if plan.fits:
         notices += plan.notices
     for notice in notices:

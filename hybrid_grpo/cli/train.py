@@ -2,8 +2,6 @@
 
 import json
 import os
-import re
-import sys
 from collections.abc import Sequence
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -16,6 +14,7 @@ from hybrid_grpo.config.group import SettingsGroup
 from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.distributed import stop
 from hybrid_grpo.distributed.node import Node, rank_variables, started_by_launcher
+from hybrid_grpo.errors import printable, show
 from hybrid_grpo.records import Prompt
 from hybrid_grpo.reporting.terminal import redirect_stdout_to_stderr
 
@@ -25,7 +24,6 @@ if TYPE_CHECKING:
 
 
 _SHOWN_AT_EACH_END = 2000  # characters
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would interpret them
 
 
 def sample_prompt(prompt: Prompt) -> str:
@@ -33,8 +31,7 @@ def sample_prompt(prompt: Prompt) -> str:
     text = prompt.text
     if (hidden := len(text) - 2 * _SHOWN_AT_EACH_END) > 0:
         text = f"{text[:_SHOWN_AT_EACH_END]}\n[{hidden:,} more characters]\n{text[-_SHOWN_AT_EACH_END:]}"
-    text = _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
-    return f"--- the first prompt ({prompt.where}; {len(prompt.ids):,} tokens) ---\n{text}\n---"
+    return printable(f"--- the first prompt ({prompt.where}; {len(prompt.ids):,} tokens) ---\n{text}\n---")
 
 
 class TrainFlags(SettingsGroup):
@@ -69,8 +66,8 @@ def _dry_run(settings: Settings, world_size: int, local_ranks: int) -> None:
         from hybrid_grpo.job import InMemory, check
 
         job = check(settings, world_size, local_ranks, InMemory(), dry_run=True)
-    print(job.summary, file=sys.stderr)
-    print(sample_prompt(job.prompts[0]), file=sys.stderr)
+    show(job.summary)
+    show(sample_prompt(job.prompts[0]))
     data = {"rows": len(job.prompts), "prompt_tokens": int(job.prompts.lengths.sum())}
     print(json.dumps(job.settings.flat() | {DRY_RUN_KEY: data}, indent=2))
 

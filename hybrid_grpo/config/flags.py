@@ -210,7 +210,8 @@ class Command[T: SettingsGroup]:
         sections = {title: parser.add_argument_group(title) for title in titles}
         for name, flag in flags.items():
             if name in self.positionals:
-                parser.add_argument(name, metavar=name.upper(), help=flag.info.description)
+                count = "+" if flag.is_list else None
+                parser.add_argument(name, nargs=count, metavar=name.upper(), help=flag.info.description)
             else:
                 sections[flag.group.__doc__].add_argument(
                     *(f"--{word}" for word in flag.spellings), **_argparse_options(flag)
