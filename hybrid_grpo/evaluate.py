@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 from hybrid_grpo.distributed import progress
 from hybrid_grpo.distributed.world import World
+from hybrid_grpo.errors import show
 from hybrid_grpo.job import Job
 from hybrid_grpo.job.evaluation import EvalJob
 from hybrid_grpo.job.inputs import Validation
@@ -77,9 +78,13 @@ class Evaluator:
 
     def run_if_due(self, step: int) -> float | None:
         """Evaluate if the schedule says so, and return the mean reward on every rank. `step` is 0 at the start."""
+        is_due = self.job.validation and self.job.settings.eval_schedule.is_due(step, self.job.steps)
+        return self.run(step) if is_due else None
+
+    def run(self, step: int) -> float | None:
+        """Evaluate now, and return the mean reward on every rank. The job must have validation rows."""
         validation = self.job.validation
-        if validation is None or not self.job.settings.eval_schedule.is_due(step, self.job.steps):
-            return None
+        assert validation
         start = time.perf_counter()
         with progress.phase("evaluate", step):
             with self.sampling() as sampler:
@@ -151,4 +156,4 @@ def _write_new(folder: Path, name: str, lines: Sequence[dict[str, Any]]) -> Path
 
 def _say(texts: Iterable[str]) -> None:
     for text in texts:
-        print(text, file=sys.stderr)
+        show(text)

@@ -1,18 +1,22 @@
 """The training loop, and the objects that it works with. Every rank runs this file and makes the same calls."""
 
+from collections.abc import Iterable
 from contextlib import closing
+from typing import Protocol
 
 from hybrid_grpo.algorithm.schedule import learning_rates
 from hybrid_grpo.batches import make_batches, samples_with_advantages
 from hybrid_grpo.buffer import RolloutBuffer
+from hybrid_grpo.checkpoint.folder import checkpoint_path
 from hybrid_grpo.checkpoint.resume import check_nodes_agree
 from hybrid_grpo.checkpoint.save import Checkpointer
 from hybrid_grpo.config.resolved import ResolvedSettings
 from hybrid_grpo.distributed.stop import stop_before_training
 from hybrid_grpo.distributed.world import World
 from hybrid_grpo.engines import start_engines
-from hybrid_grpo.errors import collect_notices
+from hybrid_grpo.errors import collect_notices, show
 from hybrid_grpo.evaluate import Evaluator
+from hybrid_grpo.hub import HubRepo, model_card
 from hybrid_grpo.job import Job
 from hybrid_grpo.parallel.policy import Policy
 from hybrid_grpo.reporting.logger import RunLogger, monitor
@@ -20,7 +24,7 @@ from hybrid_grpo.rollout_manager import RolloutManager, start_reward_manager
 
 
 def run_steps(
-    steps: range,
+    steps: Iterable[int],
     settings: ResolvedSettings,
     buffer: RolloutBuffer,
     rollout: RolloutManager,
@@ -56,15 +60,36 @@ def run_steps(
         checkpointer.record_eval_reward(evaluator.run_if_due(step))
 
 
+class Callbacks(Protocol):
+    """A script's code, which runs between the steps."""
+
+    def begin(self, buffer: RolloutBuffer, logger: RunLogger, checkpointer: Checkpointer, evaluator: Evaluator) -> None:
+        """Take the parts of the run, before its first evaluation or step."""
+
+    def around(self, steps: range) -> Iterable[int]:
+        """Yield the steps to run, which may end early."""
+
+
 def train(world: World, job: Job) -> None:
+    """Run `hybrid-grpo train` on this rank. With --push_to_hub, upload the last checkpoint afterwards."""
+    with world.sync_errors():  # first, so that a wrong token or name costs no training
+        repo = HubRepo.create(job.settings.output) if world.is_main and job.settings.output.push_to_hub else None
+    run_job(world, job)
+    if repo:
+        last = checkpoint_path(job.folder.path, max(job.steps, job.start.step))
+        repo.upload(last, model_card(repo.id, job.settings))
+        show(f"pushed {last} to {repo.id}")
+
+
+def run_job(world: World, job: Job, callbacks: Callbacks | None = None) -> None:
     """Start the rewards, the trainer and the sampler, restore a checkpoint's state, and run the remaining steps."""
     with monitor(world, job.folder, job.settings.health):
         check_nodes_agree(world, job.folder, job.start, job.record)
         if job.start.step < job.steps or (job.start.step == job.steps and _lacks_evaluation(job)):
-            _start_and_run(world, job)
+            _start_and_run(world, job, callbacks)
 
 
-def _start_and_run(world: World, job: Job) -> None:
+def _start_and_run(world: World, job: Job, callbacks: Callbacks | None) -> None:
     settings, steps_done = job.settings, job.start.step
     with collect_notices() as notices:  # shown once the logger has started
         reward_manager = start_reward_manager(world, job)
@@ -83,9 +108,12 @@ def _start_and_run(world: World, job: Job) -> None:
         stop_before_training(world)
 
         with checkpointer.saving_on_error():
+            if callbacks:
+                callbacks.begin(buffer, logger, checkpointer, evaluator)
             if _lacks_evaluation(job):
                 checkpointer.record_eval_reward(evaluator.run_if_due(steps_done))
-            steps = range(steps_done + 1, job.steps + 1)
+            remaining = range(steps_done + 1, job.steps + 1)
+            steps = callbacks.around(remaining) if callbacks else remaining
             run_steps(steps, settings, buffer, rollout, engines.policy, logger, checkpointer, evaluator)
 
 
