@@ -135,5 +135,6 @@ def remote_code_fix(error: Exception) -> str | None:
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """Return a sentence, with a leading space, that suggests the closest choice. Empty if none is close."""
-    nearest = get_close_matches(word, list(choices), n=1)
-    return f" Did you mean {nearest[0]}?" if nearest else ""
+    by_name = {choice.lstrip("-"): choice for choice in choices}  # dashes would make any two short flags alike
+    nearest = get_close_matches(word.lstrip("-"), by_name, n=1, cutoff=0.75)
+    return f" Did you mean {by_name[nearest[0]]}?" if nearest else ""

@@ -4,7 +4,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, cached_property
 from typing import IO, Any
 
@@ -16,6 +16,7 @@ from hybrid_grpo.distributed import progress
 from hybrid_grpo.distributed.memory import peak_bytes
 from hybrid_grpo.distributed.watchdog import watched
 from hybrid_grpo.distributed.world import World
+from hybrid_grpo.errors import UserError
 from hybrid_grpo.records import Metrics, Sample
 from hybrid_grpo.reporting.health import HealthChecks
 from hybrid_grpo.reporting.library_logs import redirect_library_logs
@@ -29,7 +30,7 @@ from hybrid_grpo.reporting.metrics import (
 )
 from hybrid_grpo.reporting.run_folder import RunFolder
 from hybrid_grpo.reporting.terminal import Progress, Values, print_line
-from hybrid_grpo.reporting.trackers import Tracker, start_trackers
+from hybrid_grpo.reporting.trackers import Trackers
 
 NOT_AVERAGED = ("learning_rate", "epoch", "chord/mu", "memory/peak_gib")
 
@@ -42,20 +43,28 @@ class RunLogger:
     ) -> None:
         """`done` is the number of steps before a resume."""
         self._world, self.folder, self._settings = world, folder, settings.output
-        self._done, self._steps = done, settings.batch.max_steps
-        # Called with the first result, so that a run which fails at start-up leaves its folder unchanged.
-        self._claim_folder = cache(claim_folder)
+        self._steps, self._args = settings.batch.max_steps, settings.flat()
+        self.listener: Callable[[dict[str, Any]], None] | None = None  # gets each line of logging.jsonl
         self._lock: IO[bytes] | None = None
         self._seconds: Metrics = defaultdict(float)  # this step's, by phase
-        self._step = done + 1  # the step in progress
         self._unlogged: list[Values] = []
         self._health_checks = HealthChecks(settings)
         self._warnings: list[tuple[str, str]] = []  # this step's topics and texts
-        self._trackers: list[Tracker] = []
+        self._trackers: Trackers | None = None
         with world.sync_errors():
             if world.is_main:
                 self._lock = folder.lock()
-                self._trackers = start_trackers(folder.path, settings.output, settings.flat(), done)
+        self.start_over(done, claim_folder)
+
+    def start_over(self, done: int, claim_folder: Callable[[], None]) -> None:
+        """Start the trackers for a run that continues after `done` steps. All ranks call this, before any step."""
+        self._done, self._step = done, done + 1  # the second is the step in progress
+        # Called with the first result, so that a run which fails at start-up leaves its folder unchanged.
+        self._claim_folder = cache(claim_folder)
+        with self._world.sync_errors():
+            if self._world.is_main:
+                self._close_trackers()
+                self._trackers = Trackers(self.folder.path, self._settings, self._args, done)
 
     def state(self) -> dict[str, Any]:
         return {"unlogged": self._unlogged, "symptoms": self._health_checks.state()}
@@ -87,6 +96,11 @@ class RunLogger:
                 totals = {"time/step": sum(seconds.values()), "memory/peak_gib": peak / 2**30}
                 self._log(step, batch, metrics | seconds | totals)
 
+    def flush(self, step: int) -> None:
+        """Write the steps that no line of logging.jsonl covers yet. One rank may call this alone."""
+        if self._world.is_main and self._unlogged:
+            self._log_steps(step, ())
+
     def warn(self, text: str, topic: str = "reward") -> None:
         """Print a warning now, and write it to the run's folder with the step's metrics."""
         if self._world.is_main:
@@ -114,10 +128,22 @@ class RunLogger:
     def close(self) -> None:
         if "_progress" in vars(self):  # a run that failed while loading shows none
             self._progress.close()
-        for tracker in self._trackers:
-            tracker.close()
+        self._close_trackers()
+        if self._step > self._done + 1:  # so the folder is this run's
+            with suppress(UserError):  # the run may be ending because its folder can't be written
+                self._write_warnings(self._step - 1)
         if self._lock:
             self._lock.close()
+
+    def _close_trackers(self) -> None:
+        if self._trackers:
+            self._trackers.close(in_a_hurry=self._step <= self._steps)
+            self._warn_about_trackers()
+            self._trackers = None
+
+    def _warn_about_trackers(self) -> None:
+        for text in self._trackers.take_warnings() if self._trackers else ():
+            self.warn(text, "tracker")
 
     @cached_property
     def _progress(self) -> Progress:
@@ -137,6 +163,10 @@ class RunLogger:
             self.warn(f"Warning: at step {step} {found}, so its update was skipped.", "not_finite")
         for topic, text in self._health_checks.check(values).items():
             self.warn(text, topic)
+        self._warn_about_trackers()
+        self._write_warnings(step)
+
+    def _write_warnings(self, step: int) -> None:
         while self._warnings:
             self.folder.append_warning(step, *self._warnings.pop(0))
 
@@ -147,15 +177,16 @@ class RunLogger:
             line["skipped_steps"] = skipped
         self._unlogged.clear()
         self._write(step, line)
-        if self._settings.log_completions:
-            for tracker in self._trackers:
-                tracker.log_completions(step, [_tracker_row(sample) for sample in batch])
+        if self._trackers and self._settings.log_completions and batch:
+            self._trackers.log_completions(step, [_tracker_row(sample) for sample in batch])
         self._progress.logged(step, line)
 
     def _write(self, step: int, metrics: Values) -> None:
         self.folder.append_metrics({"step": step, **metrics})
-        for tracker in self._trackers:
-            tracker.log(step, {name: value for name, value in metrics.items() if value is not None})
+        if self._trackers:
+            self._trackers.log(step, {name: value for name, value in metrics.items() if value is not None})
+        if self.listener:
+            self.listener({"step": step, **metrics})
 
 
 def _was_skipped(step: Values) -> bool:

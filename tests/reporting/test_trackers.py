@@ -5,7 +5,7 @@ import json
 import pytest
 
 from hybrid_grpo.config.settings import OutputSettings
-from hybrid_grpo.reporting.trackers import start_trackers
+from hybrid_grpo.reporting.trackers import Trackers
 from tests.support.command import hybrid_grpo, read_lines, train, train_words
 from tests.support.ranks import in_fresh_process
 from tests.support.tiny import write_tiny_model
@@ -87,11 +87,14 @@ def test_wandb_gets_the_settings_every_logged_value_and_the_completions(run):
     ]
 
 
-def log_steps(folder, steps, value):
-    for tracker in start_trackers(folder, OutputSettings(report_to=("tensorboard", "wandb")), {}, steps[0] - 1):
-        for step in steps:
-            tracker.log(step, {"reward": value})
-        tracker.close()
+def log_steps(folder, steps, value, names=("tensorboard", "wandb")):
+    trackers = Trackers(folder, OutputSettings(report_to=names), {"beta": 0.5}, steps[0] - 1)
+    for step in steps:
+        (folder / "logging.jsonl").touch()
+        trackers.log(step, {"reward": value})
+        trackers.log_completions(step, [{"completion": f"text {step}", "reward": None}])
+    trackers.close(in_a_hurry=False)
+    assert trackers.take_warnings() == []
 
 
 def test_a_second_start_in_a_folder_continues_the_trackers_run(offline, tmp_path):
