@@ -134,7 +134,9 @@ def remote_code_fix(error: Exception) -> str | None:
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """Return a sentence, with a leading space, that suggests the closest choice. Empty if none is close."""
+    """Return a sentence, with a leading space, that suggests the closest choice. Empty but for a near miss."""
     by_name = {choice.lstrip("-"): choice for choice in choices}  # dashes would make any two short flags alike
-    nearest = get_close_matches(word.lstrip("-"), by_name, n=1, cutoff=0.75)
+    word = word.lstrip("-")
+    same_start = [name for name in by_name if name.startswith(word) or word.startswith(name)]
+    nearest = get_close_matches(word, by_name, n=1, cutoff=0.75) or get_close_matches(word, same_start, n=1)
     return f" Did you mean {by_name[nearest[0]]}?" if nearest else ""
