@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from hybrid_grpo.algorithm.advantages import advantages, rollout_logprobs
 from hybrid_grpo.config.resolved import ResolvedSettings
 from hybrid_grpo.records import Batch, Metrics, Sample, ScoredGroup, samples_of
-from hybrid_grpo.reporting.metrics import dataset_metrics, group_metrics
+from hybrid_grpo.reporting.metrics import dataset_metrics, group_metrics, rewards_by_data_source
 
 if TYPE_CHECKING:
     from hybrid_grpo.parallel.policy import Policy
@@ -31,7 +31,7 @@ def samples_with_advantages(
             score if score.total is None else replace(score, total=score.total - settings.loss.beta * _kl(sample))
             for sample, score in zip(samples, scores, strict=True)
         ]
-    weights = settings.rewards.reward_weights or [1.0] * len(scores[0].rewards)
+    weights = settings.rewards.weights(len(scores[0].rewards))
     values = advantages(list(batched(scores, settings.batch.num_generations)), weights, settings.loss)
     return [replace(sample, advantage=value) for sample, value in zip(samples, values, strict=True)]
 
@@ -70,8 +70,9 @@ def make_batches(
 
 
 def reward_metrics(groups: Sequence[ScoredGroup], settings: ResolvedSettings) -> Metrics:
-    """Return the groups' reward and length metrics, also by dataset if there are several."""
-    return group_metrics(groups) | (dataset_metrics(groups) if len(settings.data.dataset) > 1 else {})
+    """Return the groups' reward and length metrics, also by data source, and by dataset if there are several."""
+    by_dataset = dataset_metrics(groups) if len(settings.data.dataset) > 1 else {}
+    return group_metrics(groups) | by_dataset | rewards_by_data_source(groups)
 
 
 def _kl(sample: Sample) -> float:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ from hybrid_grpo.config.rewards import RewardSettings
 from hybrid_grpo.data.load import RowReader
 from hybrid_grpo.data.messages import conversation
 from hybrid_grpo.data.rows import Row
-from hybrid_grpo.errors import UserError, collect_notices, first_line
+from hybrid_grpo.errors import UserError, collect_notices, first_line, show
 from hybrid_grpo.records import Completion, Group, Prompt, ScoredGroup
 from hybrid_grpo.reporting.terminal import redirect_stdout_to_stderr
 from hybrid_grpo.rewards.base import RewardContext
@@ -62,16 +61,16 @@ def _score(flags: ScoreFlags, groups: Sequence[Group]) -> list[ScoredGroup]:
     context = RewardContext(flags.model_dump(exclude={"rows", "rewards"}), columns, _device(flags.rewards))
     with RewardManager(flags.rewards, context) as reward_manager:
         for notice in reward_manager.check(prompts):
-            print(notice)
+            show(notice)
         if _needs_tokens(flags.rewards) and not flags.model and any(map(_lacks_ids, prompts)):
-            print("Where a row has no completion_ids, each word counts as a token. Give --model for its true length.")
+            show("Where a row has no completion_ids, each word counts as a token. Give --model for its true length.")
         scored = reward_manager.score(groups)
         reward_stats = reward_manager.take_stats()
     for notice in reward_stats.notices:
-        print(notice)
+        show(notice)
     for metric, value in reward_stats.metrics().items():
         if value or metric not in reward_stats.failures:
-            print(f"{metric}: {value:g}")
+            show(f"{metric}: {value:g}")
     return scored
 
 
@@ -92,7 +91,7 @@ def _read_rows(file: str, settings: RowSettings) -> list[Row]:
             raise UserError(f'{file} has no rows. Write one on each line, such as {{"completion": "4", "answer": 4}}.')
         reader.finish()
     for notice in notices:
-        print(notice, file=sys.stderr)
+        show(notice)
     return rows
 
 

@@ -77,6 +77,17 @@ class RewardSettings(SettingsGroup):
     def names(self) -> tuple[str, ...]:
         return self.reward_funcs + self.reward_model
 
+    @property
+    def plugin_files(self) -> tuple[str, ...]:
+        """The files of --external_plugins, and those of rewards that are named as FILE.py:NAME."""
+        named = (name.rpartition(":")[0] for name in self.reward_funcs if ".py:" in name)
+        return (*self.external_plugins, *named)
+
+    def weights(self, count: int) -> list[float]:
+        """Return the weights of `count` rewards. Those of environments come after the named ones, and are 1."""
+        given = self.reward_weights or ()
+        return [*given, *[1.0] * (count - len(given))]
+
     def chosen(self, max_completion_length: int) -> dict[str, int]:
         """Return the length flags of the built-in rewards in use, with their defaults filled in."""
         lengths = {}
@@ -89,7 +100,7 @@ class RewardSettings(SettingsGroup):
 
     @model_validator(mode="after")
     def _each_reward_has_one_name_and_one_weight(self) -> Self:
-        if not self.names:
+        if not self.names and not self.external_plugins:
             raise ValueError("--reward_funcs is required, unless --reward_model is given. Try --reward_funcs accuracy.")
         if repeated := [name for name in self.names if self.names.count(name) > 1]:
             flag = "reward_model" if repeated[0] in self.reward_model else "reward_funcs"

@@ -32,6 +32,7 @@ class RewardContext:
     given: Mapping[str, Any] = field(default_factory=dict)  # a script's own callables and Classifiers, by name
     trl_shapes: bool = False  # whether the completion of a chat prompt is a list of one turn
     hub_commits: Mapping[str, str] = field(default_factory=dict)  # by hub id; default: the main branch
+    environments: Any = None  # a script's Environments: its tools and environment factories
 
 
 @dataclass(frozen=True)

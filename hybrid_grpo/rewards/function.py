@@ -14,6 +14,7 @@ from typing import Any
 
 from hybrid_grpo.config.rewards import RewardSettings
 from hybrid_grpo.errors import did_you_mean
+from hybrid_grpo.plugins.environments import tool_use_of
 from hybrid_grpo.plugins.loader import submit_awaitable
 from hybrid_grpo.records import Completion, Group, Prompt
 from hybrid_grpo.rewards.base import (
@@ -162,9 +163,30 @@ _ENTRIES: dict[str, Callable[[Prompt, Completion], Any]] = {
     "dataset": lambda prompt, _: prompt.columns.get("dataset", prompt.dataset),
     "rollout_infos": lambda _, completion: deepcopy(completion.trajectory.infos) if completion.trajectory else {},
 }
-_TRL_ENTRIES = _ENTRIES | {
-    "completions": lambda prompt, completion: completion.text if has_text_prompt(prompt) else _reply(completion)
-}
+
+
+def _turns(_: Prompt, completion: Completion) -> list[Any]:
+    """Return the completion as chat turns. With tools these are all the turns after the prompt, as in TRL."""
+    use = tool_use_of(completion)
+    return deepcopy(use.turns) if use else _reply(completion)
+
+
+def _trl_completion(prompt: Prompt, completion: Completion) -> Any:
+    return completion.text if has_text_prompt(prompt) and not tool_use_of(completion) else _turns(prompt, completion)
+
+
+def _trl_prompt(prompt: Prompt, completion: Completion) -> Any:
+    use = tool_use_of(completion)
+    return deepcopy(use.prompt) if use else _ENTRIES["prompts"](prompt, completion)
+
+
+def _environment(_: Prompt, completion: Completion) -> Any:
+    """Return the episode's environment itself, not a copy."""
+    use = tool_use_of(completion)
+    return use.environment if use else None
+
+
+_TRL_ENTRIES = _ENTRIES | {"completions": _trl_completion, "prompts": _trl_prompt}
 
 
 class FunctionReward(BatchReward):
@@ -182,6 +204,8 @@ class FunctionReward(BatchReward):
         self._function, self._context = function, context
         self._signature = Signature.of(function)
         self._entries = dict(_TRL_ENTRIES if context.trl_shapes else _ENTRIES)
+        if context.environments or context.flags.get("environment"):  # otherwise a column may have this name
+            self._entries["environments"] = _environment
         if first_is_completions and self._signature.named and "completions" not in self._signature.named:
             self._entries[self._signature.named[0]] = self._entries.pop("completions")
         self._single_values: bool | None = None  # detected on the first batch

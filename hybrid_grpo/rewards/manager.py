@@ -1,92 +1,24 @@
 """Scores groups of completions with every reward of the run, and keeps statistics of the rewards."""
 
-from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import chain, islice
 from typing import Self
 
 from hybrid_grpo.config.algorithm import SamplingSettings
 from hybrid_grpo.config.rewards import RewardSettings
 from hybrid_grpo.distributed import progress
+from hybrid_grpo.errors import UserError
+from hybrid_grpo.plugins.environments import Environments, release_environments
 from hybrid_grpo.plugins.loader import Plugins
-from hybrid_grpo.records import Group, Metrics, Prompt, Score, ScoredGroup
-from hybrid_grpo.rewards.base import FailureKind, FailureLimit, Reward, RewardContext, RewardError, RewardResult
+from hybrid_grpo.records import Group, Prompt, Score, ScoredGroup
+from hybrid_grpo.rewards.base import FailureLimit, Reward, RewardContext, RewardError, RewardResult
 from hybrid_grpo.rewards.builtin import BUILT_INS, unused_flag_notices, with_lengths
 from hybrid_grpo.rewards.registry import RewardRegistry
+from hybrid_grpo.rewards.stats import RewardStats, RewardWarnings
 from hybrid_grpo.rewards.workers import WorkerPool
 
-_CONSTANT_STEPS = 10
-
-
-@dataclass
-class RewardStats:
-    """Failure counts, logged metrics and warnings from a number of scored completions."""
-
-    failures: Counter[str] = field(default_factory=Counter)  # by metric
-    numbers: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(list))  # by metric
-    values: defaultdict[str, set[float | None]] = field(default_factory=lambda: defaultdict(set))  # by reward
-    topics: dict[str, str] = field(default_factory=dict)  # the first notice on each
-
-    @classmethod
-    def merged(cls, all_reward_stats: Iterable["RewardStats"]) -> "RewardStats":
-        total = cls()
-        for reward_stats in all_reward_stats:
-            total.failures.update(reward_stats.failures)
-            for metric, numbers in reward_stats.numbers.items():
-                total.numbers[metric] += numbers
-            for name, values in reward_stats.values.items():
-                total.values[name] |= values
-            total.topics |= {topic: text for topic, text in reward_stats.topics.items() if topic not in total.topics}
-        return total
-
-    def add(self, name: str, outcomes: Sequence[RewardResult], kinds: Iterable[FailureKind]) -> None:
-        self.failures.update({f"rewards/{name}/{kind}": 0 for kind in kinds})
-        for outcome in outcomes:
-            self.values[name].add(outcome.value)
-            for metric, number in outcome.metrics.items():
-                self.numbers[metric].append(number)
-            if outcome.notice:
-                self.topics.setdefault(outcome.notice, outcome.notice)
-            if outcome.failure:
-                metric = f"rewards/{name}/{outcome.failure.kind}"
-                self.failures[metric] += 1
-                result = "That score is left out" if outcome.value is None else "That scores 0"
-                self.topics.setdefault(metric, f"{outcome.failure.message}\n{result}. {metric} counts such cases.")
-
-    def metrics(self) -> Metrics:
-        return {metric: sum(numbers) / len(numbers) for metric, numbers in self.numbers.items()} | self.failures
-
-    @property
-    def notices(self) -> list[str]:
-        return list(self.topics.values())
-
-
-class RewardWarnings:
-    """Decides which warnings about rewards to show during a run, each only once."""
-
-    def __init__(self) -> None:
-        self._shown: set[str] = set()
-        self._streaks: dict[str, tuple[set[float | None], int]] = {}  # a reward's last values, and for how many steps
-
-    def notices(self, step: RewardStats) -> list[str]:
-        """Return the warnings that are new in this step."""
-        topics = step.topics | dict(self._find_constant_rewards(step))
-        new = [text for topic, text in topics.items() if topic not in self._shown]
-        self._shown.update(topics)
-        return new
-
-    def _find_constant_rewards(self, step: RewardStats) -> Iterable[tuple[str, str]]:
-        for name, found in step.values.items():
-            values = found - {None} or found
-            before, steps = self._streaks.get(name, (values, 0))
-            self._streaks[name] = values, (steps := steps + 1 if values == before else 1)
-            if len(values) == 1 and steps == _CONSTANT_STEPS:
-                yield (
-                    name,
-                    f"Warning: the reward {name} has been constant at {values.copy().pop()} for {steps} steps, so the "
-                    "model learns nothing from it. Try it on some completions with `hybrid-grpo score`.",
-                )
+__all__ = ["PendingRewards", "RewardManager", "RewardStats", "RewardWarnings"]
 
 
 class PendingRewards:
@@ -118,12 +50,23 @@ class RewardManager:
         self._plugins = Plugins.load(settings.external_plugins)
         registry = RewardRegistry(settings, context, self._plugins, self._pool)
         self._rewards = {name: registry.reward(name) for name in settings.names}
-        self._weights = dict(zip(settings.names, settings.reward_weights or [1.0] * len(settings.names), strict=True))
-        self._limits = {name: FailureLimit(name, settings.reward_max_failure_rate) for name in settings.names}
+        self.environments = context.environments or Environments.named(context.flags.get("environment"), self._plugins)
+        for name, reward in self.environments.rewards().items() if self.environments else ():
+            if self._rewards.setdefault(name, reward) is not reward:
+                raise UserError(f"{name} is both a reward and an environment with get_reward. Rename one of them.")
+        if not self._rewards:
+            raise UserError(
+                "--reward_funcs is required, unless --reward_model is given or an environment has get_reward. "
+                "Try --reward_funcs accuracy."
+            )
+        self._weights = dict(zip(self._rewards, settings.weights(len(self._rewards)), strict=True))
+        self._limits = {name: FailureLimit(name, settings.reward_max_failure_rate) for name in self._rewards}
         self._reward_stats = RewardStats()
 
     def check(self, prompts: Sequence[Prompt]) -> list[str]:
         """Check the rewards against the data, and return notices. Raises UserError if a row lacks a needed column."""
+        if self.environments:
+            self.environments.check(prompts)
         notices = unused_flag_notices(self._settings)
         if not any(reward.in_workers for reward in self._rewards.values()):
             given = self._settings.model_dump(include={"reward_timeout", "reward_workers"}, exclude_defaults=True)
@@ -151,6 +94,7 @@ class RewardManager:
         pending = {name: workers.submit(name, groups) for name, reward in self._rewards.items() if reward.in_workers}
         pending |= {name: reward.submit(groups) for name, reward in self._rewards.items() if not reward.in_workers}
         outcomes = {name: self._collect(name, pending[name]) for name in reversed(pending)}
+        release_environments(groups)
         rows = zip(*(outcomes[name] for name in self._rewards), strict=True)
         scores = (self._combine(dict(zip(self._rewards, row, strict=True))) for row in rows)
         return [ScoredGroup(group, tuple(islice(scores, len(group.completions)))) for group in groups]
@@ -173,6 +117,8 @@ class RewardManager:
         outcomes = [self._handle_failure(outcome) for outcome in pending]
         in_workers = self._rewards[name].in_workers
         self._reward_stats.add(name, outcomes, ("timeouts", "crashes", "errors") if in_workers else ("errors",))
+        if self._weights[name] or not any(self._weights.values()):  # a weight of 0 is for a reward that is only logged
+            self._reward_stats.scored += sum(outcome.value is not None for outcome in outcomes)
         self._limits[name].check(outcomes)
         return outcomes
 

@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTok
 
 from hybrid_grpo.config.rewards import RewardSettings
 from hybrid_grpo.distributed import progress
-from hybrid_grpo.errors import UserError, first_line, remote_code_fix
+from hybrid_grpo.errors import UserError, first_line, hub_error, remote_code_fix
 from hybrid_grpo.models.source import is_hub_id
 from hybrid_grpo.planning.reward_models import TOKENS_PER_PASS
 from hybrid_grpo.records import Completion, Group, Prompt
@@ -166,4 +166,4 @@ class ModelReward(BatchReward):
             raise
         except Exception as error:  # transformers passes on the errors of the hub client, tokenizers and safetensors
             fix = remote_code_fix(error) or "Check its files, or its name and the network."
-            raise UserError(f"--reward_model {self.name} failed to load ({first_line(error)}). {fix}") from error
+            raise hub_error(f"--reward_model {self.name} failed to load ({first_line(error)}). {fix}", error) from error

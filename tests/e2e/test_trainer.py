@@ -85,7 +85,12 @@ def test_the_run_folder_holds_what_the_docs_promise(model, tmp_path):
         *("step", "loss", "grad_norm", "learning_rate", "kl", "entropy", "epoch"),
         *("clip_ratio/low_mean", "clip_ratio/high_mean", "clip_ratio/region_mean"),
         *("reward", "reward_std", "frac_reward_zero_std", "rewards/checksum/mean", "rewards/checksum/std"),
-        *("rewards/checksum/errors", "completions/min_length", "completions/max_length"),
+        *(
+            "rewards/checksum/errors",
+            "rewards/checksum/unscored_ratio",
+            "completions/min_length",
+            "completions/max_length",
+        ),
         *("completions/mean_length", "completions/clipped_ratio", "rollout/logprob_gap", "sync/bytes", "train/tokens"),
         *("rollout/idle_time", "rollout/preemptions"),
         *("time/step", "time/sync", "time/sample", "time/reward", "time/train", "memory/peak_gib"),

@@ -159,7 +159,6 @@ def test_a_second_plugin_must_exist_and_may_not_redefine_a_reward(reward_manager
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ({}, "--reward_funcs is required, unless --reward_model"),
         ({"reward_funcs": ["f", "f"]}, "f more than once"),
         ({"reward_funcs": ["f"], "reward_model": ["m"], "reward_weights": [1]}, "1 values for 1 --reward_funcs and 1"),
     ],
@@ -167,6 +166,12 @@ def test_a_second_plugin_must_exist_and_may_not_redefine_a_reward(reward_manager
 def test_each_reward_needs_one_name_and_one_weight(flags, message):
     with pytest.raises(ValidationError, match=message):
         RewardSettings(**flags)
+
+
+def test_a_run_needs_a_reward(tmp_path):
+    (plugin := tmp_path / "empty.py").touch()
+    with pytest.raises(UserError, match="--reward_funcs is required, unless --reward_model"):
+        RewardManager(RewardSettings(external_plugins=(str(plugin),)))
 
 
 def test_trl_shapes_make_the_completion_of_a_chat_a_list_of_one_turn():
