@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import UnionType
-from typing import Any, Literal, NoReturn, TypeAliasType, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, NoReturn, TypeAliasType, Union, get_args, get_origin
 
 import yaml
 from pydantic import AliasChoices, ValidationError
@@ -140,7 +140,7 @@ class Flag:
     def kind(self) -> Any:
         """The flag's type, or the first member of a union."""
         kind: Any = self.info.annotation
-        while isinstance(kind, TypeAliasType) or get_origin(kind) in (Union, UnionType):
+        while isinstance(kind, TypeAliasType) or get_origin(kind) in (Union, UnionType, Annotated):
             kind = kind.__value__ if isinstance(kind, TypeAliasType) else get_args(kind)[0]
         return kind
 
@@ -230,21 +230,25 @@ class Command[T: SettingsGroup]:
 
 
 def validated[T: SettingsGroup](
-    model: type[T], values: Mapping[str, Any], labels: Mapping[str, str], required: Sequence[str] = ()
+    model: type[T],
+    values: Mapping[str, Any],
+    labels: Mapping[str, str],
+    required: Sequence[str] = (),
+    problems: Sequence[str] = (),
 ) -> T:
     """Build `model` from values by flag name, or raise one UserError that lists every problem.
 
-    `labels` say how an error message names each flag.
+    `labels` say how an error message names each flag. `problems` are those that the caller has found already.
     """
     flags = {flag.name: flag for flag in flags_of(model)}
     values = {name: _coerce(flags[name], value, labels[name]) for name, value in values.items()}
-    problems = [_missing_message(flags[name], labels[name]) for name in required if not values.get(name)]
+    missing = [_missing_message(flags[name], labels[name]) for name in required if not values.get(name)]
     try:
         parsed = model.model_validate(_nest(model, values))
     except ValidationError as error:
-        problems = [*_explain(error, model, flags, labels), *problems]
-    if problems:
-        raise UserError("\n".join(problems))
+        problems = [*problems, *_explain(error, model, flags, labels)]
+    if problems or missing:
+        raise UserError("\n".join([*problems, *missing]))
     return parsed
 
 

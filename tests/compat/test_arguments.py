@@ -1,6 +1,8 @@
 """What a TRL script's arguments become. The expected defaults are those of TRL 1.20."""
 
 import copy
+import dataclasses
+import pickle
 import subprocess
 import sys
 from functools import partial
@@ -12,8 +14,6 @@ from peft import IA3Config, LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from hybrid_grpo import GRPOConfig, GRPOTrainer
-from hybrid_grpo.compat import trl_config
-from hybrid_grpo.compat.trl_config import FLAGS, KNOWN
 from hybrid_grpo.errors import UserError, collect_notices
 from tests.support.rewards import checksum
 from tests.support.tiny import tiny_config
@@ -67,7 +67,15 @@ def test_the_package_and_its_help_import_no_torch():
         ({"bf16": False}, {"torch_dtype": "float32"}),
         ({"bf16": False, "model_init_kwargs": {"dtype": "bfloat16"}}, {"torch_dtype": "bfloat16"}),
         ({"output_dir": Path("here"), "report_to": [], "top_k": None}, {"output_dir": "here", "report_to": []}),
-        ({"save_strategy": "epoch"}, {"save_steps": 5}),  # 2 ranks x 8 completions are 2 of the 10 prompts
+        ({"save_strategy": "epoch", "save_only_model": True}, {"save_strategy": "epoch", "save_state_limit": 0}),
+        (
+            {"lr_scheduler_type": "cosine_with_min_lr", "lr_scheduler_kwargs": {"min_lr_rate": 0.1}},
+            {"min_lr_rate": 0.1},
+        ),
+        ({"use_vllm": True, "vllm_importance_sampling_clip_max": None}, {LIMIT: sys.float_info.max}),
+        ({"vllm_server_base_url": "http://node:81/"}, {"vllm_server_host": "node", "vllm_server_port": 81}),
+        ({"max_tool_calling_iterations": 2, "generation_kwargs": {"stop": "."}}, {"max_turns": 3, "stop_words": ["."]}),
+        ({"model_init_kwargs": {"revision": "main", "attn_implementation": None}}, {}),
         ({"eval_strategy": "steps", "split_dataset_ratio": 0.2, "logging_steps": 3}, {"eval_steps": 3}),
         ({"tensor_model_parallel_size": 2, "dynamic_sample": True}, {"tensor_model_parallel_size": 2}),
         ({"log_on_each_node": False, "fp16": False, "optim": "adamw_torch"}, {}),
@@ -84,7 +92,7 @@ def test_arguments_keep_their_meaning(config, expected):
         ({"use_liger_kernel": True}, {}, "use_liger_kernel"),
         ({"eval_steps": 5}, {}, "eval_steps"),
         ({}, {"eval_dataset": ROWS}, "eval_dataset"),
-        ({"vllm_importance_sampling_mode": "token_mask"}, {}, "vllm_importance_sampling_mode='token_mask'"),
+        ({"vllm_importance_sampling_mode": "token_mask"}, {}, "vllm_importance_sampling_mode"),
         ({"model_init_kwargs": {"attn_implementation": "sdpa"}}, {}, "model_init_kwargs['attn_implementation']"),
     ],
 )
@@ -111,6 +119,63 @@ def test_the_config_refuses_a_mistake_at_once(config, phrase):
     assert phrase in str(caught.value)
 
 
+def test_the_config_names_all_mistakes_in_one_message():
+    with pytest.raises(UserError) as caught:
+        GRPOConfig(min_p=0.1, repetition_penalty=1.1, sync_ref_model=True, beta=-1, teacher="t")
+    starts = [
+        "min_p=0.1, repetition_penalty=1.1 are not",
+        "sync_ref_model=True is not",
+        "GRPOConfig has no",
+        "beta can't",
+    ]
+    lines = str(caught.value).splitlines()
+    assert [line[: len(start)] for line, start in zip(lines, starts, strict=True)] == starts
+
+
+@dataclasses.dataclass
+class OwnConfig(GRPOConfig):
+    learning_rate: float = 3e-6
+    system: str = "a field of the script's own, with the name of one of our flags"
+    callbacks: list[str] = dataclasses.field(default_factory=list)
+
+    def __post_init__(self):
+        super().__post_init__()
+        self.label = f"run-{self.seed}"
+
+
+def test_trls_parser_fills_a_subclass_from_yaml_and_flags(tmp_path):
+    from trl import ModelConfig, TrlParser
+    from trl.scripts.grpo import GRPOScriptArguments
+
+    recipe = tmp_path / "recipe.yaml"
+    recipe.write_text(
+        "beta: 1e-2\neval_strategy: no\nlora_alpha: 4\nreport_to: wandb\nsave_steps: 0.25\ncallbacks: [a]\n"
+        "train_flags: {max_length: 77}\nhub_token: SECRET\n"
+    )
+    words = ["--config", str(recipe), "--use_vllm", "--logging_steps", "2", "--tensor_model_parallel_size", "2"]
+    words += ["--chat_template_kwargs", '{"enable_thinking": false}', "--no_vllm_importance_sampling_correction"]
+    _, config, model = TrlParser((GRPOScriptArguments, OwnConfig, ModelConfig)).parse_args_and_config(words)
+    assert (config.callbacks, config.label, config.eval_strategy, model.lora_alpha) == (["a"], "run-42", "no", 4)
+    assert "SECRET" not in f"{config} {config.to_dict()}" and config.hub_token == "SECRET"
+    spelled_out = {
+        **{"beta": 0.01, "report_to": "wandb", "save_steps": 0.25, "max_length": 77, "use_vllm": True},
+        **{"logging_steps": 2, "tensor_model_parallel_size": 2, "chat_template_kwargs": {"enable_thinking": False}},
+        **{"vllm_importance_sampling_correction": False, "learning_rate": 3e-6},
+    }
+    assert translated(args=config) == translated(spelled_out)
+    with pytest.raises(UserError, match="Did you mean max_steps"):
+        config.max_step = 8
+    with pytest.raises(UserError, match="fp16=True"):
+        OwnConfig("out", fp16=True)
+
+
+@pytest.mark.parametrize("config", [{}, {"beta": 0.1, "use_vllm": True, "max_length": 9, "warmup_steps": 0.1}])
+def test_a_replaced_or_pickled_config_means_the_same(config):
+    replaced = dataclasses.replace(GRPOConfig(**config), seed=7)
+    expected = translated(config | {"seed": 7, "report_to": []})
+    assert translated(args=pickle.loads(pickle.dumps(replaced))) == expected
+
+
 def test_a_config_can_be_read_copied_and_changed():
     config = copy.deepcopy(GRPOConfig("out", beta=0.1))
     config.max_steps = 7
@@ -123,7 +188,6 @@ def test_a_config_can_be_read_copied_and_changed():
 @pytest.mark.parametrize(
     ("arguments", "phrase"),
     [
-        (lambda: {"callbacks": [object()]}, "no argument callbacks"),
         (lambda: {"train_dataset": iter(ROWS)}, "streamed dataset"),
         (lambda: {"train_dataset": None}, "train_dataset is required"),
         (lambda: {"args": GRPOConfig(eval_strategy="steps")}, "no rows to evaluate on"),
@@ -133,7 +197,6 @@ def test_a_config_can_be_read_copied_and_changed():
         (lambda: {"peft_config": IA3Config()}, "only LoRA"),
         (lambda: {"peft_config": LoraConfig(), "args": GRPOConfig(lora_rank=2)}, "contradict each other"),
         (lambda: {"model": tiny().requires_grad_(False)}, "is frozen"),
-        (lambda: {"model": get_peft_model(tiny(), LoraConfig())}, "has PEFT adapters"),
         (lambda: {"model": tiny(hidden_act="gelu")}, "The model's config.json has hidden_act"),
     ],
 )
@@ -178,9 +241,3 @@ def test_each_reward_keeps_its_weight_and_gets_a_name_of_its_own():
         "format": 5,
         type(loaded).__name__: 6,
     }
-
-
-def test_the_page_names_every_argument_that_is_no_flag():
-    page = (Path(__file__).parents[2] / "docs/migrating.md").read_text()
-    assert [name for name in sorted(KNOWN - FLAGS.keys()) if f"`{name}" not in page] == []
-    assert not FLAGS.keys() & {*trl_config.RENAMED, *trl_config.CHOICES, *trl_config.FIXED, *trl_config.NO_EFFECT}

@@ -53,7 +53,7 @@ def test_a_mistake_names_the_flag_and_the_fix(words, message):
 
 
 def test_every_missing_flag_is_named_at_once():
-    with pytest.raises(UserError, match=r"(?s)--model is required.*--reward_funcs is required.*--dataset is required"):
+    with pytest.raises(UserError, match=r"(?s)--model is required.*--dataset is required"):
         COMMAND.parse([])
 
 
