@@ -34,4 +34,9 @@ while kill -0 $pid 2>/dev/null; do wait $pid; done # each signal interrupts the 
 wait $pid
 status=$?
 recorded=$(sort -n "$HYBRID_GRPO_STATUS_FILE" | head -n 1)
-exit "${recorded:-$status}"
+status=${recorded:-$status}
+if ((status == 0)) && [ -e "$HYBRID_GRPO_STATUS_FILE.running" ]; then
+    echo "The ranks exited with status 0 before they had finished. Look for a call of exit() in the rewards, tools and plugins." >&2
+    status=1
+fi
+exit "$status"

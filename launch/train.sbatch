@@ -27,12 +27,15 @@ trap 'warned=1' USR1 # until there is a stop file to make
 
 say() { echo "train.sbatch: $*" >&2; }
 refuse() { say "$*" && exit $MISTAKE; }
-checkpoints() { compgen -G "$output_dir/checkpoint-*"; }
+# The folder is no part of the pattern, since its name may have brackets or stars.
+list() { (cd "$1" 2>/dev/null && compgen -G "$2"); }
+checkpoints() { list "$output_dir" 'checkpoint-*'; }
+expand_home() { if [[ $1 == \~ || $1 == \~/* ]]; then printf %s "$HOME${1:1}"; else printf %s "$1"; fi; }
 job() { squeue --noheader --jobs "$SLURM_JOB_ID" --format "$1"; }
 
 [ -n "${SLURM_JOB_ID:-}" ] || refuse "Submit this script with sbatch."
 max_crashes=${MAX_CRASHES:-3}
-[[ $max_crashes =~ ^[0-9]+$ ]] || refuse "MAX_CRASHES=$max_crashes can't be used. Set it to a whole number."
+[[ $max_crashes =~ ^(0|[1-9][0-9]*)$ ]] || refuse "MAX_CRASHES=$max_crashes can't be used. Set it to a whole number."
 
 flags=("$@") without_resume=() output_dir='' config=/dev/null
 while (($#)); do
@@ -47,7 +50,7 @@ while (($#)); do
 done
 
 [[ -n $output_dir && $output_dir != --* ]] || refuse "Give --output_dir after the script's name, on a file system that all nodes share."
-output_dir=$(realpath --canonicalize-missing --no-symlinks "${output_dir/#\~/$HOME}")
+output_dir=$(realpath --canonicalize-missing --no-symlinks -- "$(expand_home "$output_dir")")
 attempt=${SLURM_RESTART_COUNT:-0}
 saved_before=$(checkpoints)
 
@@ -61,9 +64,9 @@ export HYBRID_GRPO_STOP_FILE=$state/stop-$attempt HYBRID_GRPO_STATUS_FILE=$state
 
 # Flags override the --config file, so a default is added only where neither gives a value. args.json has nulls.
 default() {
-    local name=${1//_/[-_]}
-    [[ " ${flags[*]}" =~ \ --$name ]] ||
-        grep -qsP "^[^#]*\b${name}[\"']? *: *+(?!(null|~)?\s*([,}#]|$))" "${config/#\~/$HOME}" || flags+=("--$1" "$2")
+    local word name=${1//_/[-_]}
+    for word in "${flags[@]}"; do [[ $word =~ ^--$name(=|$) ]] && return; done
+    grep -qsP "^[^#]*\b${name}[\"']? *: *+(?!(null|~)?\s*([,}#]|$))" -- "$(expand_home "$config")" || flags+=("--$1" "$2")
 }
 default resume_from_checkpoint auto
 default save_minutes 60 # a lost node, or preemption with no grace time, gives no chance to save
@@ -91,19 +94,31 @@ is_mounted() {
     return 1
 }
 
+# Mounts a folder at its own path. pyxis and enroot split their list at these characters, so a folder whose name has one
+# is mounted through the nearest parent that has none.
+mount_folder() {
+    local folder=$1
+    while [[ $folder == *[,:[:space:]\\]* ]]; do folder=${folder%/*}; done
+    [ -n "$folder" ] || refuse "$1 can't be mounted in the container. Use a path with no comma, colon, space or backslash."
+    [ "$folder" = "$1" ] || say "Mounting $folder, since a mount can't be named $1."
+    mounts+=$folder:$folder,
+}
+
 step=(srun --kill-on-bad-exit --export=ALL)
 if [ -n "${CONTAINER_IMAGE:-}" ]; then
     # Without its caches, every start would download the model and compile again. The container may have another HOME.
     export HF_HOME=${HF_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}/huggingface}
     caches=() mounts=
     for cache in "${TMPDIR:-/tmp}" "$HF_HOME" "${HF_HUB_CACHE:-}" "${HF_DATASETS_CACHE:-}"; do
-        if [[ $cache == /* ]] && ! is_mounted "$cache"; then caches+=("$cache") mounts+=$cache:$cache,; fi
+        if [[ $cache == /* ]] && ! is_mounted "$cache"; then caches+=("$cache") && mount_folder "$cache"; fi
     done
     if ((${#caches[@]})); then
         srun --ntasks="$nodes" --ntasks-per-node=1 mkdir -p "${caches[@]}" ||
             say "Can't make ${caches[*]} on every node. Set HF_HOME and TMPDIR to folders that can be written."
     fi
-    mounts+=$PWD:$PWD,$output_dir:$output_dir${CONTAINER_MOUNTS:+,$CONTAINER_MOUNTS}
+    mount_folder "$PWD"
+    mount_folder "$output_dir"
+    mounts=${mounts%,}${CONTAINER_MOUNTS:+,$CONTAINER_MOUNTS}
     step+=(--container-image="$CONTAINER_IMAGE" --container-mounts="$mounts" --container-workdir="$PWD")
 fi
 unset NPROC_PER_NODE NNODES # they would make each task a launcher
@@ -128,9 +143,9 @@ requeue() {
     if [ "$1" != "a crash" ] && [ "$(checkpoints)" != "$saved_before" ]; then
         rm -f "$state"/crash-*
     else
-        touch "$state/crash-$attempt"
+        touch "$state/crash-$attempt" || { say "Not requeued after $1: the crash can't be counted." && return; }
     fi
-    if (($(compgen -G "$state/crash-*" | wc -l) > max_crashes)); then
+    if (($(list "$state" 'crash-*' | wc -l) > max_crashes)); then
         say "Not requeued after $1: MAX_CRASHES=$max_crashes is used up."
     else
         say "Requeueing after $1."
@@ -154,8 +169,14 @@ pid=$!
 while kill -0 $pid 2>/dev/null; do wait $pid; done # each signal interrupts the wait
 wait $pid
 status=$?
+# A requeued job would start from scratch, or continue the run of another job that has the folder now.
+[ -d "$state" ] || refuse "Not requeued: --output_dir $output_dir was deleted or moved while the job ran."
 recorded=$(sort -n "$HYBRID_GRPO_STATUS_FILE" | head -n 1)
 status=${recorded:-$status}
+if ((status == 0)) && [ -e "$HYBRID_GRPO_STATUS_FILE.running" ]; then
+    say "The ranks exited with status 0 before they had finished. Look for a call of exit() in the rewards, tools and plugins."
+    status=1
+fi
 
 # A job that was cancelled is no longer RUNNING, and `scontrol requeue` would bring it back.
 if ((status != 0 && status != MISTAKE)) && [ "$(job %T)" = RUNNING ]; then

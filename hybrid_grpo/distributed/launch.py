@@ -11,7 +11,6 @@ import multiprocessing
 import os
 import pickle
 import signal
-import sys
 import threading
 import time
 import traceback
@@ -22,7 +21,7 @@ from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -37,11 +36,24 @@ from hybrid_grpo.distributed.node import (
 )
 from hybrid_grpo.distributed.rank import Rank, exit_now
 from hybrid_grpo.distributed.world import World, gpu_count
-from hybrid_grpo.errors import CollectiveError, RankFailure, Stopped, UserError, exit_status, show_error
+from hybrid_grpo.errors import (
+    CollectiveError,
+    NetworkError,
+    RankFailure,
+    Stopped,
+    UserError,
+    exit_status,
+    show,
+    show_error,
+)
 from hybrid_grpo.files import UNPICKLABLE, SharedFile
 
 STATUS_FILE = "HYBRID_GRPO_STATUS_FILE"
-_PLAIN_ERRORS = (UserError, Stopped, RankFailure)  # shown without a traceback
+_PLAIN_ERRORS = (NetworkError, UserError, Stopped, RankFailure)  # shown without a traceback; subclasses come first
+_HINTS = {  # by a rank's exit status
+    -signal.SIGKILL: " The system may have run out of memory.",
+    0: " It had not finished. Look for a call of exit() in the rewards, tools and plugins.",
+}
 _REPORT_LOCK = threading.Lock()  # a rank and its PeerMonitor may fail at once, and only one may write the report
 
 
@@ -122,6 +134,7 @@ class _ChildRank(Rank):
     def main(self, listen: bool) -> None:
         stop.set_rank_handlers(listen)
         self.run(_ChildRank._call)
+        (self._scratch / f"finished-{self._local_rank}").touch()
 
     def _call(self) -> None:
         function, args = pickle.loads((self._scratch / "call").read_bytes())
@@ -157,15 +170,35 @@ class _ChildRank(Rank):
 class _ExternalRank(Rank):
     """A rank that torchrun or srun started. It prints its error and exits, since no launcher of ours is there."""
 
+    _stores: ClassVar[list[dist.Store]] = []  # of this process's earlier runs: a script may train and then evaluate
+
     def __init__(self) -> None:
         self._is_srun_task = not has_rank_variables()
-        super().__init__(srun_rank_variables(os.environ) if self._is_srun_task else {})
+        variables = srun_rank_variables(os.environ) if self._is_srun_task else {}
+        super().__init__(variables, self._new_store if self._stores else "env://")
+
+    def _new_store(self) -> dist.Store:
+        """Return an empty part of the first run's store. A second env:// rendezvous would read that run's keys."""
+        return dist.PrefixStore(f"run-{len(self._stores)}", self._stores[0])
 
     def main(self, function: Callable[..., object], args: tuple[object, ...]) -> None:
         self.run(lambda rank: rank._call(function, args))
+        self._mark_running(False)
+
+    def _mark_running(self, running: bool) -> None:
+        """Create or remove the file by which a launch script knows that status 0 came before the job's end.
+
+        If only some ranks exit early, the others fail. If all do, as when a reward exits, only this file shows it.
+        """
+        if self._world and self._world.is_main and (name := os.environ.get(STATUS_FILE)):
+            with suppress(OSError):
+                Path(f"{name}.running").touch() if running else Path(f"{name}.running").unlink()
 
     def _call(self, function: Callable[..., object], args: tuple[object, ...]) -> None:
         world = self.join(self._report_lost_rank)
+        assert world.control
+        self._stores.append(world.control.get_group_store())
+        self._mark_running(True)
         with world.sync_errors():
             if self._is_srun_task:
                 check_srun_placement(os.environ)
@@ -179,9 +212,10 @@ class _ExternalRank(Rank):
         elif isinstance(error, CollectiveError | Stopped):  # raised on every rank
             status = show_error(error) if self._world.is_main else exit_status(error)
             recorded = _record_status(status)
+            self._mark_running(False)
             self._peers.release()  # no rank exits before the message is printed
             exit_now(0 if recorded else status)  # at any status but 0, torchrun and srun print errors of their own
-        elif isinstance(error, Exception):
+        elif isinstance(error, Exception) or (isinstance(error, SystemExit) and not error.code):
             time.sleep(0.5)  # if another rank's death is the cause, the PeerMonitor ends this rank first
             failure = error if isinstance(error, UserError) else RankFailure(_format_traceback(self._world.rank))
             _record_status(exit_status(failure))
@@ -189,7 +223,7 @@ class _ExternalRank(Rank):
 
     def _report_lost_rank(self, rank: int) -> NoReturn:
         if self._world and self._world.is_main:
-            print(f"hybrid-grpo: rank {rank} is gone, so all ranks end.", file=sys.stderr)
+            show(f"hybrid-grpo: rank {rank} is gone, so all ranks end.")
         exit_now(1)
 
 
@@ -239,19 +273,23 @@ def _supervise(processes: list[BaseProcess], node: Node, scratch: Path) -> None:
                 process.join()
         # Poll every process: a rank's own children can keep its sentinel open after it has died.
         statuses = [process.exitcode for process in processes]
-        if any(statuses):
-            raise _first_failure(statuses, node, scratch)
+        failed = {
+            local_rank: status
+            for local_rank, status in enumerate(statuses)
+            if status or (status == 0 and not (scratch / f"finished-{local_rank}").exists())
+        }
+        if failed:
+            raise _first_failure(failed, node, scratch)
         running = [process for process, status in zip(processes, statuses, strict=True) if status is None]
 
 
-def _first_failure(statuses: list[int | None], node: Node, scratch: Path) -> Exception:
+def _first_failure(statuses: dict[int, int], node: Node, scratch: Path) -> Exception:
     """Return the error of the rank that failed first. The other ranks then fail on their broken connections."""
-    for local_rank, status in enumerate(statuses):
-        if status and not (scratch / f"error-{local_rank}").exists():
+    for local_rank, status in statuses.items():
+        if not (scratch / f"error-{local_rank}").exists():
             rank = node.global_rank(local_rank)
             how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
-            hint = " The system may have run out of memory." if status == -signal.SIGKILL else ""
-            return RankFailure(f"Rank {rank} {how}.{hint}")
+            return RankFailure(f"Rank {rank} {how}.{_HINTS.get(status, '')}")
     kind, _, message = (scratch / "first-error").read_text(encoding="utf-8").partition("\n")
     return {known.__name__: known for known in _PLAIN_ERRORS}.get(kind, RankFailure)(message)
 
@@ -308,5 +346,5 @@ def _receive[T](world: World, handle: bytes | str | None, make: Callable[[], T])
         except (OSError, ImportError) as error:  # ranks in containers of their own; a tokenizer's remote code
             handle = str(error)
     if world.rank % world.local_size == 1:
-        print(f"Rank {world.rank} can't share its node's data ({handle}), so it reads its own.", file=sys.stderr)
+        show(f"Rank {world.rank} can't share its node's data ({handle}), so it reads its own.")
     return make()
