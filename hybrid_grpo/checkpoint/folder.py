@@ -1,11 +1,14 @@
 """A checkpoint's folder: its manifest, its place in the run's folder, and which checkpoints are kept."""
 
+import errno
 import json
+import os
 import re
 import shutil
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from operator import itemgetter
 from pathlib import Path
 
 from hybrid_grpo.config.settings import CheckpointSettings
@@ -15,6 +18,7 @@ from hybrid_grpo.files import temporary_path, write_atomically
 MANIFEST = "hybrid_grpo.json"
 FORMAT_VERSION = 1
 TRAINING_STATE = "training_state"  # the subfolder with the files that only a resume needs
+BEST = "best"  # in a run's folder, a link to the checkpoint with the highest eval_reward
 
 
 class DamagedCheckpoint(UserError):
@@ -71,6 +75,9 @@ class Manifest:
     def without_training_state(self) -> "Manifest":
         files = {name: size for name, size in self.files.items() if not _is_training_state(name)}
         return replace(self, files=files)
+
+    def with_files_of(self, other: "Manifest") -> "Manifest":
+        return replace(self, files=self.files | other.files)
 
     def check(self, folder: Path) -> None:
         """Raise DamagedCheckpoint if a file is missing or has the wrong size.
@@ -133,20 +140,50 @@ def set_aside(checkpoint: Path) -> None:
     checkpoint.rename(checkpoint.with_name(f"{prefix}-{checkpoint.name}"))
 
 
+def best_checkpoint(run_folder: Path) -> tuple[Path, float] | None:
+    """Return the checkpoint with the highest eval_reward, and that reward. The newest wins a tie."""
+    return _best_of(_read_manifests(checkpoints_in(run_folder).values()))
+
+
+def link_best(run_folder: Path) -> None:
+    """Point the `best` link at the best checkpoint, or remove the link if no checkpoint was evaluated."""
+    link, best = run_folder / BEST, best_checkpoint(run_folder)
+    is_ours = link.is_symlink() and link.readlink().match("checkpoint-*") and len(link.readlink().parts) == 1
+    if best is None:
+        if is_ours:
+            link.unlink()
+    elif is_ours or not os.path.lexists(link):
+        temporary_path(link).unlink(missing_ok=True)
+        temporary_path(link).symlink_to(best[0].name)  # relative, so that the run's folder can be moved
+        temporary_path(link).rename(link)
+    else:
+        raise FileExistsError(errno.EEXIST, "something else has that name")
+
+
+def _read_manifests(checkpoints: Iterable[Path]) -> dict[Path, Manifest]:
+    """Return the manifests that can be read."""
+    manifests = {}
+    for path in checkpoints:
+        with suppress(UserError):
+            manifests[path] = Manifest.read(path)
+    return manifests
+
+
+def _best_of(manifests: Mapping[Path, Manifest]) -> tuple[Path, float] | None:
+    rewards = [(path, manifest.eval_reward) for path, manifest in manifests.items() if manifest.eval_reward is not None]
+    return max(rewards, key=itemgetter(1), default=None)
+
+
 def prune(run_folder: Path, settings: CheckpointSettings, in_use: Collection[Path] = ()) -> None:
     """Apply --save_total_limit and --save_state_limit. Call this after the newest checkpoint is complete.
 
     Checkpoints that are in use, symbolic links, or unreadable are not touched.
     """
-    manifests = {}
-    for path in checkpoints_in(run_folder).values():
-        if not path.is_symlink() and path.resolve() not in in_use:
-            with suppress(UserError):
-                manifests[path] = Manifest.read(path)
-    rewards = {path: manifest.eval_reward for path, manifest in manifests.items() if manifest.eval_reward is not None}
+    paths = checkpoints_in(run_folder).values()
+    manifests = _read_manifests(path for path in paths if not path.is_symlink() and path.resolve() not in in_use)
     spared = list(manifests)[:1]  # the newest
-    if rewards:
-        spared.append(max(rewards, key=rewards.__getitem__))  # the best
+    if best := _best_of(manifests):
+        spared.append(best[0])
     limit = max(settings.save_total_limit or len(manifests), len(set(spared)))
     kept = list(dict.fromkeys([*spared, *manifests]))[:limit]
     for age, (path, manifest) in enumerate(manifests.items()):

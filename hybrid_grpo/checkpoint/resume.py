@@ -1,5 +1,6 @@
 """Finds the checkpoint to resume from, and checks what the resumed run may change."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from math import isclose
 from pathlib import Path
@@ -12,6 +13,7 @@ from hybrid_grpo.checkpoint.folder import (
     DamagedCheckpoint,
     Manifest,
     checkpoints_in,
+    link_best,
     set_aside,
 )
 from hybrid_grpo.checkpoint.format import RunRecord
@@ -42,7 +44,7 @@ BATCH_FLAGS = (
     "chord_sft_global_batch_size",
 )
 BATCH_SIZES = ("global_batch_size", "chord_sft_global_batch_size")
-ADAPTER_FLAGS = ("lora_rank", "lora_alpha")  # other targets show as other tensors
+ADAPTER_FLAGS = ("lora_rank", "lora_alpha", "use_rslora")  # other targets show as other tensors
 
 
 @dataclass(frozen=True)
@@ -190,11 +192,11 @@ def changes_since(start: ResumePoint, now: RunRecord) -> Changes:
     if start.checkpoint is None:
         return {}
     earlier = start.checkpoint.record
-    changes = _changes(earlier.args, now.args)
+    changes = _changes({"use_rslora": False} | earlier.args, now.args)  # the first release had no such flag
     for name in ("tuner_type", *(ADAPTER_FLAGS if now.args["tuner_type"] == "lora" else ())):
         if name in changes:
             raise UserError(
-                f"{FLAG}: {start.checkpoint.path} was trained with --{name} {earlier.args[name]}, not "
+                f"{FLAG}: {start.checkpoint.path} was trained with --{name} {changes[name]['from']}, not "
                 f"{now.args[name]}. Pass that value, or start anew from its weights with --model."
             )
     if not start.in_place and start.step >= now.args["max_steps"]:
@@ -261,6 +263,8 @@ def claim_folder(folder: RunFolder, start: ResumePoint, args: dict[str, Any], ch
                 )
         for path in start.damaged:
             set_aside(path)
+        with suppress(OSError):  # reported after the next evaluation
+            link_best(folder.path)
         folder.rewind(start.step, start.evaluated)
     else:
         folder.check_unused()  # again: another run may have come and gone since

@@ -4,32 +4,43 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from math import prod
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 
 from hybrid_grpo.checkpoint.folder import (
+    BEST,
     TRAINING_STATE,
     Manifest,
+    best_checkpoint,
     checkpoint_path,
     checkpoints_in,
+    link_best,
     prune,
     remove_temporary_folders,
 )
 from hybrid_grpo.checkpoint.format import RunRecord
-from hybrid_grpo.checkpoint.write import read_metadata, write_files, write_metadata, write_weights, writing
+from hybrid_grpo.checkpoint.write import (
+    check_free_space,
+    read_metadata,
+    write_files,
+    write_metadata,
+    write_weights,
+    writing,
+)
 from hybrid_grpo.config.resolved import ResolvedSettings
 from hybrid_grpo.distributed import progress
 from hybrid_grpo.distributed.stop import stop_requested
 from hybrid_grpo.distributed.world import World
-from hybrid_grpo.errors import CollectiveError, Stopped
+from hybrid_grpo.errors import CollectiveError, Stopped, UserError
 from hybrid_grpo.files import publish, temporary_path
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.parallel.optimizer import Diverged
 from hybrid_grpo.parallel.train_engine import TrainEngine
 from hybrid_grpo.reporting.logger import RunLogger
-from hybrid_grpo.resharding.initial_weights import MASTER
+from hybrid_grpo.resharding.initial_weights import MASTER, MOMENTS
 from hybrid_grpo.resharding.peft_io import ADAPTER_FILE, write_adapter_config
 
 
@@ -65,8 +76,9 @@ def write_training_state(
         del kinds[MASTER]
     with writing(world, folder):
         if world.is_main:
+            (folder / TRAINING_STATE).mkdir()
             for kind in kinds:
-                (folder / TRAINING_STATE / kind).mkdir(parents=True)
+                (folder / TRAINING_STATE / kind).mkdir()
             record.write(folder)
     for kind, state in kinds.items():
         write_weights(folder / TRAINING_STATE / kind, state, world, bucket_bytes)
@@ -99,9 +111,11 @@ class Checkpointer:
     train_engine: TrainEngine
     buffer: Buffer
     logger: RunLogger
+    keep: Path | None = None  # a checkpoint that pruning must leave
 
     def __post_init__(self) -> None:
-        self._saved_step, self._saved_at = self.train_engine.policy.version, time.monotonic()
+        self.saved_step, self._saved_at = self.train_engine.policy.version, time.monotonic()
+        self._state_is_missing = False  # whether the checkpoint of `saved_step` holds weights alone
         self._folder = self.logger.folder  # the same one on every node
         # Read now: the source may be another run's checkpoint, which that run can prune.
         self._metadata = read_metadata(self.source.folder) if self.world.is_main else {}
@@ -111,10 +125,16 @@ class Checkpointer:
         self._parts: dict[str, Stateful] = {"batches": self.buffer, "reporter": self.logger, "skips": self._skips}
         for name, state in self.record.progress.items():
             self._parts[name].restore(state)
+        self._best: Path | None = None  # as last named on the terminal
+        if self.world.is_main:
+            try:
+                check_free_space(self._folder.path, self._checkpoint_bytes(True, self._is_resumable))
+            except OSError as error:
+                self.logger.say(f"Warning: a checkpoint can't be saved in {self._folder.path} now: {error.strerror}.")
 
     @contextmanager
     def saving_on_error(self) -> Iterator[None]:
-        """Save a checkpoint if all ranks raise together, as for a failing reward. Such errors come between updates."""
+        """Save a checkpoint if all ranks raise together, as for a stop or a failing reward. That is between updates."""
         try:
             yield
         except Diverged:
@@ -122,9 +142,15 @@ class Checkpointer:
         except CollectiveError:
             self._save(resumable=True)
             raise
+        except Stopped as stop:
+            self._save(resumable=True)
+            self._prune_if_healthy()
+            step, last = self.train_engine.policy.version, self.settings.batch.max_steps
+            message = f"Stopped on request after step {step} of {last}. Resume with --resume_from_checkpoint auto."
+            raise Stopped(message) from stop
 
     def save_if_due(self) -> None:
-        """Save a checkpoint if one is due. If a stop was requested, save and raise Stopped.
+        """Save a checkpoint if one is due. If a stop was requested, raise Stopped, on which `saving_on_error` saves.
 
         Older checkpoints are pruned only after a further step with a finite loss, or if the run ends with such a step.
         """
@@ -132,46 +158,76 @@ class Checkpointer:
         if self._skips.in_a_row:
             self._skips.check(self.settings.health.max_skipped_steps, step, checkpoints_in(self._folder.path))
         self._prune_if_healthy()
-        stopping = step != last and stop_requested(self.world)
+        if step != last and stop_requested(self.world):
+            raise Stopped
         self._save_is_due |= step % self.settings.output.save_steps == 0 or self._is_time()
-        if stopping or step == last or (self._save_is_due and not self._skips.in_a_row):
-            self._save(resumable=stopping or self.settings.checkpoints.save_state_limit != 0)
-        if stopping or step == last:
+        if step == last or (self._save_is_due and not self._skips.in_a_row):
+            self.save_now(last=step == last)
+
+    def save_now(self, last: bool = False) -> None:
+        """Save this step, whether or not a checkpoint is due. `last` says that the run ends here."""
+        self._save(self._is_resumable)
+        if last:
             self._prune_if_healthy()
-        if stopping:
-            raise Stopped(f"Stopped on request after step {step} of {last}. Resume with --resume_from_checkpoint auto.")
 
     def record_eval_reward(self, reward: float | None) -> None:
-        """Write the evaluation's reward into the manifest of this step's checkpoint, if there is one."""
+        """Write the evaluation's reward into the manifest of this step's checkpoint, if any, and name the best."""
         if reward is None:
             return
         path = checkpoint_path(self._folder.path, self.train_engine.policy.version)
         with writing(self.world, path):
             if self.world.is_main and path.is_dir():
+                self._folder.check_still_locked()
                 self._folder.flush()
                 replace(Manifest.read(path), eval_reward=reward).write(path)
+                self._name_best()
                 self._prune_is_due = True
                 if self.train_engine.policy.version == self.settings.batch.max_steps:
                     self._prune_if_healthy()
 
-    def _save(self, resumable: bool) -> None:
-        """Save this step, unless it has been saved already or its save has failed."""
-        step = self.train_engine.policy.version
-        if step == self._saved_step:
+    @property
+    def _is_resumable(self) -> bool:
+        """Whether regular checkpoints hold the training state."""
+        return self.settings.checkpoints.save_state_limit != 0
+
+    def _name_best(self) -> None:
+        """Link to the best checkpoint and print it, when it changes and at the last step."""
+        best = best_checkpoint(self._folder.path)
+        is_last = self.train_engine.policy.version == self.settings.batch.max_steps
+        if best is None or (best[0] == self._best and not is_last):
             return
-        self._saved_step, path = step, checkpoint_path(self._folder.path, step)
+        self._best, reward = best
+        self.logger.say(f"best {self._best}  eval_reward {reward:.4g}")
+        try:
+            link_best(self._folder.path)
+        except OSError as error:
+            self.logger.say(f"The link {self._folder.path / BEST} can't be made ({error.strerror}). The run continues.")
+
+    def _checkpoint_bytes(self, with_weights: bool, with_state: bool) -> int:
+        """Return the size of a checkpoint's tensors."""
+        trained = self.train_engine.policy.optimizer.trained
+        states = len(MOMENTS) + (trained.dtype != torch.float32) if with_state else 0
+        return sum(map(prod, trained.layout.shapes.values())) * (with_weights * trained.dtype.itemsize + states * 4)
+
+    def _save(self, resumable: bool) -> None:
+        """Save this step, or the part of it that is not saved yet. A save that has failed is not tried again."""
+        step = self.train_engine.policy.version
+        has_weights = step == self.saved_step
+        if has_weights and not (resumable and self._state_is_missing):
+            return
+        self.saved_step, self._state_is_missing, path = step, False, checkpoint_path(self._folder.path, step)
         try:
             with progress.phase("save", step):
-                self._write(path, step, resumable)
+                self._write(path, step, with_weights=not has_weights, with_state=resumable)
         except CollectiveError as error:
-            if self.world.is_main:
-                remove_temporary_folders(self._folder.path)
-            self.world.barrier()
+            with self.world.sync_errors():
+                if self.world.is_main:
+                    self._folder.check_still_locked()
+                    remove_temporary_folders(self._folder.path)
             raise CollectiveError(
-                f"{path.name} was not saved. {error} Earlier checkpoints are intact. Free some disk space "
-                "(--save_total_limit and --save_state_limit keep fewer), and resume with "
-                "--resume_from_checkpoint auto."
+                f"{path.name} was not saved, and no earlier checkpoint was changed. {error}"
             ) from error
+        self._state_is_missing = not resumable
         self._saved_at, self._save_is_due, self._prune_is_due = time.monotonic(), False, True
         self.logger.say(f"saved {path}")
 
@@ -180,30 +236,43 @@ class Checkpointer:
         if not (self.world.is_main and self._prune_is_due) or self._skips.in_a_row:
             return
         self._prune_is_due = False
-        models = (self.settings.model.model, self.settings.model.ref_model)
-        in_use = [Path(name).expanduser().resolve() for name in models if name]
+        flags = self.record.args
+        sources = (self.keep, *(flags.get(name) for name in ("model", "ref_model", "adapters", "ref_adapters")))
+        in_use = [Path(name).expanduser().resolve() for name in sources if name]
         try:
+            self._folder.check_still_locked()
             prune(self._folder.path, self.settings.checkpoints, in_use)
-        except OSError as error:
-            self.logger.say(f"An older checkpoint can't be pruned, and the run continues: {error}")
+        except (OSError, UserError) as error:  # a folder that is gone ends the run at its next write
+            self.logger.say(f"An older checkpoint can't be pruned: {error}")
 
     def _is_time(self) -> bool:
         minutes = self.settings.checkpoints.save_minutes
         return minutes is not None and any(self.world.gather(time.monotonic() - self._saved_at >= 60 * minutes))
 
-    def _write(self, path: Path, step: int, resumable: bool) -> None:
+    def _write(self, path: Path, step: int, with_weights: bool, with_state: bool) -> None:
+        """Write a new checkpoint. Without weights, add the training state to the checkpoint at `path`."""
         world, staging, bucket_bytes = self.world, temporary_path(path), self.settings.sampler.bucket_bytes
         with writing(world, staging):
             if world.is_main:
+                self._folder.check_still_locked()
                 remove_temporary_folders(self._folder.path)
+                check_free_space(self._folder.path, self._checkpoint_bytes(with_weights, with_state))
                 staging.mkdir()
-        write_model(staging, self.train_engine, self._metadata, self._base_model, world, bucket_bytes)
-        if resumable:
+        if with_weights:
+            write_model(staging, self.train_engine, self._metadata, self._base_model, world, bucket_bytes)
+        if with_state:
             self.buffer.wait_for_prefetch()
             states = {name: part.state() for name, part in self._parts.items()} if world.is_main else {}
             write_training_state(staging, self.train_engine, replace(self.record, progress=states), world, bucket_bytes)
         with writing(world, staging):
             if world.is_main:
+                self._folder.check_still_locked()
                 self._folder.flush()  # so that no crash leaves a checkpoint whose steps the logs lack
-                replace(Manifest.of(staging, step), hub_commits=self.record.hub_commits).write(staging)
-                publish(staging, path)
+                manifest = replace(Manifest.of(staging, step), hub_commits=self.record.hub_commits)
+                if with_weights:
+                    manifest.write(staging)
+                    publish(staging, path)
+                else:
+                    publish(staging / TRAINING_STATE, path / TRAINING_STATE)
+                    Manifest.read(path).with_files_of(manifest).write(path)
+                    staging.rmdir()

@@ -1,5 +1,8 @@
 """Writes the files of one checkpoint. Ranks write in parallel, and each holds a bucket or one tensor at a time."""
 
+import errno
+import os
+import shutil
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import batched, zip_longest
@@ -10,6 +13,7 @@ import torch
 from hybrid_grpo.distributed.world import World
 from hybrid_grpo.errors import UserError
 from hybrid_grpo.models.source import METADATA_FILES, tokenizer_files
+from hybrid_grpo.reporting.run_folder import write_advice
 from hybrid_grpo.resharding.layout import Shape, Weights
 from hybrid_grpo.resharding.model_layouts import unsharded_layout
 from hybrid_grpo.resharding.plan import plan
@@ -70,6 +74,14 @@ def write_files(
                     writer.append(name, tensors.pop(name))
 
 
+def check_free_space(folder: Path, needed_bytes: int) -> None:
+    """Raise the OSError of a full disk now, if writing this much would."""
+    space = shutil.disk_usage(folder)
+    if space.total and space.free < needed_bytes:  # some network file systems report no size
+        sizes = f"{needed_bytes / 2**20:,.1f} MiB are needed, and {space.free / 2**20:,.1f} MiB are free"
+        raise OSError(errno.ENOSPC, f"{os.strerror(errno.ENOSPC)} ({sizes})")
+
+
 @contextmanager
 def writing(world: World, folder: Path) -> Iterator[None]:
     """Turn an OSError on any rank into an error on all ranks. The block must not run a collective."""
@@ -77,4 +89,5 @@ def writing(world: World, folder: Path) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            raise UserError(f"Rank {world.rank} can't write to {folder}: {error.strerror or error}.") from error
+            cause = error.strerror or error
+            raise UserError(f"Rank {world.rank} can't write to {folder}: {cause}. {write_advice(error)}") from error

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from hybrid_grpo.config.commands import ConvertSettings
 from hybrid_grpo.config.flags import Command
+from hybrid_grpo.errors import printable
 
 COMMAND = Command("convert", ConvertSettings, "SRC DST [flags]", positionals=("src", "dst"))
 
@@ -15,6 +16,6 @@ def run(words: Sequence[str]) -> None:
 
     earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that partial output is removed
     try:
-        print("\n".join(convert(settings)))
+        print(printable("\n".join(convert(settings))))
     finally:
         signal.signal(signal.SIGTERM, earlier)

@@ -3,13 +3,14 @@
 import errno
 import fcntl
 import json
-import math
+import mmap
+import os
 import re
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
-from itertools import takewhile
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO, Any
@@ -21,11 +22,17 @@ from hybrid_grpo.reporting.metrics import RowResult
 
 ARGS, LOG, COMPLETIONS, EVAL_ROWS = "args.json", "logging.jsonl", "completions.jsonl", "eval_completions.jsonl"
 RESUMES, WARNINGS, RANK_LOGS, LOCK = "resumes.jsonl", "warnings.jsonl", "logs", ".lock"
+_GONE = (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)  # NFS gives the last for what another node has deleted
+_LINE_START = re.compile(rb'^{"step": (\d+),( "eval_)?', re.MULTILINE)
 
 
-@dataclass(frozen=True)
+@dataclass
 class RunFolder:
     path: Path
+    _lock: IO[bytes] | None = field(default=None, init=False, repr=False, compare=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RunFolder, (self.path,)  # the lock stays with this process
 
     def check_unused(self) -> None:
         """Raise UserError if the folder holds an earlier run."""
@@ -59,7 +66,9 @@ class RunFolder:
 
     def lock(self) -> IO[bytes]:
         """Lock the folder against other runs, until the returned file is closed or this process ends."""
-        file = (self.path / LOCK).open("wb")
+        self._lock = None
+        with self._writing(LOCK):
+            file = (self.path / LOCK).open("wb")
         try:
             fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
@@ -69,14 +78,34 @@ class RunFolder:
                     f"--output_dir {self.path} is in use by a running job. Choose another folder. If that job's node "
                     f"has died, delete {self.path / LOCK}."
                 ) from error
+        self._lock = file
         return file
+
+    def check_still_locked(self) -> None:
+        """Raise UserError if this process has locked the folder, and its path now leads to another folder or to none.
+
+        Call this before writing or deleting there: the files may now be another job's.
+        """
+        if self._lock is None or self._lock.closed:
+            return
+        try:
+            is_ours = os.path.samestat(os.fstat(self._lock.fileno()), (self.path / LOCK).stat())
+        except OSError as error:
+            if error.errno not in _GONE:
+                raise UserError(f"{self.path} can't be read ({error.strerror}). {write_advice(error)}") from error
+            is_ours = False
+        if not is_ours:
+            raise UserError(
+                f"--output_dir {self.path} or its {LOCK} was deleted, moved or replaced while this job ran, so the job "
+                "ends and writes nothing more there. If the folder still exists somewhere, give it as --output_dir, "
+                "with --resume_from_checkpoint auto."
+            )
 
     def rewind(self, steps: int, evaluated: bool) -> None:
         """Truncate the logs after step `steps`, or after its evaluation. A resumed run writes the rest again."""
         for path in self._logs():
             with self._writing(path.name), path.open("r+b") as file:
-                kept = takewhile(lambda line: _step_of(line, file.name) <= (steps, evaluated), file)
-                file.truncate(sum(map(len, kept)))
+                file.truncate(_bytes_up_to(file, steps, evaluated))
 
     def flush(self) -> None:
         for path in self._logs():
@@ -113,13 +142,11 @@ class RunFolder:
 
     @contextmanager
     def _writing(self, name: str) -> Iterator[None]:
+        self.check_still_locked()
         try:
             yield
         except OSError as error:
-            raise UserError(
-                f"{self.path / name} can't be written ({error.strerror}). Free some space, and resume with "
-                "--resume_from_checkpoint auto."
-            ) from error
+            raise UserError(f"{self.path / name} can't be written ({error.strerror}). {write_advice(error)}") from error
 
     def _logs(self) -> list[Path]:
         return [self.path / name for name in (LOG, COMPLETIONS, EVAL_ROWS, WARNINGS) if (self.path / name).exists()]
@@ -130,6 +157,19 @@ class RunFolder:
             file.writelines(_as_json(line) + "\n" for line in lines)
 
 
+def write_advice(error: OSError) -> str:
+    """Return what to do about a failed write to a run's folder."""
+    if error.errno in _GONE:
+        return "Part of the run's folder was deleted or moved. Restore it, or start anew in another --output_dir."
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        fix = "Free some disk space (--save_total_limit and --save_state_limit keep fewer checkpoints)"
+    elif error.errno in (errno.EROFS, errno.EACCES, errno.EPERM):
+        fix = "The folder is read-only. Make it writable, or copy it to another --output_dir"
+    else:
+        fix = "Check the file system"
+    return f"{fix}, and resume with --resume_from_checkpoint auto."
+
+
 def _as_json(line: Mapping[str, Any]) -> str:
     """Encode a line as JSON, with null for NaN and infinity, which JSON lacks."""
     try:
@@ -138,12 +178,23 @@ def _as_json(line: Mapping[str, Any]) -> str:
         return json.dumps(json.loads(json.dumps(line), parse_constant=lambda _: None))
 
 
-def _step_of(line: bytes, file: str) -> tuple[float, bool]:
-    """Return a line's step, and whether the line is from an evaluation. A line cut short by a crash sorts last."""
-    found = re.match(rb'{"step": (\d+),( "eval_)?', line)
-    if not (found and line.endswith(b"\n")):
-        return math.inf, True
-    return int(found[1]), bool(found[2]) or file.endswith(EVAL_ROWS)
+def _bytes_up_to(log: IO[bytes], step: int, evaluated: bool) -> int:
+    """Return the length of the log up to this step, or up to its evaluation, without a last line that is cut short.
+
+    The lines are in the order of their steps, so bisection finds the place. completions.jsonl can have many gigabytes.
+    """
+    if not log.seek(0, os.SEEK_END):
+        return 0
+    with mmap.mmap(log.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        end = data.rfind(b"\n") + 1
+
+        def is_later(offset: int) -> bool:
+            """Return whether the first line that starts at or after `offset` is to be removed."""
+            line = _LINE_START.search(data, offset, end)
+            return not line or (int(line[1]), bool(line[2]) or log.name.endswith(EVAL_ROWS)) > (step, evaluated)
+
+        inside_last_line = bisect_right(range(end), False, key=is_later)
+        return data.find(b"\n", inside_last_line) + 1 if inside_last_line else 0
 
 
 def _completion_line(step: int, sample: Sample) -> dict[str, Any]:

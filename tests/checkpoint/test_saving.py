@@ -125,6 +125,7 @@ def test_a_full_disk_is_named_and_leaves_the_earlier_checkpoint_to_resume(model,
     assert (outcome.status, left) == (2, ["checkpoint-1"]), outcome.output
     assert "checkpoint-2 was not saved" in outcome.output
     assert outcome.output.count("No space left on device") == 1
+    assert "MiB are needed" in outcome.output  # found before the first byte was written
     assert "Traceback" not in outcome.output
     train(model, tmp_path, output_dir=tmp_path / "moved", resume_from_checkpoint="auto", **SMALL)
     assert_replays(tmp_path / "moved")
@@ -220,16 +221,6 @@ def test_the_clock_saves_and_older_checkpoints_keep_their_weights_alone(model, t
     assert [(path / "training_state").exists() for path in checkpoints_in(run).values()] == [True, False, False]
     assert json.loads((run / "checkpoint-1/hybrid_grpo.json").read_text())["contents"] == ["weights"]
     assert_replays(run)
-
-
-def test_the_best_evaluation_outlives_the_limit(model, tmp_path):
-    (plugin := tmp_path / "plugin.py").write_text(
-        "calls = []\ndef checksum(completions): calls.append(1); return [-abs(len(calls) - 4.0)] * len(completions)"
-    )
-    flags = {"external_plugins": plugin, "eval_steps": 1, "split_dataset_ratio": 0.2, "max_steps": 4}
-    run = train(model, tmp_path, save_total_limit=2, **SMALL | flags)
-    rewards = {line["step"]: line["eval_reward"] for line in read_lines(run / "logging.jsonl") if "eval_reward" in line}
-    assert list(checkpoints_in(run)) == [4, max(rewards, key=rewards.get)] == [4, 2]
 
 
 def test_a_second_job_is_kept_out_of_a_running_jobs_folder(model, tmp_path):

@@ -4,7 +4,6 @@ import errno
 import glob
 import json
 import shutil
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,9 +15,9 @@ import torch
 from hybrid_grpo.checkpoint.convert.megatron import TRACKER, find_checkpoint, read_megatron, write_megatron
 from hybrid_grpo.checkpoint.convert.source import RANK, Rounding, WeightSource, merged
 from hybrid_grpo.checkpoint.folder import MANIFEST, Manifest, checkpoints_in, saved_commit
-from hybrid_grpo.checkpoint.write import copy_metadata
+from hybrid_grpo.checkpoint.write import check_free_space, copy_metadata
 from hybrid_grpo.config.commands import ConvertSettings
-from hybrid_grpo.errors import UserError
+from hybrid_grpo.errors import UserError, show
 from hybrid_grpo.files import publish, temporary_path
 from hybrid_grpo.models.blocks import EMBEDDING
 from hybrid_grpo.models.config import read_json_object
@@ -142,7 +141,10 @@ def _merge(adapter: AdapterFolder, base: str | None, dtype: torch.dtype | None) 
         weights = _open_hf_weights(model).cast(dtype)
     rounding = Rounding()
     tokenizer_folder = adapter.path if any(adapter.path.glob("tokenizer*")) else model.folder
-    note = f"Merged {len(lora.modules)} projections of rank {lora.rank} into {model.name}."
+    note = (
+        f"It is a copy of {model.name} with the adapter's {len(lora.modules)} projections of rank {lora.rank} "
+        "merged in. The base model and the adapter are unchanged."
+    )
     return Input(model, merged(weights, lora, factors, rounding), tokenizer_folder, (note,), rounding)
 
 
@@ -217,15 +219,10 @@ def atomic_folder(folder: Path, needed_bytes: int) -> Iterator[Path]:
     temporary = folder.with_name(prefix + token_hex(4))
     with _explain_write_errors(folder):
         for other in folder.parent.glob(f"{glob.escape(prefix)}*"):
-            print(f"{other} is another conversion's draft. Delete it if that one was killed.", file=sys.stderr)
+            show(f"{other} is another conversion's draft. Delete it if that one was killed.")
         temporary.mkdir(parents=True)
         try:
-            space = shutil.disk_usage(temporary)
-            if space.total and space.free < needed_bytes:  # some network file systems report no size
-                raise UserError(
-                    f"{folder} needs {needed_bytes / 2**20:,.0f} MiB, and its disk has {space.free / 2**20:,.0f} MiB "
-                    "free. Free some space, or write to another disk."
-                )
+            check_free_space(temporary, needed_bytes)
             yield temporary
             check_unused(folder)
             publish(temporary, folder)  # a rename fails on a folder that has gained a file since

@@ -68,7 +68,7 @@ def test_a_target_that_appears_meanwhile_is_kept(tmp_path, model):
 
 
 def test_a_disk_that_is_too_small_is_found_before_writing(tmp_path):
-    with pytest.raises(UserError, match=r"needs .* MiB, and its disk has"), atomic_folder(tmp_path / "out", 2**60):
+    with pytest.raises(UserError, match=r"MiB are needed, and .* MiB are free"), atomic_folder(tmp_path / "out", 2**60):
         pytest.fail("it began to write")
     assert not names_in(tmp_path)
 
