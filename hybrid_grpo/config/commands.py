@@ -1,6 +1,7 @@
 """The settings of the `convert`, `doctor`, `eval` and `rollout` commands."""
 
-from typing import Literal
+from itertools import product
+from typing import Annotated, Literal
 
 from pydantic import AliasChoices, Field, SecretStr, field_validator
 
@@ -14,6 +15,8 @@ from hybrid_grpo.config.rewards import RewardSettings
 
 CHECK_SECONDS = 300.0
 LONG_CHECK_SECONDS = 1200.0  # for a check that compiles a model, or writes or reads gigabytes of weights
+
+type Name = Annotated[str, Field(min_length=1)]
 
 
 class ConvertSettings(SettingsGroup):
@@ -84,10 +87,10 @@ class EvalSampling(SamplingSettings):
 
 
 class EvalSettings(SettingsGroup):
-    """Model and output"""
+    """The evaluation of one model. `EvalFlags` are the command's flags, which may name several."""
 
-    model: str = Field(min_length=1, description="a Hugging Face model id, a checkpoint, or a LoRA adapter's folder")
-    adapters: str | None = Field(None, min_length=1, description="folder of a LoRA adapter to apply to --model")
+    model: str
+    adapters: str | None = None
     torch_dtype: Literal["bfloat16", "float32"] | None = Field(
         None, description="dtype of the weights (default: bfloat16 on a GPU, float32 on a CPU)"
     )
@@ -100,6 +103,23 @@ class EvalSettings(SettingsGroup):
     sampler: SamplerSettings
     compatibility: CompatibilitySettings
     episodes: EpisodeSettings
+
+
+class EvalFlags(EvalSettings):
+    """Model and output"""
+
+    model: tuple[Name, ...] = Field(  # type: ignore[assignment]
+        min_length=1, description="Hugging Face model ids, checkpoints, or LoRA adapters' folders, to evaluate in turn"
+    )
+    adapters: tuple[Name, ...] | None = Field(  # type: ignore[assignment]
+        None, min_length=1, description="folders of LoRA adapters, to apply to --model in turn"
+    )
+
+    def for_each_model(self) -> list[EvalSettings]:
+        """Return the settings for each model, with each of the adapters."""
+        shared = {name: getattr(self, name) for name in self.model_fields_set}
+        pairs = product(self.model, self.adapters or [None])
+        return [EvalSettings.model_validate(shared | {"model": model, "adapters": adapter}) for model, adapter in pairs]
 
 
 class RolloutSettings(SettingsGroup):

@@ -1,15 +1,20 @@
-"""Prepares a job of `hybrid-grpo eval`: opens its model and adapter, and resolves its settings."""
+"""Prepares a job of `hybrid-grpo eval`: opens its models and adapters, resolves its settings, and loads the sampler."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
-from transformers import PreTrainedTokenizerBase
+import torch
 
 from hybrid_grpo.checkpoint.folder import saved_commit
+from hybrid_grpo.checkpoint.write import read_metadata
 from hybrid_grpo.config.commands import EvalSettings
 from hybrid_grpo.config.engines import HardwareSettings
 from hybrid_grpo.config.resolved import ResolvedEvalSettings
+from hybrid_grpo.distributed.node import started_by_launcher
 from hybrid_grpo.distributed.requirements import check_compiler
+from hybrid_grpo.distributed.world import World
 from hybrid_grpo.errors import UserError, collect_notices
 from hybrid_grpo.job.inputs import InMemory, Inputs, Validation, check_gpus, check_rewards, load_inputs
 from hybrid_grpo.models.lora import Lora
@@ -21,52 +26,139 @@ from hybrid_grpo.reporting.summary import describe_evaluation, describe_sampler,
 from hybrid_grpo.resharding.initial_weights import StoredModel
 from hybrid_grpo.resharding.peft_io import AdapterFolder
 from hybrid_grpo.resharding.safetensors_io import WeightFiles
+from hybrid_grpo.rollout.base import LocalSampler, adopt_engine_stream, start_sampler
+
+
+@dataclass(frozen=True)
+class EvalModel:
+    """The weights of one model to evaluate."""
+
+    name: str  # as the user gave it
+    files: WeightFiles
+    factors: WeightFiles | None  # of its adapter
 
 
 @dataclass(frozen=True)
 class EvalJob:
-    """An evaluation that is ready to run."""
+    """An evaluation that is ready to run, of models that one sampler can hold in turn."""
 
     settings: ResolvedEvalSettings
     source: ModelSource
-    files: WeightFiles
-    adapter: tuple[Lora, WeightFiles] | None
+    lora: Lora | None
+    models: Sequence[EvalModel]
     validation: Validation
     folder: RunFolder | None
     summary: str
 
 
-def prepare(asked: EvalSettings, world_size: int, local_ranks: int) -> EvalJob:
-    """Resolve the settings, check the data and the rewards, and download the weights."""
+@dataclass(frozen=True)
+class _Opened:
+    """A model or an adapter on its base, whose weights may not be downloaded yet."""
+
+    name: str
+    source: ModelSource
+    tokenizer_source: ModelSource
+    lora: Lora | None
+    factors: WeightFiles | None
+
+    @classmethod
+    def of(cls, settings: EvalSettings) -> "_Opened":
+        source, adapter = _open_model(settings)
+        # An adapter's folder has the tokenizer that it was trained with, or none.
+        tokenizer_source = (
+            replace(source, folder=adapter.path) if adapter and any(adapter.path.glob("tokenizer*")) else source
+        )
+        lora, factors = adapter.open(source.spec) if adapter else (None, None)
+        return cls(settings.adapters or settings.model, source, tokenizer_source, lora, factors)
+
+    @cached_property
+    def metadata(self) -> dict[str, bytes]:
+        """The config and the tokenizer, which every checkpoint of a run has byte for byte."""
+        return read_metadata(self.source.folder) | read_metadata(self.tokenizer_source.folder)
+
+
+def prepare(
+    asked: EvalSettings,
+    world_size: int,
+    local_ranks: int,
+    given: InMemory | None = None,
+    further: Sequence[EvalSettings] = (),
+) -> EvalJob:
+    """Resolve the settings, check the data and the rewards, and download the weights.
+
+    `further` are the same settings with other models. The job takes these too, up to one that needs another sampler.
+    """
     check_gpus(local_ranks)
     cluster = Cluster.of(HardwareSettings.model_validate({}), world_size, local_ranks, dry_run=False)
-    source, adapter_folder = _open_model(asked)
-    adapter = adapter_folder.open(source.spec) if adapter_folder else None
+    opened = _sharing_a_sampler([_Opened.of(settings) for settings in (asked, *further)])
+    source, lora = opened[0].source, next((each.lora for each in opened if each.lora), None)
+    own = given or InMemory()
 
     def load_data(settings: EvalSettings) -> Inputs:
         if cluster.on_gpu and settings.sampler.use_vllm:
             check_compiler()
-        given = InMemory(tokenizer=_load_tokenizer(source, adapter_folder, settings.rewards.trust_remote_code))
-        inputs = load_inputs(settings, source, given)
-        check_rewards(settings, inputs.every_prompt, given.rewards, dry_run=False)
+        tokenizer = own.tokenizer
+        if tokenizer is None:
+            tokenizer = opened[0].tokenizer_source.load_tokenizer(settings.rewards.trust_remote_code)
+        inputs = load_inputs(settings, source, replace(own, tokenizer=tokenizer))
+        check_rewards(settings, inputs.every_prompt, own.rewards, dry_run=False)
         return inputs
 
     with collect_notices() as notices:
-        settings, inputs = resolve_eval(asked, source, cluster, load_data, has_lora=adapter is not None)
+        settings, inputs = resolve_eval(asked, source, cluster, load_data, has_lora=lora is not None)
     validation = inputs.validation(settings, settings.sampling.seed, TRANSFORMERS_EVAL_BATCH)
-    files = StoredModel.open(source).files
+    sources = {each.source.folder: each.source for each in opened}
+    files = {path: StoredModel.open(each).files for path, each in sources.items()}
+    models = [EvalModel(each.name, files[each.source.folder], each.factors) for each in opened]
     folder = RunFolder(Path(settings.output_dir).expanduser()) if settings.output_dir else None
     if folder:
         folder.create()
-    lines = [("model", f"{source.name}, {settings.torch_dtype}")]
-    if adapter_folder:
-        lines.append(("adapter", str(adapter_folder.path)))
-    lines += [
+    lines = [
+        *(("model", f"{each.name}, {settings.torch_dtype}") for each in sources.values()),
+        *(("adapter", each.name) for each in opened if each.lora),
         describe_sampler(settings.sampler, world_size),
         *settings.episodes.described(settings.sampling.max_completion_length),
         ("eval", describe_evaluation(settings.evaluation, inputs.validation_rows)),
     ]
-    return EvalJob(settings, source, files, adapter, validation, folder, summary(lines, notices))
+    return EvalJob(settings, source, lora, models, validation, folder, summary(lines, notices))
+
+
+def load_sampler(world: World, job: EvalJob) -> LocalSampler:
+    """Start a sampler, with the weights of the job's first model. All ranks call this together."""
+    settings, dtype = job.settings.sampler, getattr(torch, job.settings.torch_dtype)
+    adopt_engine_stream(settings, world.device)
+    sampler = start_sampler(job.source, dtype, world, settings, lora=job.lora)
+    load_weights(world, job, sampler, 0)
+    return sampler
+
+
+def load_weights(world: World, job: EvalJob, sampler: LocalSampler, index: int) -> None:
+    """Give the sampler the weights of this model of the job, after those of the model before it."""
+    model, bucket_bytes = job.models[index], job.settings.sampler.bucket_bytes
+    if index == 0 or model.files is not job.models[index - 1].files:  # adapters on one base load it once
+        model.files.load_into(sampler.weights, world, bucket_bytes)
+    if sampler.adapters and model.factors:
+        model.factors.load_into(sampler.adapters, world, bucket_bytes)
+    elif sampler.adapters:
+        for factor in sampler.adapters.tensors.values():
+            factor.detach().zero_()
+    sampler.weights_changed(0)
+
+
+def _sharing_a_sampler(opened: Sequence[_Opened]) -> Sequence[_Opened]:
+    """Return the first models, as long as they have one config, one tokenizer, and adapters of one shape or none."""
+    lora = opened[0].lora
+    for index, each in enumerate(opened[1:], start=1):
+        lora = lora or each.lora
+        if each.metadata == opened[0].metadata and each.lora in (None, lora):
+            continue
+        if started_by_launcher():
+            raise UserError(
+                f"{each.name} has another config, tokenizer or adapter shape than the models before it. It needs a new "
+                "sampler, which a rank of torchrun or srun can't start. Evaluate it in a command of its own."
+            )
+        return opened[:index]
+    return opened
 
 
 def _open_model(settings: EvalSettings) -> tuple[ModelSource, AdapterFolder | None]:
@@ -87,12 +179,3 @@ def _open_base_model(adapter: AdapterFolder) -> ModelSource:
         raise UserError(
             f"{error}\nThe adapter names that model. For another: --model M --adapters {adapter.path}."
         ) from error
-
-
-def _load_tokenizer(
-    source: ModelSource, adapter: AdapterFolder | None, trust_remote_code: bool
-) -> PreTrainedTokenizerBase:
-    """Load the tokenizer that an adapter was trained with, if its folder has one, or else the model's."""
-    if adapter and any(adapter.path.glob("tokenizer*")):
-        source = replace(source, folder=adapter.path)
-    return source.load_tokenizer(trust_remote_code)
