@@ -15,7 +15,7 @@ from hybrid_grpo.config.commands import CHECK_SECONDS, DoctorSettings
 from hybrid_grpo.distributed.launch import one_thread_until_fork
 from hybrid_grpo.doctor.checks import CHECKS, CheckResult, time_limit
 from hybrid_grpo.doctor.workers import CheckWorkers, Rendezvous
-from hybrid_grpo.errors import RankFailure, first_line
+from hybrid_grpo.errors import RankFailure, first_line, printable
 
 type Results = Mapping[int, Sequence[CheckResult]]  # by rank
 
@@ -33,9 +33,9 @@ def run_checks(settings: DoctorSettings) -> bool:
                 if _has_failure(results):
                     failed.append(name)
                 if rendezvous.index == 0:
-                    print("\n".join(_format_results(name, results)), flush=True)
+                    print(printable("\n".join(_format_results(name, results))), flush=True)
             if rendezvous.index == 0:
-                print(_format_conclusion(failed, folder, logs), flush=True)
+                print(printable(_format_conclusion(failed, folder, logs)), flush=True)
             rendezvous.leave()
         finally:
             if not failed and rendezvous.index == 0:

@@ -21,6 +21,7 @@ from typing import IO, Any
 
 from hybrid_grpo.distributed.background import start_helper
 from hybrid_grpo.distributed.watchdog_process import append_to_log
+from hybrid_grpo.errors import printable
 
 # By import name, since any of them may be installed from a checkout.
 LIBRARIES = ("hybrid_grpo", "hybrid_grpo_kernels", "megatron.core", "vllm", "torch", "triton", "transformers")
@@ -121,13 +122,24 @@ def _redirect_logging(log: Path) -> Iterator[None]:
             except Exception:
                 self.handleError(record)
         else:
-            emit(self, record)
+            emit(self, _escaped(record) if on_console else record)
 
     logging.StreamHandler.emit = divert  # type: ignore[method-assign]
     try:
         yield
     finally:
         logging.StreamHandler.emit = emit  # type: ignore[method-assign]
+
+
+def _escaped(record: logging.LogRecord) -> logging.LogRecord:
+    """Return a copy whose message and traceback a terminal only displays. A library's error may quote a completion."""
+    copy = logging.makeLogRecord(vars(record))
+    with suppress(Exception):  # the handler reports a message that can't be formatted
+        if _is_library_file(record.pathname):
+            copy.msg, copy.args = printable(record.getMessage()), None
+        if record.exc_info:
+            copy.exc_text = printable(logging.Formatter().formatException(record.exc_info))
+    return copy
 
 
 @contextmanager
