@@ -10,6 +10,7 @@ from typing import IO, Any
 
 import torch
 
+from hybrid_grpo.algorithm.advantages import drop_none
 from hybrid_grpo.config.resolved import ResolvedSettings
 from hybrid_grpo.config.settings import HealthSettings
 from hybrid_grpo.distributed import progress
@@ -23,6 +24,7 @@ from hybrid_grpo.reporting.library_logs import redirect_library_logs
 from hybrid_grpo.reporting.metrics import (
     RowResult,
     by_dataset,
+    data_source_metrics,
     flatten_by_dataset,
     format_headline,
     mean_by_name,
@@ -113,7 +115,7 @@ class RunLogger:
             return
         self._claim_folder()
         datasets = by_dataset(rows)
-        metrics = others | mean_over_rows(rows) | flatten_by_dataset(datasets)
+        metrics = others | mean_over_rows(rows) | flatten_by_dataset(datasets) | data_source_metrics(rows)
         self._write(step, {f"eval_{name}": value for name, value in metrics.items()})
         if self._settings.log_completions:
             self.folder.append_eval_rows(step, rows)
@@ -173,6 +175,8 @@ class RunLogger:
     def _log_steps(self, step: int, batch: Sequence[Sample]) -> None:
         last = self._unlogged[-1]
         line = {**last, **mean_by_name(self._unlogged), **{name: last[name] for name in NOT_AVERAGED if name in last}}
+        if len(norms := drop_none(values.get("grad_norm") for values in self._unlogged)) > 1:
+            line["grad_norm_max"] = max(norms)  # the mean would hide a spike
         if skipped := sum(map(_was_skipped, self._unlogged)):
             line["skipped_steps"] = skipped
         self._unlogged.clear()

@@ -52,6 +52,8 @@ def test_a_piped_run_prints_plain_lines_with_its_warnings_and_the_plugins_own_wo
     assert re.findall(r"^step (\d+)/10  reward 0.5  .* \d\d:\d\d left$", outcome.output, re.M) == ["1", "5", "10"]
     assert "%|" not in outcome.output and "\x1b" not in outcome.output
 
+    lines = read_lines(tmp_path / "run/logging.jsonl")
+    assert "grad_norm_max" not in lines[0] and lines[1]["grad_norm_max"] >= lines[1]["grad_norm"]
     stored = read_lines(tmp_path / "run/warnings.jsonl")
     steps = {line["topic"]: line["step"] for line in stored}
     assert (steps["flat_groups"], steps["reward"], "truncated" in steps) == (5, 10, True)

@@ -1,1 +1,1 @@
-"""`hybrid-grpo report`: a run's folder as one page. Nothing here imports torch."""
+"""`hybrid-grpo report`: one run's folder, or several, as one page. Nothing here imports torch."""

@@ -10,6 +10,10 @@ const html = (tag, attributes, ...children) => filled(document.createElement(tag
 const svg = (tag, attributes, ...children) =>
   filled(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
+const tag = (text, kind = "") => html("span", { class: `tag ${kind}` }, text);
+const section = (title, ...content) => html("section", {}, html("h2", {}, title), content);
+const aside = (text) => html("p", { class: "muted" }, text);
+
 const sum = (values) => values.reduce((total, value) => total + value, 0);
 const mean = (values) => (values.length ? sum(values) / values.length : null);
 

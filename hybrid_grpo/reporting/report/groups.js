@@ -2,7 +2,12 @@
 
 const rewardsOf = (group) => group.completions.map((each) => each.reward).filter((value) => value !== null);
 const isFlat = (group) => new Set(rewardsOf(group)).size <= 1;
-const textsOf = (group) => [group.where, group.prompt, ...group.completions.flatMap((each) => each.parts.map((part) => part.text))];
+const textsOf = (group) => [
+  group.where,
+  group.prompt,
+  group.gold ?? "",
+  ...group.completions.flatMap((each) => [...each.parts.map((part) => part.text), ...each.outputs.map(([, text]) => text)]),
+];
 
 const FILTERS = {
   "All groups": () => true,
@@ -13,9 +18,9 @@ const FILTERS = {
 };
 
 const signOf = (value) => (value > 0 ? "good" : value < 0 ? "bad" : "");
-const tag = (text, kind = "") => html("span", { class: `tag ${kind}` }, text);
+const labelled = (kind, label, text) => html("div", { class: kind }, html("span", {}, label), html("samp", {}, text));
 
-function completionView({ parts, reward, advantage, rewards, truncated, tokens, masked }) {
+function completionView({ parts, reward, advantage, rewards, outputs, truncated, tokens, masked }) {
   const named = Object.entries(rewards);
   return html(
     "article",
@@ -33,6 +38,7 @@ function completionView({ parts, reward, advantage, rewards, truncated, tokens, 
       role && html("div", { class: "role" }, masked ? `${role} · no loss` : role),
       html("pre", { class: masked ? "masked" : "" }, text),
     ]),
+    outputs.map(([label, text]) => labelled("output", label, text)),
   );
 }
 
@@ -41,6 +47,7 @@ function groupView(group) {
   return [
     html("h3", {}, `${group.evaluation ? "Evaluation after step" : "Step"} ${group.step} `, html("span", { class: "muted" }, group.where)),
     html("pre", { class: "prompt" }, group.prompt),
+    group.gold === null ? "" : labelled("gold", "Gold answer", group.gold),
     ...ranked.map(completionView),
   ];
 }
