@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -55,13 +56,19 @@ class FusedLMHead:
         )
         return self._gather_over_cp(stats.logprobs, packed)
 
-    def loss(self, hidden: Tensor, weight: Tensor, packed: PackedSequence, inputs: LossInputs) -> HeadOutput:
-        """Compute the policy loss. `inputs` covers the full sequence's targets."""
+    def loss(
+        self, hidden: Tensor, weight: Tensor, packed: PackedSequence, inputs: LossInputs, entropy_weight: float = 0.0
+    ) -> HeadOutput:
+        """Compute the policy loss, plus `entropy_weight` times each token's entropy.
+
+        `inputs` covers the full sequence's targets.
+        """
         if couples_tokens(inputs, self._settings):
-            objective = self._make_coupled_objective(inputs, packed)
-            return self._run_loss(hidden, weight, packed, self._temperature, objective, coupled_linear_loss)
-        objective = self._make_objective(inputs[packed.target_indices])
-        return self._run_loss(hidden, weight, packed, self._temperature, objective, fused_linear_loss)
+            objective, linear_loss = self._make_coupled_objective(inputs, packed), coupled_linear_loss
+        else:
+            objective, linear_loss = self._make_objective(inputs[packed.target_indices]), fused_linear_loss
+        loss_fn = partial(linear_loss, entropy_weight=entropy_weight)
+        return self._run_loss(hidden, weight, packed, self._temperature, objective, loss_fn)
 
     def supervised_loss(
         self, hidden: Tensor, weight: Tensor, packed: PackedSequence, token_weight: float

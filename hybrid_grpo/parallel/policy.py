@@ -116,7 +116,7 @@ class Policy:
         """Return the samples with `old_logprobs` set. Call this before the weights that sampled them are updated."""
         # Zero-advantage samples can be skipped only without a reference model. With one, the KL term needs every
         # sample's log-probabilities, whether it goes into the reward or into the loss.
-        masked_samples = samples if self.reference else mask_zero_advantage(samples)
+        masked_samples = samples if self.reference or self.settings.entropy_coef else mask_zero_advantage(samples)
         return _set_old_logprobs(samples, self._logprobs(self.model, masked_samples))
 
     def with_ref_logprobs(self, samples: Sequence[Sample]) -> Sequence[Sample]:
@@ -132,10 +132,10 @@ class Policy:
     ) -> StepResult:
         """Run the forward and backward passes over the batch, and take one optimizer step.
 
-        Samples whose advantage is 0 have no gradient unless the loss has a KL term, so they are not computed.
+        Samples whose advantage is 0 have no gradient without a KL or entropy term, and are then not computed.
         """
         samples = self.with_ref_logprobs(samples)
-        masked_samples = samples if self._has_kl_loss else mask_zero_advantage(samples)
+        masked_samples = samples if self._has_kl_loss or self.settings.entropy_coef else mask_zero_advantage(samples)
         comparison = {} if _count_loss_tokens(masked_samples) else self._compare_with_sampler(samples)
         micro_batches = self._make_micro_batches(masked_samples)
         results = self._forward_backward(samples, masked_samples, micro_batches, sft_examples)
@@ -189,10 +189,11 @@ class Policy:
         all_tokens = max(_count_loss_tokens(samples), 1)
         computed_tokens = max(_count_loss_tokens(masked_samples), 1)
         sft_tokens = max(_count_loss_tokens(sft_examples), 1)
+        entropy_weight = -(1 - mu) * self.settings.entropy_coef / all_tokens  # a mean over tokens, for any loss type
 
         def head_fn(index: int, hidden: Tensor, lm_head_weight: Tensor) -> tuple[Tensor, MicroBatchResult]:
             if index < len(inputs):
-                output = self.head.loss(hidden, lm_head_weight, packed[index], inputs[index])
+                output = self.head.loss(hidden, lm_head_weight, packed[index], inputs[index], entropy_weight)
                 by_token = {"entropy": output.entropy, **token_metrics(output.logprobs, inputs[index], self.settings)}
                 partial_metrics = {
                     name: values.sum() / (computed_tokens if name in SAMPLER_COMPARISON_METRICS else all_tokens)

@@ -46,8 +46,11 @@ class Chunk(Protocol):
     def partials(self) -> Tensor:
         """Return the softmax partials [4, tokens], as `softmax.py` defines them."""
 
-    def logits_grad(self, log_normalizer: Tensor, logprobs_grad: Tensor) -> Tensor:
-        """Return the gradient of `hidden @ weight.T`, [tokens, rows] in hidden's dtype. May overwrite the chunk."""
+    def logits_grad(self, softmax: Softmax, logprobs_grad: Tensor, entropy_grad: float) -> Tensor:
+        """Return the gradient of `hidden @ weight.T`, [tokens, rows] in hidden's dtype. May overwrite the chunk.
+
+        The entropy H adds -p * (log p + H) for each logit, which needs only what the chunk holds.
+        """
 
 
 # (hidden, weight, each target's row, which may lie outside that weight, temperature, whether a gradient is wanted)
@@ -68,9 +71,14 @@ def token_stats(hidden: Tensor, head: Head, targets: Tensor) -> TokenStats:
 
 @torch.no_grad()
 def fused_linear_loss(
-    hidden: Tensor, head: Head, targets: Tensor, objective: Objective, weight_grad: Tensor | None
+    hidden: Tensor,
+    head: Head,
+    targets: Tensor,
+    objective: Objective,
+    weight_grad: Tensor | None,
+    entropy_weight: float = 0.0,
 ) -> LossResult:
-    """Evaluate `objective`, and differentiate the sum of its losses.
+    """Evaluate `objective`, add `entropy_weight` times each token's entropy, and differentiate the sum of the losses.
 
     The weight's gradient is added to `weight_grad`, an fp32 buffer of the weight's shape; None means a frozen head.
     Every rank of the shard's group must call this with the same hidden states, targets and objective.
@@ -84,10 +92,12 @@ def fused_linear_loss(
         softmax, chunk = _forward(hidden[rows], head, targets[rows], differentiable=True)
         result.logprobs[rows], result.entropy[rows] = softmax.logprobs, softmax.entropy
         result.losses[rows], logprobs_grad = objective(softmax.logprobs, rows)
+        if entropy_weight:
+            result.losses[rows] += entropy_weight * softmax.entropy
         if chunk is None:
             result.hidden_grad[rows].zero_()
             return
-        logits_grad = chunk.logits_grad(softmax.log_normalizer, logprobs_grad)
+        logits_grad = chunk.logits_grad(softmax, logprobs_grad, entropy_weight)
         del chunk
         result.hidden_grad[rows] = matmul(logits_grad, head.weight[:valid])
         if weight_grad is not None:
@@ -100,24 +110,30 @@ def fused_linear_loss(
 
 @torch.no_grad()
 def coupled_linear_loss(
-    hidden: Tensor, head: Head, targets: Tensor, objective: Objective, weight_grad: Tensor | None
+    hidden: Tensor,
+    head: Head,
+    targets: Tensor,
+    objective: Objective,
+    weight_grad: Tensor | None,
+    entropy_weight: float = 0.0,
 ) -> LossResult:
     """Like `fused_linear_loss`, for an objective that couples tokens, as sequence-level ratios do.
 
     The objective is called once, with all tokens. Each row of the hidden states' gradient can be scaled afterwards, so
     a frozen head still takes two GEMMs. The weight's gradient mixes the rows, so a trainable head computes the logits
-    again and takes four.
+    again and takes four. So does an entropy term, which must not be scaled: a frozen head then takes three.
     """
     head.check_inputs(hidden, targets, weight_grad)
     everything = slice(0, len(hidden))
-    if weight_grad is None:
+    if weight_grad is None and not entropy_weight:
         unscaled = logprobs_with_hidden_grad(hidden, head, targets)
         losses, logprobs_grad = objective(unscaled.logprobs, everything)
         return LossResult(
             unscaled.logprobs, unscaled.entropy, losses, unscaled.hidden_grad.mul_(logprobs_grad[:, None])
         )
     losses, logprobs_grad = objective(token_stats(hidden, head, targets).logprobs, everything)
-    return fused_linear_loss(hidden, head, targets, linear(logprobs_grad), weight_grad)._replace(losses=losses)
+    result = fused_linear_loss(hidden, head, targets, linear(logprobs_grad), weight_grad, entropy_weight)
+    return result._replace(losses=losses + entropy_weight * result.entropy if entropy_weight else losses)
 
 
 def logprobs_with_hidden_grad(hidden: Tensor, head: Head, targets: Tensor) -> LossResult:

@@ -89,7 +89,15 @@ class TorchChunk:
         sum_exp_logit = exp_logits.xlogy_(exp_logits).sum(1)
         return torch.stack([max_logit, sum_exp, sum_exp_logit, target_logit])
 
-    def logits_grad(self, log_normalizer: Tensor, logprobs_grad: Tensor) -> Tensor:
-        grad = self._logits.sub_(log_normalizer[:, None]).exp_()
+    def logits_grad(self, softmax: Softmax, logprobs_grad: Tensor, entropy_grad: float) -> Tensor:
+        logprobs = self._logits.sub_(softmax.log_normalizer[:, None])
+        # Made first, since the next line overwrites the log-probabilities.
+        entropy_term = logprobs + softmax.entropy[:, None] if entropy_grad else None
+        grad = logprobs.exp_()
+        if entropy_term is not None:
+            entropy_term.mul_(grad)
         grad.scatter_add_(1, self._columns, -self._owned[:, None].float())
-        return grad.mul_(logprobs_grad[:, None] / -self._temperature).to(self._dtype)
+        grad.mul_(logprobs_grad[:, None] / -self._temperature)
+        if entropy_term is not None:
+            grad.sub_(entropy_term, alpha=entropy_grad / self._temperature)
+        return grad.to(self._dtype)

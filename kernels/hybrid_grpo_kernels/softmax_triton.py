@@ -17,7 +17,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from hybrid_grpo_kernels.backend import launch
-from hybrid_grpo_kernels.softmax import MASKED_LOGIT
+from hybrid_grpo_kernels.softmax import MASKED_LOGIT, Softmax
 from hybrid_grpo_kernels.tuning import MAX_DEPTH, Tiling, choose_tiling
 
 BLOCK_TOKENS = 32  # per program, in the two memory-bound kernels
@@ -160,20 +160,22 @@ def partials_kernel(
     tl.store(partials + 3 * tokens + rows, tl.load(target_logit + rows, mask=inside) * scale, mask=inside)
 
 
-@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["logprobs_grad"])
+@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["logprobs_grad", "entropy"])
 def logits_grad_kernel(
     exp_logits: tl.tensor,
     tile_stats: tl.tensor,
     columns: tl.tensor,
     log_normalizer: tl.tensor,
     logprobs_grad: tl.tensor,
+    entropy: tl.tensor,
     tokens: tl.tensor,
     scale: float,
+    entropy_grad: float,
     ACROSS: tl.constexpr,
     TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Overwrite `exp_logits` with the logits' gradient, which takes one factor for each token of a tile."""
+    """Overwrite `exp_logits` with the logits' gradient. `entropy` is None if the loss has no entropy term."""
     tile_column = tl.program_id(0)
     rows = tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)
     inside = rows < tokens
@@ -187,6 +189,10 @@ def logits_grad_kernel(
     probabilities = tl.load(block, mask=inside[:, None], other=0.0).to(tl.float32) * max_probability[:, None]
     # A confident target is its tile's maximum, stored as exactly 1, so 1 - p cancels no rounded digits.
     grad = (tl.where(lanes[None, :] == target[:, None], 1.0, 0.0) - probabilities) * coefficient[:, None]
+    if entropy is not None:
+        logprobs = tl.log(tl.where(probabilities > 0.0, probabilities, 1.0))
+        centered = logprobs + tl.load(entropy + rows, mask=inside, other=0.0)[:, None]
+        grad -= (entropy_grad * scale) * probabilities * centered
     tl.store(block, grad.to(exp_logits.dtype.element_ty), mask=inside[:, None])
 
 
@@ -220,9 +226,10 @@ class TritonChunk:
         launch(partials_kernel, grid, *arguments, ACROSS=self._across, TOKENS=BLOCK_TOKENS, TILES=MERGED_TILES)
         return partials
 
-    def logits_grad(self, log_normalizer: Tensor, logprobs_grad: Tensor) -> Tensor:
-        per_token = (self._columns, log_normalizer, logprobs_grad.float().contiguous())
-        arguments = (self._exp_logits, self._tile_stats, *per_token, self._tokens, self._scale)
+    def logits_grad(self, softmax: Softmax, logprobs_grad: Tensor, entropy_grad: float) -> Tensor:
+        entropy = softmax.entropy if entropy_grad else None
+        per_token = (self._columns, softmax.log_normalizer, logprobs_grad.float().contiguous(), entropy)
+        arguments = (self._exp_logits, self._tile_stats, *per_token, self._tokens, self._scale, float(entropy_grad))
         grid = (self._across, triton.cdiv(self._tokens, BLOCK_TOKENS))
         sizes = {"ACROSS": self._across, "TOKENS": BLOCK_TOKENS, "COLUMNS": self._tiling.columns}
         launch(logits_grad_kernel, grid, *arguments, **sizes, num_warps=8)

@@ -56,7 +56,7 @@ def compile_sweep(monkeypatch, tmp_path):
             hidden, weight = (torch.empty(count, shape[0], dtype=dtype) for count in (tokens, shape[1]))
             arguments = hidden, Head(weight, backend="triton"), torch.zeros(tokens, dtype=torch.int64)
             loss = ClippedLoss(*torch.zeros(4, tokens), 0.2, 0.2, beta)
-            fused_linear_loss(*arguments, loss, None) if gradients else token_stats(*arguments)
+            fused_linear_loss(*arguments, loss, None, entropy_weight=beta) if gradients else token_stats(*arguments)
             heads = torch.empty(tokens, 16, 128, dtype=dtype, requires_grad=True)
             output = swiglu.swiglu(rope.rotate(heads[:, :12], torch.empty(tokens, 128), "triton"), "triton")
             output.backward(torch.empty_like(output))

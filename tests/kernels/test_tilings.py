@@ -7,6 +7,7 @@ from triton.runtime.interpreter import InterpreterBuilder
 
 from hybrid_grpo_kernels import softmax_triton, tuning
 from hybrid_grpo_kernels.fused_loss import Head, token_stats
+from hybrid_grpo_kernels.softmax import Softmax
 from hybrid_grpo_kernels.softmax_triton import MERGED_TILES, TritonChunk
 from hybrid_grpo_kernels.tuning import AMPERE, FLOAT32, HOPPER, PORTABLE, choose_tiling
 from tests.kernels.reference import assert_accurate, dense_sweep, fused_sweep, inputs, off_policy_loss, relative_error
@@ -113,7 +114,7 @@ def last_tile_error(tokens, hidden_size, rows):
     hidden[-128:], weight[-128:], _ = inputs(128, hidden_size, 128)
     chunk = TritonChunk(hidden, weight, torch.full((tokens,), -1), 1.0, True, PORTABLE)
     zeros = torch.zeros(tokens)
-    grad = chunk.logits_grad(zeros, zeros - 1)
+    grad = chunk.logits_grad(Softmax(zeros, zeros, zeros), zeros - 1, 0.0)
     count = softmax_triton.BLOCK_TOKENS
     return relative_error(grad[-count:, -128:], (hidden[-count:].double() @ weight[-128:].double().T).exp())
 

@@ -30,6 +30,8 @@ def load_start(args, run):
     """The policy before step 1. While B is 0, A has no gradient, so the first checkpoint holds the A that was drawn."""
     if args["tuner_type"] != "lora":
         return load(args["model"])
+    if args.get("adapters"):
+        return load_checkpoint(args, args["adapters"])
     assert not args["weight_decay"], "weight decay moves A in the first step"
     policy = load_checkpoint(args, run / "checkpoint-1")
     for name, parameter in policy.named_parameters():
@@ -72,10 +74,11 @@ def backpropagate(policy, reference, rows, args, scale=1.0):
         if not args.get("kl_in_reward"):
             losses = losses + args["beta"] * kl
         loss = scale * losses.sum() / _divisor(mask, masks, args)
+        entropy, bonus = -(everything.exp() * everything).sum(-1)[mask], args.get("entropy_coef", 0)
+        loss = loss - scale * bonus * entropy.sum() / sum(each.sum() for each in masks)
         loss.backward()
         total += loss.item()
-        entropy = -(everything.exp() * everything).sum(-1)[mask]
-        if not row["advantage"] and (not args["beta"] or args.get("kl_in_reward")):  # the trainer skips it
+        if not (row["advantage"] or bonus) and (not args["beta"] or args.get("kl_in_reward")):  # the trainer skips it
             entropy = -torch.tensor(row["rollout_logprobs"])[mask]
         for name, values in {"kl": kl, "entropy": entropy, "clipped": clipped, "change": logprobs - old}.items():
             per_token[name] += values.float().tolist()
@@ -99,9 +102,12 @@ def assert_replays(run):
     assert any(row["advantage"] for row in completions), "the run learnt nothing, so it shows nothing"
     start, policy = load_start(args, run), load_start(args, run)
     reference = load(args["ref_model"] or args["model"])
+    if args.get("ref_adapters"):
+        reference = PeftModel.from_pretrained(reference, args["ref_adapters"])
     optimizer = _adamw(policy, args)
     warmup = args["warmup_steps"] or math.ceil(args["warmup_ratio"] * len(log))
-    schedule = get_scheduler(args["lr_scheduler_type"], optimizer, warmup, len(log))
+    minimum = {name: args[name] for name in ("min_lr", "min_lr_rate") if args.get(name) is not None}
+    schedule = get_scheduler(args["lr_scheduler_type"], optimizer, warmup, len(log), minimum)
     lifetime = args["generation_batch_size"] // args["global_batch_size"] * args["num_iterations"]
     generations = defaultdict(list)  # by the steps done before their first
     for row in completions:
