@@ -38,10 +38,12 @@ def read_text(path: Path) -> str:
     return "".join(read_lines(path, notify))
 
 
-def read_lines(path: Path, notify: Callable[[str], object], longest: int = -1) -> Iterator[str]:
+def read_lines(
+    path: Path, notify: Callable[[str], object], longest: int = -1, newline: str | None = None
+) -> Iterator[str]:
     """Yield the lines of a file in UTF-8, UTF-16, UTF-32 or Windows-1252, which may be gzipped or a pipe.
 
-    A byte-order mark is dropped, and line endings become \\n. A line of over `longest` characters comes in pieces.
+    A byte-order mark is dropped, `newline` is as for `open`, and a line of over `longest` characters comes in pieces.
     Windows-1252 can't be told from other Latin code pages, so `notify` gets a notice that shows the decoded text.
     """
     line = 1
@@ -51,14 +53,14 @@ def read_lines(path: Path, notify: Callable[[str], object], longest: int = -1) -
             # escaped, and the first line that has any decides between UTF-8 and Windows-1252.
             unicode_form = json.detect_encoding(raw.peek(4)[:4])
             is_known, encoding = unicode_form != "utf-8", None
-            text = io.TextIOWrapper(raw, unicode_form, "strict" if is_known else "surrogateescape")
+            text = io.TextIOWrapper(raw, unicode_form, "strict" if is_known else "surrogateescape", newline)
             while piece := text.readline(longest):
                 if "\0" in piece:
                     raise UserError(f"{path}, line {line}: found a zero byte, so this is not text. Save it as UTF-8.")
                 if not (is_known or piece.isascii()):
                     piece, encoding = _decode(piece, encoding, f"{path}, line {line}", notify)
                 yield piece
-                line += piece.endswith("\n")
+                line += piece.endswith(("\n", "\r"))
     except UnicodeDecodeError as error:
         line += error.object.count(b"\n", 0, error.start)
         raise UserError(f"{path}, line {line}: the file is not {error.encoding.upper()} text. {_FIX}") from error

@@ -1,17 +1,16 @@
-"""Reads rows from CSV, TSV, JSON, JSON Lines and Parquet files."""
+"""Reads rows from CSV, TSV and Parquet files, and chooses the reader for a file."""
 
 import csv
-import json
 import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
 
+from hybrid_grpo.data.json_reader import read_json
 from hybrid_grpo.data.messages import turns_in
-from hybrid_grpo.data.rows import Reading, Row, progress, size_of, too_deep
+from hybrid_grpo.data.rows import Reading, Row, progress, size_of
 from hybrid_grpo.errors import UserError, first_line, notify
 
 HEADER_WITHIN = 50  # lines
@@ -19,10 +18,6 @@ _SEPARATORS = {",": "comma", ";": "semicolon", "\t": "tab", "|": "bar"}
 _TURNS = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 _DECIMAL_COMMA = re.compile(r"\s*-?\d[\d.\s]*,\d+\s*")
 _TOTAL = re.compile(r"\s*(grand |sub)?totals?:?\s*", re.IGNORECASE)
-
-_JSON_FIX = "Write one JSON object on each line, or one JSON array of objects."
-_SPACE = re.compile(r"[ \t\n]*")
-_DECODER = json.JSONDecoder()
 
 _ROWS_PER_BATCH = 64  # few, since one may be huge
 
@@ -32,7 +27,7 @@ type FileReader = Callable[[Path, Reading], Iterator[Row]]
 def read_csv(path: Path, reading: Reading) -> Iterator[Row]:
     """Read a CSV or TSV file, detecting its header line and its separator. Cells stay text."""
     csv.field_size_limit(sys.maxsize)  # --max_row_mb is the limit
-    lines = reading.lines(path)
+    lines = reading.lines(path, newline="" if reading.keeps_line_endings else None)
     head: list[str] = []
     for line in islice(lines, HEADER_WITHIN):
         reading.check_size(size_of(line), f"{path}, line {len(head) + 1}")
@@ -139,72 +134,6 @@ def _column_names(where: str, header: Sequence[str]) -> list[str]:
     return names
 
 
-def read_json(path: Path, reading: Reading) -> Iterator[Row]:
-    """Read JSON Lines, a JSON array of objects, or a series of indented JSON objects."""
-    lines, head = reading.lines(path), [""]
-    while not head[-1].strip() and (line := next(lines, "")):
-        head.append(line)
-    first = head[-1].strip()
-    if first.startswith("[") or first == "{":
-        values = _parse_json_items(path, "".join(chain(head, lines)), reading)
-    else:
-        values = _parse_json_lines(path, chain(head[1:], lines), reading)
-    for where, value in values:
-        if not isinstance(value, dict):
-            found = "a list" if isinstance(value, list) else f"{json.dumps(value):.40}"
-            raise UserError(f"{where}: a row must be a JSON object, not {found}. {_JSON_FIX}")
-        yield Row(value, where)
-
-
-def _parse_json_lines(path: Path, lines: Iterable[str], reading: Reading) -> Iterator[tuple[str, Any]]:
-    for number, line in enumerate(lines, start=1):
-        where, line = f"{path}, line {number}", line.removesuffix("\n")
-        reading.check_size(size_of(line), where)
-        line = line.removeprefix("\ufeff")  # files joined with cat keep their marks
-        if line.strip():
-            try:
-                yield where, json.loads(line)
-            except (ValueError, RecursionError) as error:
-                raise _json_error(where, error) from error
-
-
-def _parse_json_items(path: Path, text: str, reading: Reading) -> Iterator[tuple[str, Any]]:
-    """Parse the items one at a time, so that each has a line number and only the file's text is fully in memory."""
-    at, line, counted = _skip_space(text, 0), 1, 0
-    in_array = text.startswith("[", at)
-    at = _skip_space(text, at + in_array)
-    more = not (in_array and text.startswith("]", at))
-    try:
-        with progress(path.name, total=len(text), unit="B") as bar:
-            while more:
-                bar.update(at - counted)
-                line, counted = line + text.count("\n", counted, at), at
-                value, end = _DECODER.raw_decode(text, at)
-                reading.check_size(end - at, f"{path}, line {line}")
-                yield f"{path}, line {line}", value
-                at = _skip_space(text, end)
-                if (more := text.startswith(",", at) if in_array else at < len(text)) and in_array:
-                    at = _skip_space(text, at + 1)
-        if in_array and not text.startswith("]", at):
-            raise json.JSONDecodeError("Expecting ',' or ']'", text, at)
-        if in_array and (at := _skip_space(text, at + 1)) < len(text):
-            raise json.JSONDecodeError("Extra data", text, at)
-    except (ValueError, RecursionError) as error:
-        raise _json_error(f"{path}, line {getattr(error, 'lineno', line)}", error) from error
-
-
-def _skip_space(text: str, at: int) -> int:
-    return space.end() if (space := _SPACE.match(text, at)) else at
-
-
-def _json_error(where: str, error: Exception) -> UserError:
-    if isinstance(error, RecursionError):
-        return too_deep(where)
-    if isinstance(error, json.JSONDecodeError):
-        return UserError(f"{where}: invalid JSON ({error.msg}: column {error.colno}). {_JSON_FIX}")
-    return UserError(f"{where}: a number has too many digits to be read. Put quotes round it.")
-
-
 def read_parquet(path: Path, reading: Reading) -> Iterator[Row]:
     import pyarrow as pa
     from pyarrow.parquet import ParquetFile
@@ -215,7 +144,7 @@ def read_parquet(path: Path, reading: Reading) -> Iterator[Row]:
                 raise UserError(f"{path} has two columns of one name, among {', '.join(names)}. Rename one.")
             batches = file.iter_batches(_ROWS_PER_BATCH, use_threads=False)
             rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
-            for number, columns in enumerate(progress(path.name, rows, file.metadata.num_rows), start=1):
+            for number, columns in enumerate(progress(path.name, rows, file.metadata.num_rows)):
                 yield Row(columns, f"{path}, row {number}")
     except (pa.ArrowException, OSError, ValueError, KeyError, OverflowError) as error:
         raise UserError(

@@ -7,7 +7,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from hybrid_grpo.errors import UserError, notify
+from hybrid_grpo.errors import UserError, notify, printable
 from hybrid_grpo.files import read_lines
 
 MAX_DEPTH = 64
@@ -25,16 +25,17 @@ class Reading:
 
     max_row_mb: float
     names: frozenset[str]  # in lower case: a table's header has one of these columns
+    keeps_line_endings: bool = True  # inside a quoted cell. Version 0.1.0 made each of them \n
 
     @property
     def max_bytes(self) -> int:
         return int(self.max_row_mb * 2**20)
 
-    def lines(self, path: Path) -> Iterator[str]:
+    def lines(self, path: Path, newline: str | None = None) -> Iterator[str]:
         """Yield a file's lines. An oversized line is cut, so that it can be rejected without reading all of it."""
         size = None if path.suffix.lower() == ".gz" or not path.is_file() else path.stat().st_size
         with progress(path.name, total=size, unit="B") as bar:
-            for line in read_lines(path, notify, self.max_bytes + 1):
+            for line in read_lines(path, notify, self.max_bytes + 1, newline):
                 yield line
                 bar.update(len(line))
 
@@ -79,4 +80,4 @@ class _Bar(tqdm):
 
 def progress(name: object, items: Iterable[Any] | None = None, total: int | None = None, unit: str = "row") -> tqdm:
     """Return a progress bar that appears only on a terminal, and only after a second."""
-    return _Bar(items, str(name), total, unit=unit, unit_scale=True, disable=None, leave=False, delay=1)
+    return _Bar(items, printable(str(name)), total, unit=unit, unit_scale=True, disable=None, leave=False, delay=1)

@@ -41,3 +41,15 @@ def test_a_folder_has_guessed_types_only_for_a_checkpoint_that_was_trained_on_th
     for other in (load("--dataset sums", {}).digests, {"sums": "changed since"}):
         inputs = load("--dataset sums", other)
         assert (inputs.splits.train[0].columns["answer"], notices) == ("007", [])
+
+
+def test_a_cell_keeps_its_line_endings_except_for_a_checkpoint_that_was_trained_without_them(tmp_path, notices):
+    (tmp_path / "a.csv").write_bytes(b'question,answer\r\n"One\r\ntwo\rthree\n?",1\r\nNext?,2\r\n')
+    rows = load("--dataset a.csv", {}).splits.train
+    assert [(row.columns["question"], row.columns["answer"]) for row in rows] == [
+        ("One\r\ntwo\rthree\n?", "1"),
+        ("Next?", "2"),
+    ]
+    resumed = load("--dataset a.csv", {"a.csv": "3f9c7de7975d42d2b78665b5ef82991d"})
+    assert resumed.splits.train[0].columns["question"] == "One\ntwo\nthree\n?"
+    assert "each line ending inside a CSV cell" in notices[-1]

@@ -21,12 +21,19 @@ WRITERS = {
 def test_the_limit_is_on_a_rows_bytes_and_not_on_the_files(name):
     rows = [{"prompt": "small"}, *[{"prompt": "é" * 300_000}] * 4]
     assert read(name, WRITERS[name](rows), max_row_mb=1)[0][-1].columns == rows[-1]
-    with pytest.raises(UserError, match=rf"{name}, (line|row) 2: the row is over 0.5 MB. Raise --max_row_mb"):
+    with pytest.raises(UserError, match=rf"{name}, (line 2|row 1): the row is over 0.5 MB. Raise --max_row_mb"):
         read(name, max_row_mb=0.5)
 
 
 @pytest.mark.parametrize(
-    ("name", "start", "part"), [("a.jsonl", b'{"a": "', b"x"), ("a.csv", b'prompt\n"', b"x" * 99 + b"\n")]
+    ("name", "start", "part"),
+    [
+        ("a.jsonl", b'{"a": "', b"x"),
+        ("a.json", b'[{"a": "', b"x"),
+        ("a.json", b'[{"a": [', b"true,\t"),
+        ("a.json", b'{\n"a": [', b" " * 90 + b"1,\n"),
+        ("a.csv", b'prompt\n"', b"x" * 99 + b"\n"),
+    ],
 )
 def test_a_huge_row_is_refused_before_it_is_in_memory(name, start, part):
     content = gzip.compress(start) + gzip.compress(part * (2**20 // len(part))) * 300
@@ -48,3 +55,19 @@ def test_a_row_may_be_nested_64_deep(form):
     for depth in (65, 100_000):
         with pytest.raises(UserError, match=r"a.json, line 2: the row is nested over 64 deep"):
             read("a.json", nested(depth))
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_a_json_array_that_is_far_larger_than_the_limit_keeps_its_rows_and_its_places(indent):
+    rows = [{"prompt": "é\n" * (row % 40), "n": [row, True, 1e-5]} for row in range(300)]
+    text = json.dumps(rows, indent=indent)
+    found = read("a.json", text, max_row_mb=0.0005)[0]
+    assert [row.columns for row in found] == rows
+    assert found[-1].where == f"a.json, line {text.count(chr(10), 0, text.rindex('{')) + 1}"
+    broken = text[:-30] + text[-30:].replace("true", "oops")
+    with pytest.raises(json.JSONDecodeError) as expected:
+        json.loads(broken)
+    with pytest.raises(
+        UserError, match=rf"line {expected.value.lineno}: invalid JSON .*column {expected.value.colno}\)"
+    ):
+        read("a.json", broken, max_row_mb=0.0005)

@@ -18,7 +18,7 @@ SEMICOLONS = 'Question;answer\n"Café, or ""tea""?";007\n"Two\nlines; NA";1e3\n'
 TABS = 'Question\tanswer\nCafé, or "tea"?\t007\n"Two\nlines; NA"\t1e3\n'
 SAVED = {
     "clean": ("a.csv", CLEAN, 2),
-    "excel": ("a.csv", CLEAN.replace("\n", "\r\n").encode("utf-8-sig"), 2),
+    "excel": ("a.csv", CLEAN.replace("\n", "\r\n").replace("Two\r", "Two").encode("utf-8-sig"), 2),
     "unicode text": ("a.tsv", TABS.encode("utf-16"), 2),
     "tabs": ("a.csv", TABS, 2),
     "gzip": ("a.csv.gz", gzip.compress(CLEAN.encode()), 2),
@@ -89,7 +89,7 @@ def test_a_decimal_comma_is_kept_and_noticed_once():
 def test_verls_parquet_is_read_and_scored_as_it_is(capsys):
     write_table(pa.Table.from_pylist([VERL | {"completion": rf"\boxed{{{said}}}"} for said in (42, 41)]), "a.parquet")
     (first, _), _ = read("a.parquet")
-    assert (first.columns, first.where) == (VERL | {"completion": r"\boxed{42}"}, "a.parquet, row 1")
+    assert (first.columns, first.where) == (VERL | {"completion": r"\boxed{42}"}, "a.parquet, row 0")
     assert list(conversation(first, None)) == VERL["prompt"]
     for more, rewards in (([], [1, 0]), (["--columns", '{"extra_info.index": "solution"}'], [0, 0])):
         assert main(["score", "a.parquet", "--reward_funcs", "accuracy", *more]) == 0
