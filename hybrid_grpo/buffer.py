@@ -12,7 +12,7 @@ from hybrid_grpo.batches import reward_metrics
 from hybrid_grpo.checkpoint.format import BufferState
 from hybrid_grpo.config.resolved import ResolvedSettings
 from hybrid_grpo.data.dataset import ShuffledOrder
-from hybrid_grpo.errors import CollectiveError
+from hybrid_grpo.errors import CollectiveError, Stopped
 from hybrid_grpo.records import Batch, Prompt, Sample, ScoredGroup, SFTExample
 
 type NumberedPrompts = list[tuple[int, Prompt]]  # each prompt with the id that its group will have
@@ -128,7 +128,7 @@ class RolloutBuffer:
         if self._prefetched is None:
             return []
         result = self._prefetched.wait()
-        if isinstance(result, CollectiveError):
+        if isinstance(result, Exception):
             raise result
         return list(result)
 
@@ -138,11 +138,11 @@ class RolloutBuffer:
             self._prefetched.wait()
 
     def state(self) -> dict[str, Any]:
-        """Return the state as JSON values, between two steps. A prefetch that failed is sampled again on resume."""
+        """Return the state as JSON values, between two steps. A failed or abandoned prefetch is sampled again."""
         state = BufferState(self._prompts_taken, self._resampled_prompts_taken, self._sft_examples_taken, self._batches)
         if prefetched := self._prefetched:
             assert prefetched.result is not None, "wait_for_prefetch() comes first"
-            if not isinstance(prefetched.result, CollectiveError):
+            if not isinstance(prefetched.result, Exception):
                 state = replace(state, prefetched=prefetched.result, prefetched_fingerprint=prefetched.fingerprint)
         return state.to_json()
 
@@ -166,14 +166,14 @@ class PrefetchedRollout:
 
     def __init__(self, collect: Callable[[], list[ScoredGroup]], fingerprint: str) -> None:
         self._collect, self.fingerprint = collect, fingerprint
-        self.result: list[ScoredGroup] | CollectiveError | None = None
+        self.result: list[ScoredGroup] | CollectiveError | Stopped | None = None
 
-    def wait(self) -> list[ScoredGroup] | CollectiveError:
+    def wait(self) -> list[ScoredGroup] | CollectiveError | Stopped:
         """Return the groups, or the error. It is not raised here, so that a checkpoint can still be saved first."""
         if self.result is None:
             try:
                 self.result = self._collect()
-            except CollectiveError as error:
+            except (CollectiveError, Stopped) as error:
                 self.result = error
         return self.result
 

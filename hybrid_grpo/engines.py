@@ -110,7 +110,7 @@ class ColocatedEngines(Engines):
             with explain_oom(Phase.SAMPLE):
                 self._sampler.wake_cache()
                 yield self._sampler
-        except CollectiveError:  # every rank is here, and the caller may want to save
+        except (CollectiveError, Stopped):  # every rank is here, and the caller may want to save
             self._back_to_training()
             raise
         self._world.barrier()

@@ -51,6 +51,7 @@ class Trajectory:
     messages: tuple[Mapping[str, Any], ...]  # the whole conversation
     spans: tuple[tuple[int, int], ...]  # where each of the model's messages starts and ends in the completion
     infos: Mapping[str, Any]  # the scheduler's rollout_infos as JSON values, with num_turns and perhaps timed_out
+    tool_use: Any = field(default=None, compare=False, repr=False)  # a ToolUse, only on the rank that sampled it
 
     @property
     def logged(self) -> dict[str, Any]:

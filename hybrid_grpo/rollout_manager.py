@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 
+from hybrid_grpo.distributed import stop
 from hybrid_grpo.distributed.background import in_background
 from hybrid_grpo.distributed.world import World
 from hybrid_grpo.engines import Engines
@@ -43,7 +44,7 @@ def start_reward_manager(world: World, job: Job) -> RewardManager:
         if world.rank % settings.sampler.replica_ranks == 0:  # only the first rank of a sampler replica scores
             reward_manager.start()
             if job.episodes:
-                job.episodes.start()
+                job.episodes.start(reward_manager.environments)
     return reward_manager
 
 
@@ -67,6 +68,7 @@ class RolloutManager:
 
         This may leave the trainer offloaded until the next `generate` or `generate_async` ends.
         """
+        self._reward_warnings.stop_if_unscored()  # here, between updates, the run can still be saved
         self._wait_until_idle()
         with self._logger.timed("sync"):
             self._synced_bytes += self._engines.sync_weights()
@@ -83,7 +85,9 @@ class RolloutManager:
         """
         with self._logger.timed("reward"):
             with self._world.sync_errors():
-                scored = self._reward_manager.score(rollout.groups, rollout.pending_rewards)
+                scored = stop.run_interruptibly(
+                    lambda: self._reward_manager.score(rollout.groups, rollout.pending_rewards)
+                )
             by_rank = self._world.gather((scored, self._reward_manager.take_stats(), rollout.stats))
         groups, reward_stats, rollout_stats = zip(*by_rank, strict=True)
         self._reward_stats += reward_stats
@@ -96,9 +100,9 @@ class RolloutManager:
         A server samples while the policy trains. A colocated sampler can't, so it has finished when this returns.
         """
         if not self._engines.samples_during_training:
-            return partial(self.score, self.generate(prompts))
+            return partial(self._score_prefetched, self.generate(prompts))
         with self._logger.timed("sample"), self._engines.sampling() as sampler:
-            self._in_flight = in_background(partial(self._sample, sampler, prompts))
+            self._in_flight = in_background(partial(self._sample_prefetched, sampler, prompts))
         return partial(self._wait_and_score, self._in_flight)
 
     def sampling(self) -> AbstractContextManager[Sampler]:
@@ -131,10 +135,10 @@ class RolloutManager:
         return LocalRollout(groups, pending_rewards, stats)
 
     def _wait_until_idle(self) -> None:
-        """Wait until no rank has a request in flight. A UserError is left for `_wait_and_score` to raise."""
+        """Wait until no rank has a request in flight. `_wait_and_score` raises a UserError or a stop."""
         if self._in_flight is not None:
             with self._logger.timed("sample"):
-                if (error := self._in_flight.exception()) and not isinstance(error, UserError):
+                if (error := self._in_flight.exception()) and not isinstance(error, UserError | stop.Interrupted):
                     raise error  # otherwise the next sync would fail on its unfinished requests, and hide this error
                 self._world.barrier()
             self._in_flight = None
@@ -143,4 +147,12 @@ class RolloutManager:
         self._wait_until_idle()
         with self._world.sync_errors():
             rollout = future.result()
-        return self.score(rollout)
+        return self._score_prefetched(rollout)
+
+    def _sample_prefetched(self, sampler: Sampler, prompts: Sequence[tuple[int, Prompt]]) -> LocalRollout:
+        with stop.after_grace(stop.ASYNC_GRACE_SECONDS):
+            return self._sample(sampler, prompts)
+
+    def _score_prefetched(self, rollout: LocalRollout) -> list[ScoredGroup]:
+        with stop.after_grace(stop.ASYNC_GRACE_SECONDS):
+            return self.score(rollout)

@@ -13,6 +13,7 @@ ROOT = Path(__file__).parent.parent
 SLOW = (
     "benchmarks/",
     "checkpoint/convert/test_merge.py",
+    "checkpoint/test_faults.py",
     "checkpoint/test_resume.py",
     "checkpoint/test_saving.py",
     "cli/test_launchers.py",
@@ -24,8 +25,10 @@ SLOW = (
     "e2e/",
     "kernels/test_compile.py",
     "models/test_hub.py",
+    "models/test_outage.py",
     "multi_turn/test_training.py",
     "planning/test_rehearsal.py",
+    "reporting/test_trackers.py",
     "rollout/server/test_failures.py",
     "rollout/server/test_training.py",
     "rollout/test_vllm_sampler.py",

@@ -211,8 +211,8 @@ class EvaluationSettings(SettingsGroup):
     )
     eval_pass_reward: str | None = Field(
         None,
-        description="the reward that decides whether a completion passes (default: accuracy if it is used, else the"
-        " weighted sum)",
+        description="the reward that decides whether a completion passes, or REWARD/KEY for a key of its dict "
+        "(default: accuracy if it is used, else the weighted sum)",
     )
     eval_pass_threshold: float = Field(1.0, description="a completion passes if that reward is at least this value")
     per_device_eval_batch_size: int | None = Field(

@@ -1,5 +1,6 @@
 """The settings of the model and the data."""
 
+from math import sqrt
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, Field
@@ -44,6 +45,10 @@ class ModelSettings(SettingsGroup):
         description="the modules that get LoRA adapters: all-linear, or names such as q_proj",
     )
 
+    @property
+    def lora_scale(self) -> float:
+        return self.lora_alpha / (sqrt(self.lora_rank) if self.use_rslora else self.lora_rank)
+
 
 class RowSettings(SettingsGroup):
     """Columns and row size"""
@@ -76,8 +81,10 @@ class DataSettings(RowSettings):
     chat_template_kwargs: dict[str, Any] = Field(
         {}, description='variables for the chat template, such as {"enable_thinking": false}'
     )
-    agent_template: Literal["hermes"] | None = Field(
-        None, description="the format in which the model sees a row's tools and writes tool calls"
+    agent_template: Literal["hermes", "auto"] | None = Field(
+        None,
+        description="show a row's tools to the model and parse its calls: auto in the chat template's own format, or "
+        "hermes (default: auto with --environment, else tools are not shown)",
     )
     max_length: int | None = Field(
         None,

@@ -1,7 +1,8 @@
 """Ends a job in which no rank makes progress, and says which rank is stuck, and where.
 
 A thread in each rank adds the rank's progress to a counter in torch's store, which needs no collective. When the
-counter stops, the ranks compare their stacks. The thread needs the GIL, so watchdog_process.py watches the thread.
+counter stops, the ranks compare their stacks. If they are sampling or scoring, they are first
+asked to save. The thread needs the GIL, so watchdog_process.py watches the thread.
 """
 
 import faulthandler
@@ -13,7 +14,7 @@ import time
 import traceback
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from secrets import token_hex
@@ -23,7 +24,7 @@ from typing import IO, Any
 import torch
 import torch.distributed as dist
 
-from hybrid_grpo.distributed import progress, watchdog_process
+from hybrid_grpo.distributed import progress, stop, watchdog_process
 from hybrid_grpo.distributed.background import start_helper
 from hybrid_grpo.distributed.rank import exit_now
 from hybrid_grpo.distributed.world import World
@@ -37,10 +38,27 @@ IDLE_THREADS = {("threading.py", "wait"), ("thread.py", "_worker"), ("rank.py", 
 
 @contextmanager
 def watched(world: World, minutes: float, log: Path) -> Iterator[None]:
-    """Run the watchdog during the block. All ranks enter together. With 0 minutes there is no watchdog."""
-    if not minutes:
+    """Follow stop requests and run the watchdog during the block. All ranks enter together.
+
+    With 0 minutes there is no watchdog.
+    """
+    with (
+        stop.following_requests(_own_store(world), world.is_main),
+        _running_watchdog(world, minutes, log) if minutes else nullcontext(),
+    ):
         yield
-        return
+
+
+def _own_store(world: World) -> dist.Store:
+    """Return a new connection to torch's store, with keys of its own. All ranks call this together.
+
+    Relies on torch's private way to its store. A clone, since the training loop may block the original's connection.
+    """
+    return dist.PrefixStore(world.gather(token_hex(4))[0], dist.distributed_c10d._get_default_store().clone())
+
+
+@contextmanager
+def _running_watchdog(world: World, minutes: float, log: Path) -> Iterator[None]:
     with TemporaryFile() as stacks:
         pid = os.getpid()
         helper = start_helper(watchdog_process.watch_rank, pid, world.rank, f"/proc/{pid}/fd/{stacks.fileno()}", log)
@@ -69,6 +87,7 @@ class RankStatus:
     waits: bool  # for other ranks
     idle_seconds: float
     stacks: str
+    can_abandon: bool = False  # it samples or scores, so the last step's weights are intact
 
     @classmethod
     def of(cls, loop: threading.Thread, device_is_busy: bool) -> "RankStatus":
@@ -85,7 +104,7 @@ class RankStatus:
             if thread is loop or (stack[-1].filename.rpartition("/")[2], stack[-1].name) not in IDLE_THREADS
         )
         waits = device_is_busy or _is_collective(stacks[loop][-1])
-        return cls(progress.place(), waits, time.monotonic() - progress.latest(), "".join(shown))
+        return cls(progress.place(), waits, time.monotonic() - progress.latest(), "".join(shown), stop.can_abandon())
 
 
 def diagnose(statuses: Sequence[RankStatus | None], minutes: float) -> tuple[int, str]:
@@ -128,9 +147,7 @@ class _Watchdog(threading.Thread):
         self._world, self._minutes, self._log, self._helper_input = world, minutes, log, helper_input
         self._timeout, self._tick = 60 * minutes, min(60 * minutes / 20, LONGEST_TICK)
         self._grace = 10 * self._tick + 5  # time for a rank to answer, or for its helper process to report
-        # Relies on torch's private way to its store. A clone, since the loop may block the original's connection.
-        store = dist.distributed_c10d._get_default_store().clone()
-        self._store = dist.PrefixStore(f"watchdog-{world.gather(token_hex(4))[0]}", store)
+        self._store = _own_store(world)
         self._loop = threading.current_thread()
         self._stream: Any = None  # the training loop's CUDA stream
         self._reported, self._count = progress.latest(), 0
@@ -181,11 +198,27 @@ class _Watchdog(threading.Thread):
             if all(statuses) or self.finished.wait(self._tick):
                 break
         reporter, message = diagnose(statuses, self._minutes)
+        if all(statuses) and any(status and status.can_abandon for status in statuses):
+            if self._stops_on_request(message if reporter == self._world.rank else None):
+                return
+            message = f"{message.splitlines()[0]} The ranks did not answer the request to save."
         # The reporting rank exits first: that ends the others, and every launcher names the first rank to exit.
         if self.finished.wait(0 if reporter == self._world.rank else self._grace):
             return
         watchdog_process.append_to_log(self._log, f"hybrid-grpo: error: {message}\n")
         exit_now(show_error(RankFailure(message)))
+
+    def _stops_on_request(self, message: str | None) -> bool:
+        """Ask the ranks to abandon their rollout and save, and return whether they start to. Prints any `message`."""
+        if message:
+            watchdog_process.append_to_log(self._log, f"hybrid-grpo: error: {message}\n")
+            show_error(RankFailure(message))
+        stop.request_after_hang()
+        for _ in range(int((self._grace + stop.ASYNC_GRACE_SECONDS) / self._tick)):
+            self._tell_helper(f"within {4 * self._grace}")
+            if self.finished.wait(self._tick) or self._any_rank_advanced():
+                return True
+        return False
 
     def _read_status(self, rank: int) -> RankStatus | None:
         with suppress(RuntimeError):

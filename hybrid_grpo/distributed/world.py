@@ -11,7 +11,8 @@ import torch
 import torch.distributed as dist
 
 from hybrid_grpo.distributed.requirements import start_cuda
-from hybrid_grpo.errors import CollectiveError, RankFailure, UserError
+from hybrid_grpo.distributed.stop import Interrupted
+from hybrid_grpo.errors import CollectiveError, RankFailure, Stopped, UserError, as_collective
 
 COLLECTIVE_TIMEOUT = timedelta(hours=2)  # of a new group, until `limit_waits`
 FOR_EVER = timedelta(days=3650)
@@ -97,16 +98,18 @@ class World:
     def sync_errors(self) -> Iterator[None]:
         """If the block raises a UserError on any rank, raise the lowest rank's error on all ranks.
 
+        If a stop request interrupts the block on any rank, all ranks raise Stopped.
         A rank must not raise while another waits for it in a collective inside the block.
         """
-        message = None
+        failure: CollectiveError | Stopped | None = None
         try:
             yield
         except UserError as error:
-            message = str(error)
-        messages = [found for found in self.gather(message) if found is not None]
-        if messages:
-            raise CollectiveError(messages[0])
+            failure = as_collective(error)
+        except Interrupted:
+            failure = Stopped("Stopped on request.")
+        if failures := [found for found in self.gather(failure) if found is not None]:
+            raise failures[0]
 
     def check_devices(self) -> None:
         """Refuse ranks that share a GPU, or that have none while others do. All ranks call this together."""

@@ -164,7 +164,8 @@ def _add_adapters(model: Any, start: Mapping[str, Tensor], args: Mapping[str, An
     """Freeze the model, make each adapted projection compute W x + scale * B A x, and return the factors."""
 
     def add(a: Tensor, b: Tensor, linear: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
-        return output + args["lora_alpha"] / args["lora_rank"] * F.linear(F.linear(inputs[0], a), b)
+        scale = args["lora_alpha"] / args["lora_rank"] ** (0.5 if args["use_rslora"] else 1)
+        return output + scale * F.linear(F.linear(inputs[0], a), b)
 
     model.requires_grad_(False)
     factors = {name: tensor.to(model.device, copy=True).requires_grad_() for name, tensor in start.items()}

@@ -55,7 +55,7 @@ MIN_LAYERS = 2
 # What the trial takes from a recipe, besides the layout.
 KEPT = (
     *("torch_dtype", "tuner_type", "lora_rank", "lora_alpha", "target_modules", "transformer_impl", "loss_backend"),
-    *("use_vllm", "vllm_enforce_eager", "router_replay", "sync_bucket_mb"),
+    *("use_rslora", "use_vllm", "vllm_enforce_eager", "router_replay", "sync_bucket_mb"),
 )
 # The plan's choices that follow from the lengths of the real data.
 SIZES = ("micro_batch_tokens", "vllm_kv_cache_gb", "vllm_gpu_memory_utilization")
@@ -105,7 +105,7 @@ class Trial:
 def _learning_rate(flags: Mapping[str, Any], hidden: int) -> float:
     """Return the learning rate that gives an update of the size in UPDATE_SIZES."""
     model = ModelSettings(**{name: flags[name] for name in ModelSettings.model_fields if name in flags})
-    scale = model.lora_alpha / model.lora_rank if model.tuner_type == "lora" else 1
+    scale = model.lora_scale if model.tuner_type == "lora" else 1
     return UPDATE_SIZES[model.tuner_type] * hidden**0.5 / scale / GRADIENT_NORM
 
 

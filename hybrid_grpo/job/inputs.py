@@ -21,12 +21,19 @@ from hybrid_grpo.distributed.node import started_by_launcher
 from hybrid_grpo.distributed.world import gpu_count
 from hybrid_grpo.errors import UserError, collect_notices, notify
 from hybrid_grpo.models.source import ModelSource
-from hybrid_grpo.planning.defaults import prompt_limit
+from hybrid_grpo.planning.defaults import longest_completion, prompt_limit
 from hybrid_grpo.records import Prompt
 from hybrid_grpo.rewards.base import RewardContext
 from hybrid_grpo.rewards.manager import RewardManager
 from hybrid_grpo.rollout.base import SamplingOptions
 from hybrid_grpo.rollout.multi_turn.scheduler import MultiTurnContext, scheduler_class
+from hybrid_grpo.rollout.text import turn_end_id
+
+# A resumed run must have the rows that its checkpoint had. These are the notices, by the reader's option.
+OLDER_READING = {
+    "typed_folders": "As in the checkpoint's run, `datasets` reads the folders, and guesses their columns' types.",
+    "keeps_line_endings": "As in the checkpoint's run, each line ending inside a CSV cell is read as \\n.",
+}
 
 
 @dataclass(frozen=True)
@@ -78,7 +85,7 @@ class Inputs:
     @property
     def longest_prompt(self) -> int:
         """The prompt length to plan for. An SFT example must fit in the space of a prompt and its completion."""
-        longest = int(self.every_prompt.lengths.max())
+        longest = self.episodes.prompt_room if self.episodes else int(self.every_prompt.lengths.max())
         return max(longest, self.sft_examples.longest - (self.episodes or self.sampling).max_tokens)
 
     @cached_property
@@ -92,7 +99,12 @@ class Inputs:
     def validation(self, settings: ResolvedSettings | ResolvedEvalSettings, seed: int, batch_size: int) -> Validation:
         """Build the job's evaluation. `batch_size` is the default of --per_device_eval_batch_size."""
         evaluation = ResolvedEvaluation.of(settings.evaluation)
-        sampling = replace(self.sampling, temperature=evaluation.eval_temperature)
+        sampling = replace(
+            self.sampling,
+            temperature=evaluation.eval_temperature,
+            top_p=evaluation.eval_top_p or self.sampling.top_p,
+            max_tokens=evaluation.eval_max_completion_length or self.sampling.max_tokens,
+        )
         at_once = evaluation.at_once(settings.sampler.use_vllm, batch_size)
         return Validation(self.splits.validation, evaluation, sampling, seed, at_once, self.tokenizer, self.episodes)
 
@@ -110,21 +122,16 @@ def load_inputs(
     `started` is the date that chat templates show. `saved_digests` come from the checkpoint that a run resumes.
     """
     read = partial(_read_inputs, settings, source, given, started)
-    if saved_digests and _names_a_folder(settings):
-        # Older runs let `datasets` read a folder's JSON and CSV files, and must resume with the same rows.
-        for typed_folders in (False, True):
+    if saved_digests:
+        for options in _reader_options(settings):
             try:
                 with collect_notices() as notices:
-                    inputs = read(DatasetReader(settings.data, typed_folders=typed_folders))
+                    inputs = read(DatasetReader(settings.data, **options))
             except UserError:
                 continue
             if all(saved_digests.get(name, digest) == digest for name, digest in inputs.digests.items()):
-                for notice in notices:
+                for notice in [*notices, *(OLDER_READING[name] for name in options)]:
                     notify(notice)
-                if typed_folders:
-                    notify(
-                        "As in the checkpoint's run, `datasets` reads the folders, and guesses their columns' types."
-                    )
                 return inputs
     return read(DatasetReader(settings.data))
 
@@ -145,7 +152,7 @@ def check_rewards(
 
     Only a dry run gets their notices here. In a real run the ranks load the rewards again, and show the notices then.
     """
-    if gpu_count() and settings.rewards.external_plugins and not dry_run:
+    if gpu_count() and settings.rewards.plugin_files and not dry_run:
         return  # a plugin may load a model on import, which would take GPU memory in this process
     context = replace(context, flags=settings.flat(), columns=prompts.columns)
     with RewardManager(settings.rewards, context) as reward_manager:
@@ -167,11 +174,11 @@ def _read_inputs(
     tokenizer = given.tokenizer
     if tokenizer is None:
         tokenizer = source.load_tokenizer(settings.rewards.trust_remote_code)
-    sampling = _sampling_options(settings.sampling, source.stop_ids(tokenizer))
+    sampling = _sampling_options(settings.sampling, _stop_ids(source, tokenizer))
     positions = source.config.max_position_embeddings
-    completion, flag = settings.episodes.length(sampling.max_tokens), settings.episodes.length_flag
+    completion, flag = longest_completion(settings)
     limit = prompt_limit(positions, settings.sampler, completion, settings.data.max_length, flag)
-    maker = PromptMaker(settings.data, tokenizer, limit, started)
+    maker = PromptMaker(settings.data, tokenizer, limit, started, has_environment=bool(settings.episodes.environment))
     splits = load_splits(maker, reader, settings.evaluation, given.train, given.validation)
     if isinstance(settings, EvalSettings):  # `eval` uses only the held-out part of --dataset
         splits = replace(splits, train=splits.train[:0])
@@ -180,7 +187,9 @@ def _read_inputs(
         _sft_datasets(settings), reader, maker.template, sampling.stop_ids, limit + completion
     )
     reader.finish()
-    episodes = MultiTurnContext.of(settings.episodes, sampling.max_tokens, maker.template, tokenizer, source)
+    longest = int((splits.train + splits.validation).lengths.max())
+    room = settings.episodes.prompt_room(longest, limit, settings.data.max_length)
+    episodes = MultiTurnContext.of(settings.episodes, sampling.max_tokens, maker.template, tokenizer, source, room)
     return Inputs(tokenizer, sampling, limit, splits, sft_examples, episodes)
 
 
@@ -197,9 +206,25 @@ def _sft_datasets(settings: Settings | EvalSettings) -> tuple[str, ...]:
     return settings.batch.chord_sft_dataset if isinstance(settings, Settings) else ()
 
 
-def _names_a_folder(settings: Settings | EvalSettings) -> bool:
+def _reader_options(settings: Settings | EvalSettings) -> list[dict[str, bool]]:
+    """Return the options of today's reader, and then those of the older readers that a checkpoint may have used."""
     names = (*settings.data.dataset, *settings.evaluation.val_dataset, *_sft_datasets(settings))
-    return any(os.path.isdir(DatasetSpec.parse("--dataset", name).name) for name in names)  # noqa: PTH112
+    options: list[dict[str, bool]] = [{}, {"keeps_line_endings": False}]
+    if any(os.path.isdir(DatasetSpec.parse("--dataset", name).name) for name in names):  # noqa: PTH112
+        options += [{"typed_folders": True}, {"typed_folders": True, "keeps_line_endings": False}]
+    return options
+
+
+def _stop_ids(source: ModelSource, tokenizer: PreTrainedTokenizerBase) -> tuple[int, ...]:
+    """Return the model's end tokens, and the token that ends a turn in its chat template. A base model omits that."""
+    listed, turn_end = source.stop_ids(tokenizer), turn_end_id(tokenizer)
+    if turn_end is None or turn_end in listed:
+        return listed
+    notify(
+        f"Completions also end at {tokenizer.decode([turn_end])}, which ends a turn in the chat template. The model's "
+        "generation_config.json doesn't list it, so add it there before you serve the model."
+    )
+    return (*listed, turn_end)
 
 
 def _sampling_options(settings: SamplingSettings, stop_ids: tuple[int, ...]) -> SamplingOptions:
@@ -209,4 +234,5 @@ def _sampling_options(settings: SamplingSettings, stop_ids: tuple[int, ...]) -> 
         top_p=settings.top_p,
         top_k=max(settings.top_k, 0),
         stop_ids=stop_ids,
+        stop_words=settings.stop_words,
     )

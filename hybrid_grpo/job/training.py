@@ -22,7 +22,8 @@ from hybrid_grpo.config.resolved import ResolvedSettings
 from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.data.store import StoredPrompts
 from hybrid_grpo.distributed.requirements import check_compiler
-from hybrid_grpo.errors import UserError, collect_notices
+from hybrid_grpo.errors import UserError, collect_notices, notify
+from hybrid_grpo.hub import check_token
 from hybrid_grpo.job.inputs import InMemory, Inputs, Validation, check_gpus, check_rewards, load_inputs
 from hybrid_grpo.models.lora import Lora
 from hybrid_grpo.models.source import ModelSource, Snapshot, is_hub_id
@@ -35,6 +36,7 @@ from hybrid_grpo.reporting.summary import describe_ranks, describe_run, summary
 from hybrid_grpo.reporting.trackers import check_installed
 from hybrid_grpo.resharding.initial_weights import InitialWeights, StoredModel, reference_source
 from hybrid_grpo.resharding.peft_io import AdapterFolder
+from hybrid_grpo.resharding.safetensors_io import WeightFiles
 from hybrid_grpo.rewards.base import Classifier, RewardContext
 from hybrid_grpo.rollout.base import SamplingOptions
 from hybrid_grpo.rollout.multi_turn.scheduler import MultiTurnContext
@@ -54,6 +56,7 @@ class CheckedJob:
     episodes: MultiTurnContext | None
     folder: RunFolder
     reference: ModelSource | None  # --ref_model
+    ref_adapters: tuple[Lora, WeightFiles] | None
     start: ResumePoint
     record: RunRecord  # saved in each checkpoint; its `progress` is the state to resume from
     changes: Changes  # since the checkpoint that the run resumes
@@ -94,6 +97,10 @@ def prepare(asked: Settings, world_size: int, local_ranks: int, given: InMemory 
         StoredModel.open(job.reference) if job.reference else None,
         checkpoint.open(spec, Lora.of(job.settings.model, spec)) if checkpoint else None,
     )
+    if name := job.settings.model.adapters:
+        initial_weights = replace(initial_weights, adapters=AdapterFolder.named("--adapters", name).open(spec)[1])
+    if job.ref_adapters:
+        initial_weights = replace(initial_weights, ref_lora=job.ref_adapters[0], ref_adapters=job.ref_adapters[1])
     job.folder.create()
     rewards = replace(given.rewards, hub_commits=job.record.hub_commits)
     return Job(**vars(job), initial_weights=initial_weights, rewards=rewards)
@@ -107,6 +114,8 @@ def check(asked: Settings, world_size: int, local_ranks: int, given: InMemory, *
         if cluster.on_gpu and not for_other_gpus:
             check_compiler()
         check_installed(asked.output)
+        if dry_run:
+            check_token(asked.output)
         check_extensions(asked.parallel.transformer_impl, for_other_gpus=for_other_gpus)
 
         output_dir = asked.output.output_dir or str(Path("output") / Path(asked.model.model).absolute().name)
@@ -119,6 +128,7 @@ def check(asked: Settings, world_size: int, local_ranks: int, given: InMemory, *
 
         source = _open_model(asked, start.hub_commits)
         reference = _open_reference(asked, source, start.hub_commits)
+        ref_adapters = _open_ref_adapters(asked, source)
         commits = _hub_commits(asked, source, reference, given.rewards, start.hub_commits)
 
         def load_data(settings: Settings) -> Inputs:
@@ -173,6 +183,7 @@ def check(asked: Settings, world_size: int, local_ranks: int, given: InMemory, *
         episodes=inputs.episodes,
         folder=folder,
         reference=reference,
+        ref_adapters=ref_adapters,
         start=start,
         record=record,
         changes=changes,
@@ -182,10 +193,11 @@ def check(asked: Settings, world_size: int, local_ranks: int, given: InMemory, *
 
 def _open_model(settings: Settings, commits: Mapping[str, str]) -> ModelSource:
     name = settings.model.model
-    if AdapterFolder.at(Path(name).expanduser()):
+    if adapter := AdapterFolder.at(Path(name).expanduser()):
+        base = adapter.config.get("base_model_name_or_path") or "BASE_MODEL"
         raise UserError(
-            f"--model {name} is a LoRA adapter. Resume its run with --resume_from_checkpoint, "
-            "or make a model of it with `hybrid-grpo convert --merge_lora true`."
+            f"--model {name} is a LoRA adapter. To start from it, pass --model {base} --adapters {name}. "
+            "To continue its run, use --resume_from_checkpoint."
         )
     source = ModelSource.open(name, commits.get(name))
     Lora.of(settings.model, source.spec)  # raises for a wrong --target_modules
@@ -197,6 +209,17 @@ def _open_reference(settings: Settings, source: ModelSource, commits: Mapping[st
     if not (name and settings.loss.beta):
         return None
     return reference_source(name, source, source.commit if name == source.name else commits.get(name))
+
+
+def _open_ref_adapters(settings: Settings, source: ModelSource) -> tuple[Lora, WeightFiles] | None:
+    model = settings.model
+    if not settings.loss.beta:
+        return None
+    if model.ref_adapters:
+        return AdapterFolder.named("--ref_adapters", model.ref_adapters).open(source.spec)
+    if model.adapters and not model.ref_model:
+        notify(f"The KL reference is --model alone. To stay near the adapter, add --ref_adapters {model.adapters}.")
+    return None
 
 
 def _hub_commits(

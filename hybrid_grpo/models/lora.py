@@ -1,6 +1,7 @@
 """Describes LoRA adapters as a table of tensors under PEFT's names, so that they are resharded like a model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from math import sqrt
 
 from hybrid_grpo.config.inputs import ModelSettings
 from hybrid_grpo.errors import UserError, did_you_mean
@@ -26,13 +27,15 @@ class Lora:
     dropout: float
     modules: tuple[str, ...]  # in full, such as "model.layers.0.self_attn.q_proj"
     tensors: tuple[TensorSpec, ...]  # the factors; none is fused with another
+    rslora: bool = False
 
     @classmethod
     def of(cls, settings: ModelSettings, spec: ModelSpec) -> "Lora | None":
         """Return the adapters that the settings ask for, or None for full fine-tuning."""
         if settings.tuner_type != "lora":
             return None
-        return cls.on(spec, settings.lora_rank, settings.lora_alpha, settings.target_modules, settings.lora_dropout)
+        lora = cls.on(spec, settings.lora_rank, settings.lora_alpha, settings.target_modules, settings.lora_dropout)
+        return replace(lora, rslora=settings.use_rslora)
 
     @classmethod
     def on(
@@ -50,7 +53,7 @@ class Lora:
 
     @property
     def scale(self) -> float:
-        return self.alpha / self.rank
+        return self.alpha / (sqrt(self.rank) if self.rslora else self.rank)
 
     @property
     def projections(self) -> list[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 
 import torch
 
@@ -48,6 +49,8 @@ class TrainEngine:
             self._load(initial_weights.model.files, model.weights)
         adapters = Adapters(model, self.lora, self._parallel_state, settings.batch.seed) if self.lora else None
         self.adapters = adapters.weights if adapters else None
+        if adapters and initial_weights.adapters and not resumed:
+            self._load(initial_weights.adapters, adapters.weights)
         optimizer = self._build_optimizer(model, (self.lora or source.spec), resumed)
         if settings.memory.offload_model:
             optimizer.release_gradients()
@@ -97,17 +100,28 @@ class TrainEngine:
     ) -> Callable[[], AbstractContextManager[PackedGPT]]:
         """Return a function whose context manager yields the reference model, ready on the GPU."""
         if adapters and not initial_weights.reference:
-            return adapters.off
+            return partial(adapters.replaced_by, self._add_ref_adapters(adapters.model, initial_weights))
         stored = initial_weights.reference or initial_weights.model
         model = (
             PackedGPT(stored.source, self._parallel_state, self._dtype, recompute=False).requires_grad_(False).eval()
         )
         self._load(stored.files, model.weights)
+        if ref_adapters := self._add_ref_adapters(model, initial_weights):
+            ref_adapters.switch(on=True)
         if not self._settings.memory.offload_model:
             return lambda: nullcontext(model)
         cpu_offload = CpuOffload(model.weights)
         cpu_offload.offload()
         return lambda: self._onload_reference(cpu_offload, model)
+
+    def _add_ref_adapters(self, model: PackedGPT, initial_weights: InitialWeights) -> Adapters | None:
+        """Add --ref_adapters to the model, switched off."""
+        if not (initial_weights.ref_lora and initial_weights.ref_adapters):
+            return None
+        adapters = Adapters(model, initial_weights.ref_lora, self._parallel_state, seed=0, trainable=False)
+        self._load(initial_weights.ref_adapters, adapters.weights)
+        adapters.switch(on=False)
+        return adapters
 
     @contextmanager
     def _onload_reference(self, cpu_offload: CpuOffload, reference: PackedGPT) -> Iterator[PackedGPT]:

@@ -3,6 +3,7 @@
 import re
 from importlib.util import find_spec
 
+from hybrid_grpo.config.commands import EvalSettings
 from hybrid_grpo.config.engines import VLLM_MAX_TEMPERATURE, ParallelDims, SamplerSettings
 from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.distributed.world import gpu_count
@@ -97,6 +98,15 @@ def server_gpus(placed: SamplerSettings) -> range:
     """Return the GPUs of the trainer's own server, as this process numbers them. Empty on a CPU."""
     _, _, first = str(placed.vllm_device).partition(":")
     return range(int(first), int(first) + placed.tp_size) if first else range(0)
+
+
+def longest_completion(settings: Settings | EvalSettings) -> tuple[int, str]:
+    """Return the most tokens that the sampler adds to a prompt, in training or evaluation, and their flag."""
+    trained = settings.episodes.length(settings.sampling.max_completion_length)
+    evaluated = settings.evaluation.eval_max_completion_length or 0
+    return (
+        (evaluated, "eval_max_completion_length") if evaluated > trained else (trained, settings.episodes.length_flag)
+    )
 
 
 def prompt_limit(

@@ -89,6 +89,8 @@ class Stage:
         self.sampler_weights = self._sampler_base + adapters
         self._weights = self._base + (self._trained * work.itemsize if work.lora else 0)
         self._offloaded = self._base if candidate.offload_model and not candidate.shared else 0
+        if work.lora and work.settings.loss.beta and work.settings.model.ref_adapters:
+            self._weights += self._trained * work.itemsize  # taken to be as large as the policy's adapters
         self._reference = self._base if work.has_reference else 0
 
     def phases(self) -> dict[str, Parts]:

@@ -26,7 +26,7 @@ from hybrid_grpo.config.resolved import (
 from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.distributed.world import gpu_count
 from hybrid_grpo.errors import UserError, did_you_mean, notify, notify_no_effect
-from hybrid_grpo.models.lora import SLOT_RANKS, slot_rank
+from hybrid_grpo.models.lora import SLOT_RANKS, Lora, slot_rank
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.models.spec import ModelSpec
 from hybrid_grpo.planning.defaults import (
@@ -34,6 +34,7 @@ from hybrid_grpo.planning.defaults import (
     default_dtype,
     fill_defaults,
     fill_sampler_defaults,
+    longest_completion,
     prompt_limit,
 )
 from hybrid_grpo.planning.hardware import Cluster
@@ -41,6 +42,7 @@ from hybrid_grpo.planning.layouts import may_split
 from hybrid_grpo.planning.planner import Plan, plan_run, plan_sampler, plan_server_cache
 from hybrid_grpo.planning.rollout_memory import SamplerLoad
 from hybrid_grpo.planning.workload import ITEMSIZES
+from hybrid_grpo.resharding.peft_io import AdapterFolder
 
 HELD_OUT_SHARE = 0.01
 ASSUMED_PROMPT_TOKENS = 2048  # for a plan that is made without the data
@@ -109,7 +111,7 @@ def resolve_flags(
     asked: Settings, spec: ModelSpec, positions: int, cluster: Cluster, *, has_eval_rows: bool = False
 ) -> Settings:
     """Run the steps of `resolve` that need no data. `positions` is the model's max_position_embeddings."""
-    settings = _resolve_common(asked, positions)
+    settings = _resolve_adapters(_resolve_common(asked, positions), spec)
     settings = resolve_algorithm(settings, cluster.ranks)
     settings = settings.changed(reward_weights=asked.rewards.reward_weights or [1.0] * len(asked.rewards.names))
     settings = fill_defaults(settings, spec, cluster)
@@ -123,7 +125,7 @@ def resolve_without_data(asked: Settings, spec: ModelSpec, positions: int, clust
     asked = asked.changed(eval_pass_reward=None)  # these commands may have placeholders for the rewards
     settings = resolve_flags(asked, spec, positions, cluster)
     given = min(filter(None, [asked.data.max_length, asked.data.max_prompt_length]), default=None)
-    completion, flag = settings.completion_tokens, settings.episodes.length_flag
+    completion, flag = longest_completion(settings)
     prompt_tokens = prompt_limit(positions, settings.sampler, completion, given or ASSUMED_PROMPT_TOKENS, flag)
     if prompt_tokens != given:
         notify(
@@ -140,18 +142,24 @@ def resolve_eval[Data: DataSizes](
     load_data: Callable[[EvalSettings], Data],
     *,
     has_lora: bool,
+    has_rows: bool = False,
 ) -> tuple[ResolvedEvalSettings, Data]:
-    """Resolve the settings of `hybrid-grpo eval`, and return them with the result of `load_data`."""
+    """Resolve the settings of `hybrid-grpo eval`, and return them with the result of `load_data`.
+
+    `has_rows` says that the caller has the rows in memory.
+    """
     if asked.sampler.vllm_mode == "server":
         raise UserError("This version can't evaluate with --vllm_mode server. Leave that out.")
     if asked.evaluation.val_dataset:
         if asked.data.dataset or asked.evaluation.split_dataset_ratio:
             notify("--dataset and --split_dataset_ratio have no effect with --val_dataset.")
         asked = asked.changed(dataset=(), split_dataset_ratio=0)
-    elif not (asked.data.dataset and asked.evaluation.split_dataset_ratio):
+    elif not (has_rows or (asked.data.dataset and asked.evaluation.split_dataset_ratio)):
         raise UserError("--val_dataset is required, or --dataset with the --split_dataset_ratio that a run held out.")
 
     spec, positions = source.spec, source.config.max_position_embeddings
+    if length := asked.evaluation.eval_max_completion_length:
+        asked = asked.changed(max_completion_length=length)
     settings = _resolve_evaluation(_resolve_common(asked, positions), asked.sampling.num_generations)
     evaluation = ResolvedEvaluation.of(settings.evaluation)
     sampler = fill_sampler_defaults(settings.sampler, evaluation.eval_temperature, spec, cluster)
@@ -213,17 +221,36 @@ def _resolve_common[S: (Settings, EvalSettings)](asked: S, positions: int) -> S:
         use_vllm=asked.compatibility.use_vllm(asked.sampler.use_vllm),
         max_episode_length=_episode_length(asked, positions),
     )
-    if not asked.episodes.multi_turn_scheduler:
-        notify_no_effect(asked.episodes.non_default_flags(), "without --multi_turn_scheduler")
+    if not asked.episodes.name:
+        notify_no_effect(asked.episodes.non_default_flags(), "without --multi_turn_scheduler or --environment")
     _notify_about_swift_flags(asked.compatibility)
     generated_tokens = settings.episodes.written_length(settings.sampling.max_completion_length)
     return settings.changed(**settings.rewards.chosen(generated_tokens))
 
 
+def _resolve_adapters(settings: Settings, spec: ModelSpec) -> Settings:
+    """Take the rank, the scale and the target modules from --adapters."""
+    if settings.model.adapters is None:
+        return settings
+    if settings.model.tuner_type != "lora":
+        raise UserError(
+            "--adapters continues to train an adapter, so it needs --tuner_type lora. To train all weights, merge it "
+            "with `hybrid-grpo convert ADAPTER NEW_FOLDER --merge_lora true`, and give the result as --model."
+        )
+    lora, _ = AdapterFolder.named("--adapters", settings.model.adapters).open(spec)
+    taken = {"lora_rank": lora.rank, "lora_alpha": lora.alpha, "use_rslora": lora.rslora}
+    if lora.modules != Lora.on(spec, lora.rank, lora.alpha, settings.model.target_modules).modules:
+        taken["target_modules"] = tuple(lora.projections)
+    for flag in settings.model.non_default_flags():
+        if taken.get(flag, value := getattr(settings.model, flag)) != value:
+            notify(f"--{flag} has no effect: --adapters has {taken[flag]}.")
+    return settings.changed(**taken)
+
+
 def _episode_length(asked: Settings | EvalSettings, positions: int) -> int | None:
     """Return the value of --max_episode_length, with its default if the job has episodes that need one."""
     episodes = asked.episodes
-    if episodes.multi_turn_scheduler is None:
+    if episodes.name is None:
         return episodes.max_episode_length
     if episodes.completion_length_limit_scope == "total":
         if episodes.max_episode_length:
@@ -245,7 +272,7 @@ def _resolve_eval_schedule(settings: Settings, has_eval_rows: bool) -> Settings:
     if schedule.eval_strategy == "no" and not schedule.eval_on_start:
         given = [name for name in (*evaluation.non_default_flags(), "eval_steps") if settings.flat()[name]]
         notify_no_effect(given, "with --eval_strategy no")
-        return settings.changed(val_dataset=(), split_dataset_ratio=0, eval_steps=None)
+        return settings.changed(val_dataset=(), split_dataset_ratio=0, eval_steps=None, eval_max_completion_length=None)
     if evaluation.val_dataset or has_eval_rows:
         if ratio:
             notify("--split_dataset_ratio has no effect with --val_dataset: no row is held out.")
@@ -257,9 +284,14 @@ def _resolve_eval_schedule(settings: Settings, has_eval_rows: bool) -> Settings:
     elif not ratio:
         unused = [name for name in evaluation.non_default_flags() if name != "split_dataset_ratio"]
         notify_no_effect(unused, "without --val_dataset or --eval_steps")
-        return settings
+        return settings.changed(eval_max_completion_length=None)
     settings = _resolve_evaluation(settings, settings.batch.num_generations)
     _check_eval_sampler(settings)
+    if settings.episodes.name and evaluation.eval_max_completion_length:
+        raise UserError(
+            "--eval_max_completion_length is for single completions: evaluated episodes have the limits of the "
+            "trained ones. Leave it out, or run `hybrid-grpo eval` with other limits."
+        )
     if not (schedule.eval_steps or schedule.eval_strategy) and settings.output.save_strategy == "epoch":
         settings = settings.changed(eval_strategy="epoch")
     return settings.changed(split_dataset_ratio=ratio, eval_steps=schedule.eval_steps or settings.output.save_steps)
@@ -289,10 +321,10 @@ def _resolve_evaluation[S: (Settings, EvalSettings)](settings: S, num_generation
             f"--num_generations_eval {evaluation.num_generations_eval} would repeat one greedy completion. "
             "Leave it out, or raise --eval_temperature."
         )
-    if (name := evaluation.eval_pass_reward) is not None and name not in rewards:
+    if (name := evaluation.eval_pass_reward) is not None and not {name, name.rpartition("/")[0]} & {*rewards}:
         raise UserError(
             f"--eval_pass_reward {name} is none of the rewards.{did_you_mean(name, rewards)} "
-            f"Use one of: {', '.join(rewards)}."
+            f"Use one of: {', '.join(rewards)}, or REWARD/KEY for a key of a reward's dict."
         )
     return settings.changed(
         num_generations_eval=evaluation.num_generations_eval or (num_generations if temperature else 1),
@@ -325,9 +357,9 @@ def _notify_about_training_flags(asked: Settings, settings: Settings) -> None:
 def _unused_flags(asked: Settings, settings: Settings) -> Iterator[tuple[Sequence[str], str]]:
     """Yield the flags that this run doesn't read, with the reason. `algorithm.validate` lists those of the loss."""
     if settings.model.tuner_type == "full":
-        yield ["lora_rank", "lora_alpha", "lora_dropout", "target_modules"], "with --tuner_type full"
+        yield ["lora_rank", "lora_alpha", "use_rslora", "lora_dropout", "target_modules"], "with --tuner_type full"
     if not settings.loss.beta:
-        yield ["ref_model"], "with --beta 0"
+        yield ["ref_model", "ref_adapters"], "with --beta 0"
     if asked.memory.sleep_level and not settings.sampler.use_vllm:
         yield ["sleep_level"], "without --use_vllm true"
     if asked.memory.sleep_level and settings.sampler.uses_server:

@@ -9,6 +9,7 @@ from hybrid_grpo.config.engines import ParallelDims
 from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.models.lora import ALL_LINEAR, Lora, slot_rank
 from hybrid_grpo.models.spec import ModelSpec, TensorTable, parameter_count
+from hybrid_grpo.planning.defaults import longest_completion
 from hybrid_grpo.planning.hardware import Cluster
 from hybrid_grpo.planning.reward_models import RewardModels
 from hybrid_grpo.planning.rollout_memory import NoLoad, SamplerLoad
@@ -140,7 +141,7 @@ class Workload:
     @cached_property
     def sampler(self) -> SamplerLoad:
         settings, cluster = self.settings, self.cluster
-        completion, group_size = settings.completion_tokens, settings.batch.num_generations
+        completion, group_size = longest_completion(settings)[0], settings.batch.num_generations
         sizes = self.prompt_tokens, completion, prompts_per_generation(settings.batch, cluster.ranks), group_size
         load = NoLoad if settings.sampler.uses_server else SamplerLoad
         return load(settings.sampler, self.spec, cluster, self.itemsize, *sizes, has_lora=self.lora is not None)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from hybrid_grpo.errors import UserError
+from hybrid_grpo.models.lora import Lora
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.resharding.layout import describe_difference
 from hybrid_grpo.resharding.model_layouts import checkpoint_shapes
@@ -42,6 +43,9 @@ class InitialWeights:
     model: StoredModel
     reference: StoredModel | None = None  # --ref_model
     resumed: SavedTraining | None = None
+    adapters: WeightFiles | None = None  # --adapters
+    ref_adapters: WeightFiles | None = None
+    ref_lora: Lora | None = None  # the shape and scale of `ref_adapters`
 
 
 def reference_source(name: str, model: ModelSource, commit: str | None = None) -> ModelSource:

@@ -1,8 +1,7 @@
 """Reads and writes a LoRA adapter's folder in PEFT's format."""
 
 import json
-import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -65,6 +64,16 @@ class AdapterFolder:
             )
         return cls(path, config)
 
+    @classmethod
+    def named(cls, flag: str, name: str) -> "AdapterFolder":
+        """Return the adapter that a flag names, or raise UserError."""
+        if adapter := cls.at(Path(name).expanduser()):
+            return adapter
+        raise UserError(
+            f"{flag} {name} has no {ADAPTER_CONFIG}. Give a LoRA checkpoint's folder. "
+            "For an adapter on the hub, first run `hf download ID --local_dir FOLDER`."
+        )
+
     @property
     def base_model(self) -> str:
         if not (name := self.config.get("base_model_name_or_path")):
@@ -77,8 +86,7 @@ class AdapterFolder:
         The targets come from the tensors' names, since the config may give them as a regular expression.
         """
         tensors = {tensor.name: tensor for tensor in stored_tensors(self.path / ADAPTER_FILE)}
-        rank = self.config["r"]
-        alpha = self.config["lora_alpha"] * (math.sqrt(rank) if self.config.get("use_rslora") else 1)
+        rank, alpha = self.config["r"], self.config["lora_alpha"]
         everything = Lora.on(spec, rank, alpha)
         held = tuple(name for name in everything.projections if any(f".{name}.lora_" in key for key in tensors))
         lora = Lora.on(spec, rank, alpha, held) if held else everything
@@ -88,11 +96,11 @@ class AdapterFolder:
                 f"The adapter in {self.path} doesn't fit the model: {difference}. Use the model that it was trained "
                 "on. Adapters on the embedding, on the head or on only some layers are not supported."
             )
-        return lora, WeightFiles.of(tensors)
+        return replace(lora, rslora=bool(self.config.get("use_rslora"))), WeightFiles.of(tensors)
 
 
 def write_adapter_config(folder: Path, lora: Lora, base_model: str) -> None:
-    """Write adapter_config.json, with only the keys that every release of PEFT knows."""
+    """Write adapter_config.json, with as few keys as possible, so that older releases of PEFT load it."""
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -104,4 +112,6 @@ def write_adapter_config(folder: Path, lora: Lora, base_model: str) -> None:
         "bias": "none",
         "inference_mode": True,
     }
+    if lora.rslora:
+        config["use_rslora"] = True
     (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")

@@ -8,6 +8,7 @@ from typing import Protocol
 
 import torch
 import torch.distributed as dist
+from transformers import PreTrainedTokenizerBase
 
 from hybrid_grpo.config.engines import SamplerSettings
 from hybrid_grpo.distributed.world import COLLECTIVE_TIMEOUT, NO_TIMEOUT, World
@@ -70,6 +71,7 @@ class SamplingOptions:
     top_p: float  # 1 is off
     top_k: int  # 0 is off
     stop_ids: tuple[int, ...]
+    stop_words: tuple[str, ...] = ()  # these need `Sampler.use_tokenizer`
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,12 @@ class Sampler(Protocol):
 
     def step(self) -> list[Response]:
         """Run the engine once, and return the requests that finished."""
+
+    def use_tokenizer(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        """Give the sampler the tokenizer with which it finds stop words."""
+
+    def abort(self) -> None:
+        """Drop all requests in flight."""
 
 
 class LocalSampler(Sampler, Protocol):

@@ -8,6 +8,7 @@ from transformers import PreTrainedTokenizerBase
 
 from hybrid_grpo.records import Completion, Prompt, derive_seed
 from hybrid_grpo.rollout.base import Request, Response, SamplingOptions
+from hybrid_grpo.rollout.text import completion_text
 
 # (the completion's number, which is also the id of its requests; its group's prompt; the completion)
 type FinishedCompletion = tuple[int, Prompt, Completion]
@@ -39,7 +40,7 @@ class RolloutDriver(Protocol):
     def poll(self, wait: bool) -> tuple[list[Request], list[FinishedCompletion]]:
         """Return the requests and completions that are new since the last call.
 
-        `wait` means that no request is in flight, so the call may block.
+        `wait` means that no request is in flight, so the call may block, for up to a second.
         """
 
     def close(self) -> None: ...
@@ -64,8 +65,7 @@ class SingleTurnDriver:
     def add_responses(self, responses: Sequence[Response]) -> None:
         for response in responses:
             number, context = response.request_id, self._context
-            # Ids that the tokenizer lacks give no text, and a character that was cut short gives U+FFFD.
-            text = context.tokenizer.decode(response.ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+            text = completion_text(context.tokenizer, response.ids, context.options.stop_ids)
             completion = Completion(
                 response.ids, response.logprobs, response.finish_reason, text, context.policy_version
             )

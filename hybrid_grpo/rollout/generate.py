@@ -9,13 +9,13 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import batched
+from itertools import batched, count
 from math import ceil
 from statistics import fmean
 
 from transformers import PreTrainedTokenizerBase
 
-from hybrid_grpo.distributed import progress
+from hybrid_grpo.distributed import progress, stop
 from hybrid_grpo.errors import UserError
 from hybrid_grpo.records import Completion, Group, Metrics, Prompt
 from hybrid_grpo.rollout.base import Replica, Request, Response, Sampler, SamplingOptions
@@ -24,6 +24,8 @@ from hybrid_grpo.rollout.multi_turn.driver import MultiTurnDriver
 from hybrid_grpo.rollout.multi_turn.scheduler import MultiTurnContext
 
 type NewRequests = tuple[list[Request], bool]  # to submit before the next engine step, and whether more may follow
+
+STOP_CHECK_STEPS = 4  # engine steps between the leader's broadcasts, once it has no more requests to send
 
 
 @dataclass
@@ -72,7 +74,11 @@ def sample_groups(
     `prompts` is the full list of (group id, prompt), the same on every rank. Groups are returned in that order. The
     leader calls `on_group` with each group as soon as its last completion has finished. A UserError from that call or
     from a multi-turn scheduler is raised on the leader alone, once the sampler is idle.
+
+    On a stop request, all ranks of the replica drop their requests and raise `stop.Interrupted`.
     """
+    if options.stop_words:
+        sampler.use_tokenizer(tokenizer)
     if not sampler.replica.is_leader:
         _run_engine(sampler, None)
         return []
@@ -89,23 +95,27 @@ def sample_groups(
     return [group for _, group in sorted(feeder.groups.items())]
 
 
+@stop.abandonable()
 def _run_engine(sampler: Sampler, feeder: "_RequestFeeder | None") -> None:
     """Submit requests and step the sampler until all have finished. Only the leader has a `feeder`.
 
-    All ranks of a replica make the same calls. After the last requests are broadcast, they step the sampler without
-    further broadcasts.
+    All ranks of a replica make the same calls, so the leader also decides when a stop request ends the loop.
     """
-    in_flight, may_have_more = 0, True
+    in_flight, may_have_more, steps = 0, True, count(1)
     new_requests: NewRequests = feeder.schedule([], idle=True) if feeder else ([], may_have_more)
     while may_have_more or in_flight:
-        if may_have_more:
-            requests, may_have_more = sampler.replica.from_leader(new_requests)
+        if may_have_more or next(steps) % STOP_CHECK_STEPS == 0:
+            (requests, may_have_more), stopping = sampler.replica.from_leader((new_requests, stop.is_due()))
+            if stopping:
+                sampler.abort()
+                raise stop.Interrupted
             if requests:
                 sampler.submit(requests)
             in_flight += len(requests)
         responses = sampler.step() if in_flight else []
+        if in_flight:  # waiting for a scheduler or a tool is no progress
+            progress.advance()
         in_flight -= len(responses)
-        progress.advance()
         if feeder:
             new_requests = feeder.schedule(responses, idle=not in_flight)
 
@@ -142,12 +152,12 @@ class PromptQueue:
         return taken
 
 
-def assign_to_replicas(lengths: Sequence[int], count: int) -> list[list[int]]:
-    """Split the indices of `lengths` into `count` shares of equal size, give or take one, with similar sums."""
-    shares: list[list[int]] = [[] for _ in range(count)]
-    loads = [0] * count
-    for batch in batched(sorted(range(len(lengths)), key=lambda position: -lengths[position]), count):
-        for position, index in zip(batch, sorted(range(count), key=loads.__getitem__), strict=False):
+def assign_to_replicas(lengths: Sequence[int], replicas: int) -> list[list[int]]:
+    """Split the indices of `lengths` into `replicas` shares of equal size, give or take one, with similar sums."""
+    shares: list[list[int]] = [[] for _ in range(replicas)]
+    loads = [0] * replicas
+    for batch in batched(sorted(range(len(lengths)), key=lambda position: -lengths[position]), replicas):
+        for position, index in zip(batch, sorted(range(replicas), key=loads.__getitem__), strict=False):
             shares[index].append(position)
             loads[index] += lengths[position]
     return [sorted(share) for share in shares]

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers import AttentionInterface, AutoModel, PreTrainedConfig
+from transformers import AttentionInterface, AutoModel, PreTrainedConfig, PreTrainedTokenizerBase
 
 from hybrid_grpo.distributed.world import World
 from hybrid_grpo.models.blocks import EMBEDDING, HEAD
@@ -29,6 +29,7 @@ from hybrid_grpo.rollout.base import (
     check_shared,
 )
 from hybrid_grpo.rollout.sampling import apply_top_k_top_p, sample_tokens
+from hybrid_grpo.rollout.text import completes_stop_word
 
 ATTENTION = "hybrid_grpo"  # the `attn_implementation` that the decoder must have
 CACHE_GROWTH = 64  # positions that are added when the cache is full
@@ -163,10 +164,13 @@ class _Sequence:
     def seed(self) -> int | None:
         return self.request.seed if self.request.options.temperature else None
 
-    def response(self) -> Response | None:
+    def response(self, tokenizer: PreTrainedTokenizerBase | None) -> Response | None:
         """Return the response if the sequence has finished, and otherwise None."""
-        stopped = self.ids[-1] in self.request.options.stop_ids
-        if not stopped and len(self.ids) < self.request.options.max_tokens:
+        options = self.request.options
+        stopped = self.ids[-1] in options.stop_ids
+        if options.stop_words and not stopped:
+            stopped = completes_stop_word(tokenizer, self.ids, options.stop_words)
+        if not stopped and len(self.ids) < options.max_tokens:
             return None
         return Response(self.request.id, tuple(self.ids), tuple(self.logprobs), "stop" if stopped else "length")
 
@@ -198,6 +202,10 @@ class TransformersSampler:
         self._waiting: list[Request] = []
         self._running: list[_Sequence] = []
         self._cache: KVCache | None = None  # one row per running sequence
+        self._tokenizer: PreTrainedTokenizerBase | None = None
+
+    def use_tokenizer(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self._tokenizer = tokenizer
 
     def submit(self, requests: Sequence[Request]) -> None:
         self._sleep_state.check_awake()
@@ -241,8 +249,11 @@ class TransformersSampler:
     def wake_cache(self) -> None:
         self._sleep_state.wake_cache()
 
-    def close(self) -> None:
+    def abort(self) -> None:
         self._waiting, self._running, self._cache = [], [], None
+
+    def close(self) -> None:
+        self.abort()
 
     def _sample(self, hidden: torch.Tensor) -> None:
         options = [sequence.request.options for sequence in self._running]
@@ -259,7 +270,7 @@ class TransformersSampler:
             sequence.logprobs.append(logprob)
 
     def _remove_finished(self, batch: KVCache) -> list[Response]:
-        responses = [sequence.response() for sequence in self._running]
+        responses = [sequence.response(self._tokenizer) for sequence in self._running]
         rows = [row for row, response in enumerate(responses) if response is None]
         if 0 < len(rows) < len(responses):
             batch.keep(rows)

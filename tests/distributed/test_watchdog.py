@@ -126,7 +126,7 @@ def test_where_all_ranks_wait_the_odd_one_is_named_and_a_silent_one_comes_first(
     assert (speaker, "No answer from rank 0" in message) == (1, True)
 
 
-def test_a_reward_that_never_returns_ends_a_training_run(tmp_path):
+def test_a_reward_that_never_returns_ends_a_training_run_with_its_last_step_saved(tmp_path):
     (plugin := tmp_path / "plugin.py").write_text(
         "import os, time\n"
         "def checksum(completions, trainer_state):\n"
@@ -134,9 +134,10 @@ def test_a_reward_that_never_returns_ends_a_training_run(tmp_path):
         "    return [float(len(text)) for text in completions]"
     )
     model = write_tiny_model(tmp_path / "model", num_hidden_layers=1)
-    flags = {"external_plugins": plugin, "watchdog_minutes": 0.25, "max_completion_length": 3}
+    flags = {"external_plugins": plugin, "watchdog_minutes": 0.25, "max_completion_length": 3, "save_steps": 9}
     outcome = hybrid_grpo(train_words(model, tmp_path, **flags), NPROC_PER_NODE="2")
-    assert outcome.status == 1, outcome.output
+    assert outcome.status == 75, outcome.output
+    assert [path.parent.name for path in tmp_path.glob("run/*/training_state")] == ["checkpoint-1"]
     assert 'Rank 1 is stuck in the phase "reward" of step 2. Waiting for it: rank 0.' in outcome.output
     assert 'plugin.py", line 3, in checksum' in outcome.output
     assert "Traceback" not in outcome.output

@@ -20,30 +20,41 @@ from hybrid_grpo.resharding.model_layouts import sharded_layout
 
 
 class Adapters:
-    """Freezes a model and adds its LoRA adapters, initialised as in PEFT. Build it before DDP."""
+    """Adds LoRA adapters to a model, initialised as in PEFT.
 
-    def __init__(self, model: PackedGPT, lora: Lora, grid: ParallelState, seed: int) -> None:
-        model.requires_grad_(False)
-        self._model, self._linears = model, list[_LinearAdapters]()
+    Trainable adapters freeze the model and become its parameters, so build them before DDP. The reference's adapters
+    are only hooks, which DDP and the optimizer don't see.
+    """
+
+    def __init__(self, model: PackedGPT, lora: Lora, grid: ParallelState, seed: int, trainable: bool = True) -> None:
+        if trainable:
+            model.requires_grad_(False)
+        self.model, self._linears = model, list[_LinearAdapters]()
         self.weights = _init_factors(model, lora, grid.world.rank, seed)
         for layer in model.decoder.layers:
             for linear in filter(is_linear, layer.modules()):
                 projections = model.projections_in(linear.weight)
                 if any(module in lora.modules for module, _ in projections):
                     adapters = _LinearAdapters(linear, projections, self.weights, lora, grid, seed)
-                    layer.register_forward_pre_hook(adapters.record_dropout_seed, with_kwargs=True)
+                    if trainable:
+                        linear.adapters = adapters
+                        layer.register_forward_pre_hook(adapters.record_dropout_seed, with_kwargs=True)
                     self._linears.append(adapters)
 
     @contextmanager
-    def off(self) -> Iterator[PackedGPT]:
-        """Disable the adapters inside the block, and yield the base model."""
-        self._switch(on=False)
+    def replaced_by(self, others: "Adapters | None") -> Iterator[PackedGPT]:
+        """Yield the model with `others` in place of these adapters, or with no adapters."""
+        self.switch(on=False)
+        if others:
+            others.switch(on=True)
         try:
-            yield self._model
+            yield self.model
         finally:
-            self._switch(on=True)
+            if others:
+                others.switch(on=False)
+            self.switch(on=True)
 
-    def _switch(self, on: bool) -> None:
+    def switch(self, on: bool) -> None:
         for linear in self._linears:
             linear.is_on = on
 
@@ -88,7 +99,6 @@ class _LinearAdapters(nn.Module):
         # TP ranks that hold the same input must drop the same values, or their copies of A would drift apart.
         part = grid.groups.tp.rank() if self._splits_inputs or grid.sequence_parallel else 0
         self._seed, self._batch_seed = derive_seed(seed, adapted[0], grid.groups.dp_cp.rank(), part), None
-        linear.adapters = self
         linear.register_forward_hook(self._add_update)
 
     def record_dropout_seed(self, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:

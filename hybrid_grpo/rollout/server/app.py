@@ -4,7 +4,6 @@ import asyncio
 import os
 import signal
 import socket
-import sys
 from argparse import Namespace
 from contextlib import AsyncExitStack
 from http import HTTPStatus
@@ -23,7 +22,7 @@ from hybrid_grpo.config.engines import KEY_VARIABLE, VLLM_MAX_BATCHED_TOKENS
 from hybrid_grpo.config.resolved import ResolvedRolloutSettings
 from hybrid_grpo.distributed.environment import LOOPBACK
 from hybrid_grpo.distributed.world import gpu_count
-from hybrid_grpo.errors import RankFailure, first_line
+from hybrid_grpo.errors import RankFailure, first_line, show
 from hybrid_grpo.models.lora import Lora
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.rollout.server.client import Address
@@ -108,10 +107,10 @@ async def _serve(
         app = build_app(arguments, tasks, engine.model_config)
         await init_app_state(engine, app.state, arguments, tasks)
         info = _server_info(settings, source, engine.model_config.max_model_len)
-        TrainerRoutes(info, WeightUpdater(engine, scratch), RequestTracker(engine)).attach(app)
+        TrainerRoutes(info, WeightUpdater(engine, scratch), RequestTracker(engine, source)).attach(app)
         app.middleware_stack = None  # vLLM has built it already, without our exception handlers
         listen(bound)
-        print(f"Serving at {address}, for sequences of up to {info.max_model_len:,} tokens.", file=sys.stderr)
+        show(f"Serving at {address}, for sequences of up to {info.max_model_len:,} tokens.")
         await _listen(app, engine, bound, key)
 
 

@@ -1,6 +1,5 @@
 """The trainer's side of a rollout server: the connection, the session, and the engine that sends requests."""
 
-import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -11,12 +10,13 @@ from itertools import batched
 
 import httpx
 from pydantic import ValidationError
+from transformers import PreTrainedTokenizerBase
 
 from hybrid_grpo.config.engines import KEY_VARIABLE
 from hybrid_grpo.config.resolved import ResolvedSettings
 from hybrid_grpo.distributed import progress
 from hybrid_grpo.distributed.world import World
-from hybrid_grpo.errors import UserError, first_line
+from hybrid_grpo.errors import UserError, first_line, show
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.rollout.base import Replica, Request, Response, check_finite
 from hybrid_grpo.rollout.server.protocol import (
@@ -90,8 +90,9 @@ class Connection:
 
     def post(self, route: str, message: Message, seconds: float = TIMEOUT_SECONDS) -> bytes:
         """Send a message and return the reply. Raises ServerLost if the server fails, or UserError if it refuses."""
+        body = message.model_dump_json(exclude_defaults=True)  # an older server refuses a field that it doesn't know
         try:
-            answer = self._client.post(route, content=message.model_dump_json(), timeout=seconds)
+            answer = self._client.post(route, content=body, timeout=seconds)
         except httpx.TimeoutException as error:
             raise ServerLost(self.address, f"no answer for {seconds:.0f} seconds") from error
         except httpx.HTTPError as error:
@@ -116,7 +117,8 @@ class Connection:
 def connect_request(settings: ResolvedSettings, source: ModelSource, device: str) -> ConnectRequest:
     """Describe this run to the server, which checks that they are compatible."""
     model = settings.model
-    adapter = Adapter(rank=model.lora_rank, alpha=model.lora_alpha, targets=model.target_modules)
+    alpha = model.lora_scale * model.lora_rank if model.use_rslora else model.lora_alpha
+    adapter = Adapter(rank=model.lora_rank, alpha=alpha, targets=model.target_modules)
     assert settings.sampler.vllm_max_model_len
     return ConnectRequest(
         protocol=PROTOCOL,
@@ -149,7 +151,7 @@ def open_session(
                 ) from error
         if not announced:
             announced = True
-            print(f"Waiting up to {seconds:g} seconds for the server at {connection.address}.", file=sys.stderr)
+            show(f"Waiting up to {seconds:g} seconds for the server at {connection.address}.")
         progress.advance()  # this wait has its own limit
         time.sleep(RETRY_SECONDS)
     return None
@@ -204,6 +206,13 @@ class ServerSampler:
         responses = CollectResponse.model_validate_json(answer).responses
         self.in_flight -= len(responses)
         return [check_finite(response) for response in responses]
+
+    def use_tokenizer(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        """Do nothing: the server finds stop words with the tokenizer of its own --model."""
+
+    def abort(self) -> None:
+        """Forget the requests in flight. The server cancels them when the session ends, which must come next."""
+        self.in_flight = 0
 
     def _post(self, route: str, message: Message) -> bytes:
         try:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from hybrid_grpo.config.engines import VLLM_MAX_SEQUENCES, SamplerSettings
 from hybrid_grpo.distributed.memory import count_unmapped
@@ -146,6 +147,9 @@ class VllmSampler:
         if shared:
             check_shared(shared.tensors, self.weights.tensors)  # some platforms repack weights once they are loaded
 
+    def use_tokenizer(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        set_tokenizer(self._engine, tokenizer)
+
     def submit(self, requests: Sequence[Request]) -> None:
         self._sleep_state.check_awake()
         adapter = self._slot.request if self._slot else None
@@ -165,6 +169,11 @@ class VllmSampler:
         responses = (response_of(output, self._scheduled.pop(output.request_id).num_preemptions) for output in outputs)
         # Sorted, since vLLM adds a random suffix to each id, and the ranks of a replica must see one order.
         return sorted(map(check_finite, responses), key=lambda done: done.request_id)
+
+    def abort(self) -> None:
+        self._engine.abort_request(list(self._scheduled))
+        self._scheduled.clear()
+        self._drain()
 
     def sleep(self) -> None:
         check_idle(self._engine.get_num_unfinished_requests(), "sleep")
@@ -209,6 +218,14 @@ class VllmSampler:
             self._engine.step()
 
 
+def set_tokenizer(engine: Any, tokenizer: PreTrainedTokenizerBase) -> None:
+    """Let an engine that started without a tokenizer find stop words.
+
+    Relies on the engine's `output_processor`, which gives its `tokenizer` to each new request that asks for text.
+    """
+    engine.output_processor.tokenizer = tokenizer
+
+
 def sampling_parameters(request: Request) -> SamplingParams:
     """Return vLLM's parameters for a request."""
     options = request.options
@@ -227,7 +244,10 @@ def sampling_parameters(request: Request) -> SamplingParams:
         ignore_eos=True,  # or the end tokens of generation_config.json would stop it too
         logprobs=0,  # only the sampled token's
         flat_logprobs=True,
-        detokenize=False,
+        stop=list(options.stop_words),
+        detokenize=bool(options.stop_words),
+        skip_special_tokens=False,
+        spaces_between_special_tokens=False,
         output_kind=RequestOutputKind.FINAL_ONLY,
     )
 
