@@ -9,7 +9,7 @@ from math import ceil
 
 from tqdm import tqdm
 
-from hybrid_grpo.distributed import progress
+from hybrid_grpo.distributed import progress, stop
 from hybrid_grpo.distributed.world import World
 from hybrid_grpo.job import Job
 from hybrid_grpo.job.inputs import Validation
@@ -51,7 +51,8 @@ def score_rows(
 ) -> tuple[list[RowResult], RewardStats]:
     """Score this rank's groups, and return the results of all ranks in the order of the prompts."""
     with world.sync_errors():
-        results = [RowResult.of(scored, validation.settings) for scored in reward_manager.score(groups)]
+        scored = stop.run_interruptibly(lambda: reward_manager.score(groups))
+        results = [RowResult.of(group, validation.settings) for group in scored]
     shares, all_reward_stats = zip(*world.gather((results, reward_manager.take_stats())), strict=True)
     rows = {(row.dataset, row.row): row for share in shares for row in share}
     return [rows[prompt.dataset, prompt.row] for prompt in validation.prompts], RewardStats.merged(all_reward_stats)

@@ -1,5 +1,6 @@
-"""Uploads a trained model to the Hugging Face Hub, with a model card."""
+"""Hands a trained model on without its run: to the Hugging Face Hub with a model card, or to another folder."""
 
+import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,7 +8,7 @@ from shlex import quote
 
 from huggingface_hub import CommitInfo, CommitOperationAdd, HfApi, ModelCardData, get_token
 
-from hybrid_grpo.checkpoint.write import read_metadata
+from hybrid_grpo.checkpoint.write import copy_metadata, read_metadata
 from hybrid_grpo.config.resolved import ResolvedSettings
 from hybrid_grpo.config.settings import OutputSettings
 from hybrid_grpo.errors import UserError, first_line, hub_error
@@ -47,15 +48,14 @@ class HubRepo:
                 error,
             ) from error
 
-    def upload(
-        self, folder: Path, card: str, message: str = "End of training", revision: str | None = None
-    ) -> CommitInfo:
+    def upload(self, folder: Path, card: str, message: str | None = None, revision: str | None = None) -> CommitInfo:
         """Upload the model in `folder` and its card as one commit. Optimizer state, logs and completions stay here."""
-        weights = (path.name for pattern in WEIGHT_FILES for path in folder.glob(pattern))
         try:
-            files = [CommitOperationAdd(name, folder / name) for name in sorted({*read_metadata(folder), *weights})]
+            files = [CommitOperationAdd(name, folder / name) for name in _model_files(folder)]
             files.append(CommitOperationAdd(CARD, card.encode()))
-            return self.api.create_commit(self.id, files, commit_message=message, revision=revision)
+            return self.api.create_commit(
+                self.id, files, commit_message=message or "End of training", revision=revision
+            )
         except Exception as error:
             raise hub_error(
                 f"Uploading to {self.id} failed ({first_line(error)}). The model is saved in {folder}. To try again: "
@@ -82,6 +82,25 @@ def model_card(
     if flags:
         lines += ["", "| Setting | Value |", "| --- | --- |", *(f"| `{flag}` | {flags[flag]} |" for flag in CARD_FLAGS)]
     return "\n".join(lines) + "\n"
+
+
+def copy_model(checkpoint: Path, folder: Path) -> None:
+    """Copy a checkpoint's model to `folder`, without its optimizer state, in place of the weights that are there."""
+    if folder.samefile(checkpoint):
+        return
+    for name in _weight_files(folder):
+        (folder / name).unlink()
+    copy_metadata(checkpoint, folder)
+    for name in _weight_files(checkpoint):
+        shutil.copyfile(checkpoint / name, folder / name)
+
+
+def _weight_files(folder: Path) -> list[str]:
+    return [path.name for pattern in WEIGHT_FILES for path in folder.glob(pattern)]
+
+
+def _model_files(folder: Path) -> list[str]:
+    return sorted({*read_metadata(folder), *_weight_files(folder)})
 
 
 def _upload_command(repo: str, folder: Path) -> str:

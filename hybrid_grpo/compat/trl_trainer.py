@@ -1,40 +1,46 @@
 """`GRPOTrainer`, which runs a TRL script's own process as one rank of a training run."""
 
 import json
-import os
-import sys
-from collections.abc import Mapping, Sized
-from dataclasses import dataclass, replace
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack
+from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
 from typing import Any, ClassVar
 
-import torch
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase
-from transformers.trainer_callback import TrainerState
-from transformers.trainer_utils import TrainOutput
+from huggingface_hub import CommitInfo
+from transformers import AutoModelForCausalLM
+from transformers.trainer_callback import TrainerControl, TrainerState
+from transformers.trainer_utils import TrainOutput, speed_metrics
 
-from hybrid_grpo.algorithm.schedule import total_steps
-from hybrid_grpo.checkpoint.folder import checkpoints_in
-from hybrid_grpo.checkpoint.write import copy_metadata
-from hybrid_grpo.compat import trl_objects
-from hybrid_grpo.compat.trl_config import GRPOConfig, Translation, lora_flags
-from hybrid_grpo.compat.trl_objects import ScriptRewards
+from hybrid_grpo.checkpoint.folder import Manifest, checkpoint_path, checkpoints_in
+from hybrid_grpo.compat import trl_callbacks, trl_evaluation, trl_models
+from hybrid_grpo.compat.trl_accelerator import Accelerator, notify_about_accelerate
+from hybrid_grpo.compat.trl_callbacks import BestModel, CallbackFailed, ScriptCallbacks, as_logs, is_evaluation
+from hybrid_grpo.compat.trl_config import GRPOConfig
+from hybrid_grpo.compat.trl_script import (
+    NO_TRAIN_DATASET,
+    Script,
+    arguments_of,
+    prepare_job,
+    starting_from,
+    with_script_tokenizer,
+)
 from hybrid_grpo.config.settings import Settings
-from hybrid_grpo.distributed.launch import once_per_node, run_here
-from hybrid_grpo.distributed.node import rank_variables, started_by_launcher
+from hybrid_grpo.distributed.launch import run_here
 from hybrid_grpo.distributed.world import World
-from hybrid_grpo.errors import UserError, collect_notices, notify
-from hybrid_grpo.job import InMemory, Job, prepare
+from hybrid_grpo.errors import UserError, collect_notices, notify, printable, show
+from hybrid_grpo.files import write_atomically
+from hybrid_grpo.hub import CARD, HubRepo, copy_model, model_card
+from hybrid_grpo.job import Job
 from hybrid_grpo.models.source import ModelSource
-from hybrid_grpo.reporting.run_folder import LOG
+from hybrid_grpo.plugins.environments import Environments
 from hybrid_grpo.reporting.summary import summary
 from hybrid_grpo.resharding.peft_io import AdapterFolder
-from hybrid_grpo.rewards.base import RewardContext
-
-ACCELERATE_PLUGINS = ("ACCELERATE_USE_DEEPSPEED", "ACCELERATE_USE_FSDP", "ACCELERATE_USE_MEGATRON_LM")
-TRL_DATA_FLAGS = {"prompt_column": "prompt", "use_chat_template": False}
 
 # Methods that TRL's training loop calls and ours doesn't, so overriding them would do nothing.
 TRL_HOOKS = (
@@ -42,72 +48,16 @@ TRL_HOOKS = (
     *("_generate", "_generate_and_score_completions", "_calculate_rewards", "_save_checkpoint"),
     *("create_optimizer", "create_scheduler", "get_train_dataloader", "_get_train_sampler"),
 )
-CPU = torch.device("cpu")
-
-
-@dataclass(frozen=True)
-class Script:
-    """The arguments that a script gave to GRPOTrainer."""
-
-    model_name: str
-    model_dtype: torch.dtype | None  # of a loaded model
-    args: GRPOConfig
-    reward_funcs: Any
-    reward_processing_classes: Any
-    train_dataset: Any
-    eval_dataset: Any
-    processing_class: Any
-    peft_config: Any
-
-    def translated(self, resume: Any, ranks: int) -> tuple[Settings, InMemory]:
-        """Return the script's arguments as the settings and in-memory inputs of `hybrid-grpo train`."""
-        asked = self._arguments(resume)
-        rewards = ScriptRewards.of(self.reward_funcs, self.reward_processing_classes, asked.flags)
-        settings = asked.settings(self._defaults(asked), model=self.model_name, **rewards.flags)
-        self._check_data(asked, settings)
-        if asked.once_an_epoch:
-            epoch = settings.changed(num_train_epochs=1, max_steps=None).batch
-            steps = total_steps(epoch, ranks, len(self.train_dataset))
-            settings = settings.changed(**dict.fromkeys(asked.once_an_epoch, steps))
-        if self.eval_dataset is not None and not asked.evaluates:
-            notify("eval_dataset has no effect without eval_strategy or eval_on_start.")
-        held = self.eval_dataset if asked.evaluates else None
-        return settings, InMemory(self.train_dataset, held, self.processing_class, rewards.context)
-
-    def _arguments(self, resume: Any) -> Translation:
-        if not isinstance(self.args, GRPOConfig):
-            raise UserError(f"args is a {type(self.args).__module__} object. Import GRPOConfig from hybrid_grpo.")
-        asked = Translation(self.args.to_dict() | ({} if resume is None else {"resume_from_checkpoint": resume}))
-        if self.peft_config is not None:
-            for flag, value in lora_flags(self.peft_config, bool(asked.choice("disable_dropout"))).items():
-                asked.set(flag, value, f"peft_config's {flag}")
-        return asked
-
-    def _defaults(self, asked: Translation) -> dict[str, Any]:
-        """Return the defaults that depend on the script.
-
-        As in TRL, bf16=False only turns mixed precision off, and bfloat16 weights stay bfloat16.
-        """
-        loaded = "bfloat16" if self.model_dtype == torch.bfloat16 else asked.choice("dtype")
-        dtype = loaded or ("float32" if asked.choice("bf16") is False else None)
-        return {"torch_dtype": dtype} | ({} if self.train_dataset is None else TRL_DATA_FLAGS)
-
-    def _check_data(self, asked: Translation, settings: Settings) -> None:
-        if self.train_dataset is None and (asked.once_an_epoch or not settings.data.dataset):
-            raise UserError("train_dataset is required. Give a datasets.Dataset, or a list of dicts, with a prompt.")
-        held = self.eval_dataset.values() if isinstance(self.eval_dataset, Mapping) else [self.eval_dataset]
-        if any(rows is not None and not isinstance(rows, Sized) for rows in (self.train_dataset, *held)):
-            raise UserError("A streamed dataset is not supported: all rows are read first. Give list(dataset.take(N)).")
-        evaluation = settings.evaluation
-        has_rows = self.eval_dataset is not None or evaluation.val_dataset or evaluation.split_dataset_ratio
-        if asked.evaluates and not has_rows:
-            raise UserError("There are no rows to evaluate on. Give eval_dataset, or split_dataset_ratio.")
-        if not isinstance(self.processing_class, PreTrainedTokenizerBase | None):
-            raise UserError(f"processing_class is a {type(self.processing_class).__name__}. Give a tokenizer.")
+INSTEAD_OF_ARGUMENTS = {
+    "tokenizer": "Call it processing_class",
+    "quantization_config": "Models are trained unquantised, so leave it out",
+    "optimizers": "Megatron-Core's AdamW trains, so set its values in GRPOConfig",
+    "rollout_func": "Use tools, environment_factory, or a multi_turn_scheduler",
+}
 
 
 class GRPOTrainer:
-    """Runs a TRL script on the loop of `hybrid-grpo train`. docs/migrating.md has the differences."""
+    """Runs a TRL script on the loop of `hybrid-grpo train`. docs/trl.md has the differences."""
 
     _process_has_trained: ClassVar[bool] = False
 
@@ -115,30 +65,48 @@ class GRPOTrainer:
         self,
         model: Any,
         reward_funcs: Any = None,
-        args: GRPOConfig | None = None,
+        args: Any = None,
         train_dataset: Any = None,
         eval_dataset: Any = None,
         processing_class: Any = None,
         reward_processing_classes: Any = None,
+        callbacks: Sequence[Any] | None = None,
         *,
         peft_config: Any = None,
+        tools: Any = None,
+        environment_factory: Any = None,
         **unsupported: Any,
     ) -> None:
         self._reject_unsupported(unsupported)
         is_named = isinstance(model, str | Path)
         self._name = str(model) if is_named else getattr(model, "name_or_path", "")
         self._model = None if is_named else model
+        self._adapter_config = model.active_peft_config if trl_models.has_adapter(model) else None
         self._peft_config, self._rewards = peft_config, (reward_funcs, reward_processing_classes)
+        self._environments = Environments.of(tools, environment_factory)
         self._job: Job | None = None
-        self._checkpoint_to_load: Path | None = None  # a checkpoint that is newer than the model's object
-        self._device = CPU
+        self._callbacks: ScriptCallbacks | None = None  # while train() runs
+        self._checkpoint: Path | None = None  # the one that holds the trained model
+        self._model_is_stale = False  # whether the model's object has yet to load that checkpoint
+        self._trained_with: tuple[dict[str, Any], Any] = {}, None  # the arguments, and eval_dataset
+        self._repo: HubRepo | None = None
         self.args = args or GRPOConfig(f"{Path(self._name).name or 'model'}-GRPO")
         self.train_dataset, self.eval_dataset, self.processing_class = train_dataset, eval_dataset, processing_class
-        self.state = TrainerState()
-        with collect_notices():  # train() translates again, and shows the notices then
-            settings, _ = self._script().translated(None, ranks=1)
+        self.tools, self.environment_factory = tools, environment_factory
+        self.hub_model_id: str | None = None
+        self.accelerator = Accelerator()
+        self.state = TrainerState(
+            is_world_process_zero=self.is_world_process_zero(), is_local_process_zero=self.is_local_process_zero()
+        )
+        self.callback_handler = trl_callbacks.callback_handler(callbacks or ())
+        self.callback_handler.model = _ModelForCallbacks(self)
+        if self._adapter_config is not None:
+            trl_models.check_trainable(model, lora=True)
+        settings = self._settings()
+        BestModel.of(self.args)
         if not is_named:
-            trl_objects.check_trainable(model, lora=settings.model.tuner_type == "lora")
+            trl_models.check_trainable(model, lora=settings.model.tuner_type == "lora")
+        self._call("on_init_end")
 
     @property
     def model(self) -> Any:
@@ -146,14 +114,22 @@ class GRPOTrainer:
 
         A model given by name is loaded on the CPU at first use.
         """
+        if self._callbacks and self._callbacks.is_calling:
+            raise UserError(
+                "A callback can't use the model during the training, because Megatron-Core holds its weights. "
+                "Set control.should_save, and read the checkpoint or call save_model() in on_save."
+            )
         if self._model is None:
             self._model = self._load()
-        if self._checkpoint_to_load:
-            self._model, self._checkpoint_to_load = (
-                trl_objects.with_trained_weights(self._model, self._checkpoint_to_load),
-                None,
-            )
+        if self._model_is_stale and self._checkpoint:
+            self._model, self._model_is_stale = trl_models.with_trained_weights(self._model, self._checkpoint), False
         return self._model
+
+    @model.setter
+    def model(self, model: Any) -> None:
+        self._model, self._model_is_stale = model, False
+        if self._job is None:
+            self._adapter_config = model.active_peft_config if trl_models.has_adapter(model) else None
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None) -> TrainOutput:
         """Train the model. `resume_from_checkpoint=True` resumes from the newest checkpoint in output_dir, if any."""
@@ -162,32 +138,143 @@ class GRPOTrainer:
                 "This process has trained already, and Megatron-Core and vLLM can start only once in a process. "
                 "Start a new process, and resume there with train(resume_from_checkpoint=True)."
             )
+        started, callbacks = time.time(), ScriptCallbacks(self.callback_handler, self.args, self.state)
         if self._model is not None:
-            trl_objects.move(self._model, CPU)
+            trl_models.move(self._model, "cpu")
         try:
-            run_here(lambda world: self._train(world, resume_from_checkpoint))
+            self._callbacks = callbacks
+            run_here(lambda world: self._train(world, resume_from_checkpoint, callbacks))
+        except CallbackFailed as failure:  # the run has saved, and the script may expect its callback's own exception
+            raise (failure.__cause__ or failure) from None
         finally:
-            self._read_results()
+            self._callbacks = None
+            self._read_results(callbacks)
+        metrics = self._train_metrics(started, callbacks.start.step)
         if self._model is not None:
-            trl_objects.move(self.model, self._device)
-        losses = [line["loss"] for line in self.state.log_history if "loss" in line]
-        loss = fmean(losses) if losses else 0.0
-        return TrainOutput(self.state.global_step, loss, {"train_loss": loss})
+            trl_models.move(self.model, self.accelerator.device)
+        if self._repo and self._checkpoint:
+            try:
+                self._repo.upload(self._checkpoint, self._card(), revision=self.args.hub_revision)
+            except UserError as error:  # the script has yet to call save_model()
+                show(f"Warning: {error}")
+        if callbacks.has_begun:
+            self._call("on_train_end")
+        return TrainOutput(self.state.global_step, metrics["train_loss"], metrics)
+
+    def evaluate(
+        self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
+    ) -> dict[str, float]:
+        """Return the model's rewards on `eval_dataset`, by default the trainer's. All ranks call this together.
+
+        If train() has evaluated these weights on these rows, that result is returned.
+        """
+        if self._callbacks:
+            raise UserError("evaluate() can't run inside train(). In a callback, set control.should_evaluate = True.")
+        if isinstance(eval_dataset, str):
+            if not (isinstance(self.eval_dataset, Mapping) and eval_dataset in self.eval_dataset):
+                raise UserError(f"The trainer's eval_dataset is no dict with the key {eval_dataset!r}. Give the rows.")
+            eval_dataset = self.eval_dataset[eval_dataset]
+        metrics: dict[str, float] = {}
+        device = None if self._model is None else self._model.device
+        if device:
+            trl_models.move(self._model, "cpu")
+        try:
+            run_here(lambda world: metrics.update(self._evaluate(world, eval_dataset)))
+        finally:
+            if device:
+                trl_models.move(self._model, device)
+        metrics["eval_runtime"] = metrics["eval_time"]
+        metrics = {metric_key_prefix + name.removeprefix("eval"): value for name, value in metrics.items()}
+        self._call("on_evaluate", metrics=metrics)
+        return metrics
 
     def save_model(self, output_dir: str | Path | None = None) -> None:
         """Save the model, or its adapter, and the tokenizer. Only the first rank writes."""
-        if self.is_world_process_zero():
-            folder = Path(output_dir or self.args.output_dir).expanduser()
+        if not self.is_world_process_zero():
+            return
+        folder, checkpoint = self._folder(output_dir), self._checkpoint if self._model is None else None
+        if self._callbacks and self._job:
+            checkpoint = checkpoint_path(self._job.folder.path, self.state.global_step)
+        if checkpoint and checkpoint.is_dir():  # copying needs no memory, however large the model is
+            copy_model(checkpoint, folder)
+        else:
             self.model.save_pretrained(folder)
-            self._tokenizer().save_pretrained(folder)
+        self._tokenizer().save_pretrained(folder)
+
+    def log_metrics(self, split: str, metrics: Mapping[str, Any]) -> None:
+        """Print the metrics on the first rank."""
+        if self.is_world_process_zero():
+            width = max(map(len, metrics), default=0)
+            shown = {name: f"{value:.6g}" if isinstance(value, float) else value for name, value in metrics.items()}
+            lines = [f"{split} metrics", *(f"  {name:<{width}}  {shown[name]}" for name in sorted(shown))]
+            print(printable("\n".join(lines)))
+
+    def save_metrics(self, split: str, metrics: Mapping[str, Any], combined: bool = True) -> None:
+        """Write the metrics to <split>_results.json, and with `combined` add them to all_results.json."""
+        if self.is_world_process_zero():
+            own, everything = self._folder() / f"{split}_results.json", self._folder() / "all_results.json"
+            write_atomically(own, json.dumps(metrics, indent=2, sort_keys=True, default=float) + "\n")
+            if combined:
+                earlier = json.loads(everything.read_bytes()) if everything.exists() else {}
+                write_atomically(everything, json.dumps(earlier | json.loads(own.read_bytes()), indent=2) + "\n")
+
+    def save_state(self) -> None:
+        """Write `state` to trainer_state.json. A resume doesn't need that file."""
+        if self.is_world_process_zero():
+            self.state.save_to_json(self._folder() / "trainer_state.json")
+
+    def create_model_card(
+        self, model_name: str | None = None, dataset_name: str | None = None, tags: str | Sequence[str] | None = None
+    ) -> None:
+        """Write a README.md for the hub to output_dir."""
+        if self.is_world_process_zero():
+            (self._folder() / CARD).write_text(self._card(model_name, dataset_name, tags), encoding="utf-8")
+
+    def push_to_hub(
+        self,
+        commit_message: str | None = None,
+        blocking: bool = True,
+        token: str | None = None,
+        revision: str | None = None,
+        private: bool | None = None,
+        **card: Any,
+    ) -> CommitInfo | Future[CommitInfo] | None:
+        """Save the model and its card to output_dir, and upload them. `card` goes to `create_model_card`."""
+        self._call("on_push_begin")
+        self.save_model()
+        if not self.is_world_process_zero():
+            return None
+        if token or not self._repo:
+            self._create_repo(self._settings(), token, private)
+        self.create_model_card(**card)
+        assert self._repo
+        text = (self._folder() / CARD).read_text(encoding="utf-8")
+        arguments = self._folder(), text, commit_message, revision or self.args.hub_revision
+        upload = self._repo.upload
+        return upload(*arguments) if blocking else self._repo.api.run_as_future(upload, *arguments)
+
+    def add_callback(self, callback: Any) -> None:
+        trl_callbacks.add_callback(self.callback_handler, callback)
+
+    def pop_callback(self, callback: Any) -> Any:
+        return self.callback_handler.pop_callback(callback)
+
+    def remove_callback(self, callback: Any) -> None:
+        self.callback_handler.remove_callback(callback)
 
     def is_world_process_zero(self) -> bool:
-        return not started_by_launcher() or int(rank_variables()["RANK"]) == 0
+        return self.accelerator.is_main_process
+
+    def is_local_process_zero(self) -> bool:
+        return self.accelerator.is_local_main_process
+
+    def end(self) -> None:
+        self.accelerator.end_training()
 
     def _reject_unsupported(self, unsupported: Mapping[str, Any]) -> None:
         for name, value in unsupported.items():
             if value not in (None, [], (None, None)):
-                fix = "Call it processing_class" if name == "tokenizer" else "Leave it out"
+                fix = INSTEAD_OF_ARGUMENTS.get(name, "Leave it out")
                 raise UserError(f"GRPOTrainer has no argument {name}, or doesn't support it. {fix}.")
         if hooks := [name for name in TRL_HOOKS if hasattr(self, name)]:
             raise UserError(
@@ -196,16 +283,31 @@ class GRPOTrainer:
 
     def _script(self) -> Script:
         """Return the current arguments. A script may change them until it calls train()."""
-        model = self._name or trl_objects.COPY, getattr(self._model, "dtype", None)
+        model = self._name or trl_models.COPY, getattr(self._model, "dtype", None), self._adapter_config
         data = self.train_dataset, self.eval_dataset, self.processing_class
-        return Script(*model, self.args, *self._rewards, *data, self._peft_config)
+        return Script(*model, self.args, *self._rewards, *data, self._peft_config, self._environments)
+
+    def _settings(self) -> Settings:
+        with collect_notices():  # train() translates again, and shows the notices then
+            return self._script().translated(None)[0]
+
+    def _folder(self, path: str | Path | None = None) -> Path:
+        """Create and return a folder, by default output_dir."""
+        folder = Path(path or self.args.output_dir).expanduser()
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder
+
+    def _call(self, event: str, **arguments: Any) -> None:
+        """Call the callbacks outside the training, where they can ask for nothing."""
+        self.callback_handler.processing_class = self.processing_class
+        getattr(self.callback_handler, event)(self.args, self.state, TrainerControl(), **arguments)
 
     def _load(self) -> Any:
         """Load the model. After full fine-tuning it comes straight from the checkpoint, without the base weights."""
         source = ModelSource.open(self._name, self._job.source.commit if self._job else None)
         name = source.portable_name
-        if self._checkpoint_to_load and not AdapterFolder.at(self._checkpoint_to_load):
-            name, self._checkpoint_to_load = str(self._checkpoint_to_load), None
+        if self._checkpoint and not AdapterFolder.at(self._checkpoint):
+            name, self._model_is_stale = str(self._checkpoint), False
         dtype = self._job.settings.model.torch_dtype if self._job else "auto"
         return AutoModelForCausalLM.from_pretrained(name, revision=source.commit, dtype=dtype, trust_remote_code=False)
 
@@ -213,69 +315,122 @@ class GRPOTrainer:
         if self.processing_class is None:
             if not self._name:
                 raise UserError("The model has no name to find its tokenizer by. Give processing_class=.")
-            with collect_notices():
-                trusted = Translation(self.args.to_dict()).flags.get("trust_remote_code") is True
             source = self._job.source if self._job else ModelSource.open(self._name)
-            self.processing_class = source.load_tokenizer(trusted)
+            self.processing_class = source.load_tokenizer(self._settings().rewards.trust_remote_code)
         return self.processing_class
 
-    def _train(self, world: World, resume: Any) -> None:
+    def _card(
+        self, name: str | None = None, dataset: str | None = None, tags: str | Sequence[str] | None = None
+    ) -> str:
+        name = name or Path(self.hub_model_id or self.args.hub_model_id or self._folder().resolve()).name
+        return model_card(
+            name, self._job and self._job.settings, dataset, [tags] if isinstance(tags, str) else tags or ()
+        )
+
+    def _create_repo(self, settings: Settings, token: str | None = None, private: bool | None = None) -> None:
+        output = settings.output if private is None else settings.output.changed(hub_private_repo=private)
+        self._repo = HubRepo.create(output, token or self.args.hub_token)
+        self.hub_model_id = self._repo.id
+
+    def _train(self, world: World, resume: Any, callbacks: ScriptCallbacks) -> None:
         with world.sync_errors(), collect_notices() as notices:
-            settings, given = self._script().translated(resume, world.size)
-            name = self._name
+            settings, given = self._script().translated(resume)
+            if given.train is None and not settings.data.dataset:
+                raise UserError(NO_TRAIN_DATASET)
+            if world.is_main and settings.output.push_to_hub:  # now, so that a wrong token or name costs no training
+                self._create_repo(settings)
+            files = self._name, None
             if world.is_main and self._model is not None:  # as under DDP, the first rank's weights count
-                trl_objects.check_trainable(self._model, lora=settings.model.tuner_type == "lora")
-                name = trl_objects.on_disk(self._model, self._tokenizer(), settings)
-            _notify_about_accelerate()
-        settings = settings.changed(model=world.gather(name)[0])
+                trl_models.check_trainable(self._model, lora=settings.model.tuner_type == "lora")
+                files = trl_models.on_disk(self._model, self._tokenizer(), settings)
+            notify_about_accelerate()
+            trl_callbacks.notify_about_uncalled_events(self.callback_handler)
+        files, self.hub_model_id = world.gather((files, self.hub_model_id))[0]
         with TemporaryDirectory(prefix="hybrid-grpo-") as scratch:
-            job = _prepare_job(world, settings, given)
+            job = prepare_job(world, starting_from(settings, *files), given)
             if world.is_main:
-                print(f"{job.summary}\n{summary([], notices)}".rstrip(), file=sys.stderr)
+                show(f"{job.summary}\n{summary([], notices)}".rstrip())
                 if given.tokenizer is not None:
-                    job = _with_script_tokenizer(job, Path(scratch))
-            self._job, self._device, self.processing_class = job, world.device, job.tokenizer
+                    job = with_script_tokenizer(job, Path(scratch))
+            self._job, self._trained_with = job, (deepcopy(arguments_of(self.args)), self.eval_dataset)
+            self.processing_class = self.callback_handler.processing_class = job.tokenizer
+            callbacks.restore(job, world)
             GRPOTrainer._process_has_trained = True
 
-            from hybrid_grpo.trainer import train  # imports Megatron
+            from hybrid_grpo.trainer import run_job  # imports Megatron
 
-            train(world, job)
+            run_job(world, job, callbacks)
 
-    def _read_results(self) -> None:
-        """Update `state` and find the newest checkpoint.
-
-        This also runs after an error, so `model` is the last saved.
-        """
+    def _read_results(self, callbacks: ScriptCallbacks) -> None:
+        """Find the checkpoint that holds the trained model. This also runs after an error, and finds the last saved."""
         if self._job is None:
             return
-        folder, start = self._job.folder.path, self._job.start
+        folder, start = self._job.folder.path, callbacks.start
         saved = {step: path for step, path in checkpoints_in(folder).items() if path not in start.damaged}
         saved |= {start.step: start.checkpoint.path} if start.checkpoint else {}
-        step = max(saved, default=0)
-        lines = (folder / LOG).read_text(encoding="ascii").split("\n")[:-1] if (folder / LOG).exists() else []
-        self._checkpoint_to_load = saved.get(step)
-        self.state = TrainerState(global_step=step, max_steps=self._job.steps, log_history=[*map(json.loads, lines)])
+        self._checkpoint, self._model_is_stale = saved.get(max(saved, default=0)), True
+        callbacks.finish(max(saved, default=0))
+        if self.args.load_best_model_at_end and self.state.best_model_checkpoint:
+            self._checkpoint = Path(self.state.best_model_checkpoint)
+        elif self.args.load_best_model_at_end and self.is_world_process_zero():
+            notify("load_best_model_at_end found no checkpoint of the best evaluation, so the model is the last saved.")
+
+    def _train_metrics(self, started: float, first_step: int) -> dict[str, float]:
+        """Return the metrics of train()'s result. The rates leave out the steps before a resume."""
+        assert self._job
+        steps = self.state.global_step - first_step
+        losses = [line["loss"] for line in self.state.log_history if line.get("loss") is not None]
+        speed = speed_metrics("train", started, steps * self._job.settings.batch.global_batch_size, steps)
+        return speed | {"train_loss": fmean(losses) if losses else 0.0, "epoch": self.state.epoch}
+
+    def _evaluate(self, world: World, rows: Any) -> dict[str, float]:
+        """Return the metrics under their names in logging.jsonl."""
+        is_own = rows is None or rows is self.eval_dataset
+        with ExitStack() as copies:
+            with world.sync_errors(), collect_notices():
+                script = self._script() if is_own else replace(self._script(), eval_dataset=rows)
+                settings, given = trl_evaluation.on_eval_rows(*script.translated(None), script.eval_dataset, is_own)
+                files = self._files_to_evaluate(settings, copies) if world.is_main else None
+                earlier = self._evaluation_of(files) if is_own and files else None
+            files, earlier = world.gather((files, earlier))[0]
+            if earlier:
+                return as_logs(earlier)
+            started = time.perf_counter()
+            if self._job:
+                settings = settings.changed(max_steps=self._job.steps)  # for a reward's trainer_state
+            metrics = trl_evaluation.evaluate(world, settings, given, *files) | {"time": time.perf_counter() - started}
+        return {f"eval_{name}": value for name, value in metrics.items()}
+
+    def _files_to_evaluate(self, settings: Settings, copies: ExitStack) -> tuple[str, str | None]:
+        """Return the model and the adapter that hold the current weights. Saves them for the moment if none do."""
+        if self._model is not None and not (self._checkpoint and trl_models.holds(self.model, self._checkpoint)):
+            model, adapter = copies.enter_context(trl_models.on_disk_briefly(self.model, self._tokenizer(), settings))
+            return model, adapter or (None if self._job else settings.model.adapters)
+        if not (self._job and self._checkpoint):
+            return self._name, settings.model.adapters
+        if AdapterFolder.at(self._checkpoint):
+            return self._job.source.name, str(self._checkpoint)
+        return str(self._checkpoint), None
+
+    def _evaluation_of(self, files: tuple[str, str | None]) -> dict[str, Any] | None:
+        """Return train()'s evaluation of these files, unless the script has changed its arguments or rows since."""
+        arguments, rows = self._trained_with
+        if not (self._checkpoint and str(self._checkpoint) in files):
+            return None
+        if rows is not self.eval_dataset or arguments != arguments_of(self.args):
+            return None
+        step = Manifest.read(self._checkpoint).step
+        return next((line for line in self.state.log_history if line["step"] == step and is_evaluation(line)), None)
 
 
-def _notify_about_accelerate() -> None:
-    used = [name for name in ACCELERATE_PLUGINS if os.environ.get(name, "").lower() == "true"]
-    if os.environ.get("ACCELERATE_MIXED_PRECISION", "no") != "no":
-        used.append("mixed_precision")
-    for name in used:
-        notify(f"accelerate's {name} has no effect: it only starts the ranks, and GRPOConfig decides.")
+class _ModelForCallbacks:
+    """The `model` that callbacks get. It stands for `trainer.model`, which is loaded only if a callback uses it."""
 
+    def __init__(self, trainer: GRPOTrainer) -> None:
+        self._trainer = trainer
 
-def _prepare_job(world: World, settings: Settings, given: InMemory) -> Job:
-    """Prepare the job on each node's first rank. Every rank keeps its own reward functions and tokenizer."""
-    job = once_per_node(
-        world, lambda: replace(prepare(settings, world.size, world.local_size, given), rewards=RewardContext())
-    )
-    rewards = replace(given.rewards, hub_commits=job.record.hub_commits)
-    return replace(job, rewards=rewards, tokenizer=job.tokenizer if given.tokenizer is None else given.tokenizer)
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._trainer.model, name)
 
-
-def _with_script_tokenizer(job: Job, folder: Path) -> Job:
-    """Return a job whose checkpoints get the script's tokenizer, which may differ from the model's files."""
-    copy_metadata(job.source.folder, folder)
-    job.tokenizer.save_pretrained(folder)
-    return replace(job, source=replace(job.source, folder=folder))
+    def __call__(self, *inputs: Any, **named_inputs: Any) -> Any:
+        return self._trainer.model(*inputs, **named_inputs)

@@ -92,8 +92,8 @@ def test_a_loaded_model_is_trained_as_it_is_in_memory(folder, tmp_path):
 
 
 def train_adapters(folder, run, resume):
-    def stops_the_first_run(completion_ids):
-        if not resume:
+    def stops_the_first_run(completion_ids, trainer_state):
+        if not resume and trainer_state.global_step == 1:
             os.kill(os.getpid(), signal.SIGTERM)
         return checksum(completion_ids)
 
