@@ -23,6 +23,7 @@ from hybrid_grpo.data.messages import conversation, has_plain_prompt, system_pro
 from hybrid_grpo.data.rows import Row
 from hybrid_grpo.data.store import Item, PromptWriter, StoredPrompts
 from hybrid_grpo.data.template import ChatTemplate
+from hybrid_grpo.data.tools import tools_in
 from hybrid_grpo.errors import UserError, notify
 from hybrid_grpo.records import Prompt, derive_seed
 
@@ -44,9 +45,11 @@ class PromptMaker:
     ) -> None:
         """No prompt will have over `limit` tokens. `now` is the date that a template shows, by default today's."""
         now = now or datetime.now()
-        self.template = ChatTemplate(tokenizer, settings.chat_template_kwargs, now, settings.agent_template)
+        agent_template = settings.agent_template or ("auto" if has_environment else None)
+        self.template = ChatTemplate(tokenizer, settings.chat_template_kwargs, now, agent_template)
         self._settings, self._tokenizer, self._limit = settings, tokenizer, limit
         self._has_environment = has_environment
+        self._noticed: set[str] = set()
         self._system = system_prompt(settings.system)
         self._truncate_to = settings.max_prompt_length
         if settings.truncation_strategy == "left":
@@ -89,16 +92,46 @@ class PromptMaker:
                 yield Prompt(source.name, index, chat, row.columns, text, tuple(ids), row.where)
 
     def _text(self, row: Row) -> tuple[Sequence[Any], str]:
-        column = self._settings.prompt_column
-        if self._settings.use_chat_template or not has_plain_prompt(row, column):
-            chat = conversation(row, self._system, column)
-            return chat, self.template.with_tools(row.columns.get("tools"), row.where).render(chat, row.where)
+        column, tools = self._settings.prompt_column, tools_in(row.columns)
+        is_chat = self._settings.use_chat_template or self._has_environment or not has_plain_prompt(row, column)
+        if isinstance(tools, str | list | tuple | dict) and tools and tools != "[]":
+            self._notify_if_tools_are_unused(row, is_chat)
+        if is_chat:
+            chat = conversation(row, self._system, column, may_be_empty=self._has_environment)
+            text = self.template.with_tools(None if self._has_environment else tools, row.where).render(chat, row.where)
+            self._notify_if_rendered(row, chat[-1]["content"])
+            return chat, text
         if self._system is not None:
             raise UserError(
                 f"{row.where}: --use_chat_template false leaves no place for --system. Put its text in the prompts."
             )
         turn = conversation(row, None, column)[-1]
         return (turn,), self.template.plain(turn["content"], row.where)
+
+    def _notify_if_tools_are_unused(self, row: Row, is_chat: bool) -> None:
+        if self._has_environment:
+            reason = "The model sees the environment's tools instead."
+        elif not is_chat:
+            reason = "To show them, give the prompt as messages, and pass --agent_template auto."
+        elif not self.template.shows_tools:
+            reason = "To show them, pass --agent_template auto."
+        else:
+            return
+        self._notify_once("tools", f"The column tools is not in the prompts (first: {row.where}). {reason}")
+
+    def _notify_if_rendered(self, row: Row, content: str) -> None:
+        if marker := self.template.marker_in(content):
+            fix = "" if self._has_environment else ", or give it as a string with --use_chat_template false"
+            self._notify_once(
+                "rendered",
+                f"A prompt has {marker}, so it seems to be rendered already, and the chat template is applied to it "
+                f"again (first: {row.where}). Remove the template's text from it{fix}.",
+            )
+
+    def _notify_once(self, topic: str, text: str) -> None:
+        if topic not in self._noticed:
+            self._noticed.add(topic)
+            notify(text)
 
     def _truncate(self, prompt: Prompt) -> Prompt:
         if self._truncate_to is None or len(prompt.ids) <= self._truncate_to:
@@ -124,6 +157,7 @@ def load_splits(
     data, store = reader.settings, PromptWriter()
     train = validation = store.write(list[Item[Prompt]]())
     maker.template.notify_about_unused_variables()
+    maker.template.notify_about_tool_format()
     splits: list[str | None] = []
     for source in _training_sources(reader, train_rows):
         prompts = maker.make(source, store)

@@ -12,10 +12,11 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from hybrid_grpo.config.inputs import DataSettings, RowSettings
-from hybrid_grpo.data.messages import PROMPT_COLUMNS, ColumnMap
-from hybrid_grpo.data.readers import READERS, read_json, reader_of
+from hybrid_grpo.data.json_reader import read_json
+from hybrid_grpo.data.messages import PROMPT_COLUMNS, ArrowColumns, ColumnMap
+from hybrid_grpo.data.readers import READERS, read_parquet, reader_of
 from hybrid_grpo.data.rows import Reading, Row, progress
-from hybrid_grpo.errors import UserError, did_you_mean, notify
+from hybrid_grpo.errors import UserError, did_you_mean, hub_error, notify
 from hybrid_grpo.records import derive_seed
 
 _FORM = "Write name[:subset][@split][#rows], as in openai/gsm8k:main@test#100."
@@ -165,7 +166,7 @@ def _explain_errors(spec: DatasetSpec) -> Iterator[None]:
         else:
             problem = "no such file, and it did not load from the Hugging Face hub"
             fix = "Check the name, the subset (name:subset), the network and, for a private dataset, HF_TOKEN."
-        raise UserError(f"{spec}: {problem} ({cause or error}). {fix}") from error
+        raise hub_error(f"{spec}: {problem} ({cause or error}). {fix}", error) from error
 
 
 @dataclass(frozen=True)
@@ -178,10 +179,11 @@ class RowSource:
 class RowReader:
     """Reads rows, checks their size, and applies --columns."""
 
-    def __init__(self, settings: RowSettings, wanted: Iterable[str]) -> None:
+    def __init__(self, settings: RowSettings, wanted: Iterable[str], *, keeps_line_endings: bool = True) -> None:
         """`wanted` are the column names that identify a table's header line."""
         names = frozenset(name.strip().lower() for name in [*wanted, *settings.columns])
-        self._reading, self._columns = Reading(settings.max_row_mb, names), ColumnMap(settings.columns)
+        self._reading = Reading(settings.max_row_mb, names, keeps_line_endings)
+        self._columns = ColumnMap(settings.columns)
 
     def finish(self) -> None:
         """Check --columns against all the rows. Call this after the last dataset has been read."""
@@ -190,7 +192,10 @@ class RowReader:
 
     def read_file(self, path: Path) -> Iterator[Row]:
         """Read a file's rows. A file with an unknown suffix is read as JSON."""
-        return map(self._process_row, (reader_of(path) or read_json)(path, self._reading))
+        rows = (reader_of(path) or read_json)(path, self._reading)
+        if reader_of(path) is read_parquet:
+            rows = (Row(ArrowColumns(row.columns), row.where) for row in rows)
+        return map(self._process_row, rows)
 
     def _process_row(self, row: Row) -> Row:
         self._reading.check(row)
@@ -200,9 +205,10 @@ class RowReader:
 class DatasetReader(RowReader):
     """Reads datasets by name."""
 
-    def __init__(self, settings: DataSettings, *, typed_folders: bool = False) -> None:
+    def __init__(self, settings: DataSettings, *, typed_folders: bool = False, keeps_line_endings: bool = True) -> None:
         """With `typed_folders`, `datasets` reads a folder's JSON and CSV files, and guesses their types."""
-        super().__init__(settings, [settings.prompt_column] if settings.prompt_column else PROMPT_COLUMNS)
+        wanted = [settings.prompt_column] if settings.prompt_column else PROMPT_COLUMNS
+        super().__init__(settings, wanted, keeps_line_endings=keeps_line_endings)
         self.settings, self._typed_folders = settings, typed_folders
 
     def read(self, spec: DatasetSpec, splits: Sequence[str] = ("train",)) -> RowSource:
@@ -223,22 +229,23 @@ class DatasetReader(RowReader):
             indices = [index for index, _ in self._sample_rows(spec.count, enumerate(indices))]
             table = table.select(indices)
         rows = zip(indices, progress(spec.text, table), strict=True)
-        return RowSource(spec.text, _require_rows(spec, self._from_table(spec.text, rows)), split)
+        return RowSource(spec.text, _require_rows(spec, self._from_table(spec.text, rows, ArrowColumns)), split)
 
     def in_memory(self, name: str, table: Table) -> RowSource:
-        return RowSource(name, _require_rows(name, self._from_table(name, enumerate(progress(name, table)))))
+        kind = ArrowColumns if hasattr(table, "features") else dict  # a datasets.Dataset has them
+        return RowSource(name, _require_rows(name, self._from_table(name, enumerate(progress(name, table)), kind)))
 
     def _from_files(self, spec: DatasetSpec, files: Sequence[Path]) -> Numbered:
         rows: Numbered = enumerate(row for path in files for row in self.read_file(path))
         yield from _require_rows(spec, progress(spec.text, self._sample_rows(spec.count, rows)) if spec.count else rows)
 
-    def _from_table(self, name: str, rows: Iterable[tuple[int, Any]]) -> Numbered:
+    def _from_table(self, name: str, rows: Iterable[tuple[int, Any]], kind: type[dict[str, Any]]) -> Numbered:
         for index, columns in rows:
-            where = f"{name}, row {index + 1}"
+            where = f"{name}, row {index}"
             if not isinstance(columns, Mapping):
                 fix = "Give one split, or a list of dicts."
                 raise UserError(f"{where} is {columns!r:.40}, not a dict of columns. {fix}")
-            yield index, self._process_row(Row(dict(columns), where))
+            yield index, self._process_row(Row(kind(columns), where))
 
     def _sample_rows[T](self, count: int, rows: Iterable[tuple[int, T]]) -> list[tuple[int, T]]:
         """Sample `count` rows for #N, repeating none until all are used. Only the sampled rows are kept in memory."""

@@ -24,6 +24,19 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "observation": "tool"}
 
 
+class ArrowColumns(dict[str, Any]):
+    """The columns of a row from Parquet or `datasets`. Arrow gives each nested dict the keys of all, with nulls."""
+
+
+def as_written(columns: Mapping[str, Any], value: Any) -> Any:
+    """Return a value from these columns without the keys that Arrow has added."""
+    if isinstance(columns, ArrowColumns) and isinstance(value, dict):
+        return {key: as_written(columns, inner) for key, inner in value.items() if inner is not None}
+    if isinstance(columns, ArrowColumns) and isinstance(value, list):
+        return [as_written(columns, inner) for inner in value]
+    return value
+
+
 class ColumnMap:
     """Applies --columns. One map serves all of a run's datasets, so a name has to occur in only one of them."""
 
@@ -58,7 +71,7 @@ class ColumnMap:
                 self._replaced.setdefault(origins[new], row.where)
         if self._unfound and len(self._offered) < 100:
             self._offered |= dict.fromkeys(_paths(row.columns))
-        return Row(kept | made, row.where)
+        return Row((ArrowColumns if isinstance(row.columns, ArrowColumns) else dict)(kept | made), row.where)
 
     def check_found(self) -> None:
         """Raise UserError if no row had one of the columns to rename."""
@@ -110,12 +123,21 @@ def system_prompt(value: str | None) -> str | None:
     return text
 
 
-def conversation(row: Row, system: str | None, column: str | None = None) -> tuple[Message, ...]:
-    """Return a row's prompt as chat messages, without final assistant turns. If `column` is given, no other is read."""
-    messages = _messages(row, column)
+def conversation(
+    row: Row, system: str | None, column: str | None = None, *, may_be_empty: bool = False
+) -> tuple[Message, ...]:
+    """Return a row's prompt as chat messages, without final assistant turns. If `column` is given, no other is read.
+
+    With `may_be_empty`, a prompt that has no user turn gets an empty one, for an environment's first observation.
+    """
+    has_prompt = _find_columns(row, *([column.strip().lower()] if column else PROMPT_COLUMNS))
+    messages = _messages(row, column) if has_prompt or not may_be_empty else []
     while messages and messages[-1]["role"] == "assistant":
         messages.pop()
-    if not any(message["role"] == "user" and message["content"].strip() for message in messages):
+    questions = [message["content"] for message in messages if message["role"] == "user"]
+    if may_be_empty and not questions:
+        messages.append({"role": "user", "content": ""})
+    if not may_be_empty and not any(map(str.strip, questions)):
         raise UserError(f"{row.where}: the prompt has no user turn with text in it. Add one, or remove the row.")
     if not column and (own := _find_columns(row, "system", "system_prompt")):
         system = _text(row, own[0])
@@ -220,7 +242,8 @@ def _message(row: Row, column: str, written: Any) -> Message:
             content = "".join(part["text"] for part in content)
         if isinstance(content, str):
             # Arrow gives every turn the keys of all turns, and templates test whether a key is there.
-            return {key: value for key, value in turn.items() if value is not None} | {"content": content}
+            kept = {key: as_written(row.columns, value) for key, value in turn.items() if value is not None}
+            return kept | {"content": content}
     raise UserError(
         f"{row.where}: {column} has the turn {written!r:.80}. "
         f'Write each turn as {{"role": ..., "content": "text"}}, with a role among {", ".join(_ROLES)}.'

@@ -10,6 +10,7 @@ from hybrid_grpo.data.messages import Message, conversation, has_plain_prompt, r
 from hybrid_grpo.data.rows import Row
 from hybrid_grpo.data.store import Item, PromptWriter, StoredPrompts
 from hybrid_grpo.data.template import ChatTemplate, check_characters
+from hybrid_grpo.data.tools import tools_in
 from hybrid_grpo.errors import UserError, notify
 from hybrid_grpo.records import SFTExample
 
@@ -75,7 +76,7 @@ def _chat_parts(row: Row, system: str | None, template: ChatTemplate) -> Iterato
 
     Rendering the whole conversation would give other text, since templates rewrite earlier answers.
     """
-    template = template.with_tools(row.columns.get("tools"), row.where)
+    template = template.with_tools(tools_in(row.columns), row.where)
     turns = [*conversation(row, system), response(row)]
     first_user = next(index for index, turn in enumerate(turns) if turn["role"] == "user")
     masked: list[Message] = []  # the turns so far, with the mark for the latest answer

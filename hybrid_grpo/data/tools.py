@@ -1,17 +1,14 @@
-"""Tools, their calls and their results, in the Hermes format."""
+"""Reads a row's tools, and writes tools, calls and results in the Hermes format for a template that has none."""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
+from hybrid_grpo.data.messages import as_written
 from hybrid_grpo.errors import UserError
 
-TAGS = ("<tool_call>", "</tool_call>")
 RESULT_ROLES = ("tool", "tool_response")
-_BLOCK = re.compile(r"<tool_call>((?:(?!<tool_call>).)*?)</tool_call>", re.DOTALL)
-_ACTION = re.compile(r"Action:([^\n]*?)\s*Action Input:(.*?)(?=Observation:|Action:|\Z)", re.DOTALL)
 _TOOLS_PROMPT = """# Tools
 
 These functions are at your service, each described by a JSON schema:
@@ -23,6 +20,11 @@ To call one, write its name and its arguments as JSON, in this form:
 <tool_call>
 {{"name": <function-name>, "arguments": <args-json-object>}}
 </tool_call>"""
+
+
+def tools_in(columns: Mapping[str, Any]) -> Any:
+    """Return a row's column `tools` as it was written, or None."""
+    return as_written(columns, columns.get("tools"))
 
 
 def schemas(tools: Any, where: str) -> list[dict[str, Any]]:
@@ -59,25 +61,22 @@ def as_plain_turns(messages: Sequence[Mapping[str, Any]]) -> list[Mapping[str, A
     return turns
 
 
-def calls_in(text: str) -> list[tuple[str, str]]:
-    """Return each tool call's name and arguments. The ReAct format counts only if there is no valid Hermes block."""
-    blocks = (_try_parse(block) for block in _BLOCK.findall(text))
-    calls = [
-        (
-            str(block["name"]),
-            block["arguments"] if isinstance(block["arguments"], str) else _to_json(block["arguments"]),
-        )
-        for block in blocks
-        if isinstance(block, dict) and block.keys() >= {"name", "arguments"}
-    ]
-    return calls or [(name.strip(), arguments.strip()) for name, arguments in _ACTION.findall(text)]
+def with_parsed_arguments(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return a message whose calls have dicts as arguments, which chat templates need. OpenAI's have JSON text."""
+    if not message.get("tool_calls"):
+        return message
+    return {**message, "tool_calls": [{**call, "function": _function_of(call)} for call in message["tool_calls"]]}
+
+
+def _function_of(call: Mapping[str, Any]) -> dict[str, Any]:
+    function = call.get("function", call)
+    return {"name": function.get("name"), "arguments": _try_parse(function.get("arguments", {}))}
 
 
 def _with_calls_as_text(message: Mapping[str, Any]) -> Mapping[str, Any]:
     if not message.get("tool_calls"):
         return message
-    functions = (call.get("function", call) for call in message["tool_calls"])
-    calls = ({"name": each.get("name"), "arguments": _try_parse(each.get("arguments", {}))} for each in functions)
+    calls = map(_function_of, message["tool_calls"])
     parts = [message["content"], *(f"<tool_call>\n{_to_json(call)}\n</tool_call>" for call in calls)]
     return {"role": message["role"], "content": "\n".join(filter(None, parts))}
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
-from hybrid_grpo.errors import UserError, did_you_mean
+from hybrid_grpo.errors import UserError, did_you_mean, notify
 from hybrid_grpo.plugins.loader import Plugins, submit_awaitable
-from hybrid_grpo.records import Group, Prompt
+from hybrid_grpo.records import Completion, Group, Prompt
 from hybrid_grpo.rewards.base import (
     Failure,
     RewardResult,
@@ -161,10 +161,13 @@ def _class_of(factory: Factory) -> type:
     if not inspect.isclass(cls):
         try:
             environment = factory()
-            if hasattr(environment, "close") and inspect.isawaitable(closing := environment.close()):
-                submit_awaitable(closing)()
         except (Exception, SystemExit) as error:
             raise UserError(f"The environment {_name_of(factory)} failed to build:\n{own_traceback(error)}") from error
+        try:
+            if hasattr(environment, "close") and inspect.isawaitable(closing := environment.close()):
+                submit_awaitable(closing)()
+        except Exception as error:
+            notify(f"{type(environment).__name__}.close raised {error!r} when it was called without a reset.")
         cls = type(environment)
     if not callable(getattr(cls, "reset", None)):
         raise UserError(f"The environment {cls.__name__} has no reset method. Add reset(self, **kwargs).")
@@ -189,9 +192,9 @@ def _nothing() -> None:
     return None
 
 
-def tool_use_of(completion: Any) -> ToolUse | None:
+def tool_use_of(completion: Completion) -> ToolUse | None:
     """Return a completion's `ToolUse`, if it is an episode with tools that this rank has sampled."""
-    return getattr(completion.trajectory, "tool_use", None)
+    return completion.trajectory.tool_use if completion.trajectory else None
 
 
 def release_environments(groups: Iterable[Group]) -> None:

@@ -106,6 +106,9 @@ class MultiTurnScheduler:
         """Add the environment's reply to the request, and return `{"infer_request": infer_request}`."""
         raise NotImplementedError(f"{type(self).__name__} has no step method, and its episode goes on.")
 
+    def on_trajectory_end(self, infer_request: RolloutInferRequest) -> None:
+        """Release what `on_trajectory_start` opened for this request. It is called however the episode has ended."""
+
     async def run(self, infer_request: RolloutInferRequest, request_config: RequestConfig, **others: Any) -> Any:
         """Loop over the methods above. An override samples its turns with `self.infer_engine.infer_async`."""
         return await self.infer_engine.take_turns(infer_request, request_config)

@@ -154,6 +154,6 @@ def test_folders_of_parquet_and_of_save_to_disk_are_read(tmp_path):
     datasets.DatasetDict(test=table).save_to_disk(tmp_path / "two")
     for name in ("parquet", "one#2", "two@test"):
         assert [(row.columns["q"], row.where) for row in read_rows(name)] == [
-            ("a", f"{name}, row 1"),
-            ("b", f"{name}, row 2"),
+            ("a", f"{name}, row 0"),
+            ("b", f"{name}, row 1"),
         ]

@@ -69,6 +69,6 @@ def test_rows_in_memory_give_the_prompts_that_a_file_gives():
     rows = [{"prompt": f"small {i}"} for i in range(3)]
     split = load(rows=(datasets.Dataset.from_list(rows), rows[:1]))
     assert [prompt.ids for prompt in split.train] == [prompt.ids for prompt in load("small.jsonl").train]
-    assert [(prompt.dataset, prompt.where) for prompt in split.validation] == [("eval_dataset", "eval_dataset, row 1")]
-    with pytest.raises(UserError, match="train_dataset, row 1 is 'train', not a dict of columns"):
+    assert [(prompt.dataset, prompt.where) for prompt in split.validation] == [("eval_dataset", "eval_dataset, row 0")]
+    with pytest.raises(UserError, match="train_dataset, row 0 is 'train', not a dict of columns"):
         load(rows=(datasets.DatasetDict(train=datasets.Dataset.from_list(rows)),))

@@ -14,7 +14,7 @@ from hybrid_grpo.errors import UserError
 from hybrid_grpo.plugins.swift import MultiTurnScheduler, RolloutOutput
 from hybrid_grpo.records import Batch, Sample, Score
 from hybrid_grpo.rollout.generate import RolloutStats
-from tests.multi_turn.scripted import END, NEXT, TOKENIZER, Reciter, play, spelt
+from tests.multi_turn.scripted import END, NEXT, STOP_WORD, TOKENIZER, Reciter, play, spelt
 
 AGAIN = f"\n<|im_start|>user\nAgain{END}\n{NEXT}"
 
@@ -57,6 +57,12 @@ def test_sampled_tokens_stay_though_the_template_drops_them_and_each_turn_has_a_
     assert trajectory.infos == {"num_turns": 3}
     assert len({request.seed for request in sampler.asked}) == 6
     assert sampler.submissions[0] == [0, 1]  # together, to share the prompt's pass
+
+
+def test_a_stop_word_stays_in_its_turn():
+    completion = one(stepping(ask_again), f"a{STOP_WORD}")
+    assert (spelt(completion), completion.text) == (f"[a{STOP_WORD}]{END}{AGAIN}[a{STOP_WORD}]", f"a{STOP_WORD}")
+    assert spelt(one(stepping(lambda *_: None), f"a{STOP_WORD}")) == f"[a{STOP_WORD}a{STOP_WORD}]"
 
 
 def set_last(content):
@@ -204,9 +210,7 @@ def test_a_tool_that_spins_is_stopped_and_its_episode_kept():
 
 
 def test_a_hung_tool_does_not_keep_python_from_exiting():
-    code = (
-        "from hybrid_grpo.rollout.multi_turn.driver import DaemonThreads as T; import time; T().submit(time.sleep, 999)"
-    )
+    code = "from hybrid_grpo.rollout.multi_turn.threads import in_new_thread as f; import signal; f(signal.pause)"
     subprocess.run([sys.executable, "-c", code], check=True, timeout=100)
 
 

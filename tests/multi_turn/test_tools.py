@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 from hybrid_grpo.data.template import ChatTemplate
-from hybrid_grpo.data.tools import as_plain_turns, calls_in
+from hybrid_grpo.data.tool_calls import Call, calls_in
+from hybrid_grpo.data.tools import as_plain_turns
 from hybrid_grpo.errors import UserError
 from hybrid_grpo.plugins import swift
 from hybrid_grpo.plugins.loader import Plugins
@@ -35,7 +36,7 @@ def example():
 @pytest.mark.parametrize(
     ("text", "calls"),
     [
-        (block('{"name": "f", "arguments": {"é": 1}}') * 2, [("f", '{"é": 1}')] * 2),
+        (block('{"name": "f", "arguments": {"é": 1}}') * 2, [("f", {"é": 1})] * 2),
         (
             block('{"name": "f"}') + block("{") + "<tool_call>" + block('{"name": "g", "arguments": "{}"}'),
             [("g", "{}")],
@@ -46,7 +47,7 @@ def example():
     ids=["two", "malformed ones are skipped", "ReAct", "none"],
 )
 def test_calls_are_read(text, calls):
-    assert calls_in(text) == calls
+    assert calls_in(text) == [Call(*call) for call in calls]
 
 
 def test_tools_are_described_by_the_models_template_where_it_can():

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.multi_turn.scripted import call
 from tests.multi_turn.templates import REWRITING
 from tests.rollout.harness import needs_vllm
 from tests.support.command import hybrid_grpo, layout, read_lines, train, train_words
@@ -22,11 +23,34 @@ EPISODES = {
     "max_steps": 2,
 }
 
+ENVIRONMENT = {
+    "external_plugins": Path(__file__).with_name("environment.py"),
+    "environment": "Adder",
+    "reward_funcs": None,
+    "max_turns": 3,
+    "max_completion_length": 20,
+    "max_episode_length": 400,
+    "micro_batch_tokens": None,
+    "max_length": 800,
+    "max_steps": 2,
+}
+
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     folder = write_tiny_model(tmp_path_factory.mktemp("model"), "qwen3")
     (folder / "chat_template.jinja").write_text(REWRITING)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def caller(tmp_path_factory):
+    """A random model that calls tools, because some of its tokens are entire calls."""
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_tokens([call("add", amount=amount) for amount in range(1, 30)] + [call("add", size=1), "<tool_call>"])
+    folder = tmp_path_factory.mktemp("caller")
+    write_tiny_model(folder, "qwen3", vocab_size=len(tokenizer), max_position_embeddings=4096, num_hidden_layers=1)
+    tokenizer.save_pretrained(folder)
     return folder
 
 
@@ -95,3 +119,28 @@ def test_hung_tools_end_their_episodes_and_an_exception_saves_the_run(model, tmp
     (line,) = read_lines(tmp_path / "run/logging.jsonl")
     assert line["episodes/timeout_ratio"] == 2 / 12
     assert line["rollout/idle_time"] > 0
+
+
+@needs_vllm
+def test_an_environments_run_replays_on_two_ranks(caller, tmp_path):
+    words = train_words(caller, tmp_path, **ENVIRONMENT, **layout(2, tp=2, vllm_tp=2) | {"ranks": None})
+    outcome = hybrid_grpo(words, NPROC_PER_NODE="2", EVENTS=str(tmp_path / "events"))
+    assert outcome.status == 0, outcome.output
+    assert sorted((tmp_path / "events").read_text().split()) == ["close"] * 24 + ["open"] * 24
+    rows = read_lines(tmp_path / "run/completions.jsonl")
+    results = [[each["content"] for each in row["messages"] if each["role"] == "tool"] for row in rows]
+    for row, texts in zip(rows, results, strict=True):
+        assert row["rollout_infos"]["num_tool_calls"] >= len(texts)
+        if row["rollout_infos"]["num_tool_calls"] == len(texts):  # no result was left out for its length
+            assert row["rewards"] == {"Adder": max(map(int, filter(str.isdigit, ["0", *texts])))}
+    first = read_lines(tmp_path / "run/logging.jsonl")[0]
+    assert first["tools/call_frequency"] > 0.3 and 0 < first["tools/failure_frequency"] < 1 and first["grad_norm"] > 0
+    assert_replays(tmp_path / "run")
+
+
+def test_a_stop_signal_closes_environments_whose_tools_hang(caller, tmp_path):
+    (tmp_path / "rows.jsonl").write_text('{"prompt": "Go", "stops": true}\n' * 3)
+    flags = ENVIRONMENT | {"dataset": tmp_path / "rows.jsonl", "tool_timeout": 600, "use_vllm": False}
+    outcome = hybrid_grpo(train_words(caller, tmp_path, **flags), EVENTS=str(tmp_path / "events"))
+    assert outcome.status == 75, outcome.output
+    assert sorted((tmp_path / "events").read_text().split()) == ["close"] * 12 + ["open"] * 12

@@ -1,20 +1,19 @@
 """The multi-turn driver: runs episodes on the plugins' event loop, and enforces their timeouts from outside it."""
 
 import asyncio
-import ctypes
-import threading
 import time
 from collections.abc import Callable, Coroutine, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import Any, NoReturn
 
+from hybrid_grpo.data.tools import tools_in
 from hybrid_grpo.plugins.loader import event_loop
-from hybrid_grpo.plugins.swift import RolloutInferRequest
+from hybrid_grpo.plugins.swift import MultiTurnScheduler, RolloutInferRequest
 from hybrid_grpo.records import Completion, Prompt
 from hybrid_grpo.rewards.base import describe_row
 from hybrid_grpo.rollout.base import Request, Response
@@ -28,41 +27,65 @@ from hybrid_grpo.rollout.multi_turn.scheduler import (
     common_prefix_length,
     messages_of,
 )
+from hybrid_grpo.rollout.multi_turn.threads import DaemonThreads, call_and_wait, in_new_thread, user_traceback
+from hybrid_grpo.rollout.multi_turn.tool_scheduler import GRACE, ToolRequest, ToolScheduler
 from hybrid_grpo.rollout.multi_turn.transcript import Transcript, render_prompt
 
+_LONGEST_POLL = 0.5  # seconds, so that the generation loop notices a stop request
+_START_GRACE, _CLOSE_GRACE = 1.0, 5.0  # seconds that `close` waits for episodes that are starting, and then closing
 
-def _make_first_request(prompt: Prompt, uuid: str) -> RolloutInferRequest:
-    columns = deepcopy(dict(prompt.columns))
-    columns.pop("messages", None)
-    return RolloutInferRequest(deepcopy([*map(dict, prompt.messages)]), columns.pop("tools", None), columns, uuid)
+
+def _make_first_request(scheduler: Any, prompt: Prompt, uuid: str) -> RolloutInferRequest:
+    messages, columns = deepcopy([*map(dict, prompt.messages)]), deepcopy(dict(prompt.columns))
+    if isinstance(scheduler, ToolScheduler):
+        return scheduler.make_request(messages, columns, uuid)
+    others = {name: value for name, value in columns.items() if name not in ("messages", "tools")}
+    return RolloutInferRequest(messages, deepcopy(tools_in(prompt.columns)), others, uuid)
+
+
+def _sequence_limit(multi_turn: MultiTurnContext, row: Prompt, prompt_length: int) -> int:
+    """Return the most tokens that an episode may have, including its prompt of `prompt_length` tokens.
+
+    What an environment adds to the row's prompt is free, as far as the run has planned for it. A scheduler's isn't.
+    """
+    room = multi_turn.prompt_room if multi_turn.environments else 0
+    free = max(len(row.ids), min(prompt_length, room))
+    limit, flag = free + multi_turn.max_tokens, multi_turn.settings.length_flag
+    if prompt_length > free and multi_turn.environments:
+        problem = f"made a prompt of {prompt_length:,} tokens, and the run has planned for {free:,}."
+        fix = f"Raise --max_length, which with --{flag} must fit in the model's context, or shorten the prompt."
+        if prompt_length >= limit:
+            raise SchedulerError(f"{problem} {fix}")
+        multi_turn.warn_once("long", f"{problem} The rest counts against the episode's length. {fix}")
+    if prompt_length >= limit:
+        raise SchedulerError(
+            f"made the prompt {prompt_length - free} tokens longer, which leaves none of the episode's "
+            f"{multi_turn.max_tokens}. Raise --{flag}."
+        )
+    return limit
 
 
 def _start_transcripts(
-    multi_turn: MultiTurnContext, row: Prompt, requests: Sequence[RolloutInferRequest]
+    multi_turn: MultiTurnContext, row: Prompt, requests: Sequence[RolloutInferRequest], stop_ids: Sequence[int]
 ) -> tuple[Prompt, list[Transcript]]:
     """Return the group's prompt and each episode's transcript, after the scheduler has edited the `requests`.
 
     The group's prompt is the requests' common prefix. The rest of each request starts its episode, masked.
     """
-    where, tools = describe_row(row), row.columns.get("tools")
+    where, tools = describe_row(row), tools_in(row.columns)
     transcripts, prompts, unedited = [], [], as_json([row.messages, tools])
     for request in requests:
         messages, template = messages_of(request), multi_turn.template.with_tools(request.tools, where)
-        if request.tools and not template.is_hermes:
+        if request.tools and not template.shows_tools:
             multi_turn.warn_once(
-                "tools", f"has tools on {where}. The model sees them only with --agent_template hermes."
+                "tools", f"has tools on {where}. The model sees them only with --agent_template auto or hermes."
             )
-        transcripts.append(Transcript(multi_turn, template, where, messages, Tokens()))
-        if as_json([messages, request.tools]) == unedited:
+        transcripts.append(Transcript(multi_turn, template, where, stop_ids, messages, Tokens()))
+        if as_json([messages, request.tools]) == unedited and not multi_turn.environments:
             prompts.append(row)
         else:
             text = render_prompt(template, messages, where)
             prompts.append(replace(row, messages=tuple(messages), text=text, ids=tuple(template.encode([text])[0])))
-    if (growth := max(len(prompt.ids) for prompt in prompts) - len(row.ids)) >= multi_turn.max_tokens:
-        raise SchedulerError(
-            f"made the prompt {growth} tokens longer, which leaves none of the episode's {multi_turn.max_tokens}. "
-            f"Raise --{multi_turn.settings.length_flag}."
-        )
     shared = prompts[0].ids[: common_prefix_length(*{prompt.ids for prompt in prompts})]
     if not shared:
         raise SchedulerError(
@@ -101,7 +124,12 @@ class MultiTurnDriver:
     _episodes: dict[int, Episode] = field(default_factory=dict)
     # For the episodes that are waiting for the user's scheduler, earliest first.
     _deadlines: dict[int, float] = field(default_factory=dict)
-    _posted: SimpleQueue[tuple[int, Callable[[], None]]] = field(default_factory=SimpleQueue)
+    # Callbacks with the number of their coroutine, which may have ended since. One with None always runs.
+    _posted: SimpleQueue[tuple[int | None, Callable[[], None]]] = field(default_factory=SimpleQueue)
+    # Each request from its `on_trajectory_start` until its `on_trajectory_end` is started, with its row.
+    _open: dict[int, tuple[RolloutInferRequest, Prompt]] = field(default_factory=dict)
+    _ending: dict[int, Future[Any]] = field(default_factory=dict)  # ended episodes that are being scored and closed
+    _closed: Future[None] = field(default_factory=Future)
     _first_requests: dict[range, list[Request]] = field(default_factory=dict)
     _requests: list[Request] = field(default_factory=list)
     _finished: list[FinishedCompletion] = field(default_factory=list)
@@ -112,14 +140,16 @@ class MultiTurnDriver:
 
     @property
     def has_pending(self) -> bool:
-        return bool(self._running)
+        return bool(self._running or self._ending)
 
     def start_group(self, group: int, prompt: Prompt, request_ids: range) -> None:
-        requests = [_make_first_request(prompt, f"{group}-{index}") for index in range(len(request_ids))]
+        scheduler = self.multi_turn.scheduler
+        requests = [_make_first_request(scheduler, prompt, f"{group}-{index}") for index in range(len(request_ids))]
+        self._open |= {number: (request, prompt) for number, request in zip(request_ids, requests, strict=True)}
 
         async def start() -> tuple[Prompt, list[Transcript]]:
-            await call_method(self.multi_turn.scheduler.on_trajectory_start, requests)
-            return _start_transcripts(self.multi_turn, prompt, requests)
+            await call_method(scheduler.on_trajectory_start, requests)
+            return _start_transcripts(self.multi_turn, prompt, requests, self.context.options.stop_ids)
 
         self._launch(request_ids[0], prompt, request_ids, start(), partial(self._start_episodes, group, requests))
 
@@ -136,12 +166,16 @@ class MultiTurnDriver:
 
     def poll(self, wait: bool) -> tuple[list[Request], list[FinishedCompletion]]:
         now = time.monotonic()  # read first, so that time spent on the callbacks below can't cause a timeout
-        timeout = next(iter(self._deadlines.values()), now) - now if wait and not self._finished else 0
+        timeout = 0.0
+        if wait and self.has_pending and not self._finished:
+            timeout = min(next(iter(self._deadlines.values()), now + _LONGEST_POLL) - now, _LONGEST_POLL)
         with suppress(Empty):
             while True:
                 number, action = self._posted.get(timeout=max(timeout, 0))
                 timeout = 0
-                if number in self._running:
+                if number is None:
+                    action()
+                elif number in self._running:
                     self._deadlines.pop(number, None)
                     action()
         while self._deadlines and self._deadlines[number := next(iter(self._deadlines))] <= now:
@@ -150,8 +184,22 @@ class MultiTurnDriver:
         return result
 
     def close(self) -> None:
+        """Cancel the episodes that are left after an error or a stop request, and end each with the scheduler."""
+        self._closed.set_result(None)
+        wait([running.task for number, running in self._running.items() if number not in self._episodes], _START_GRACE)
         for running in self._running.values():
             running.task.cancel()
+        if self._has_end_hook:
+            self._ending |= {number: in_new_thread(partial(self._end, *left)) for number, left in self._open.items()}
+        if unfinished := wait(self._ending.values(), _CLOSE_GRACE).not_done:
+            self.multi_turn.warn_once(
+                "unclosed",
+                f"is still closing {len(unfinished)} episodes after {_CLOSE_GRACE:g} seconds, and is not waited for.",
+            )
+
+    @property
+    def _has_end_hook(self) -> bool:
+        return type(self.multi_turn.scheduler).on_trajectory_end is not MultiTurnScheduler.on_trajectory_end
 
     def _launch[T](
         self,
@@ -178,11 +226,15 @@ class MultiTurnDriver:
         self, group: int, requests: Sequence[RolloutInferRequest], first: int, start: tuple[Prompt, list[Transcript]]
     ) -> None:
         running, (prompt, transcripts) = self._running[first], start
-        max_tokens = len(running.row.ids) + self.multi_turn.max_tokens - len(prompt.ids)
+        try:
+            lengths = (len(prompt.ids) + len(transcript.past) for transcript in transcripts)
+            limits = [_sequence_limit(self.multi_turn, running.row, length) - len(prompt.ids) for length in lengths]
+        except SchedulerError as error:
+            self._fail(first, error)
         self._first_requests[running.request_ids] = []
         for index, number in enumerate(running.request_ids):
             episode = Episode(
-                number, (group, index), prompt, max_tokens, self.context, transcripts[index], self._sample
+                number, (group, index), prompt, limits[index], self.context, transcripts[index], self._sample
             )
             self._episodes[number] = episode
             self._launch(number, running.row, running.request_ids, episode.run(requests[index]), self._finish)
@@ -210,63 +262,46 @@ class MultiTurnDriver:
         if self._running[number].reply:
             self._fail(number, SchedulerError("ended an episode whose turn was being sampled. Await each turn."))
         self._running.pop(number).task.cancel()
-        self._finished.append((number, self._episodes.pop(number).prompt, completion))
+        prompt, (request, row) = self._episodes.pop(number).prompt, self._open[number]
+        if isinstance(request, ToolRequest):
+            completion = self.multi_turn.scheduler.with_tool_use(request, completion)
+        del self._open[number]
+        if not self._has_end_hook:
+            self._finished.append((number, prompt, completion))
+            return
+
+        def deliver() -> None:
+            self._ending.pop(number).result()
+            self._finished.append((number, prompt, completion))
+
+        self._ending[number] = in_new_thread(partial(self._end, request, row))
+        self._ending[number].add_done_callback(lambda _: self._posted.put((None, deliver)))
+
+    def _end(self, request: RolloutInferRequest, row: Prompt) -> None:
+        """Take an environment's reward, and call `on_trajectory_end`.
+
+        This runs on its own thread and not on the event loop, which the episode's last call may have blocked.
+        """
+        timeout = self.multi_turn.settings.tool_timeout
+        if isinstance(request, ToolRequest) and not self._closed.done():
+            wait([in_new_thread(request.opened.score), self._closed], timeout + 2 * GRACE, FIRST_COMPLETED)
+        closing = in_new_thread(partial(call_and_wait, self.multi_turn.scheduler.on_trajectory_end, request))
+        episode = f"an episode of {describe_row(row)}, which may stay open."
+        if not wait([closing], timeout + 2 * GRACE).done:
+            self.multi_turn.warn_once("closes late", f"took over --tool_timeout {timeout:g} seconds to close {episode}")
+        elif error := closing.exception():
+            self.multi_turn.warn_once("closes badly", f"failed to close {episode}\n{user_traceback(error)}")
 
     def _time_out(self, number: int) -> None:
         del self._deadlines[number]
         running = self._running[number]
         late = f"took over --tool_timeout {self.multi_turn.settings.tool_timeout:g} seconds"
         if running.episode is None:
-            self._fail(number, SchedulerError(f"{late} to start an episode. Fix the scheduler, or raise that limit."))
-            return
+            self._fail(number, SchedulerError(f"{late} to start an episode. Fix it, or raise that limit."))
         effect = "Such an episode ends there, is scored as it is, and counts in episodes/timeout_ratio."
         self.multi_turn.warn_once("late", f"{late} on {describe_row(running.row)}. {effect}")
         self._finish(number, running.episode.completion(timed_out=True))
 
-    def _fail(self, number: int, error: BaseException) -> None:
-        name = str(self.multi_turn.settings.multi_turn_scheduler)
-        raise scheduler_failure(name, describe_row(self._running[number].row), error) from error
-
-
-class DaemonThreads(ThreadPoolExecutor):
-    """Starts a daemon thread for each call. A pool would run out as calls hang, and Python would join it at exit."""
-
-    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        return _ThreadCall(partial(function, *args, **kwargs))
-
-
-class _Cancelled(BaseException):
-    """Raised inside a cancelled call. It is not an Exception, because a tool may catch those."""
-
-
-class _ThreadCall(Future[Any]):
-    """The future of a function that runs on its own thread."""
-
-    def __init__(self, function: Callable[[], Any]) -> None:
-        super().__init__()
-        self.set_running_or_notify_cancel()
-        self._lock, self._interruptible = threading.Lock(), True
-        self._thread = threading.Thread(target=self._run, args=(function,), name="scheduler", daemon=True)
-        self._thread.start()
-
-    def cancel(self) -> bool:
-        """Raise _Cancelled in the thread when it next runs Python code, so that an endless loop releases the GIL."""
-        with self._lock:
-            if self._interruptible:
-                self._interruptible = False
-                thread = ctypes.c_ulong(self._thread.ident or 0)
-                ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(_Cancelled))
-        return False
-
-    def _run(self, function: Callable[[], Any]) -> None:
-        with suppress(_Cancelled):
-            try:
-                set_outcome = partial(self.set_result, function())
-            except StopIteration as error:  # asyncio can't propagate StopIteration, so the caller would hang
-                set_outcome = partial(self.set_exception, RuntimeError(f"the function raised {error!r}"))
-            except (Exception, SystemExit) as error:
-                set_outcome = partial(self.set_exception, error)
-            with self._lock:
-                wanted, self._interruptible = self._interruptible, False
-            if wanted:
-                set_outcome()
+    def _fail(self, number: int, error: BaseException) -> NoReturn:
+        where = describe_row(self._running[number].row)
+        raise scheduler_failure(self.multi_turn.settings.subject, where, error) from error

@@ -2,14 +2,14 @@
 
 import asyncio
 import inspect
-import traceback
+import json
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from itertools import chain, count, dropwhile
+from itertools import chain, count
 from typing import Any
 
-from hybrid_grpo.data.tools import calls_in
+from hybrid_grpo.data.tool_calls import calls_in
 from hybrid_grpo.errors import UserError
 from hybrid_grpo.plugins import swift
 from hybrid_grpo.records import Completion, Prompt, Routes, Trajectory, derive_seed, merge_routes
@@ -25,9 +25,9 @@ from hybrid_grpo.rollout.multi_turn.scheduler import (
     messages_of,
     replacement_tokens,
 )
+from hybrid_grpo.rollout.multi_turn.threads import user_traceback
 from hybrid_grpo.rollout.multi_turn.transcript import Transcript
 
-_FRAMEWORK_MODULES = ("hybrid_grpo.", "asyncio", "concurrent.")
 _CURRENT: ContextVar["Episode"] = ContextVar("episode")
 
 
@@ -168,11 +168,17 @@ class Episode:
         return self.transcript.with_messages(messages, replacement)
 
     def _make_choice(self, response: Response) -> swift.ChatCompletionResponseChoice:
-        text = self.transcript.turn_text
-        calls = [
-            swift.ToolCall(swift.Function(*found), f"call-{self.number}-{self._turns}-{index}")
-            for index, found in enumerate(calls_in(text) if self.multi_turn.template.is_hermes else ())
-        ]
+        text, template = self.transcript.turn_text, self.transcript.template
+        calls = []
+        for index, call in enumerate(
+            calls_in(text, template.call_format, template.tools) if template.shows_tools else ()
+        ):
+            arguments = (
+                call.arguments if isinstance(call.arguments, str) else json.dumps(call.arguments, ensure_ascii=False)
+            )
+            calls.append(
+                swift.ToolCall(swift.Function(call.name, arguments), f"call-{self.number}-{self._turns}-{index}")
+            )
         logprobs = {"content": [{"logprob": value} for value in response.logprobs]}
         message = swift.ChatMessage(text, calls or None)
         return swift.ChatCompletionResponseChoice(message, response.finish_reason, list(response.ids), logprobs)
@@ -200,13 +206,10 @@ class Episode:
         self.transcript = replace(self.transcript, past=masked, turn=Tokens())
 
 
-def scheduler_failure(name: str, where: str, error: BaseException) -> UserError:
+def scheduler_failure(subject: str, where: str, error: BaseException) -> UserError:
     """Build the error to show for a scheduler's failure, with a traceback that starts in the plugin's own code."""
     if isinstance(error, UserError):
-        return UserError(f"{where}: the scheduler {name} failed: {error}")
+        return UserError(f"{where}: the {subject} failed: {error}")
     if isinstance(error, SchedulerError):
-        return UserError(f"{where}: the scheduler {name} {error}")
-    frames = list(traceback.walk_tb(error.__traceback__))
-    own = list(dropwhile(lambda frame: frame[0].f_globals.get("__name__", "").startswith(_FRAMEWORK_MODULES), frames))
-    lines = traceback.StackSummary.extract(iter(own or frames)).format() + traceback.format_exception_only(error)
-    return UserError(f"The scheduler {name} raised an exception on {where}:\n{''.join(lines).rstrip()}")
+        return UserError(f"{where}: the {subject} {error}")
+    return UserError(f"The {subject} raised an exception on {where}:\n{user_traceback(error)}")

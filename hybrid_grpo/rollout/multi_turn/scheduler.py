@@ -3,27 +3,26 @@
 import json
 import math
 import operator
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, is_dataclass
 from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
-from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase
 
 from hybrid_grpo.config.episodes import EpisodeSettings
 from hybrid_grpo.data.messages import Message
 from hybrid_grpo.data.template import ChatTemplate
-from hybrid_grpo.data.tools import TAGS
 from hybrid_grpo.errors import UserError, did_you_mean
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.plugins import swift
 from hybrid_grpo.plugins.environments import Environments
 from hybrid_grpo.plugins.swift import MultiTurnScheduler
+from hybrid_grpo.reporting.terminal import print_line
 from hybrid_grpo.rewards.base import own_traceback
 from hybrid_grpo.rewards.function import Signature
+from hybrid_grpo.rollout.multi_turn.tool_scheduler import ToolScheduler
 
 
 class SchedulerError(Exception):
@@ -55,7 +54,7 @@ class MultiTurnContext:
         template: ChatTemplate,
         tokenizer: PreTrainedTokenizerBase,
         source: ModelSource,
-        prompt_room: int = 0,
+        prompt_room: int,
     ) -> "MultiTurnContext | None":
         """Build it from the run's settings. Returns None if the run has no episodes."""
         if settings.name is None:
@@ -64,16 +63,18 @@ class MultiTurnContext:
             settings, settings.length(max_completion_length), template, tokenizer, source.spec.vocab, prompt_room
         )
 
-    def start(self, environments: Environments | None = None) -> None:
+    def start(self, environments: Environments | None) -> None:
         """Build the scheduler now, so that it fails early. Call on a replica's leader, after the plugins are loaded."""
         self.environments = environments
         _ = self.scheduler
 
     @cached_property
     def scheduler(self) -> Any:
+        values = {"max_turns": self.settings.max_turns, "tokenizer": self.tokenizer, "template": self.template}
+        if self.environments:
+            return ToolScheduler(self.environments, self.warn_once, **values)
         name = str(self.settings.multi_turn_scheduler)
         cls = scheduler_class(name)
-        values = {"max_turns": self.settings.max_turns, "tokenizer": self.tokenizer, "template": self.template}
         try:
             scheduler = cls(**{key: values[key] for key in Signature.of(cls).taken(values)})
         except (Exception, SystemExit) as error:
@@ -87,17 +88,7 @@ class MultiTurnContext:
         """Print a warning about the scheduler, once per kind and process."""
         if kind not in self._warned:
             self._warned.add(kind)
-            tqdm.write(f"The scheduler {self.settings.multi_turn_scheduler} {text}", file=sys.stderr)
-
-    def decode(self, ids: Sequence[int]) -> str:
-        """Decode `ids` without special tokens, except those that mark a tool call."""
-        shown = [token for token in ids if token not in self._hidden_ids]
-        return str(self.tokenizer.decode(shown, clean_up_tokenization_spaces=False))
-
-    @cached_property
-    def _hidden_ids(self) -> set[int]:
-        added = self.tokenizer.added_tokens_decoder.items()
-        return {number for number, token in added if token.special and token.content not in TAGS}
+            print_line(f"The {self.settings.subject} {text}")
 
 
 def scheduler_class(name: str) -> type[MultiTurnScheduler]:

@@ -4,7 +4,7 @@ The conversation is never tokenized again: that would change what was sampled, a
 """
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 from hybrid_grpo.data.messages import Message
@@ -12,6 +12,7 @@ from hybrid_grpo.data.template import ChatTemplate
 from hybrid_grpo.records import FinishReason
 from hybrid_grpo.rollout.base import Response
 from hybrid_grpo.rollout.multi_turn.scheduler import MultiTurnContext, SchedulerError, Tokens, common_prefix_length
+from hybrid_grpo.rollout.text import completion_text
 
 _MARK = "\ue000the answer\ue000"  # stands in for the model's message, to find what the template writes after it
 _PROBE = "HybridGrpoProbe"  # plain letters, since some templates write a tool's result as JSON
@@ -31,6 +32,7 @@ class Transcript:
     multi_turn: MultiTurnContext
     template: ChatTemplate  # with the episode's tools
     where: str  # the dataset row, for error messages
+    stop_ids: Collection[int]
     messages: Sequence[Message]  # the prompt and the tokens, as messages
     past: Tokens  # after the prompt, and before the latest turn
     turn: Tokens = field(default_factory=Tokens)
@@ -44,7 +46,7 @@ class Transcript:
     @property
     def turn_text(self) -> str:
         """The text of the latest turn, without its stop token."""
-        return self.multi_turn.decode(self._turn_without_stop.ids)
+        return self._decode(self._turn_without_stop.ids)
 
     def with_response(self, response: Response) -> "Transcript":
         """Return the transcript with a newly sampled turn."""
@@ -86,14 +88,18 @@ class Transcript:
 
     @property
     def _turn_without_stop(self) -> Tokens:
-        return self.turn[:-1] if self.finish_reason == "stop" else self.turn
+        """The latest turn without its stop token. The token that completes one of --stop_words is text, and stays."""
+        return self.turn[:-1] if self.finish_reason == "stop" and self.turn.ids[-1] in self.stop_ids else self.turn
+
+    def _decode(self, ids: Sequence[int]) -> str:
+        return completion_text(self.multi_turn.tokenizer, ids, self.stop_ids)
 
     def _tokenize_edit(self, content: str) -> Tokens:
         """Tokenize an edited turn: keep the sampled tokens while they match the new text, and mask the rest."""
         earlier, body, decode = (
             self.messages[-1]["content"].removesuffix(self.turn_text),
             self._turn_without_stop,
-            self.multi_turn.decode,
+            self._decode,
         )
         if not content.startswith(earlier):
             raise SchedulerError(
@@ -121,7 +127,7 @@ class Transcript:
             self._check_role_rendered(marked, message)
         # Tokenized with the template's end token, as in a full text: a tokenizer may treat the start differently.
         ending = self._tokenize_masked(text.lstrip())
-        has_ended = self.finish_reason == "stop" or not self.multi_turn.decode(turn.ids[-1:])
+        has_ended = len(self._turn_without_stop) < len(self.turn) or not self._decode(turn.ids[-1:])
         return ending[1:] if has_ended and ending.ids[:1] == turn.ids[-1:] else self._tokenize_masked(text)
 
     def _check_role_rendered(self, before: Sequence[Message], message: Message) -> None:
