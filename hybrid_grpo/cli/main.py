@@ -24,6 +24,7 @@ USAGE = "\n".join(
     [
         "usage: hybrid-grpo COMMAND [flags]\n\ncommands:",
         *(f"  {name:9} {job}" for name, job in COMMANDS.items()),
+        "  megatron  `megatron rlhf` and `megatron plan` take Megatron-SWIFT's flags and defaults",
         "\n`hybrid-grpo COMMAND --help` lists a command's flags.",
         "NPROC_PER_NODE=N starts N ranks. `torchrun ... -m hybrid_grpo train ...` works too.",
     ]
@@ -40,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     command = ALIASES.get(command, command)
     try:
-        if command not in COMMANDS:
+        if command not in (*COMMANDS, "megatron"):
             problem = f"Unknown command {command}.{did_you_mean(command, COMMANDS)}" if command else "Give a command."
             raise UserError(f"{problem}\n{USAGE}")
         import_module(f"hybrid_grpo.cli.{command}").run(words)

@@ -30,8 +30,8 @@ class PlanFlags(SettingsGroup):
 COMMAND = Command("plan", PlanFlags, "--model M --gpus N [train's flags]", defaults={"reward_funcs": ["accuracy"]})
 
 
-def run(words: Sequence[str]) -> None:
-    flags = COMMAND.parse(words)
+def run(words: Sequence[str], command: Command[PlanFlags] = COMMAND) -> None:
+    flags = command.parse(words)
 
     from hybrid_grpo.models.source import ModelSource
     from hybrid_grpo.planning.explain import full, refusal

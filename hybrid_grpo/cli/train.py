@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING
 from pydantic import Field
 
 from hybrid_grpo.cli.launch import launch, parse_on_every_rank
-from hybrid_grpo.config.flags import DRY_RUN_KEY, Command
+from hybrid_grpo.config.config_file import DRY_RUN_KEY
+from hybrid_grpo.config.flags import Command
 from hybrid_grpo.config.group import SettingsGroup
 from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.distributed import stop
 from hybrid_grpo.distributed.node import Node, rank_variables, started_by_launcher
-from hybrid_grpo.errors import printable, show
+from hybrid_grpo.errors import collect_notices, notify, printable, show
 from hybrid_grpo.records import Prompt
 from hybrid_grpo.reporting.terminal import redirect_stdout_to_stderr
 
@@ -46,9 +47,13 @@ class TrainFlags(SettingsGroup):
 COMMAND = Command("train", TrainFlags, "--model M --dataset D --reward_funcs F [flags]", required=("dataset",))
 
 
-def run(words: Sequence[str]) -> None:
+def run(words: Sequence[str], command: Command[TrainFlags] = COMMAND) -> None:
     with stop.listening():
-        flags = parse_on_every_rank(COMMAND, words)
+        with collect_notices() as notices:
+            flags = parse_on_every_rank(command, words)
+        if not started_by_launcher() or int(rank_variables()["RANK"]) == 0:
+            for notice in notices:
+                notify(notice)
         if not flags.dry_run:
             launch(flags.settings, _prepare, _preload, _train)
             return

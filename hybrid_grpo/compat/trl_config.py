@@ -123,6 +123,10 @@ class GRPOConfig(_Fields):
             return self.train_flags[name]
         if name == "do_eval":
             return self.eval_strategy != "no"
+        if name == "metric_for_best_model":
+            return "reward" if self.load_best_model_at_end else None
+        if name == "greater_is_better":
+            return not metric.endswith("loss") if (metric := self.metric_for_best_model) else None
         if name == "local_rank":
             return _rank_variable("LOCAL_RANK", -1)
         return _default(name)

@@ -1,32 +1,27 @@
-"""Turns groups of settings into command-line flags, and reads the file that --config names."""
+"""Turns groups of settings into command-line flags, and parses a command line with its --config file."""
 
 import argparse
 import json
-import os
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from types import UnionType
 from typing import Annotated, Any, Literal, NoReturn, TypeAliasType, Union, get_args, get_origin
 
-import yaml
 from pydantic import AliasChoices, ValidationError
 from pydantic.fields import FieldInfo
 
+from hybrid_grpo.config.config_file import read_config_file
 from hybrid_grpo.config.group import SettingsGroup
+from hybrid_grpo.config.peers.megatron import MEGATRON
+from hybrid_grpo.config.peers.swift import Swift
+from hybrid_grpo.config.peers.table import new_name
+from hybrid_grpo.config.peers.translation import Translation
+from hybrid_grpo.config.peers.trl import TRL
 from hybrid_grpo.config.settings import Settings
-from hybrid_grpo.errors import UserError, did_you_mean, first_line
-from hybrid_grpo.files import read_text
-
-type Entry = tuple[str, Any, str]  # a key, its value, and its place in the file
-
-DRY_RUN_KEY = "data"  # what a dry run adds to the settings that it prints
-MAX_VALUES = 100_000  # nested YAML aliases can expand to billions of values
-_FIX = "Write one `name: value` on each line, as in `learning_rate: 1e-6`."
-_PLAIN_NUMBER = re.compile(r"[-+]?(0|[1-9]\d*|(0|[1-9]\d*)?\.\d*([eE][-+]?\d+)?)")
+from hybrid_grpo.errors import UserError, did_you_mean
 
 CONFIG_HELP = "a YAML or JSON file of settings by flag name, such as a run's args.json; flags override it"
+CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
 
 
 @dataclass(frozen=True)
@@ -38,89 +33,6 @@ class OtherSettings:
 
     values: dict[str, Any] = field(default_factory=dict)
     labels: dict[str, str] = field(default_factory=dict)  # how an error message names each setting
-
-
-def read_config_file(name: str) -> list[Entry]:
-    """Return the entries of a YAML or JSON file, in order and with any repeated keys."""
-    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
-    if not os.path.exists(path):  # noqa: PTH110 (Path's raises on a name that is too long)
-        raise UserError(f"--config {name} can't be read: no such file. Give a YAML or JSON file.")
-    try:
-        entries = (_json_entries if path.suffix.lower() == ".json" else _yaml_entries)(name, read_text(path))
-    except RecursionError as error:
-        raise UserError(f"--config {name} is nested too deep, or holds itself. {_FIX}") from error
-    return [
-        (key.strip(), value, where)
-        for key, value, where in entries
-        if not (key == DRY_RUN_KEY and isinstance(value, dict) and "rows" in value)
-    ]
-
-
-def _json_entries(name: str, text: str) -> list[Entry]:
-    try:
-        values, pairs = json.loads(text), json.loads(text, object_pairs_hook=list)  # the second keeps a repeated key
-    except ValueError as error:
-        raise UserError(f"--config {name} is not valid JSON ({error}). Correct it.") from error
-    if not isinstance(values, dict):
-        raise UserError(f'--config {name} holds no settings. Write one JSON object, like {{"learning_rate": 1e-6}}.')
-    return [(key, values[key], name) for key, _ in pairs]
-
-
-def _yaml_entries(name: str, text: str) -> list[Entry]:
-    try:
-        loader = yaml.SafeLoader(text)
-        root = loader.get_single_node()
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{name}{line}: invalid YAML ({error.problem}). {_FIX}") from error
-    except yaml.reader.ReaderError as error:
-        number = text.count("\n", 0, error.position) + 1
-        raise UserError(f"{name}, line {number}: YAML allows no {text[error.position]!a}. Remove it.") from error
-    except (ValueError, OverflowError) as error:  # from an escape such as \UFFFFFFFF
-        raise UserError(f"--config {name}: invalid YAML ({error}). {_FIX}") from error
-    if not isinstance(root, yaml.MappingNode):
-        raise UserError(f"--config {name} holds no settings. {_FIX}")
-    _keep_text(name, root)
-    entries = []
-    for key, node in root.value:
-        where = f"{name}, line {key.start_mark.line + 1}"
-        try:
-            entries.append((str(key.value), _value(loader, node), where))
-        except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # PyYAML trusts a tag like !!int
-            raise UserError(f"{where}: invalid YAML ({first_line(error)}). {_FIX}") from error
-    return entries
-
-
-def _keep_text(name: str, root: yaml.Node) -> None:
-    """Mark ambiguous scalars as strings.
-
-    Inside a mapping, YAML would read `007` as 7, `1:30` as 90, `2025-01-31` as a date, and a key `no` as False.
-    """
-    nodes = [(root, False)]
-    for node, is_key in nodes:
-        if len(nodes) > MAX_VALUES:
-            raise UserError(f"--config {name} has over {MAX_VALUES:,} values, or holds itself. Use fewer aliases.")
-        kind = node.tag.rpartition(":")[2]
-        if isinstance(node, yaml.MappingNode):
-            nodes += [pair for key, value in node.value for pair in ((key, True), (value, False))]
-        elif isinstance(node, yaml.SequenceNode):
-            nodes += [(item, False) for item in node.value]
-        elif kind not in ("null", "merge") and (
-            is_key or not (kind == "bool" or (kind in ("int", "float") and _PLAIN_NUMBER.fullmatch(node.value)))
-        ):
-            node.tag = "tag:yaml.org,2002:str"
-
-
-def _value(loader: yaml.SafeLoader, node: yaml.Node) -> Any:
-    """Return a node's value.
-
-    Scalars stay strings, as on a command line: YAML would read `no` as False and `1.10` as 1.1.
-    """
-    if isinstance(node, yaml.SequenceNode):
-        return [_value(loader, item) for item in node.value]
-    if isinstance(node, yaml.ScalarNode) and not node.tag.endswith(":null"):
-        return node.value
-    return loader.construct_object(node, deep=True)
 
 
 @dataclass(frozen=True)
@@ -185,25 +97,38 @@ class Command[T: SettingsGroup]:
     positionals: tuple[str, ...] = ()  # fields that are typed without their name
     required: tuple[str, ...] = ()  # flags that this command needs, though their group doesn't
     defaults: Mapping[str, Any] = field(default_factory=dict)  # placeholders for required flags that it doesn't need
+    peer: type[Translation] = Swift  # the program whose arguments it takes in a file, and as flags if it is like train
 
     def parse(self, words: Sequence[str]) -> T:
-        """Return the validated settings. Command-line flags override the --config file."""
+        """Return the settings, or raise one UserError with every problem. Flags override the --config file."""
         flags = {flag.name: flag for flag in flags_of(self.model)}
-        typed = self._parse_words(words, flags)
-        values, labels = dict(self.defaults), {name: self._label(name) for name in flags}
-        others = OtherSettings()
-        if (path := typed.pop("config", None)) is not None:
-            for name, value, where in _from_file(path, flags):
-                if name not in flags:
-                    others.values[name], others.labels[name] = value, f"{where}: {name}"
-                elif name not in typed:
-                    values[name], labels[name] = value, f"{where}: {name}"
-        parsed = validated(self.model, values | typed, labels, self.required)
+        translation = self.peer({*flags, *(flag.name for flag in flags_of(Settings))})
+        typed = self._parse_words(words, flags, translation.mistakes)
+        path = typed.pop("config", None)
+        for name, value in typed.items():
+            translation.add(name, value, self._label(name))
+        translation.keep_flags()
+        if path is not None:
+            for name, value, where in self._from_file(path, flags, translation.mistakes):
+                if name not in typed:
+                    translation.add(name, value, f"{where}: {name}")
+        translation.finish()
+
+        given = {**self.defaults, **translation.defaults, **translation.flags}
+        labels = {name: self._label(name) for name in (*flags, *given)} | translation.labels
+        values = {name: value for name, value in given.items() if name in flags}
+        parsed = validated(self.model, values, labels, self.required, translation.problems)
+        rest = [name for name in given if name not in flags]
+        others = OtherSettings({name: given[name] for name in rest}, {name: labels[name] for name in rest})
         receivers = [name for name, info in self.model.model_fields.items() if info.annotation is OtherSettings]
         return parsed.model_copy(update=dict.fromkeys(receivers, others))
 
-    def _parse_words(self, words: Sequence[str], flags: Mapping[str, Flag]) -> dict[str, Any]:
-        """Return the flags on the command line. The values stay strings, for pydantic to convert and check."""
+    def _parse_words(self, words: Sequence[str], flags: Mapping[str, Flag], mistakes: list[str]) -> dict[str, Any]:
+        """Return the arguments on the command line. The values stay strings, for pydantic to convert and check."""
+        is_like_train = any(info.annotation is Settings for info in self.model.model_fields.values())
+        rows = self.peer.rows if is_like_train else {}
+        if is_like_train and words and words[0].endswith(CONFIG_SUFFIXES) and not words[0].startswith("-"):
+            words = ["--config", *words]  # as in `swift rlhf run.yaml`
         parser = _Parser(f"hybrid-grpo {self.name}", usage=f"%(prog)s {self.usage}", allow_abbrev=False)
         parser.add_argument("--config", metavar="FILE", help=CONFIG_HELP)
         titles = dict.fromkeys(flag.group.__doc__ for flag in flags.values())
@@ -212,18 +137,45 @@ class Command[T: SettingsGroup]:
             if name in self.positionals:
                 count = "+" if flag.is_list else None
                 parser.add_argument(name, nargs=count, metavar=name.upper(), help=flag.info.description)
-            else:
-                sections[flag.group.__doc__].add_argument(
-                    *(f"--{word}" for word in flag.spellings), **_argparse_options(flag)
-                )
+                continue
+            options = _argparse_options(flag)
+            if name in rows and rows[name].kind is list and not flag.is_list:  # so that its row can refuse several
+                options["nargs"] = "+"
+            sections[flag.group.__doc__].add_argument(*(f"--{word}" for word in flag.spellings), **options)
+        peer_only = rows.keys() - _by_spelling(flags.values()).keys()
+        for name in peer_only:
+            parser.add_argument(f"--{name}", nargs="*", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
+
         given, unknown = parser.parse_known_args([_with_underscores(word) for word in words])
-        if unknown:
-            word = unknown[0].partition("=")[0]
-            if not word.startswith("-"):
-                parser.error(f"{unknown[0]!r} belongs to no flag. Put quotes round a value that has spaces")
-            known = ["--help", "--config", *(f"--{name}" for name in _by_spelling(flags.values()))]
-            raise UserError(f"Unknown flag {word}.{did_you_mean(word, known)} See `{parser.prog} --help`.")
-        return vars(given)
+        if unknown and not unknown[0].startswith("-"):
+            parser.error(f"{unknown[0]!r} belongs to no flag. Put quotes round a value that has spaces")
+        known = ["help", "config", *_by_spelling(flags.values()), *sorted(peer_only)]
+        for word in dict.fromkeys(word.partition("=")[0] for word in unknown):
+            if word == unknown[0].partition("=")[0] or word.startswith("--"):  # any other word is a flag's value
+                mistakes.append(
+                    f"Unknown flag {word}.{_hint(word.lstrip('-'), known, '--')} See `{parser.prog} --help`."
+                )
+        return {name: _from_words(value) if name in peer_only else value for name, value in vars(given).items()}
+
+    def _from_file(self, path: str, flags: Mapping[str, Flag], mistakes: list[str]) -> Iterator[tuple[str, Any, str]]:
+        """Yield the arguments in a --config file.
+
+        A file describes a whole run, so every command accepts those of `train`.
+        """
+        ours = _by_spelling([*flags_of(Settings), *flags.values()])
+        seen = set()
+        for key, value, where in read_config_file(path):
+            name = key.removeprefix("--").replace("-", "_")
+            flag = ours.get(name)
+            name = flag.name if flag else name
+            if flag is None and name not in self.peer.rows:
+                hint = _hint(name, [*ours, *self.peer.rows], "")
+                mistakes.append(f"{where}: {key} is no setting.{hint} The keys are the flags' names.")
+            elif name in seen:
+                mistakes.append(f"{where}: {name} is set twice. Keep one.")
+            elif value is not None or (flag and flag.info.default is not None):
+                yield name, value, where
+            seen.add(name)
 
     def _label(self, name: str) -> str:
         return name.upper() if name in self.positionals else f"--{name}"
@@ -303,22 +255,19 @@ def _by_spelling(flags: Iterable[Flag]) -> dict[str, Flag]:
     return {spelling: flag for flag in flags for spelling in flag.spellings}
 
 
-def _from_file(path: str, flags: Mapping[str, Flag]) -> Iterator[tuple[str, Any, str]]:
-    """Yield the settings in a --config file.
+def _from_words(words: list[str]) -> Any:
+    """Return the value of a peer's flag: true without a word, else its word, or its list of words."""
+    return words if len(words) > 1 else next(iter(words), "true")
 
-    A file describes a whole run, so every command accepts those of `train`.
-    """
-    known = _by_spelling([*flags_of(Settings), *flags.values()])
-    seen = set()
-    for key, value, where in read_config_file(path):
-        flag = known.get(key.removeprefix("--").replace("-", "_"))
-        if flag is None:
-            raise UserError(f"{where}: {key} is no setting.{did_you_mean(key, known)} The keys are the flags' names.")
-        if flag.name in seen:
-            raise UserError(f"{where}: {flag.name} is set twice. Keep one.")
-        seen.add(flag.name)
-        if not (value is None and flag.info.default is None):
-            yield flag.name, value, where
+
+def _hint(name: str, known: Sequence[str], dashes: str) -> str:
+    """Return a sentence about an unknown name, with a leading space: our name for it, or a near miss. May be empty."""
+    for rows in (MEGATRON, TRL):
+        if name in rows and (ours := new_name(rows[name])) in known:
+            return f" Here it is called {dashes}{ours}."
+    if name in MEGATRON.keys() - Swift.rows.keys():
+        return " It belongs to `hybrid-grpo megatron rlhf`."
+    return did_you_mean(f"{dashes}{name}", [f"{dashes}{word}" for word in known])
 
 
 def _coerce(flag: Flag, value: Any, label: str) -> Any:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum
 from pathlib import PurePath
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 type Flags = Mapping[str, Any]
 type Table = Mapping[str, Argument]
 
-_WORDS = {"true": True, "yes": True, "false": False, "none": None, "null": None}
+_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False, "none": None, "null": None}
 
 
 class Status(Enum):
@@ -31,12 +31,12 @@ class Argument:
     name: str
     status: Status
     note: str = ""  # what it becomes, why it has no effect, or which feature is missing and what to do instead
-    neutral: tuple[Any, ...] = ()  # values that ask for nothing; the first is the program's default
+    neutral: tuple[Any, ...] = ()  # values that ask for nothing; GRPOConfig's default is the first
     convert: Callable[[Any], Flags] | None = None
     kind: Any = str  # the type of its value; with `list`, the flag takes several words
 
     def is_neutral(self, value: Any) -> bool:
-        """Return whether the value asks for what happens anyway. None does, unless the default is a real value."""
+        """Return whether the value asks for nothing, or for what happens anyway."""
         if self.status is Status.NO_EFFECT and parsed(value) is False:
             return True
         is_unset = self.status is not Status.TRANSLATED and parsed(value) in (None, "", [], {})
@@ -47,7 +47,7 @@ class Argument:
 class Choice:
     """A `convert` function for an argument with a few values."""
 
-    flags: Mapping[Any, Flags] = field(default_factory=dict)  # by value
+    flags: Mapping[Any, Flags]  # by value
 
     def __call__(self, value: Any) -> Flags:
         for choice, flags in self.flags.items():
@@ -68,6 +68,17 @@ def table(*groups: Iterable[Argument], base: Table | None = None) -> Table:
 def same(names: str) -> list[Argument]:
     """Return rows for arguments that are our flags too, with the same meaning."""
     return [Argument(name, Status.SAME) for name in names.split()]
+
+
+def same_except(name: str, feature: str, *refused: str) -> list[Argument]:
+    """Return the row of one of our flags that lacks some of the program's values. `feature` has a {} for the value."""
+
+    def convert(value: Any) -> Flags:
+        if value in refused:
+            raise Unsupported(feature.format(value))
+        return {name: value}
+
+    return translated(name, f"the same flag, except for {' and '.join(f'`{value}`' for value in refused)}", convert)
 
 
 def renamed(**flags: str) -> list[Argument]:
@@ -91,7 +102,7 @@ def combined(note: str, **kinds: Any) -> list[Argument]:
 
 
 def no_effect(reason: str, names: str = "", /, **defaults: Any) -> list[Argument]:
-    """Return rows for arguments that can't change the result. Those in `names` have the default None."""
+    """Return rows for arguments that can't change the result. A keyword gives a value that needs no notice."""
     return _rows(Status.NO_EFFECT, reason, names, defaults)
 
 

@@ -23,12 +23,14 @@ from hybrid_grpo.errors import notify
 # Sentences that several tables use.
 NO_DATALOADER = "The prompts are tokenized once, at start-up, and there is no data loader"
 MEGATRON_RUNS = "Megatron-Core runs the model on packed sequences, with a fused loss"
+MEGATRON_SPLITS = "Megatron-Core splits the model and reduces the gradients, in the planned layout"
 OWN_LOGS = "The first rank logs a fixed set of metrics, to stderr and the run's folder"
 TRACKER_VARIABLES = "Trackers take their settings from their own environment variables, such as `WANDB_PROJECT`"
 PART_OF_REFUSED = "They belong to a feature that is not supported, and that another argument turns on"
 ONLY_ADAMW = "the only optimizer is AdamW, with float32 state"
 NO_FLOAT16 = "there is no float16 training. Use bfloat16"
 NO_PENALTIES = "the only sampling options are temperature, top_p and top_k"
+ALWAYS_SHUFFLED = "the prompts are always shuffled"
 NO_TOKEN = "a token is not taken as an argument. Set HF_TOKEN"
 BEST = "the `best` link in the run's folder leads to the checkpoint with the highest evaluation reward. Use that"
 
@@ -97,7 +99,7 @@ TRAINING_ARGUMENTS = table(
         use_liger_kernel=False,
     ),
     no_effect(
-        "Megatron-Core splits the model and reduces the gradients, in the planned layout",
+        MEGATRON_SPLITS,
         "ddp_backend ddp_bucket_cap_mb fsdp fsdp_config parallelism_config",
         ddp_broadcast_buffers=(None, False),
         ddp_find_unused_parameters=(None, False),
@@ -159,6 +161,6 @@ TRAINING_ARGUMENTS = table(
         restore_callback_states_from_checkpoint=False,
     ),
     unsupported("deterministic GPU kernels can't be forced. Use seed", full_determinism=False),
-    unsupported("the prompts are always shuffled", train_sampling_strategy="random"),
+    unsupported(ALWAYS_SHUFFLED, train_sampling_strategy="random"),
     unsupported("a GPU can't be hidden from inside. Set CUDA_VISIBLE_DEVICES=-1", use_cpu=False),
 )

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any, ClassVar
 
-from hybrid_grpo.config.peers.table import Status, Table, Unsupported, parsed, plain
+from hybrid_grpo.config.peers.table import Status, Table, Unsupported, as_list, parsed, plain
 from hybrid_grpo.errors import UserError, notify
 
 PAGE = "docs/migrating.md"
@@ -27,13 +27,14 @@ class Translation:
         self._refused: dict[str, list[str]] = {}  # labels, by the missing feature
         self.mistakes: list[str] = []
         self._unused: list[str] = []
+        self._kept: Collection[str] = ()
 
     def add(self, name: str, value: Any, label: str) -> None:
         """Translate one argument, which is a row of the table or one of our flags."""
         value = plain(value)
         self._given[name] = value, label
         row = self.rows.get(name)
-        if row is None or (name in self._flag_names and not row.convert):
+        if row is None or (name in self._flag_names and (value is None or not row.convert)):
             self._set(name, value, label)
         elif value is None or row.is_neutral(value):
             return
@@ -49,6 +50,10 @@ class Translation:
             self.refuse(name, row.note, show_value=bool(row.neutral))  # any other value may be a token
         else:
             self._set(name, value, label)
+
+    def keep_flags(self) -> None:
+        """Let the flags that are set by now win over later arguments, as a command line wins over a file."""
+        self._kept = {*self.flags}
 
     def finish(self) -> None:
         """Apply the program's rules between arguments, and give one notice for all arguments without effect."""
@@ -79,9 +84,10 @@ class Translation:
             raise UserError(f"{label} and {self.labels[flag]} contradict each other. Give one of the two.")
         self.flags[flag], self.labels[flag] = value, label
 
-    def set_from(self, name: str, flag: str, value: Any) -> None:
-        """Set a flag on behalf of a given argument."""
-        self._set(flag, value, self._given[name][1])
+    def override(self, flag: str, name: str, value: Any = None) -> None:
+        """Set a flag to a given argument's value, or to `value`, whatever it was before."""
+        given, self.labels[flag] = self._given[name]
+        self.flags[flag] = given if value is None else value
 
     def drop(self, flag: str, reason: str) -> None:
         """Unset a flag, with a notice if it was set. `reason` ends the sentence "... has no effect"."""
@@ -97,10 +103,11 @@ class Translation:
         return f"--{name}"
 
     def with_value(self, label: str, value: Any) -> str:
-        return f"{label} {' '.join(map(str, value)) if isinstance(value, list) else value!s:.100}"
+        return f"{label} {' '.join(map(str, as_list(value))):.100}"
 
     def _set(self, flag: str, value: Any, label: str) -> None:
         try:
-            self.set(flag, value, label)
+            if flag not in self._kept:
+                self.set(flag, value, label)
         except UserError as error:
             self.mistakes.append(str(error))

@@ -15,11 +15,13 @@ from hybrid_grpo.config.peers.table import (
     parsed,
     renamed,
     same,
+    same_except,
     table,
     translated,
     unsupported,
 )
 from hybrid_grpo.config.peers.training_arguments import (
+    ALWAYS_SHUFFLED,
     MEGATRON_RUNS,
     NO_PENALTIES,
     OWN_LOGS,
@@ -83,7 +85,7 @@ TRL = table(
         "trust_remote_code num_generations num_generations_eval max_completion_length ds3_gather_for_generation "
         "generation_batch_size steps_per_generation temperature top_p top_k chat_template_kwargs use_vllm vllm_mode "
         "vllm_server_host vllm_server_port vllm_server_timeout vllm_gpu_memory_utilization vllm_tensor_parallel_size "
-        "beta num_iterations epsilon delta epsilon_high importance_sampling_level reward_weights loss_type "
+        "beta num_iterations epsilon delta epsilon_high importance_sampling_level reward_weights "
         "entropy_coef use_bias_correction_kl log_completions max_prompt_length vllm_device"
     ),
     renamed(
@@ -96,6 +98,7 @@ TRL = table(
         vllm_importance_sampling_clip_min="rollout_importance_sampling_floor",
         train_type="tuner_type",
     ),
+    same_except("loss_type", "there is no {} loss. The nearest is dapo", "luspo", "vespo"),
     translated("scale_rewards", "the same flag; `True` is `group`, and `False` is `none`", _scale),
     translated("resume_from_checkpoint", "the same flag; `True` is `auto`", _resume),
     translated("vllm_server_base_url", "`vllm_server_host` and `vllm_server_port`", server_address),
@@ -170,7 +173,7 @@ TRL = table(
     unsupported(NO_AUXILIARY_LOSS, router_aux_loss_coef=(None, 0.0)),
     unsupported("the entropy bonus has a fixed weight. Use entropy_coef", use_adaptive_entropy=False),
     unsupported("lm_head has the dtype of the other weights", cast_lm_head_to_fp32=False),
-    unsupported("the prompts are always shuffled", shuffle_dataset=True),
+    unsupported(ALWAYS_SHUFFLED, shuffle_dataset=True),
     unsupported("vLLM runs its own model code", vllm_model_impl="vllm"),
     unsupported("completions are not uploaded. Upload completions.jsonl yourself", "log_completions_hub_repo"),
     base=TRAINING_ARGUMENTS,
