@@ -102,7 +102,8 @@ class Command[T: SettingsGroup]:
     def parse(self, words: Sequence[str]) -> T:
         """Return the settings, or raise one UserError with every problem. Flags override the --config file."""
         flags = {flag.name: flag for flag in flags_of(self.model)}
-        translation = self.peer({*flags, *(flag.name for flag in flags_of(Settings))})
+        groups = {flag.name: flag.group for flag in flags_of(Settings)}
+        translation = self.peer(groups, [name for name, flag in flags.items() if flag.group is not groups.get(name)])
         typed = self._parse_words(words, flags, translation.mistakes)
         path = typed.pop("config", None)
         for name, value in typed.items():

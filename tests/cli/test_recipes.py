@@ -41,3 +41,27 @@ def test_a_recipe_trains_two_steps(recipe, tmp_path, monkeypatch):
     steps = [line for line in read_lines(tmp_path / "run/logging.jsonl") if "loss" in line]
     assert [(line["step"], line["grad_norm"] > 0) for line in steps] == [(1, True), (2, True)]
     assert (tmp_path / "run/checkpoint-2/adapter_config.json").exists() == recipe.startswith("LoRA")
+
+
+def test_a_megatron_swift_command_trains_with_its_batch_sizes_and_schedule(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_tiny_model(tmp_path / "model", num_hidden_layers=1)
+    (tmp_path / "sums.jsonl").write_text("".join(json.dumps({"problem": f"{i} + 2?"}) + "\n" for i in range(20)))
+    (tmp_path / "plugin.py").write_text(PLUGIN)
+    outcome = hybrid_grpo(
+        shlex.split(
+            """megatron rlhf --rlhf_type grpo --model model --dataset sums.jsonl --external_plugins plugin.py
+            --reward_funcs letters --use_vllm false --max_completion_length 16 --num_generations 2 --micro_batch_size 2
+            --global_batch_size 4 --steps_per_generation 2 --train_iters 2 --lr 1e-3 --min_lr 2e-4 --finetune
+            --attention_backend flash --recompute_granularity full --logging_steps 1 --log_completions
+            --report_to none"""
+        )
+    )
+    assert outcome.status == 0, outcome.output
+    assert outcome.output.count("--micro_batch_size, --attention_backend have no effect") == 1
+    run = tmp_path / "megatron_output/model"
+    rates = [line["learning_rate"] for line in read_lines(run / "logging.jsonl")]
+    assert rates == pytest.approx([1e-3, 6e-4])
+    sampled = [(line["step"], line["policy_version"]) for line in read_lines(run / "completions.jsonl")]
+    assert sampled == [(1, 0)] * 4 + [(2, 0)] * 4
+    assert (run / "checkpoint-2/model.safetensors").exists()

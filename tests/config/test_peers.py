@@ -135,8 +135,8 @@ def test_a_config_file_takes_the_same_arguments_in_every_command(tmp_path):
     assert parse(SWIFT, f"--config {recipe}") == parse(SWIFT, str(recipe)) == parse(plan.COMMAND, str(recipe)) == flags
     assert parse(SWIFT, f"{recipe} --torch_dtype float32")[0].model.torch_dtype == "float32"
     with collect_notices():
-        evaluated = eval_command.COMMAND.parse(["--config", str(recipe), *REQUIRED.split()])
-    assert (evaluated.data.chat_template_kwargs, evaluated.adapters) == ({"enable_thinking": False}, "a")
+        evaluated = eval_command.COMMAND.parse(["--config", str(recipe), *REQUIRED.split(), "--adapters", "b", "c"])
+    assert (evaluated.data.chat_template_kwargs, evaluated.adapters) == ({"enable_thinking": False}, ("b", "c"))
 
     recipe.write_text("lr: 1e-6\noptimizer: muon\nlearning_rat: 1\n")
     with pytest.raises(UserError, match=r"line 2: optimizer muon is not supported.*\n.*line 3: learning_rat is no"):

@@ -18,11 +18,12 @@ class Translation:
     rows: ClassVar[Table] = {}
     DEFAULTS: ClassVar[Mapping[str, Any]] = {}  # the program's defaults that differ from ours
 
-    def __init__(self, flag_names: Collection[str]) -> None:
+    def __init__(self, flag_names: Collection[str], untranslated: Collection[str] = ()) -> None:
+        """`untranslated` names the flags to which a command gives a meaning of its own, whatever their rows say."""
         self.flags: dict[str, Any] = {}
         self.labels: dict[str, str] = {}  # how an error message names each flag
         self.defaults = dict(self.DEFAULTS)
-        self._flag_names = flag_names
+        self._flag_names, self._untranslated = flag_names, untranslated
         self._given: dict[str, tuple[Any, str]] = {}  # each argument's value and label
         self._refused: dict[str, list[str]] = {}  # labels, by the missing feature
         self.mistakes: list[str] = []
@@ -33,7 +34,7 @@ class Translation:
         """Translate one argument, which is a row of the table or one of our flags."""
         value = plain(value)
         self._given[name] = value, label
-        row = self.rows.get(name)
+        row = None if name in self._untranslated else self.rows.get(name)
         if row is None or (name in self._flag_names and (value is None or not row.convert)):
             self._set(name, value, label)
         elif value is None or row.is_neutral(value):
