@@ -18,7 +18,7 @@ export HYBRID_GRPO_STOP_FILE=${HYBRID_GRPO_STOP_FILE:-$scratch/stop} HYBRID_GRPO
 interrupted() {
     touch "$HYBRID_GRPO_STOP_FILE"
     trap 'echo 130 >"$HYBRID_GRPO_STATUS_FILE"; kill -HUP $pid' INT
-    echo "Saving and stopping after this step. Ctrl-C again ends the run now, without saving." >&2
+    echo "Saving the last finished step. Ctrl-C again ends the run now, without saving." >&2
 }
 trap 'touch "$HYBRID_GRPO_STOP_FILE"' TERM USR1
 trap interrupted INT

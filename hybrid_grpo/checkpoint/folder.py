@@ -10,19 +10,26 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from operator import itemgetter
 from pathlib import Path
+from typing import Any
 
+from xxhash import xxh3_128_hexdigest
+
+from hybrid_grpo.checkpoint.checksums import file_checksum, header_checksum
 from hybrid_grpo.config.settings import CheckpointSettings
-from hybrid_grpo.errors import UserError
+from hybrid_grpo.errors import UserError, notify
 from hybrid_grpo.files import temporary_path, write_atomically
+from hybrid_grpo.models.config import INDEX_FILE
 
 MANIFEST = "hybrid_grpo.json"
 FORMAT_VERSION = 1
+OWN_CHECKSUM = "manifest_checksum"  # a key of the manifest
 TRAINING_STATE = "training_state"  # the subfolder with the files that only a resume needs
+TENSORS = ".safetensors"
 BEST = "best"  # in a run's folder, a link to the checkpoint with the highest eval_reward
 
 
 class DamagedCheckpoint(UserError):
-    """A file of the checkpoint is missing or truncated."""
+    """A file of the checkpoint is missing, truncated or changed."""
 
 
 def unreadable(error: OSError, path: Path) -> UserError:
@@ -35,6 +42,10 @@ def unreadable(error: OSError, path: Path) -> UserError:
     return UserError(f"{path} can't be read ({error.strerror}). Check its permissions and its file system.")
 
 
+def mismatch(path: Path) -> str:
+    return f"{path} has changed since it was saved: its checksum differs."
+
+
 @dataclass(frozen=True)
 class Manifest:
     """The contents of a checkpoint's hybrid_grpo.json."""
@@ -43,25 +54,41 @@ class Manifest:
     files: dict[str, int]  # bytes, by path within the checkpoint
     eval_reward: float | None = None
     hub_commits: dict[str, str] = field(default_factory=dict)  # of the run's models, by hub id
+    # By path, like `files`. The first release wrote none.
+    checksums: dict[str, str] = field(default_factory=dict)
+    header_checksums: dict[str, str] = field(default_factory=dict)  # of the safetensors files
+    is_intact: bool = True  # False if the manifest's own text had another checksum than it states
 
     @classmethod
-    def of(cls, folder: Path, step: int) -> "Manifest":
-        """Build the manifest of the files that are now in `folder`."""
-        paths = sorted(path for path in folder.rglob("*") if path.is_file() and path.name != MANIFEST)
-        return cls(step, {str(path.relative_to(folder)): path.stat().st_size for path in paths})
+    def of(cls, folder: Path, step: int, checksums: Mapping[Path, str]) -> "Manifest":
+        """Build the manifest of the files that are now in `folder`. Those in `checksums` are not read again."""
+        found = sorted(path for path in folder.rglob("*") if path.is_file() and path.name != MANIFEST)
+        paths = {str(path.relative_to(folder)): path for path in found}
+        return cls(
+            step,
+            {name: path.stat().st_size for name, path in paths.items()},
+            checksums={name: checksums.get(path) or file_checksum(path) for name, path in paths.items()},
+            header_checksums={name: header_checksum(path) for name, path in paths.items() if name.endswith(TENSORS)},
+        )
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
         path = folder / MANIFEST
         try:
-            values = json.loads(path.read_bytes())
+            values = json.loads(text := path.read_bytes())
             if (version := values["format_version"]) > FORMAT_VERSION:
                 raise UserError(
                     f"{folder} has checkpoint format version {version}, and this hybrid-grpo reads up to version "
                     f"{FORMAT_VERSION}. Upgrade hybrid-grpo."
                 )
             return cls(
-                values["step"], values.get("files", {}), values.get("eval_reward"), values.get("hub_commits", {})
+                values["step"],
+                values.get("files", {}),
+                values.get("eval_reward"),
+                values.get("hub_commits", {}),
+                values.get("checksums", {}),
+                values.get("header_checksums", {}),
+                is_intact=_is_intact(text, values),
             )
         except OSError as error:
             raise unreadable(error, path) from error
@@ -77,22 +104,37 @@ class Manifest:
         return replace(self, files=files)
 
     def with_files_of(self, other: "Manifest") -> "Manifest":
-        return replace(self, files=self.files | other.files)
+        return replace(
+            self,
+            files=self.files | other.files,
+            checksums=self.checksums | other.checksums,
+            header_checksums=self.header_checksums | other.header_checksums,
+        )
 
     def check(self, folder: Path) -> None:
-        """Raise DamagedCheckpoint if a file is missing or has the wrong size.
+        """Raise DamagedCheckpoint if a file is missing, or if one that a resume reads has changed.
 
-        Checksums would be too slow: a full 72B checkpoint is 1 TB.
+        The values of the tensors are left out. They are checked while they load, so that they are read only once.
         """
+        if not self.is_intact:
+            raise DamagedCheckpoint(mismatch(folder / MANIFEST))
         for name, size in self.files.items():
             path = folder / name
+            saved, compute = (
+                (self.header_checksums, header_checksum) if name.endswith(TENSORS) else (self.checksums, file_checksum)
+            )
             try:
                 found = path.stat().st_size
+                has_changed = name in saved and compute(path) != saved[name]
             except OSError as error:
                 raise unreadable(error, path) from error
-            # Users do edit a config or a template, and a resume reads neither.
-            if (name.endswith(".safetensors") or _is_training_state(name)) and found != size:
+            if not _is_read_by_resume(name):  # users do edit a config or a template
+                if has_changed:
+                    notify(f"{mismatch(path)} A resume doesn't read it. Unless you edited it, don't use that file.")
+            elif found != size:
                 raise DamagedCheckpoint(f"{path} has {found:,} bytes, and was saved with {size:,}.")
+            elif has_changed:
+                raise DamagedCheckpoint(mismatch(path))
 
     def write(self, folder: Path) -> None:
         """Write the manifest atomically, replacing any earlier one."""
@@ -103,13 +145,29 @@ class Manifest:
             "eval_reward": self.eval_reward,
             "hub_commits": self.hub_commits,
             "files": self.files,
+            "checksums": {name: value for name, value in self.checksums.items() if name in self.files},
+            "header_checksums": {name: value for name, value in self.header_checksums.items() if name in self.files},
+            OWN_CHECKSUM: "",
         }
-        write_atomically(folder / MANIFEST, json.dumps(values, indent=2) + "\n")
+        values[OWN_CHECKSUM] = xxh3_128_hexdigest(f"{json.dumps(values, indent=2)}\n".encode())
+        write_atomically(folder / MANIFEST, f"{json.dumps(values, indent=2)}\n")
+
+
+def _is_intact(text: bytes, values: Mapping[str, Any]) -> bool:
+    """Return whether a manifest matches its own checksum, which is of its text with that value left empty."""
+    if OWN_CHECKSUM not in values:
+        return "checksums" not in values  # from the first release, unless the key itself is damaged
+    stated = str(values[OWN_CHECKSUM])
+    return xxh3_128_hexdigest(text.replace(ascii(stated)[1:-1].encode(), b"")) == stated
 
 
 def saved_commit(checkpoint: Path, model: str) -> str | None:
     """Return the hub commit of `model` that the checkpoint was trained with, if it records one."""
     return Manifest.read(checkpoint).hub_commits.get(model) if (checkpoint / MANIFEST).exists() else None
+
+
+def _is_read_by_resume(name: str) -> bool:
+    return name.endswith((TENSORS, INDEX_FILE)) or _is_training_state(name)
 
 
 def _is_training_state(name: str) -> bool:
@@ -142,7 +200,9 @@ def set_aside(checkpoint: Path) -> None:
 
 def best_checkpoint(run_folder: Path) -> tuple[Path, float] | None:
     """Return the checkpoint with the highest eval_reward, and that reward. The newest wins a tie."""
-    return _best_of(_read_manifests(checkpoints_in(run_folder).values()))
+    manifests = _read_manifests(checkpoints_in(run_folder).values())
+    rewards = [(path, manifest.eval_reward) for path, manifest in manifests.items() if manifest.eval_reward is not None]
+    return max(rewards, key=itemgetter(1), default=None)
 
 
 def link_best(run_folder: Path) -> None:
@@ -169,11 +229,6 @@ def _read_manifests(checkpoints: Iterable[Path]) -> dict[Path, Manifest]:
     return manifests
 
 
-def _best_of(manifests: Mapping[Path, Manifest]) -> tuple[Path, float] | None:
-    rewards = [(path, manifest.eval_reward) for path, manifest in manifests.items() if manifest.eval_reward is not None]
-    return max(rewards, key=itemgetter(1), default=None)
-
-
 def prune(run_folder: Path, settings: CheckpointSettings, in_use: Collection[Path] = ()) -> None:
     """Apply --save_total_limit and --save_state_limit. Call this after the newest checkpoint is complete.
 
@@ -182,7 +237,7 @@ def prune(run_folder: Path, settings: CheckpointSettings, in_use: Collection[Pat
     paths = checkpoints_in(run_folder).values()
     manifests = _read_manifests(path for path in paths if not path.is_symlink() and path.resolve() not in in_use)
     spared = list(manifests)[:1]  # the newest
-    if best := _best_of(manifests):
+    if (best := best_checkpoint(run_folder)) and best[0] in manifests:
         spared.append(best[0])
     limit = max(settings.save_total_limit or len(manifests), len(set(spared)))
     kept = list(dict.fromkeys([*spared, *manifests]))[:limit]

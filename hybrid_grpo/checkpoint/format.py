@@ -44,6 +44,7 @@ class RunRecord:
     progress: Json = field(default_factory=dict)  # the state of each part of the loop, by name
     # By hub id. Saved in the manifest, which outlives the training state and in which older releases allow new keys.
     hub_commits: dict[str, str] = field(default_factory=dict)
+    fingerprints: dict[str, str] = field(default_factory=dict)  # of the frozen weights, by their role
 
     @classmethod
     def read(cls, checkpoint: Path, hub_commits: dict[str, str]) -> "RunRecord":
@@ -58,6 +59,7 @@ class RunRecord:
                 started=values["started"],
                 progress=values.get("progress", {}),
                 hub_commits=hub_commits,
+                fingerprints=values.get("fingerprints", {}),
             )
         except OSError as error:
             raise unreadable(error, checkpoint / RECORD) from error
@@ -73,6 +75,7 @@ class RunRecord:
             "data": self.data,
             "started": self.started,
             "progress": self.progress,
+            "fingerprints": self.fingerprints,
         }
         (checkpoint / RECORD).write_text(json.dumps(values) + "\n", encoding="ascii")
 

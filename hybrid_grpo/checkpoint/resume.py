@@ -1,17 +1,19 @@
 """Finds the checkpoint to resume from, and checks what the resumed run may change."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import isclose
 from pathlib import Path
 from secrets import token_hex
 from typing import Any
 
+from hybrid_grpo.checkpoint.checksums import fingerprint
 from hybrid_grpo.checkpoint.folder import (
     MANIFEST,
     TRAINING_STATE,
     DamagedCheckpoint,
     Manifest,
+    checkpoint_path,
     checkpoints_in,
     link_best,
     set_aside,
@@ -19,11 +21,11 @@ from hybrid_grpo.checkpoint.folder import (
 from hybrid_grpo.checkpoint.format import RunRecord
 from hybrid_grpo.checkpoint.write import writing
 from hybrid_grpo.distributed.world import World
-from hybrid_grpo.errors import CollectiveError, UserError, notify
+from hybrid_grpo.errors import CollectiveError, UserError, collect_notices, notify
 from hybrid_grpo.models.lora import Lora
 from hybrid_grpo.models.spec import ModelSpec
 from hybrid_grpo.reporting.run_folder import RunFolder
-from hybrid_grpo.resharding.initial_weights import MASTER, MOMENTS, SavedTraining
+from hybrid_grpo.resharding.initial_weights import MASTER, MOMENTS, InitialWeights
 from hybrid_grpo.resharding.layout import describe_difference
 from hybrid_grpo.resharding.model_layouts import checkpoint_shapes
 from hybrid_grpo.resharding.peft_io import ADAPTER_FILE
@@ -31,6 +33,7 @@ from hybrid_grpo.resharding.safetensors_io import WeightFiles, stored_tensors, t
 
 AUTO = "auto"
 FLAG = "--resume_from_checkpoint"
+BASE, REFERENCE = "base", "reference"  # the keys of a record's fingerprints
 
 type Changes = dict[str, dict[str, Any]]  # by flag: "from" and "to"
 
@@ -55,17 +58,21 @@ class Checkpoint:
     step: int
     record: RunRecord
     eval_reward: float | None
+    checksums: dict[Path, str]
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
         manifest = Manifest.read(path)
+        manifest.check(path)
         if not manifest.is_resumable:
             raise DamagedCheckpoint(f"{path} holds weights alone, with no {TRAINING_STATE}.")
-        manifest.check(path)
-        return cls(path, manifest.step, RunRecord.read(path, manifest.hub_commits), manifest.eval_reward)
+        checksums = {path / name: checksum for name, checksum in manifest.checksums.items()}
+        return cls(path, manifest.step, RunRecord.read(path, manifest.hub_commits), manifest.eval_reward, checksums)
 
-    def open(self, spec: ModelSpec, lora: Lora | None) -> SavedTraining:
+    def open(self, spec: ModelSpec, lora: Lora | None) -> Any:
         """Open the saved weights and optimizer state, and check their shapes against the model."""
+        from hybrid_grpo.resharding.initial_weights import SavedTraining
+
         shapes = checkpoint_shapes(lora or spec)
         stored = {"trained": stored_tensors(self.path / ADAPTER_FILE) if lora else tensors_in(self.path)}
         state = self.path / TRAINING_STATE
@@ -89,6 +96,7 @@ class ResumePoint:
     checkpoint: Checkpoint | None = None
     in_place: bool = False  # the folder is this run's own, and may hold what it wrote after the checkpoint
     damaged: tuple[Path, ...] = ()  # newer checkpoints in it that can't be used
+    older_in: RunFolder | None = None  # with `auto`, where to look if the checkpoint turns out to be damaged
 
     @property
     def step(self) -> int:
@@ -103,6 +111,21 @@ class ResumePoint:
     def evaluated(self) -> bool:
         """Whether the checkpoint was evaluated. A run can end between a step's save and its evaluation."""
         return self.checkpoint is not None and self.checkpoint.eval_reward is not None
+
+    def after_damage(self, damage: DamagedCheckpoint) -> "ResumePoint":
+        """Return where to resume, now that loading has found the checkpoint damaged, or raise UserError."""
+        if self.older_in is None:
+            raise _refusal(damage) from damage
+        return _resume_newest(self.older_in, {checkpoint_path(self.older_in.path, self.step): damage}, self.damaged)
+
+    def back_to(self, step: int) -> "ResumePoint":
+        """Return the resume point of the older checkpoint that was loaded, because all newer ones are damaged."""
+        assert self.older_in
+        paths = checkpoints_in(self.older_in.path)
+        with collect_notices():  # loading has shown them
+            checkpoint = Checkpoint.read(paths[step].resolve())
+        damaged = (path for other, path in paths.items() if step < other <= self.step)
+        return replace(self, checkpoint=checkpoint, damaged=(*self.damaged, *damaged))
 
 
 def find_resume_point(wanted: str | None, folder: RunFolder) -> ResumePoint:
@@ -134,9 +157,11 @@ def _read_named(path: Path) -> Checkpoint:
     try:
         return Checkpoint.read(path)
     except DamagedCheckpoint as error:
-        raise UserError(
-            f"{FLAG}: {error} Use another checkpoint, or start anew from its weights with --model."
-        ) from error
+        raise _refusal(error) from error
+
+
+def _refusal(damage: DamagedCheckpoint) -> UserError:
+    return UserError(f"{FLAG}: {damage} Use another checkpoint, or start anew from its weights with --model.")
 
 
 def _resume_in_place(checkpoint: Checkpoint, newest: int) -> ResumePoint:
@@ -148,10 +173,17 @@ def _resume_in_place(checkpoint: Checkpoint, newest: int) -> ResumePoint:
     return ResumePoint(checkpoint, in_place=True)
 
 
-def _resume_newest(folder: RunFolder) -> ResumePoint:
-    """Resume from the newest undamaged checkpoint in the folder, or start from scratch if it has no checkpoints."""
-    faults: dict[Path, DamagedCheckpoint] = {}
+def _resume_newest(
+    folder: RunFolder, found: dict[Path, DamagedCheckpoint] | None = None, reported: tuple[Path, ...] = ()
+) -> ResumePoint:
+    """Resume from the newest undamaged checkpoint in the folder, or start from scratch if it has no checkpoints.
+
+    `found` and `reported` are known to be damaged, and the user has been told of the second.
+    """
+    faults = dict(found or {})
     for path in checkpoints_in(folder.path).values():
+        if path in faults or path in reported:
+            continue
         try:
             checkpoint = Checkpoint.read(path.resolve())
         except DamagedCheckpoint as error:
@@ -159,7 +191,7 @@ def _resume_newest(folder: RunFolder) -> ResumePoint:
             continue
         for damaged, fault in faults.items():
             notify(f"{fault} Setting {damaged.name} aside for an older one.")
-        return ResumePoint(checkpoint, in_place=True, damaged=tuple(faults))
+        return ResumePoint(checkpoint, in_place=True, damaged=(*reported, *faults), older_in=folder)
     if faults:
         raise UserError(
             f"{FLAG} {AUTO}: no checkpoint in {folder.path} can be resumed. {next(iter(faults.values()))} "
@@ -206,13 +238,54 @@ def changes_since(start: ResumePoint, now: RunRecord) -> Changes:
         )
     for name in sorted(earlier.data.keys() & now.data.keys()):
         if earlier.data[name] != now.data[name]:
-            if start.checkpoint.path.parent == Path(now.args["output_dir"]).expanduser().resolve():
+            if _is_in_folder_of(start.checkpoint.path, now):
                 raise UserError(
                     f"The rows of {name} have changed, or others of them are used, since the checkpoint. Restore "
                     f"them, or branch the run: {FLAG} {start.checkpoint.path} with another --output_dir."
                 )
             changes[f"rows of {name}"] = {"from": earlier.data[name], "to": now.data[name]}
     return changes | _changes({"processes": earlier.machines["ranks"]}, {"processes": now.machines["ranks"]})
+
+
+def with_fingerprints(record: RunRecord, weights: InitialWeights, start: ResumePoint) -> RunRecord:
+    """Return the record with fingerprints of the frozen weights. Raise UserError if the checkpoint had other weights.
+
+    A branch may take another reference, by naming it. The weights of --adapters are replaced by the checkpoint's.
+    """
+    is_lora, has_reference = record.args["tuner_type"] == "lora", bool(record.args["beta"])
+    model = fingerprint(weights.model.files) if is_lora or (has_reference and not weights.reference) else ""
+    found = {BASE: model} if is_lora else {}
+    if has_reference:
+        found[REFERENCE] = fingerprint(weights.reference.files) if weights.reference else model
+        if weights.ref_adapters and weights.ref_lora:
+            found[REFERENCE] += f" + {weights.ref_lora.scale:g} x {fingerprint(weights.ref_adapters)}"
+    if start.checkpoint is None:
+        return replace(record, fingerprints=found)
+    earlier, path = start.checkpoint.record, start.checkpoint.path
+    differing = [role for role in found if earlier.fingerprints.get(role, found[role]) != found[role]]
+    if BASE in differing:
+        raise UserError(
+            f"{FLAG}: --model {record.args['model']} has other weights than the adapter in {path} was trained on, "
+            f"which were then in {earlier.args['model']}. Give those weights. To move the adapter to another base, "
+            f"start anew with --adapters {path}."
+        )
+    then, now = _reference_flags(earlier.args), _reference_flags(record.args)
+    if REFERENCE in differing and (then == now or _is_in_folder_of(path, record)):
+        raise UserError(
+            f"{FLAG}: the KL reference, {now}, has other weights than {path} was trained with, which were then in "
+            f"{then}. Give those weights. To change the reference, name the new one in --ref_model or --ref_adapters, "
+            f"and branch the run: {FLAG} {path} with another --output_dir."
+        )
+    return replace(record, fingerprints=found)
+
+
+def _reference_flags(args: dict[str, Any]) -> str:
+    names = ["ref_model" if args["ref_model"] else "model", "ref_adapters"]
+    return " ".join(f"--{name} {args[name]}" for name in names if args.get(name))
+
+
+def _is_in_folder_of(checkpoint: Path, run: RunRecord) -> bool:
+    return checkpoint.parent == Path(run.args["output_dir"]).expanduser().resolve()
 
 
 def describe_start(start: ResumePoint, changes: Changes, steps: int) -> list[tuple[str, str]]:

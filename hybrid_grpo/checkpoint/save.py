@@ -51,8 +51,11 @@ def write_model(
     base_model: str,
     world: World,
     bucket_bytes: int,
-) -> None:
-    """Write the model or its adapter in the form that transformers or PEFT loads. All ranks call this together."""
+) -> dict[Path, str]:
+    """Write the model or its adapter as transformers or PEFT loads it, and return the checksums of its tensors' files.
+
+    All ranks call this together.
+    """
     lora, trained = train_engine.lora, train_engine.policy.optimizer.trained
     with writing(world, folder):
         if world.is_main:
@@ -61,15 +64,17 @@ def write_model(
             if lora:
                 write_adapter_config(folder, lora, base_model)
     if lora:
-        write_files(folder, {ADAPTER_FILE: trained.layout.shapes}, trained, world, bucket_bytes)
-    else:
-        write_weights(folder, trained, world, bucket_bytes)
+        return write_files(folder, {ADAPTER_FILE: trained.layout.shapes}, trained, world, bucket_bytes)
+    return write_weights(folder, trained, world, bucket_bytes)
 
 
 def write_training_state(
     folder: Path, train_engine: TrainEngine, record: RunRecord, world: World, bucket_bytes: int
-) -> None:
-    """Write the optimizer state unsharded and under the checkpoint's tensor names, so that any layout can load it."""
+) -> dict[Path, str]:
+    """Write the optimizer state, and return the checksums of its tensors' files.
+
+    The state is unsharded and has the checkpoint's tensor names, so that any layout can load it.
+    """
     optimizer = train_engine.policy.optimizer
     kinds = optimizer.state.for_saving()
     if optimizer.trained.dtype == torch.float32:
@@ -80,8 +85,10 @@ def write_training_state(
             for kind in kinds:
                 (folder / TRAINING_STATE / kind).mkdir()
             record.write(folder)
+    checksums = {}
     for kind, state in kinds.items():
-        write_weights(folder / TRAINING_STATE / kind, state, world, bucket_bytes)
+        checksums |= write_weights(folder / TRAINING_STATE / kind, state, world, bucket_bytes)
+    return checksums
 
 
 class Stateful(Protocol):
@@ -258,17 +265,19 @@ class Checkpointer:
                 remove_temporary_folders(self._folder.path)
                 check_free_space(self._folder.path, self._checkpoint_bytes(with_weights, with_state))
                 staging.mkdir()
+        checksums = {}
         if with_weights:
-            write_model(staging, self.train_engine, self._metadata, self._base_model, world, bucket_bytes)
+            checksums |= write_model(staging, self.train_engine, self._metadata, self._base_model, world, bucket_bytes)
         if with_state:
             self.buffer.wait_for_prefetch()
             states = {name: part.state() for name, part in self._parts.items()} if world.is_main else {}
-            write_training_state(staging, self.train_engine, replace(self.record, progress=states), world, bucket_bytes)
+            record = replace(self.record, progress=states)
+            checksums |= write_training_state(staging, self.train_engine, record, world, bucket_bytes)
         with writing(world, staging):
             if world.is_main:
                 self._folder.check_still_locked()
                 self._folder.flush()  # so that no crash leaves a checkpoint whose steps the logs lack
-                manifest = replace(Manifest.of(staging, step), hub_commits=self.record.hub_commits)
+                manifest = replace(Manifest.of(staging, step, checksums), hub_commits=self.record.hub_commits)
                 if with_weights:
                     manifest.write(staging)
                     publish(staging, path)

@@ -40,23 +40,24 @@ def copy_metadata(source: Path, folder: Path, leave_out: Collection[str] = ()) -
 
 def write_weights(
     folder: Path, weights: Weights, world: World, bucket_bytes: int, file_bytes: int = FILE_BYTES
-) -> None:
-    """Write the weights as a Hugging Face model's safetensors files. All ranks call this together."""
+) -> dict[Path, str]:
+    """Write a Hugging Face model's safetensors files, and return their checksums. All ranks call this together."""
     files = model_files(weights.layout.shapes, weights.dtype, file_bytes)
-    write_files(folder, files, weights, world, bucket_bytes)
+    checksums = write_files(folder, files, weights, world, bucket_bytes)
     with writing(world, folder):
         if world.is_main:
             write_index(folder, files, dict.fromkeys(weights.layout.shapes, weights.dtype))
+    return checksums
 
 
 def write_files(
     folder: Path, files: Mapping[str, Mapping[str, Shape]], weights: Weights, world: World, bucket_bytes: int
-) -> None:
-    """Gather the shards and write each tensor to its file in `files`.
+) -> dict[Path, str]:
+    """Gather the shards, write each tensor to its file in `files`, and return the checksums of all the files.
 
     Each file has one writer, because shared file systems can mix up two nodes' writes to one page.
     """
-    dtype = weights.dtype
+    dtype, checksums = weights.dtype, {}
     for round_files in batched(files, world.size):
         with writing(world, folder):
             if world.rank < len(round_files):
@@ -72,6 +73,9 @@ def write_files(
             with writing(world, folder):
                 for name in list(tensors):
                     writer.append(name, tensors.pop(name))
+        if world.rank < len(round_files):
+            checksums[folder / round_files[world.rank]] = writer.checksum.hexdigest()
+    return {path: checksum for own in world.gather(checksums) for path, checksum in own.items()}
 
 
 def check_free_space(folder: Path, needed_bytes: int) -> None:

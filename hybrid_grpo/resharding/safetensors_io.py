@@ -1,15 +1,18 @@
 """Reads and writes Hugging Face safetensors files, a slice or a tensor at a time."""
 
+import errno
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
+from xxhash import xxh3_128
 
+from hybrid_grpo.distributed import progress
 from hybrid_grpo.distributed.world import World
 from hybrid_grpo.errors import UserError
 from hybrid_grpo.models.blocks import EMBEDDING, HEAD
@@ -23,6 +26,7 @@ from hybrid_grpo.resharding.transfer import Transfer
 TIE_CHECK_ROWS = 256
 DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 FILE_BYTES = 2 * 2**30
+PART_BYTES = 2**19  # of one read or write: still in the CPU's cache when its checksum is computed
 DTYPE_CODES = {dtype: code for code, dtype in DTYPES.items()}
 HEADER_ALIGNMENT = 8
 
@@ -90,13 +94,21 @@ def tensors_in(folder: Path) -> Iterator[StoredTensor]:
 
 
 def stored_tensors(path: Path) -> list[StoredTensor]:
-    """Return the tensors of one safetensors file."""
+    """Return the tensors of one safetensors file, in the order in which it holds them."""
     try:
         with safe_open(path, "pt") as file:
-            names = file.keys()
+            names = file.offset_keys()
             return [StoredTensor(path, name, tuple(file.get_slice(name).get_shape())) for name in names]
     except (OSError, SafetensorError) as error:
         raise UserError(f"can't read {path}: {error}. Copy or download that file again.") from error
+
+
+def by_file(tensors: Iterable[StoredTensor]) -> dict[Path, list[StoredTensor]]:
+    """Group the tensors by the files that hold them."""
+    files: dict[Path, list[StoredTensor]] = {}
+    for tensor in tensors:
+        files.setdefault(tensor.path, []).append(tensor)
+    return files
 
 
 def _weight_paths(folder: Path) -> list[Path]:
@@ -122,16 +134,56 @@ class FileWriter:
             entries[name] = {"dtype": DTYPE_CODES[dtypes[name]], "shape": shape, "data_offsets": [start, end]}
         header = json.dumps(entries, separators=(",", ":")).encode()
         header += b" " * (-len(header) % HEADER_ALIGNMENT)
-        path.write_bytes(len(header).to_bytes(8, "little") + header)
+        header = len(header).to_bytes(8, "little") + header
+        path.write_bytes(header)
+        self.checksum = xxh3_128(header)  # of all that has been written
 
     def append(self, name: str, tensor: torch.Tensor) -> None:
         if (name, tuple(tensor.shape)) != (awaited := self._remaining.pop()):
             raise ValueError(f"{self._path} awaits {awaited}, not {name} of shape {tuple(tensor.shape)}")
         with self._path.open("ab") as file:
-            file.write(tensor.detach().to("cpu", self._dtypes[name]).contiguous().view(torch.uint8).numpy().data)
+            for part in _parts(tensor.detach().to("cpu", self._dtypes[name]).contiguous()):
+                file.write(part)
+                self.checksum.update(part)
             if not self._remaining:
                 file.flush()
                 os.fsync(file.fileno())
+
+
+class FileReader:
+    """Reads a safetensors file from its start to its end, a few tensors at a time."""
+
+    def __init__(self, path: Path, with_checksum: bool) -> None:
+        self._path = path
+        with path.open("rb") as file:
+            header = (length := file.read(8)) + file.read(int.from_bytes(length, "little"))
+        self._entries, self._offset = json.loads(header[8:]), len(header)
+        self.checksum = xxh3_128(header) if with_checksum else None  # of all that has been read
+
+    def read(self, names: Iterable[str], buffer: torch.Tensor) -> dict[str, torch.Tensor]:
+        """Return the file's next tensors, as views of `buffer`, which has a float32 value's room for each value."""
+        tensors = {}
+        with self._path.open("rb") as file:
+            file.seek(self._offset)
+            for name in names:
+                shape, dtype = self._entries[name]["shape"], DTYPES[self._entries[name]["dtype"]]
+                tensor, buffer = buffer.view(dtype)[: prod(shape)], buffer[prod(shape) :]
+                for part in _parts(tensor):
+                    if file.readinto(part) != len(part):
+                        raise OSError(errno.EIO, "it was cut short while it was read")
+                    if self.checksum:
+                        self.checksum.update(part)
+                tensors[name] = tensor.view(shape)
+            self._offset = file.tell()
+        return tensors
+
+
+def _parts(tensor: torch.Tensor) -> Iterator[memoryview]:
+    """Yield a contiguous tensor's bytes in parts of PART_BYTES. Each counts as progress for the watchdog."""
+    data = tensor.view(-1).view(torch.uint8).numpy().data
+    for start in range(0, len(data), PART_BYTES):
+        yield data[start : start + PART_BYTES]
+        progress.advance()
 
 
 def bundles(shapes: Mapping[str, Shape], capacity: int) -> list[dict[str, Shape]]:

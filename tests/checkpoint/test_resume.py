@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from hybrid_grpo.checkpoint.folder import Manifest
 from hybrid_grpo.checkpoint.resume import (
     Checkpoint,
     ResumePoint,
@@ -228,6 +229,7 @@ def test_a_requeue_keeps_what_the_planner_chose(model, tmp_path):
     chosen = record["planned"]["micro_batch_tokens"]
     record["planned"]["micro_batch_tokens"] += 1  # as if another release had chosen it
     path.write_text(json.dumps(record) + "\n")
+    Manifest.of(run / "checkpoint-1", 1, {}).write(run / "checkpoint-1")
     train(model, tmp_path, **flags)
     assert json.loads((run / "args.json").read_text())["micro_batch_tokens"] == chosen + 1
 

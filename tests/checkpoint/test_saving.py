@@ -135,7 +135,7 @@ def shelf(folder, rewards):
     for step, reward in enumerate(rewards, start=1):
         (state := folder / f"checkpoint-{step}/training_state").mkdir(parents=True)
         (state / "run.json").touch()
-        replace(Manifest.of(state.parent, step), eval_reward=reward).write(state.parent)
+        replace(Manifest.of(state.parent, step, {}), eval_reward=reward).write(state.parent)
 
 
 @pytest.mark.parametrize(
