@@ -18,6 +18,7 @@ SLOW = (
     "checkpoint/test_saving.py",
     "cli/test_launchers.py",
     "compat/test_launched.py",
+    "compat/test_script_shape.py",
     "compat/test_scripts.py",
     "distributed/test_requirements.py",
     "distributed/test_watchdog.py",
@@ -34,6 +35,7 @@ SLOW = (
     "rollout/test_vllm_sampler.py",
     "simulated_gpu/",
     "slurm/",
+    "test_hub.py",
 )
 
 # Set before torch is imported. Child processes inherit all of it.

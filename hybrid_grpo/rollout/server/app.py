@@ -107,7 +107,7 @@ async def _serve(
         app = build_app(arguments, tasks, engine.model_config)
         await init_app_state(engine, app.state, arguments, tasks)
         info = _server_info(settings, source, engine.model_config.max_model_len)
-        TrainerRoutes(info, WeightUpdater(engine, scratch), RequestTracker(engine, source)).attach(app)
+        TrainerRoutes(info, WeightUpdater(engine, scratch), RequestTracker(engine)).attach(app)
         app.middleware_stack = None  # vLLM has built it already, without our exception handlers
         listen(bound)
         show(f"Serving at {address}, for sequences of up to {info.max_model_len:,} tokens.")

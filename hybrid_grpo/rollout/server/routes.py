@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Coroutine, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
-from functools import cache
 from http import HTTPStatus
 from itertools import count
 from pathlib import Path
@@ -21,11 +20,10 @@ from vllm.distributed.weight_transfer.base import WeightTransferInitRequest, Wei
 from vllm.inputs import tokens_input
 
 from hybrid_grpo.errors import UserError, first_line, show
-from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.rollout.base import Request, Response
 from hybrid_grpo.rollout.server import protocol
 from hybrid_grpo.rollout.server.protocol import LEASE_SECONDS, Adapter, ServerInfo, TensorRows
-from hybrid_grpo.rollout.vllm.engine import response_of, sampling_parameters, set_tokenizer
+from hybrid_grpo.rollout.vllm.engine import response_of, sampling_parameters
 from hybrid_grpo.rollout.vllm.weights import POLICY_ADAPTER
 
 POLL_SECONDS = 0.1
@@ -85,8 +83,8 @@ class Unavailable(Exception):
 class RequestTracker:
     """The requests in flight, and each trainer rank's queue of finished responses."""
 
-    def __init__(self, engine: Any, source: ModelSource) -> None:
-        self._engine, self._load_tokenizer = engine, cache(lambda: source.load_tokenizer(False))
+    def __init__(self, engine: Any) -> None:
+        self._engine = engine
         self._numbers = count()
         self._poll_waits: dict[int, float] = {}  # by rank, in seconds
         self._running: set[asyncio.Task[None]] = set()
@@ -124,8 +122,6 @@ class RequestTracker:
     async def _generate(self, request: Request, with_adapter: bool, done: asyncio.Queue[Response | Exception]) -> None:
         prompt, adapter = tokens_input(list(request.prompt_ids)), POLICY_ADAPTER if with_adapter else None
         try:
-            if request.options.stop_words:
-                set_tokenizer(self._engine, self._load_tokenizer())
             parameters, name = sampling_parameters(request), str(next(self._numbers))
             outputs = self._engine.generate(prompt, parameters, name, lora_request=adapter)
             (output,) = [output async for output in outputs]

@@ -148,7 +148,8 @@ class VllmSampler:
             check_shared(shared.tensors, self.weights.tensors)  # some platforms repack weights once they are loaded
 
     def use_tokenizer(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        set_tokenizer(self._engine, tokenizer)
+        """Relies on the engine's `output_processor`, which gives its tokenizer to each request that asks for text."""
+        self._engine.output_processor.tokenizer = tokenizer
 
     def submit(self, requests: Sequence[Request]) -> None:
         self._sleep_state.check_awake()
@@ -216,14 +217,6 @@ class VllmSampler:
         core = self._engine.engine_core.engine_core
         while core.scheduler.has_requests() or core.batch_queue:
             self._engine.step()
-
-
-def set_tokenizer(engine: Any, tokenizer: PreTrainedTokenizerBase) -> None:
-    """Let an engine that started without a tokenizer find stop words.
-
-    Relies on the engine's `output_processor`, which gives its `tokenizer` to each new request that asks for text.
-    """
-    engine.output_processor.tokenizer = tokenizer
 
 
 def sampling_parameters(request: Request) -> SamplingParams:
