@@ -13,6 +13,8 @@ ROOT = Path(__file__).parent.parent
 SLOW = (
     "benchmarks/",
     "checkpoint/convert/test_merge.py",
+    "checkpoint/test_damage.py",
+    "checkpoint/test_eval_several.py",
     "checkpoint/test_faults.py",
     "checkpoint/test_resume.py",
     "checkpoint/test_saving.py",

@@ -9,6 +9,7 @@ from pathlib import Path
 from transformers import PreTrainedTokenizerBase
 
 from hybrid_grpo.checkpoint.format import RunRecord
+from hybrid_grpo.checkpoint.load import CheckpointLoader
 from hybrid_grpo.checkpoint.resume import (
     Changes,
     ResumePoint,
@@ -17,11 +18,13 @@ from hybrid_grpo.checkpoint.resume import (
     describe_start,
     find_resume_point,
     kept_flags,
+    with_fingerprints,
 )
 from hybrid_grpo.config.resolved import ResolvedSettings
 from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.data.store import StoredPrompts
 from hybrid_grpo.distributed.requirements import check_compiler
+from hybrid_grpo.distributed.world import World
 from hybrid_grpo.errors import UserError, collect_notices, notify
 from hybrid_grpo.hub import check_token
 from hybrid_grpo.job.inputs import InMemory, Inputs, Validation, check_gpus, check_rewards, load_inputs
@@ -85,22 +88,43 @@ class Job(CheckedJob):
     def claim_folder(self) -> None:
         claim_folder(self.folder, self.start, self.record.args, self.changes)
 
+    def resumed_after(self, world: World, step: int) -> "Job":
+        """Return the job that continues from the checkpoint that was loaded. All ranks call this together.
+
+        That checkpoint is older than the job's if loading found damage.
+        """
+        if step == self.start.step:
+            return self
+        with world.sync_errors():
+            start = self.start.back_to(step)
+            assert start.checkpoint
+            record = replace(self.record, progress=start.checkpoint.record.progress)
+            weights = replace(self.initial_weights, resumed=_open_checkpoint(self, start))
+            changes = changes_since(start, record)
+        return replace(self, start=start, record=record, changes=changes, initial_weights=weights)
+
+
+def _open_checkpoint(job: CheckedJob, start: ResumePoint) -> CheckpointLoader | None:
+    spec = job.source.spec
+    return CheckpointLoader.open(start, Lora.of(job.settings.model, spec) or spec) if start.checkpoint else None
+
 
 def prepare(asked: Settings, world_size: int, local_ranks: int, given: InMemory | None = None) -> Job:
     """Check the job, download its weights, and create its output folder."""
     check_gpus(local_ranks)
     given = given or InMemory()
     job = check(asked, world_size, local_ranks, given, dry_run=False)
-    spec, checkpoint = job.source.spec, job.start.checkpoint
+    spec = job.source.spec
     initial_weights = InitialWeights(
         StoredModel.open(job.source),
         StoredModel.open(job.reference) if job.reference else None,
-        checkpoint.open(spec, Lora.of(job.settings.model, spec)) if checkpoint else None,
+        _open_checkpoint(job, job.start),
     )
     if name := job.settings.model.adapters:
         initial_weights = replace(initial_weights, adapters=AdapterFolder.named("--adapters", name).open(spec)[1])
     if job.ref_adapters:
         initial_weights = replace(initial_weights, ref_lora=job.ref_adapters[0], ref_adapters=job.ref_adapters[1])
+    job = replace(job, record=with_fingerprints(job.record, initial_weights, job.start))
     job.folder.create()
     rewards = replace(given.rewards, hub_commits=job.record.hub_commits)
     return Job(**vars(job), initial_weights=initial_weights, rewards=rewards)

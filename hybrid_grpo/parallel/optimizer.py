@@ -89,8 +89,8 @@ class SkippedSteps:
 class Optimizer:
     """AdamW with gradient clipping, over the model wrapped in DDP.
 
-    Build it after the weights are loaded, because it copies the float32 master weights from them. `trained` is the
-    model's weights or its LoRA adapters, and `table` describes those tensors.
+    Build it after the weights are loaded, because it copies the float32 master weights from them. A resume overwrites
+    both. `trained` is the model's weights or its LoRA adapters, and `table` describes those tensors.
     """
 
     def __init__(

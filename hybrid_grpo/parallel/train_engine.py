@@ -10,7 +10,6 @@ from hybrid_grpo.config.resolved import ResolvedSettings
 from hybrid_grpo.distributed.memory import Phase, explain_oom
 from hybrid_grpo.distributed.world import World
 from hybrid_grpo.models.lora import Lora
-from hybrid_grpo.models.spec import TensorTable
 from hybrid_grpo.parallel.extensions import TRANSFORMER_ENGINE, extension, keep_float32_exact
 from hybrid_grpo.parallel.groups import ParallelState
 from hybrid_grpo.parallel.lm_head import FusedLMHead
@@ -19,7 +18,7 @@ from hybrid_grpo.parallel.model.lora import Adapters
 from hybrid_grpo.parallel.offload import CpuOffload
 from hybrid_grpo.parallel.optimizer import Optimizer
 from hybrid_grpo.parallel.policy import Policy
-from hybrid_grpo.resharding.initial_weights import MASTER, InitialWeights, SavedTraining
+from hybrid_grpo.resharding.initial_weights import InitialWeights
 from hybrid_grpo.resharding.layout import Weights
 from hybrid_grpo.resharding.safetensors_io import WeightFiles
 
@@ -51,7 +50,15 @@ class TrainEngine:
         self.adapters = adapters.weights if adapters else None
         if adapters and initial_weights.adapters and not resumed:
             self._load(initial_weights.adapters, adapters.weights)
-        optimizer = self._build_optimizer(model, (self.lora or source.spec), resumed)
+        trained, table, on_cpu = (
+            self.adapters or model.weights,
+            self.lora or source.spec,
+            settings.memory.offload_optimizer,
+        )
+        optimizer = Optimizer(model, trained, table, self._parallel_state, settings.optimizer, on_cpu)
+        step = (
+            resumed.load(trained, optimizer.state.for_loading, world, settings.sampler.bucket_bytes) if resumed else 0
+        )
         if settings.memory.offload_model:
             optimizer.release_gradients()
         # After the optimizer: DDP briefly holds the policy's weights twice.
@@ -59,7 +66,7 @@ class TrainEngine:
         head = FusedLMHead(self._parallel_state, source.spec.vocab, settings.sampling.temperature, settings.loss)
         sizes = settings.parallel.micro_batch_tokens, settings.sampling.max_completion_length
         self.policy = Policy(self._parallel_state, model, reference, head, optimizer, settings.loss, *sizes)
-        self.policy.version = resumed.steps if resumed else 0
+        self.policy.version = step
         self._cpu_offload = (
             CpuOffload(model.weights) if settings.memory.offload_model and not keep_weights_on_gpu else None
         )
@@ -81,19 +88,6 @@ class TrainEngine:
         """
         if self._cpu_offload is not None:
             self._cpu_offload.onload()
-
-    def _build_optimizer(self, model: PackedGPT, table: TensorTable, resumed: SavedTraining | None) -> Optimizer:
-        trained, settings = self.adapters or model.weights, self._settings
-        if resumed:
-            self._load(resumed.optimizer[MASTER] if self._dtype == torch.float32 else resumed.trained, trained)
-        optimizer = Optimizer(
-            model, trained, table, self._parallel_state, settings.optimizer, settings.memory.offload_optimizer
-        )
-        if resumed:
-            for kind, state in optimizer.state.for_loading(resumed.steps - resumed.skipped).items():
-                if kind != MASTER or self._dtype != torch.float32:
-                    self._load(resumed.optimizer[kind], state)
-        return optimizer
 
     def _build_reference(
         self, initial_weights: InitialWeights, adapters: Adapters | None

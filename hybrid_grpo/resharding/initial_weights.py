@@ -1,12 +1,14 @@
 """The files that a run's weights start from, opened and checked but not yet read."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Protocol
 
+from hybrid_grpo.distributed.world import World
 from hybrid_grpo.errors import UserError
 from hybrid_grpo.models.lora import Lora
 from hybrid_grpo.models.source import ModelSource
-from hybrid_grpo.resharding.layout import describe_difference
+from hybrid_grpo.resharding.layout import Weights, describe_difference
 from hybrid_grpo.resharding.model_layouts import checkpoint_shapes
 from hybrid_grpo.resharding.safetensors_io import WeightFiles
 
@@ -26,14 +28,19 @@ class StoredModel:
         return cls(source, WeightFiles.open(source.folder, source.spec))
 
 
-@dataclass(frozen=True)
-class SavedTraining:
-    """The weights and the optimizer state of a checkpoint to resume from."""
+class SavedTraining(Protocol):
+    """The weights and the optimizer state of a checkpoint to resume from. All ranks make the same calls."""
 
-    steps: int
-    trained: WeightFiles  # the model's weights, or its adapters
-    optimizer: Mapping[str, WeightFiles]  # by kind; the masters are `trained` itself where that is float32
-    skipped: int = 0  # how many of the steps made no optimizer update
+    def load(
+        self, trained: Weights, state: Callable[[int], Mapping[str, Weights]], world: World, bucket_bytes: int
+    ) -> int:
+        """Fill the weights and the optimizer's state, and return their step. `state` takes Adam's step count.
+
+        The step is that of an older checkpoint if this one turns out to be damaged.
+        """
+
+    def check(self, world: World) -> int:
+        """Return the step that `load` would, without loading anything."""
 
 
 @dataclass(frozen=True)
