@@ -7,11 +7,18 @@ from pydantic import Field, model_validator
 from hybrid_grpo.config.group import SettingsGroup
 
 
+def split_file(name: str) -> tuple[str, str] | None:
+    """Return the two parts of a name of the form FILE.py:NAME, or None for a plain name."""
+    file, _, attribute = name.rpartition(":")
+    return (file, attribute) if file.endswith(".py") else None
+
+
 class RewardSettings(SettingsGroup):
     """Rewards"""
 
     reward_funcs: tuple[str, ...] = Field(
-        (), description="reward functions: built-in ones such as accuracy, and those from --external_plugins"
+        (),
+        description="reward functions: built-in ones such as accuracy, those from --external_plugins, or FILE.py:NAME",
     )
     reward_model: tuple[str, ...] = Field(
         (), description="reward models (sequence classifiers), as Hugging Face model ids or folders"
@@ -22,6 +29,11 @@ class RewardSettings(SettingsGroup):
     external_plugins: tuple[str, ...] = Field(
         (), description="Python files that define rewards or multi-turn schedulers"
     )
+    reward_completions: Literal["auto", "text", "chat"] = Field(
+        "auto",
+        description="what batch functions get as completions: strings, lists of chat turns as in TRL, or with auto "
+        "strings unless a function fails on them",
+    )
     trust_remote_code: bool = Field(
         False, description="run the Python code that comes with a reward model or with the model's tokenizer"
     )
@@ -31,6 +43,25 @@ class RewardSettings(SettingsGroup):
     )
     reward_timeout: float = Field(
         30.0, gt=0, le=86400, description="seconds that a worker may spend on one completion, which then scores 0"
+    )
+    reward_memory_gb: float = Field(
+        4.0,
+        ge=0,
+        description="GiB by which a worker and its child processes may grow after start-up. A completion that needs "
+        "more scores 0; 0 turns the limit off",
+    )
+    reward_concurrency: int | None = Field(
+        None,
+        ge=1,
+        le=256,
+        description="completions per sampler that async per-sample rewards score at once (default: 16, or "
+        "--reward_workers if that is more)",
+    )
+    reward_async_retries: int | None = Field(
+        None,
+        ge=0,
+        description="number of retries, with back-off, when an async per-sample reward raises an exception "
+        "(default: 5, unless --reward_retries is changed)",
     )
     reward_retries: int = Field(1, ge=0, description="number of retries when a reward raises an exception")
     reward_on_error: Literal["stop", "zero", "skip"] = Field(
@@ -80,8 +111,14 @@ class RewardSettings(SettingsGroup):
     @property
     def plugin_files(self) -> tuple[str, ...]:
         """The files of --external_plugins, and those of rewards that are named as FILE.py:NAME."""
-        named = (name.rpartition(":")[0] for name in self.reward_funcs if ".py:" in name)
+        named = (parts[0] for parts in map(split_file, self.reward_funcs) if parts)
         return (*self.external_plugins, *named)
+
+    @property
+    def async_retries(self) -> int:
+        if self.reward_async_retries is not None:
+            return self.reward_async_retries
+        return self.reward_retries if "reward_retries" in self.non_default_flags() else 5
 
     def weights(self, count: int) -> list[float]:
         """Return the weights of `count` rewards. Those of environments come after the named ones, and are 1."""
@@ -100,8 +137,6 @@ class RewardSettings(SettingsGroup):
 
     @model_validator(mode="after")
     def _each_reward_has_one_name_and_one_weight(self) -> Self:
-        if not self.names and not self.external_plugins:
-            raise ValueError("--reward_funcs is required, unless --reward_model is given. Try --reward_funcs accuracy.")
         if repeated := [name for name in self.names if self.names.count(name) > 1]:
             flag = "reward_model" if repeated[0] in self.reward_model else "reward_funcs"
             raise ValueError(f"--{flag} has {repeated[0]} more than once. Name it once and use --reward_weights.")

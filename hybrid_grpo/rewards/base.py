@@ -3,12 +3,13 @@
 import math
 import time
 import traceback
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from hybrid_grpo.errors import UserError
 from hybrid_grpo.records import Completion, Group, Prompt
+from hybrid_grpo.rewards.json_values import shortened, to_json_value
 
 type Batch = Sequence[tuple[Prompt, Completion]]
 type FailureKind = Literal["timeouts", "crashes", "errors"]  # also the names of the metrics that count them
@@ -59,6 +60,7 @@ class RewardResult:
     failure: Failure | None = None
     metrics: Mapping[str, float] = field(default_factory=dict)
     extras: Mapping[str, Any] = field(default_factory=dict)  # for the log of completions
+    outputs: Mapping[str, Any] = field(default_factory=dict)  # what its dict held besides the score, as JSON values
     notice: str | None = None
 
 
@@ -82,8 +84,9 @@ def list_completions(groups: Iterable[Group]) -> Batch:
 
 
 def describe_row(prompt: Prompt) -> str:
-    """Return the prompt's file and line, or its dataset and row, for a message."""
-    return prompt.where or f"{prompt.dataset}, row {prompt.row + 1}"
+    """Return where a prompt is, for a message. This includes its `row` in the logs, which counts from 0."""
+    where = prompt.where or f"{prompt.dataset}, row {prompt.row}"
+    return where if where.endswith(f", row {prompt.row}") else f"{where} (row {prompt.row})"
 
 
 def missing_column(reward: str, needed: str, prompt: Prompt, fix: str) -> UserError:
@@ -110,8 +113,12 @@ def to_reward_result(name: str, result: Any, where: str) -> RewardResult:
     """Convert a reward's return value: a number, None, or verl's dict with a score and other values."""
     if not (isinstance(result, Mapping) and "score" in result):
         return RewardResult(_to_reward_value(name, result, where))
-    others = {f"rewards/{name}/{key}/mean": value for key, value in result.items() if key != "score"}
-    return RewardResult(_to_reward_value(name, result["score"], where), metrics=finite_numbers(others))
+    others = {str(key): value for key, value in result.items() if key != "score"}
+    return RewardResult(
+        _to_reward_value(name, result["score"], where),
+        metrics=finite_numbers({f"rewards/{name}/{key}/mean": value for key, value in others.items()}),
+        outputs={key: shortened(to_json_value(value)) for key, value in others.items()},
+    )
 
 
 def finite_numbers(values: Mapping[str, Any]) -> dict[str, float]:
@@ -157,15 +164,23 @@ def own_traceback(error: BaseException) -> str:
     return "".join(traceback.format_exception(type(error), error, frames or error.__traceback__)).rstrip()
 
 
-def call_with_retries[T](result: T, has_raised: Callable[[T], bool], again: Callable[[], T], retries: int) -> T:
-    """Call `again` until a result is no failure, at most `retries` times.
+def retry_delays(retries: int) -> Iterator[float]:
+    """Return the seconds to wait before each retry: 0, 1, 3, 7 and so on."""
+    return (min(2**attempt - 1, _MAX_RETRY_DELAY) for attempt in range(retries))
 
-    The first retry follows at once, and later ones after 1, 3, 7... seconds.
-    """
-    for attempt in range(retries):
+
+def call_with_retries[T](
+    result: T,
+    has_raised: Callable[[T], bool],
+    again: Callable[[], T],
+    delays: Iterable[float],
+    sleep: Callable[[float], object] = time.sleep,
+) -> T:
+    """Call `again` after each of the delays, until a result is no failure."""
+    for delay in delays:
         if not has_raised(result):
             break
-        time.sleep(min(2**attempt - 1, _MAX_RETRY_DELAY))
+        sleep(delay)
         result = again()
     return result
 

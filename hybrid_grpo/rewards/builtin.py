@@ -9,7 +9,7 @@ from typing import Any
 from hybrid_grpo.config.rewards import RewardSettings
 from hybrid_grpo.errors import UserError
 from hybrid_grpo.records import Completion, Prompt
-from hybrid_grpo.rewards.math_answer import check_golds, is_right, load_parser
+from hybrid_grpo.rewards.accuracy import check_golds, is_right, load_parser
 
 _FORMAT = re.compile(r"<think>.*</think>\s*<answer>.*</answer>", re.DOTALL)
 # A reasoning model's template opens the block itself, and closes it too when thinking is off.
@@ -18,7 +18,7 @@ _WRITTEN_BY_TEMPLATE = re.compile(r"<think>\s*(?:</think>\s*)?\Z")
 
 def accuracy(prompt: Prompt, completion: Completion, settings: RewardSettings) -> float | None:
     """Return 1 if the final answer equals the gold answer, else 0. None if the gold answer can't be parsed."""
-    return is_right(prompt, completion.text)
+    return is_right(prompt, completion)
 
 
 def tag_format(prompt: Prompt, completion: Completion, settings: RewardSettings) -> float:
@@ -30,7 +30,7 @@ def tag_format(prompt: Prompt, completion: Completion, settings: RewardSettings)
 def cosine(prompt: Prompt, completion: Completion, settings: RewardSettings) -> float | None:
     """Return a reward for correctness that follows a cosine curve over the completion's length."""
     assert settings.cosine_max_len
-    right = is_right(prompt, completion.text)
+    right = is_right(prompt, completion)
     if right is None:
         return None
     short = settings.cosine_min_len_value_correct if right else settings.cosine_min_len_value_wrong
@@ -77,6 +77,7 @@ class BuiltInReward:
 
     name: str
     settings: RewardSettings
+    is_async = False
 
     def check(self, prompts: Sequence[Prompt]) -> list[str]:
         return check_golds(self.name, prompts) if BUILT_INS[self.name].reads_gold else []

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -29,11 +30,14 @@ from hybrid_grpo.rewards.base import (
     finite_numbers,
     list_completions,
     missing_column,
+    retry_delays,
     to_reward_result,
 )
 
 type Attempt = Callable[[], list[RewardResult]]
 _OTHER_ARGUMENTS = ("prompt_id", "request_id", "trainer_state", "log_metric", "log_extra")
+# What Python says of completion[0]["content"] and of completion[0].get("content"), if the completion is a string.
+_EXPECTED_TURNS = re.compile(r"string indices must be integers|'str' object has no attribute 'get'")
 
 
 @dataclass(frozen=True)
@@ -99,7 +103,7 @@ class BatchReward(ABC):
             self._finish(attempt, groups),
             lambda result: isinstance(result, Failure),
             lambda: self._finish(self.begin(groups), groups),
-            self._settings.reward_retries,
+            retry_delays(self._settings.reward_retries),
         )
         if isinstance(result, Failure) and len(groups) > 1:
             yield from self._score_each_group(groups, result)
@@ -176,8 +180,12 @@ def _trl_completion(prompt: Prompt, completion: Completion) -> Any:
 
 
 def _trl_prompt(prompt: Prompt, completion: Completion) -> Any:
+    return (_prompt_turns if tool_use_of(completion) else _ENTRIES["prompts"])(prompt, completion)
+
+
+def _prompt_turns(prompt: Prompt, completion: Completion) -> Any:
     use = tool_use_of(completion)
-    return deepcopy(use.prompt) if use else _ENTRIES["prompts"](prompt, completion)
+    return deepcopy(use.prompt if use else [*prompt.messages])
 
 
 def _environment(_: Prompt, completion: Completion) -> Any:
@@ -206,8 +214,14 @@ class FunctionReward(BatchReward):
         self._entries = dict(_TRL_ENTRIES if context.trl_shapes else _ENTRIES)
         if context.environments or context.flags.get("environment"):  # otherwise a column may have this name
             self._entries["environments"] = _environment
+        self._completions = "completions"  # the name of that parameter
         if first_is_completions and self._signature.named and "completions" not in self._signature.named:
-            self._entries[self._signature.named[0]] = self._entries.pop("completions")
+            self._completions = self._signature.named[0]
+            self._entries[self._completions] = self._entries.pop("completions")
+        if settings.reward_completions == "chat":
+            self._use_turns()
+        elif settings.reward_completions == "text":
+            self._entries[self._completions] = _ENTRIES["completions"]
         self._single_values: bool | None = None  # detected on the first batch
 
     def check(self, prompts: Sequence[Prompt]) -> list[str]:
@@ -224,13 +238,17 @@ class FunctionReward(BatchReward):
         return attempt if self._single_values is False else partial(self._detect_calling_convention, attempt, groups)
 
     def _detect_calling_convention(self, attempt: Attempt, groups: Sequence[Group]) -> list[RewardResult]:
-        """Finish the first call, and find out whether the function takes each column as a list or as one value."""
+        """Finish the first call, and find out whether the function needs single values, or completions as turns."""
         try:
             outcomes = attempt()
-        except TypeError:
-            self._single_values = False
-            with suppress(Exception):
-                return self._with_single_values(groups)
+        except (TypeError, AttributeError) as error:
+            if isinstance(error, TypeError):
+                self._single_values = False
+                with suppress(Exception):
+                    return self._with_single_values(groups)
+            # No other error counts: `word in completion` also runs on a list of turns, and is always False.
+            if self._settings.reward_completions == "auto" and _EXPECTED_TURNS.search(str(error)):
+                return self._with_turns(groups, error)
             raise
         self._single_values = False
         return outcomes
@@ -243,6 +261,27 @@ class FunctionReward(BatchReward):
             "So it is called once per prompt, with that row's values."
         )
         return [replace(first, notice=notice), *rest]
+
+    def _with_turns(self, groups: Sequence[Group], error_on_text: Exception) -> list[RewardResult]:
+        """Call the function with TRL's shapes, and keep those unless they cause or repeat an error of shape."""
+        earlier, self._single_values = dict(self._entries), False
+        self._use_turns()
+        try:
+            first, *rest = self._begin_call(groups, single_values=False)()
+        except (TypeError, AttributeError) as error:
+            if _EXPECTED_TURNS.search(str(error)) or "list" in str(error):
+                self._entries = earlier
+                raise error_on_text from None
+            raise
+        notice = (
+            f"The reward {self.name} reads each completion as a list of chat turns, as in TRL, so it gets those and "
+            "not strings."
+        )
+        return [replace(first, notice=notice), *rest]
+
+    def _use_turns(self) -> None:
+        """Give the function the prompts and the completions as TRL does for a conversational dataset."""
+        self._entries |= {"prompts": _prompt_turns, self._completions: _turns}
 
     def _begin_each(self, groups: Sequence[Group]) -> Attempt:
         calls = [self._begin_call([group], single_values=True) for group in groups]

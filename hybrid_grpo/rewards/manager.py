@@ -14,6 +14,7 @@ from hybrid_grpo.plugins.loader import Plugins
 from hybrid_grpo.records import Group, Prompt, Score, ScoredGroup
 from hybrid_grpo.rewards.base import FailureLimit, Reward, RewardContext, RewardError, RewardResult
 from hybrid_grpo.rewards.builtin import BUILT_INS, unused_flag_notices, with_lengths
+from hybrid_grpo.rewards.logged import output_fields, row_fields
 from hybrid_grpo.rewards.registry import RewardRegistry
 from hybrid_grpo.rewards.stats import RewardStats, RewardWarnings
 from hybrid_grpo.rewards.workers import WorkerPool
@@ -62,6 +63,7 @@ class RewardManager:
         self._weights = dict(zip(self._rewards, settings.weights(len(self._rewards)), strict=True))
         self._limits = {name: FailureLimit(name, settings.reward_max_failure_rate) for name in self._rewards}
         self._reward_stats = RewardStats()
+        self._flags = context.flags
 
     def check(self, prompts: Sequence[Prompt]) -> list[str]:
         """Check the rewards against the data, and return notices. Raises UserError if a row lacks a needed column."""
@@ -69,8 +71,15 @@ class RewardManager:
             self.environments.check(prompts)
         notices = unused_flag_notices(self._settings)
         if not any(reward.in_workers for reward in self._rewards.values()):
-            given = self._settings.model_dump(include={"reward_timeout", "reward_workers"}, exclude_defaults=True)
+            given = self._settings.model_dump(
+                include={"reward_timeout", "reward_workers", "reward_memory_gb"}, exclude_defaults=True
+            )
             notices += [f"--{flag} is for built-in and per-sample rewards, and this run has none." for flag in given]
+        if not self._pool.has_async_rewards:
+            given = self._settings.model_dump(
+                include={"reward_concurrency", "reward_async_retries"}, exclude_defaults=True
+            )
+            notices += [f"--{flag} is for async functions of one completion, and this run has none." for flag in given]
         replaced = [name for name in self._rewards if name in BUILT_INS and self._plugins.is_registered(name)]
         notices += [f"The reward {name} is a plugin's entry in orms, not the built-in." for name in replaced]
         return notices + [notice for reward in self._rewards.values() for notice in reward.check(prompts)]
@@ -96,8 +105,8 @@ class RewardManager:
         outcomes = {name: self._collect(name, pending[name]) for name in reversed(pending)}
         release_environments(groups)
         rows = zip(*(outcomes[name] for name in self._rewards), strict=True)
-        scores = (self._combine(dict(zip(self._rewards, row, strict=True))) for row in rows)
-        return [ScoredGroup(group, tuple(islice(scores, len(group.completions)))) for group in groups]
+        results = (dict(zip(self._rewards, row, strict=True)) for row in rows)
+        return [self._combine(group, islice(results, len(group.completions))) for group in groups]
 
     def take_stats(self) -> RewardStats:
         """Return the statistics since the last call, and reset them."""
@@ -114,7 +123,7 @@ class RewardManager:
         self.close()
 
     def _collect(self, name: str, pending: Iterable[RewardResult]) -> list[RewardResult]:
-        outcomes = [self._handle_failure(outcome) for outcome in pending]
+        outcomes = [self._check_pass_key(name, self._handle_failure(outcome)) for outcome in pending]
         in_workers = self._rewards[name].in_workers
         self._reward_stats.add(name, outcomes, ("timeouts", "crashes", "errors") if in_workers else ("errors",))
         if self._weights[name] or not any(self._weights.values()):  # a weight of 0 is for a reward that is only logged
@@ -134,8 +143,28 @@ class RewardManager:
             )
         return replace(outcome, value=0.0 if action == "zero" else None)
 
-    def _combine(self, outcomes: Mapping[str, RewardResult]) -> Score:
-        rewards = {name: outcome.value for name, outcome in outcomes.items()}
-        terms = [self._weights[name] * value for name, value in rewards.items() if value is not None]
-        extras = {column: value for outcome in outcomes.values() for column, value in outcome.extras.items()}
-        return Score(rewards, sum(terms) if terms else None, extras)
+    def _check_pass_key(self, name: str, outcome: RewardResult) -> RewardResult:
+        """Add a notice to a result that lacks the key which --eval_pass_reward REWARD/KEY names."""
+        wanted = self._flags.get("eval_pass_reward") or ""
+        reward, _, key = wanted.rpartition("/")
+        if reward != name or wanted in self._rewards or outcome.failure or outcome.value is None:
+            return outcome
+        keys = ["score", *(each for each, value in outcome.outputs.items() if isinstance(value, int | float))]
+        notice = (
+            f"Warning: --eval_pass_reward {wanted} leaves out the completions for which {name} returns no number "
+            f"under {key}. One has only: {', '.join(keys)}."
+        )
+        return outcome if key in keys else replace(outcome, notice=outcome.notice or notice)
+
+    def _combine(self, group: Group, results: Iterable[Mapping[str, RewardResult]]) -> ScoredGroup:
+        """Build a group's scores from each completion's results by reward."""
+        parsed_gold = any(name in BUILT_INS and BUILT_INS[name].reads_gold for name in self._rewards)
+        shared = row_fields(
+            group.prompt, parsed_gold=parsed_gold, with_columns=bool(self._flags.get("log_completions"))
+        )
+        scores = []
+        for outcomes in results:
+            rewards = {name: outcome.value for name, outcome in outcomes.items()}
+            terms = [self._weights[name] * value for name, value in rewards.items() if value is not None]
+            scores.append(Score(rewards, sum(terms) if terms else None, shared | output_fields(outcomes)))
+        return ScoredGroup(group, tuple(scores))

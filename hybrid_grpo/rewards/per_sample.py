@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from hybrid_grpo.config.rewards import split_file
 from hybrid_grpo.plugins.loader import Plugins
 from hybrid_grpo.records import Completion, Prompt
 from hybrid_grpo.rewards.base import missing_column
@@ -20,11 +21,16 @@ def _ground_truths(prompt: Prompt) -> list[Any]:
     return [columns[name] for columns, name in places if name in columns]
 
 
+def ground_truth(prompt: Prompt) -> Any:
+    """Return the first of the row's gold columns that has a value, or None."""
+    return next((truth for truth in _ground_truths(prompt) if truth is not None), None)
+
+
 # These override columns of the same name.
 _ARGUMENTS: dict[str, Callable[[Prompt, Completion], Any]] = {
     "data_source": lambda prompt, _: prompt.columns.get("data_source") or prompt.dataset,
     MARK: lambda _, completion: completion.text,
-    "ground_truth": lambda prompt, _: next((truth for truth in _ground_truths(prompt) if truth is not None), None),
+    "ground_truth": lambda prompt, _: ground_truth(prompt),
     "extra_info": lambda prompt, _: prompt.columns.get("extra_info") or {},
 }
 
@@ -36,6 +42,7 @@ class PluginReward:
     name: str
     files: tuple[str, ...]
     signature: Signature
+    is_async: bool
 
     def check(self, prompts: Sequence[Prompt]) -> list[str]:
         self.signature.check(self.name, prompts, _ARGUMENTS)
@@ -52,4 +59,5 @@ class PluginReward:
         return {name: offered[name] for name in self.signature.taken(offered)}
 
     def load(self) -> Callable[..., Any]:
-        return partial(call_by_name, Plugins.of(self.files).find(self.name))
+        name = f"{self.files[0]}:{parts[1]}" if (parts := split_file(self.name)) else self.name  # in any folder
+        return partial(call_by_name, Plugins.of(self.files).find(name))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
-from hybrid_grpo.config.rewards import RewardSettings
+from hybrid_grpo.config.rewards import RewardSettings, split_file
 from hybrid_grpo.errors import UserError, did_you_mean
 from hybrid_grpo.plugins.loader import Plugins
 from hybrid_grpo.rewards.base import Classifier, Reward, RewardContext, own_traceback
@@ -32,7 +32,7 @@ class RewardRegistry:
             return ModelReward(name, given, self.settings, self.context)
         if given is not None:
             return FunctionReward(name, given, self.settings, self.context)
-        if self.plugins.is_registered(name):  # as in ms-swift, it may replace a built-in
+        if self.plugins.is_registered(name) or split_file(name):  # as in ms-swift, orms may replace a built-in
             return self._from_plugin(name)
         owners = self.plugins.owners(name)
         if name in BUILT_INS:
@@ -59,7 +59,8 @@ class RewardRegistry:
             )
         if function is not found:
             raise UserError(f"--reward_funcs {name} is a class that takes {MARK}. Name an instance of it instead.")
-        return self.pool.add(name, PluginReward(name, self.plugins.files_of(name), signature))
+        is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+        return self.pool.add(name, PluginReward(name, self.plugins.files_of(name), signature, is_async))
 
     def _instantiate(self, name: str, cls: Callable[..., Any]) -> Any:
         """Instantiate a reward class as ms-swift does: with the settings as `args`, or those that its constructor
@@ -79,5 +80,6 @@ class RewardRegistry:
         available = [*BUILT_INS, *self.plugins.names()]
         return UserError(
             f"--reward_funcs {name} is not a known reward.{did_you_mean(name, available)} "
-            f"Available: {', '.join(available)}. For a function of your own, give its file with --external_plugins."
+            f"Available: {', '.join(available)}. For a function of your own, give its file with --external_plugins, "
+            "or write FILE.py:NAME."
         )

@@ -1,220 +1,183 @@
-"""Runs built-in and per-sample rewards in a pool of worker processes that can be killed."""
+"""Runs built-in and per-sample rewards in a pool of worker processes, with retries."""
 
-import inspect
 import os
-import signal
-import subprocess
-import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from multiprocessing.connection import Connection, Pipe
 from queue import SimpleQueue
-from typing import Any, Protocol
+from random import SystemRandom
+from threading import Event, RLock
+from typing import Any
 
 from hybrid_grpo.config.rewards import RewardSettings
 from hybrid_grpo.distributed import progress
-from hybrid_grpo.distributed.background import PACKAGE_ROOT, start_guarded_group
-from hybrid_grpo.plugins.loader import submit_awaitable
 from hybrid_grpo.records import Completion, Group, Prompt
 from hybrid_grpo.rewards.base import (
-    Failure,
-    FailureKind,
     RewardError,
     RewardResult,
     call_with_retries,
-    describe_exception,
     describe_row,
     list_completions,
-    to_reward_result,
+    retry_delays,
 )
+from hybrid_grpo.rewards.worker_process import PerSampleReward, Worker
 
 _MAX_DEFAULT_WORKERS = 4
-_SECONDS_TO_START = 600  # a plugin may import torch from a slow file system
-_SERVE = f"import sys; sys.path.insert(0, {PACKAGE_ROOT!r}); from {__name__} import serve; del sys.path[0]; serve()"
-# These ask a run to finish its step and save, and SLURM sends them to every process of the job.
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
-
-
-class PerSampleReward(Protocol):
-    """A reward that scores one completion at a time. It is pickled and sent to each worker."""
-
-    def check(self, prompts: Sequence[Prompt]) -> list[str]: ...
-
-    def arguments(self, prompt: Prompt, completion: Completion) -> dict[str, Any]: ...
-
-    def load(self) -> Callable[..., Any]:
-        """Return the function that takes `arguments`. Called in the worker, before any time limit applies."""
-
-
-class Worker:
-    """A process that scores one completion at a time, and that can be killed together with its children.
-
-    It is a new interpreter, because a fork of a rank would inherit the rank's CUDA context, locks and sockets.
-    """
-
-    def __init__(self, rewards: Mapping[str, PerSampleReward]) -> None:
-        self._connection, theirs = Pipe()
-        self._guard = start_guarded_group()  # not a thread in the worker: a reward stuck in C code holds the GIL
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-c", _SERVE, str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                stdout=2,  # stdout may carry a command's JSON
-                pass_fds=[theirs.fileno()],
-                process_group=self._guard.pid,
-                env={"OMP_NUM_THREADS": "1", **os.environ},
-            )
-        self._connection.send(rewards)
-        self._ready = False
-
-    @property
-    def is_alive(self) -> bool:
-        return self._process.poll() is None
-
-    def score(self, name: str, arguments: Mapping[str, Any], where: str, timeout: float) -> RewardResult:
-        """Score one completion. After a timeout or a crash, close the worker and return the failure."""
-        try:
-            self._wait_until_ready()
-            self._connection.send((name, arguments, where))
-            return self._receive(timeout)
-        except TimeoutError:
-            kind: FailureKind = "timeouts"
-            message = f"The reward {name} took over {timeout:g} s (--reward_timeout) on {where}."
-        except (EOFError, ConnectionError):
-            kind, message = "crashes", f"The process of the reward {name} {self._describe_exit()} on {where}."
-        self.close()
-        return RewardResult(failure=Failure(kind, message))
-
-    def kill(self) -> None:
-        """Kill the worker and its children. Safe while another thread waits in `score`."""
-        if self._guard.returncode is None:  # until the guard is reaped, no other group can have its id
-            with suppress(ProcessLookupError):
-                os.killpg(self._guard.pid, signal.SIGKILL)
-        self._process.kill()  # the worker may have left the group
-
-    def close(self) -> None:
-        self.kill()
-        with self._connection, self._guard, self._process:  # leaving closes pipes and reaps
-            pass
-
-    def _wait_until_ready(self) -> None:
-        if self._ready:
-            return
-        try:
-            self._ready = self._receive(_SECONDS_TO_START)
-        except (TimeoutError, EOFError, ConnectionError) as error:
-            how = f"took over {_SECONDS_TO_START} s" if isinstance(error, TimeoutError) else self._describe_exit()
-            raise RewardError(
-                f"A reward worker {how} while it started. Check what --external_plugins do on import, "
-                "and that there is memory for --reward_workers copies of them."
-            ) from error
-
-    def _receive(self, timeout: float) -> Any:
-        if not self._connection.poll(timeout):
-            raise TimeoutError if self.is_alive else EOFError  # a dead worker's child can keep the pipe open
-        reply = self._connection.recv()
-        if isinstance(reply, RewardError):
-            raise reply
-        return reply
-
-    def _describe_exit(self) -> str:
-        with suppress(subprocess.TimeoutExpired):
-            status = self._process.wait(1)
-            return f"was killed ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
-        return "closed its pipe"
-
-
-def serve() -> None:
-    """Run the worker process: load the rewards, then answer requests until the pipe closes."""
-    connection = Connection(int(sys.argv.pop()))
-    os.set_inheritable(connection.fileno(), False)
-    _ignore_stop_signals()
-    with suppress(EOFError, ConnectionError):
-        rewards = connection.recv()
-        try:
-            functions = {name: reward.load() for name, reward in rewards.items()}
-        except Exception as error:
-            connection.send(RewardError(f"A reward worker could not start: {error}"))
-            return
-        connection.send(True)
-        while True:
-            name, arguments, where = connection.recv()
-            connection.send(_call_reward(name, functions[name], arguments, where))
-
-
-def _ignore_stop_signals() -> None:
-    """Ignore the stop signals with a handler. A reward's children would inherit SIG_IGN, and ignore terminate()."""
-    for number in _STOP_SIGNALS:
-        signal.signal(number, lambda *_: None)
-        os.register_at_fork(after_in_child=partial(signal.signal, number, signal.SIG_DFL))
-
-
-def _call_reward(
-    name: str, function: Callable[..., Any], arguments: Mapping[str, Any], where: str
-) -> RewardResult | RewardError:
-    try:
-        result = function(**arguments)
-        if inspect.isawaitable(result):
-            result = submit_awaitable(result)()
-    except Exception as error:
-        return RewardResult(failure=describe_exception(name, where, error))
-    try:
-        return to_reward_result(name, result, where)
-    except RewardError as error:
-        return error
+_DEFAULT_CONCURRENCY = 16
+_JITTER = SystemRandom()  # leaves the run's seeded generator alone
+_MAX_FIRST_CRASHES = 10  # of a reward that has yet to return. Each costs the start of a new worker.
 
 
 class WorkerPool:
-    """Scores completions in worker processes. A thread waits on each worker, so `submit` does not block."""
+    """Scores completions in worker processes. A thread waits for each score, so `submit` does not block.
+
+    An ordinary worker scores one completion at a time. Async rewards share one further worker, which awaits
+    --reward_concurrency of them together.
+    """
 
     def __init__(self, settings: RewardSettings) -> None:
         self._settings = settings
         self._size = settings.reward_workers or _default_size()
+        self._concurrency = settings.reward_concurrency or max(_DEFAULT_CONCURRENCY, self._size)
         self._rewards: dict[str, PerSampleReward] = {}
         self._threads = ThreadPoolExecutor(self._size, "reward")
-        self._workers: list[Worker] = []
-        self._idle: SimpleQueue[int] = SimpleQueue()  # indices into _workers
+        self._async_threads = ThreadPoolExecutor(self._concurrency, "async reward")
+        self._idle: SimpleQueue[Worker | None] = SimpleQueue()  # ordinary workers; None for one that is yet to start
+        self._is_started = False
+        self._closed = Event()
+        self._lock = RLock()  # for all that follows
+        self._workers: set[Worker] = set()
+        self._async_worker: Worker | None = None
+        self._async_calls: Counter[Worker] = Counter()  # in flight
+        self._first_crashes: dict[str, list[str]] = {}  # the rows, for each reward that has yet to return
+        self._error: RewardError | None = None  # once there is one, every further score raises it
 
     def add(self, name: str, checker: PerSampleReward) -> "PooledReward":
         """Register a reward, and return the object that scores it in this pool. Call before `start`."""
-        self._rewards[name] = checker
+        self._rewards[name], self._first_crashes[name] = checker, []
         return PooledReward(name, checker, self)
+
+    @property
+    def has_async_rewards(self) -> bool:
+        return any(reward.is_async for reward in self._rewards.values())
 
     def start(self) -> None:
         """Start the workers, without waiting until they are ready."""
-        while self._rewards and len(self._workers) < self._size:
-            self._workers.append(Worker(self._rewards))
-            self._idle.put(len(self._workers) - 1)
+        if self._is_started:
+            return
+        self._is_started = True
+        needs_ordinary = not all(reward.is_async for reward in self._rewards.values())
+        for _ in range(self._size):
+            self._idle.put(self._start_worker() if needs_ordinary else None)
+        if self.has_async_rewards:
+            self._async_worker = self._start_worker(for_async=True)
 
     def submit(self, name: str, groups: Sequence[Group]) -> Iterable[RewardResult]:
-        return self._threads.map(lambda pair: self._score(name, *pair), list_completions(groups))
+        threads = self._async_threads if self._rewards[name].is_async else self._threads
+        return threads.map(lambda pair: self._score(name, *pair), list_completions(groups))
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
-        for worker in self._workers:
-            worker.kill()
+        """Drop the scores that are under way, and end the workers."""
+        with self._lock:
+            self._closed.set()
+            for threads in (self._threads, self._async_threads):
+                threads.shutdown(wait=False, cancel_futures=True)
+            for worker in self._workers:
+                worker.kill()
         self._threads.shutdown()
-        for worker in self._workers:
-            worker.close()
+        self._async_threads.shutdown()
+        for worker in list(self._workers):
+            self._close_worker(worker)
 
     def _score(self, name: str, prompt: Prompt, completion: Completion) -> RewardResult:
-        attempt = partial(self._attempt, name, prompt, completion)
-        return call_with_retries(attempt(), _has_raised, attempt, self._settings.reward_retries)
+        reward = self._rewards[name]
+        attempt = partial(self._attempt, name, reward.arguments(prompt, completion), describe_row(prompt))
+        delays = retry_delays(self._settings.reward_retries)
+        if reward.is_async:  # it probably calls a server, which needs a pause, and not all retries at one moment
+            delays = ((delay + 1) * _JITTER.uniform(0.5, 1) for delay in retry_delays(self._settings.async_retries))
+        return call_with_retries(attempt(), _has_raised, attempt, delays, self._closed.wait)
 
-    def _attempt(self, name: str, prompt: Prompt, completion: Completion) -> RewardResult:
-        index = self._idle.get()
+    def _attempt(self, name: str, arguments: Mapping[str, Any], where: str) -> RewardResult:
+        if self._error:
+            raise self._error
         try:
-            if not self._workers[index].is_alive:
-                self._workers[index].close()
-                self._workers[index] = Worker(self._rewards)
-            arguments = self._rewards[name].arguments(prompt, completion)
-            return self._workers[index].score(name, arguments, describe_row(prompt), self._settings.reward_timeout)
+            outcome = self._score_together(name, arguments, where) if self._rewards[name].is_async else None
+            # Another completion may have blocked or killed the async worker, so only a failure alone counts.
+            if outcome is None or _has_lost_worker(outcome):
+                outcome = self._score_alone(name, arguments, where)
+            self._record(name, where, outcome)
+            return outcome
+        except RewardError as error:
+            self._error = self._error or error
+            raise
         finally:
-            self._idle.put(index)
             progress.advance()
+
+    def _score_alone(self, name: str, arguments: Mapping[str, Any], where: str) -> RewardResult:
+        worker = self._idle.get()
+        try:
+            if worker and not worker.is_usable():
+                self._close_worker(worker)
+                worker = None
+            worker = worker or self._start_worker()
+            outcome = worker.score(name, arguments, where)
+            if _has_lost_worker(outcome):
+                self._close_worker(worker)
+                worker = None
+            return outcome
+        finally:
+            self._idle.put(worker)
+
+    def _score_together(self, name: str, arguments: Mapping[str, Any], where: str) -> RewardResult:
+        """Score in the async worker. One that has failed gets no more calls, and is closed after its last."""
+        with self._lock:
+            self._retire_async_worker()
+            worker = self._async_worker = self._async_worker or self._start_worker(for_async=True)
+            self._async_calls[worker] += 1
+        try:
+            return worker.score(name, arguments, where)
+        finally:
+            with self._lock:
+                self._async_calls[worker] -= 1
+                self._retire_async_worker()
+
+    def _retire_async_worker(self) -> None:
+        if self._async_worker and not self._async_worker.is_usable():
+            self._async_calls.setdefault(self._async_worker, 0)
+            self._async_worker = None
+        for worker, calls in list(self._async_calls.items()):
+            if not calls and worker is not self._async_worker:
+                del self._async_calls[worker]
+                self._close_worker(worker)
+
+    def _start_worker(self, for_async: bool = False) -> Worker:
+        with self._lock:
+            if self._closed.is_set() or self._error:
+                raise self._error or CancelledError()
+            rewards = {name: reward for name, reward in self._rewards.items() if reward.is_async or not for_async}
+            self._workers.add(worker := Worker(rewards, self._settings, self._concurrency if for_async else 1))
+        return worker
+
+    def _close_worker(self, worker: Worker) -> None:
+        with self._lock:
+            self._workers.discard(worker)
+        worker.close()
+
+    def _record(self, name: str, where: str, outcome: RewardResult) -> None:
+        """Raise RewardError if the reward has done nothing but kill its workers, on more than one row."""
+        with self._lock:
+            if not (outcome.failure and outcome.failure.kind == "crashes"):
+                self._first_crashes.pop(name, None)
+            elif (rows := self._first_crashes.get(name)) is not None and self._settings.reward_max_failure_rate < 1:
+                rows.append(where)
+                if len(rows) >= _MAX_FIRST_CRASHES and len(set(rows)) > 1:
+                    raise RewardError(
+                        f"The reward {name} has ended its worker on each of its first {len(rows)} completions. Fix "
+                        f"it, or continue with --reward_max_failure_rate 1. The latest failure:\n"
+                        f"{outcome.failure.message}"
+                    )
 
 
 @dataclass(frozen=True)
@@ -238,6 +201,10 @@ class PooledReward:
 
 def _has_raised(outcome: RewardResult) -> bool:
     return outcome.failure is not None and outcome.failure.kind == "errors"
+
+
+def _has_lost_worker(outcome: RewardResult) -> bool:
+    return outcome.failure is not None and outcome.failure.kind != "errors"
 
 
 def _default_size() -> int:

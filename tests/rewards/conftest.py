@@ -1,9 +1,11 @@
+import json
 import sys
 from contextlib import ExitStack
 from textwrap import dedent
 
 import pytest
 
+from hybrid_grpo.cli.main import main
 from hybrid_grpo.config.rewards import RewardSettings
 from hybrid_grpo.plugins import swift
 from hybrid_grpo.rewards.base import RewardContext
@@ -30,3 +32,14 @@ def reward_manager(tmp_path):
             return scorers.enter_context(RewardManager(settings, RewardContext(**context or {})))
 
         yield reward_manager
+
+
+@pytest.fixture
+def score(tmp_path, capfd):
+    def score(rows, *flags):
+        (path := tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        status = main(["score", str(path), *map(str, flags)])
+        out, err = capfd.readouterr()
+        return status, [json.loads(line) for line in out.splitlines()], err
+
+    return score

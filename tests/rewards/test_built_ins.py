@@ -59,7 +59,7 @@ def test_accuracy_tells_a_right_answer_from_a_wrong_one(gold, right, wrong):
     assert [value("accuracy", text, prompt({"solution": gold})) for text in (right, wrong)] == [1.0, 0.0]
 
 
-@pytest.mark.parametrize("gold", [None, "", "Lima", "First add 2, then take 3 away.", r"\frac{1", float("nan"), [3]])
+@pytest.mark.parametrize("gold", [None, "", "proof", "First add 2, then take 3 away.", r"\frac{1", float("nan"), []])
 def test_accuracy_does_not_apply_where_the_gold_cannot_be_parsed(gold):
     assert value("accuracy", "3", prompt({"answer": gold})) is None
 
@@ -71,7 +71,7 @@ def test_answer_is_the_gold_only_where_solution_gives_none(solution, expected):
 
 def test_the_check_counts_golds_that_cannot_be_parsed():
     reward_manager = RewardManager(RewardSettings(reward_funcs=("accuracy", "format")))
-    prompts = [prompt({"answer": gold}, line=line) for line, gold in enumerate([4, "1/2", None, "Lima"], start=1)]
+    prompts = [prompt({"answer": gold}, line=line) for line, gold in enumerate([4, "1/2", None, "proof"], start=1)]
     [notice] = reward_manager.check(prompts)
     assert "2 of 4 rows" in notice
     assert "a.jsonl, line 3" in notice
@@ -80,7 +80,9 @@ def test_the_check_counts_golds_that_cannot_be_parsed():
 
 def test_the_check_names_a_row_with_no_gold_column():
     prompts = [prompt({"answer": 1}), prompt({"question": "q", "label": 1}, line=3)]
-    with pytest.raises(UserError, match=r"a.jsonl, line 3: .*solution or answer. Columns found: question, label"):
+    with pytest.raises(
+        UserError, match=r"a.jsonl, line 3 \(row 2\): .*solution or answer. Columns found: question, label"
+    ):
         RewardManager(RewardSettings(reward_funcs=("accuracy",))).check(prompts)
 
 

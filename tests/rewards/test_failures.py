@@ -1,6 +1,7 @@
 import pickle
 import subprocess
 import sys
+import threading
 import time
 
 import psutil
@@ -64,7 +65,7 @@ def test_a_checker_that_dies_costs_one_score(reward_manager, death, phrase):
     assert totals(dying, groups_of("2", death, "3")) == [2, 0, 3]
     reward_stats = dying.take_stats()
     assert reward_stats.metrics() == {"rewards/f/timeouts": 0, "rewards/f/crashes": 1, "rewards/f/errors": 0}
-    assert phrase in reward_stats.notices[0] and "a.jsonl, row 2" in reward_stats.notices[0]
+    assert phrase in reward_stats.notices[0] and "a.jsonl, row 1" in reward_stats.notices[0]
 
 
 def test_a_worker_that_died_while_idle_costs_nothing(reward_manager):
@@ -108,6 +109,62 @@ def test_a_worker_that_cannot_start_stops_the_run(reward_manager, ending, phrase
         reward_manager(source, reward_on_error="zero").score(GROUPS)
 
 
+@pytest.mark.parametrize(
+    ("ending", "phrase", "most"),
+    [("os._exit(4)", "while it started", 1), ("pass", "ended its worker on each of its first 10 completions", 10)],
+)
+def test_a_worker_that_always_dies_is_not_started_again_for_every_row(reward_manager, tmp_path, ending, phrase, most):
+    source = f"""
+        import os, sys
+        if "pytest" not in sys.modules:
+            open({str(tmp_path)!r} + f"/{{os.getpid()}}.started", "w")
+            {ending}
+        def f(solution_str): os._exit(1)
+    """
+    dying, groups = reward_manager(source, reward_workers=1), groups_of(*"x" * 40)
+    pending = dying.pending_rewards()
+    dying.start()
+    for group in groups:
+        pending.add(group)
+    with pytest.raises(RewardError, match=phrase):
+        dying.score(groups[::-1], pending)
+    assert len(list(tmp_path.glob("*.started"))) == most
+
+
+@pytest.mark.parametrize(("fault", "kind"), [("sum(range(10**15))", "timeouts"), ("os._exit(1)", "crashes")])
+def test_an_async_reward_that_blocks_or_kills_its_worker_costs_only_its_own_score(reward_manager, fault, kind):
+    source = """
+        import asyncio, os
+        async def f(solution_str):
+            await asyncio.sleep(0.2 if solution_str.isdigit() else 0.1)
+            return eval(solution_str)
+    """
+    before = set(psutil.Process().children())
+    judge = reward_manager(source, reward_timeout=2, reward_workers=1)
+    assert (totals(judge, groups_of("1", fault, "2", "3")), failures(judge)) == ([1, 0, 2, 3], {kind: 1})
+    assert totals(judge, groups_of("4")) == [4]
+    judge.close()
+    assert set(psutil.Process().children()) <= before
+
+
+def test_closing_does_not_wait_for_a_back_off(reward_manager, tmp_path):
+    source = f"async def f(solution_str): open({str(tmp_path / 'called')!r}, 'w'); raise OSError"
+    judge = reward_manager(source, reward_async_retries=1000)
+    judge.start()
+    judge.pending_rewards().add(GROUPS[0])
+    wait_until((tmp_path / "called").exists)
+    judge.close()
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("async reward_")]
+
+
+def test_a_key_for_passing_that_a_reward_lacks_gets_a_warning(reward_manager):
+    context = {"flags": {"eval_pass_reward": "f/ac"}}
+    graded = reward_manager("def f(): return [{'score': 1, 'acc': 1, 'pred': '4'}] * 3", context=context)
+    graded.score(GROUPS)
+    [notice] = graded.take_stats().notices
+    assert "f/ac" in notice and notice.endswith("score, acc.")
+
+
 def test_a_worker_imports_only_its_functions_file(reward_manager, tmp_path):
     (heavy := tmp_path / "heavy.py").write_text("import sys\nassert 'pytest' in sys.modules")
     assert totals(reward_manager("def f(solution_str): return 1", more=[heavy])) == [1, 1, 1]
@@ -148,7 +205,7 @@ def test_an_exception_stops_the_run_with_the_plugins_traceback_and_the_row(rewar
     with pytest.raises(RewardError) as raised:
         reward_manager(RAISES_ON_C[form]).score(GROUPS)
     title, _, first_frame, *rest = str(raised.value).splitlines()
-    assert title == "The reward f raised an exception on b.jsonl, line 3:"
+    assert title == "The reward f raised an exception on b.jsonl, line 3 (row 2):"
     assert "plugin.py" in first_frame
     assert "ZeroDivisionError: division by zero" in rest
 
@@ -187,7 +244,7 @@ def test_a_function_that_exits_does_not_pass_for_a_finished_run(reward_manager, 
 
 
 def test_a_bad_result_from_a_worker_names_the_row(reward_manager):
-    with pytest.raises(RewardError, match=r"returned \{'acc': 1\} for a completion of a.jsonl, row 2"):
+    with pytest.raises(RewardError, match=r"returned \{'acc': 1\} for a completion of a.jsonl, row 1"):
         reward_manager(OBEYS).score(groups_of("1", "{'acc': 1}"))
 
 
@@ -222,9 +279,15 @@ def test_tallies_of_ranks_add_up_to_that_of_one_process(reward_manager):
 
 
 @pytest.mark.parametrize(
-    ("steps", "warned_at"), [(["00"] * 25, [10]), (["01"] * 12, []), (["00"] * 9 + ["11"] * 10, [19])]
+    ("steps", "warned_at"),
+    [
+        (["00"] * 25, [10]),
+        (["01"] * 12, []),
+        (["00"] * 9 + ["11"] * 10, [19]),
+        (["00"] * 10 + ["01"] + ["00"] * 10, [10, 21]),
+    ],
 )
-def test_a_reward_that_is_constant_for_ten_steps_gets_one_warning(reward_manager, steps, warned_at):
+def test_a_reward_that_is_constant_for_ten_steps_gets_a_warning_each_time(reward_manager, steps, warned_at):
     digits, watch, warned = reward_manager("def f(completions): return [*map(int, completions)]"), RewardWarnings(), []
     for step, texts in enumerate(steps, start=1):
         digits.score(groups_of(*texts))

@@ -99,7 +99,7 @@ def test_weights_are_read_only_by_a_rank_that_scores_and_must_be_whole(tmp_path)
 
 def test_a_text_past_an_encoders_positions_is_an_error_of_its_row(tmp_path):
     reward_manager = RewardManager(RewardSettings(reward_model=(write_classifier(tmp_path, "encoder"),)))
-    with pytest.raises(RewardError, match=r"(?s)a.jsonl, row 2.*the model takes 100"):
+    with pytest.raises(RewardError, match=r"(?s)a.jsonl, row 1.*the model takes 100"):
         reward_manager.score(groups_of("short", "long " * 30))
 
 
@@ -120,7 +120,7 @@ NO_SYSTEM = "{% if messages[0].role == 'system' %}{{ raise_exception('no system'
         (without_tokenizer, "has no tokenizer"),
         (lambda folder: tiny_tokenizer().save_pretrained(folder), "failed to load"),
         (lambda folder: write_classifier(folder, template=None), "has no chat template"),
-        (lambda folder: write_classifier(folder, template=NO_SYSTEM), r"line 1: .* refused this prompt \(no system"),
+        (lambda folder: write_classifier(folder, template=NO_SYSTEM), r"line 1 .* refused this prompt \(no system"),
     ],
 )
 def test_a_model_that_cannot_score_is_refused_before_training(tmp_path, write, message):

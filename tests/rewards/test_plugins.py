@@ -121,7 +121,9 @@ def test_a_bad_result_names_the_function(reward_manager, result, message):
 def test_the_check_names_the_row_that_lacks_a_required_column(reward_manager):
     needs_tags = reward_manager("def f(completions, tags, level=None, **others): pass")
     assert needs_tags.check([FIRST, replace(SECOND, columns={"tags": None})]) == []
-    with pytest.raises(UserError, match=r"b.jsonl, line 3: .* f needs the column tags. Columns found: messages, level"):
+    with pytest.raises(
+        UserError, match=r"b.jsonl, line 3 \(row 2\): .* f needs the column tags. Columns found: messages, level"
+    ):
         needs_tags.check([FIRST, SECOND])
 
 
@@ -168,10 +170,9 @@ def test_each_reward_needs_one_name_and_one_weight(flags, message):
         RewardSettings(**flags)
 
 
-def test_a_run_needs_a_reward(tmp_path):
-    (plugin := tmp_path / "empty.py").touch()
+def test_a_run_needs_a_reward():
     with pytest.raises(UserError, match="--reward_funcs is required, unless --reward_model"):
-        RewardManager(RewardSettings(external_plugins=(str(plugin),)))
+        RewardManager(RewardSettings())
 
 
 def test_trl_shapes_make_the_completion_of_a_chat_a_list_of_one_turn():

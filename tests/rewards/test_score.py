@@ -5,21 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from hybrid_grpo.cli.main import main
+from tests.rewards.batches import groups_of
 from tests.support.tiny import tiny_tokenizer
 
 EXAMPLE = Path(__file__).parents[2] / "examples/reward_plugin.py"
-
-
-@pytest.fixture
-def score(tmp_path, capfd):
-    def score(rows, *flags):
-        (path := tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-        status = main(["score", str(path), *map(str, flags)])
-        out, err = capfd.readouterr()
-        return status, [json.loads(line) for line in out.splitlines()], err
-
-    return score
 
 
 def test_the_example_plugin_gives_a_line_per_row(score):
@@ -62,7 +51,7 @@ def test_lengths_come_from_the_ids_or_the_tokenizer_or_with_a_notice_from_words(
     [
         ([], [], "has no rows"),
         ([{"completion": "4", "answer": 4}, {"text": "4"}], [], "line 2: a row needs the column completion"),
-        ([{"completion": "4"}], [], "line 1: the reward accuracy needs the column solution or answer"),
+        ([{"completion": "4"}], [], "line 1 (row 0): the reward accuracy needs the column solution or answer"),
         ([{"completion": "4", "completion_ids": 3}], [], "completion_ids is 3"),
         ([{"completion": "4"}], ["--model", "/"], "can't load its tokenizer.json"),
         ([{"completion": "4"}], ["--reward_model", "/"], "the prompt is missing"),
@@ -72,6 +61,48 @@ def test_a_mistake_gets_one_message(score, rows, flags, phrase):
     status, lines, err = score(rows, "--reward_funcs", "accuracy", *flags)
     assert (status, lines, len(err.splitlines())) == (2, [], 1)
     assert phrase in err
+
+
+@pytest.mark.parametrize("read", ["completion[0]['content']", "completion[-1].get('content')"])
+def test_a_reward_written_for_trl_gets_chat_turns(score, tmp_path, read):
+    (plugin := tmp_path / "r.py").write_text(f"def f(completions): return [len({read}) for completion in completions]")
+    rows = [{"completion": "abc", "prompt": "hi"}, {"completion": [{"role": "assistant", "content": "abcde"}]}]
+    status, lines, err = score(rows, "--reward_funcs", f"{plugin}:f")
+    assert (status, [line["reward"] for line in lines]) == (0, [3, 5]) and "as in TRL" in err
+    assert score(rows, "--reward_funcs", f"{plugin}:f", "--reward_completions", "text")[0] == 2
+
+
+def test_chat_turns_can_be_asked_for_and_never_hide_another_error(score, tmp_path):
+    (plugin := tmp_path / "r.py").write_text(
+        "def size(completions): return [*map(len, completions)]\n"
+        "def broken(completions): return [None in text for text in completions]"
+    )
+    for shape, expected in [("auto", 3), ("chat", 1)]:
+        _, [line], _ = score([{"completion": "abc"}], "--reward_funcs", f"{plugin}:size", "--reward_completions", shape)
+        assert line["reward"] == expected
+    status, _, err = score([{"completion": "abc"}], "--reward_funcs", f"{plugin}:broken")
+    assert status == 2 and "requires string as left operand" in err
+
+
+def test_a_worker_or_its_child_that_takes_too_much_memory_costs_one_score(score, tmp_path):
+    (plugin := tmp_path / "r.py").write_text(
+        "import subprocess, sys, time\n"
+        "model = b'x' * 2**27  # what the import takes doesn't count\n"
+        "def f(solution_str): exec(solution_str); return 1"
+    )
+    hog = "import time; kept = b'x' * 2**28; time.sleep(20)"
+    texts = [hog, "time.sleep(0.5)", f"subprocess.run([sys.executable, '-c', {hog!r}])"]
+    flags = ["--reward_funcs", f"{plugin}:f", "--reward_memory_gb", 0.1, "--reward_workers", 1]
+    status, lines, err = score([{"completion": text} for text in texts], *flags)
+    assert (status, [line["reward"] for line in lines]) == (0, [0, 1, 0])
+    assert "killed for using over 0.1 GiB (--reward_memory_gb)" in err and "line 1 (row 0)" in err
+
+
+def test_a_column_that_was_too_long_to_log_is_named(score, reward_manager):
+    logging = reward_manager("def f(): return [1]", context={"flags": {"log_completions": True}})
+    [group] = logging.score(groups_of("4", answer=4, tests="x" * 40_000))
+    _, lines, err = score([{"completion": "4", **group.scores[0].extras}], "--reward_funcs", "accuracy")
+    assert lines[0]["reward"] == 1 and "lack the columns tests" in err
 
 
 def test_the_command_loads_no_heavy_library(tmp_path):
