@@ -85,7 +85,9 @@ def run_job(world: World, job: Job, callbacks: Callbacks | None = None) -> None:
     """Start the rewards, the trainer and the sampler, restore a checkpoint's state, and run the remaining steps."""
     with monitor(world, job.folder, job.settings.health):
         check_nodes_agree(world, job.folder, job.start, job.record)
-        if job.start.step < job.steps or (job.start.step == job.steps and _lacks_evaluation(job)):
+        if _is_finished(job) and (saved := job.initial_weights.resumed):  # unless its last checkpoint is damaged
+            job = job.resumed_after(world, saved.check(world))
+        if not _is_finished(job):
             _start_and_run(world, job, callbacks)
 
 
@@ -98,6 +100,10 @@ def _start_and_run(world: World, job: Job, callbacks: Callbacks | None) -> None:
         closing(RunLogger(world, job.folder, settings, steps_done, job.claim_folder)) as logger,
         start_engines(world, settings, job.initial_weights) as engines,
     ):
+        if engines.policy.version != steps_done:  # the checkpoint was damaged, and an older one was loaded
+            steps_done = engines.policy.version
+            job = job.resumed_after(world, steps_done)
+            logger.start_over(steps_done, job.claim_folder)
         world.limit_waits(settings.health.ddp_timeout, watched=bool(settings.health.watchdog_minutes))
         buffer = RolloutBuffer(settings, job.prompts, job.sft_examples)
         rollout = RolloutManager(world, job, engines, reward_manager, logger)
@@ -115,6 +121,10 @@ def _start_and_run(world: World, job: Job, callbacks: Callbacks | None) -> None:
             remaining = range(steps_done + 1, job.steps + 1)
             steps = callbacks.around(remaining) if callbacks else remaining
             run_steps(steps, settings, buffer, rollout, engines.policy, logger, checkpointer, evaluator)
+
+
+def _is_finished(job: Job) -> bool:
+    return job.start.step > job.steps or (job.start.step == job.steps and not _lacks_evaluation(job))
 
 
 def _lacks_evaluation(job: Job) -> bool:

@@ -4,6 +4,7 @@ import json
 import math
 import traceback
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,7 +18,7 @@ from transformers.trainer_callback import (
 )
 
 from hybrid_grpo.algorithm.schedule import total_steps
-from hybrid_grpo.checkpoint.folder import checkpoint_path
+from hybrid_grpo.checkpoint.folder import checkpoint_path, checkpoints_in
 from hybrid_grpo.distributed import progress
 from hybrid_grpo.distributed.world import World
 from hybrid_grpo.errors import CollectiveError, UserError, notify
@@ -73,9 +74,12 @@ def is_evaluation(line: Line) -> bool:
 
 
 def _read_log(folder: Path) -> list[Line]:
-    """Return the complete lines of a run's logging.jsonl."""
-    path = folder / LOG
-    return [*map(json.loads, path.read_text(encoding="ascii").split("\n")[:-1])] if path.exists() else []
+    """Return the lines of a run's logging.jsonl, up to one that a crash has cut short."""
+    lines = []
+    with suppress(FileNotFoundError, ValueError), (folder / LOG).open("rb") as file:
+        for line in file:
+            lines.append(json.loads(line))
+    return lines
 
 
 @dataclass(frozen=True)
@@ -170,11 +174,16 @@ class ScriptCallbacks:
                 self._logger.say(f"A callback ended the training after step {step} of {self._state.max_steps}.")
                 return
 
-    def finish(self, step: int) -> None:
-        """Set the state to that of the last saved step, however the run has ended."""
+    def finish(self) -> Path | None:
+        """Set the state to that of the last saved step, however the run has ended, and return its checkpoint."""
+        start = self.start
+        newest = self._checkpointer.saved_step if self.has_begun else start.step  # any later one is damaged
+        saved = {start.step: start.checkpoint.path} if start.checkpoint and start.checkpoint.path.is_dir() else {}
+        saved |= {step: path for step, path in checkpoints_in(self._folder).items() if step <= newest}
         self._state.log_history += self._new_lines
-        self._set_step(step)
+        self._set_step(max(saved, default=0))
         self._find_best_checkpoint()
+        return saved.get(self._state.global_step)
 
     def _set_step(self, step: int) -> None:
         self._state.global_step, self._state.epoch = step, step / self._epoch_steps

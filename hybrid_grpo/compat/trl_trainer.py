@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM
 from transformers.trainer_callback import TrainerControl, TrainerState
 from transformers.trainer_utils import TrainOutput, speed_metrics
 
-from hybrid_grpo.checkpoint.folder import Manifest, checkpoint_path, checkpoints_in
+from hybrid_grpo.checkpoint.folder import Manifest, checkpoint_path
 from hybrid_grpo.compat import trl_callbacks, trl_evaluation, trl_models
 from hybrid_grpo.compat.trl_accelerator import Accelerator, notify_about_accelerate
 from hybrid_grpo.compat.trl_callbacks import BestModel, CallbackFailed, ScriptCallbacks, as_logs, is_evaluation
@@ -352,9 +352,9 @@ class GRPOTrainer:
                 show(f"{job.summary}\n{summary([], notices)}".rstrip())
                 if given.tokenizer is not None:
                     job = with_script_tokenizer(job, Path(scratch))
+            callbacks.restore(job, world)
             self._job, self._trained_with = job, (deepcopy(arguments_of(self.args)), self.eval_dataset)
             self.processing_class = self.callback_handler.processing_class = job.tokenizer
-            callbacks.restore(job, world)
             GRPOTrainer._process_has_trained = True
 
             from hybrid_grpo.trainer import run_job  # imports Megatron
@@ -365,11 +365,7 @@ class GRPOTrainer:
         """Find the checkpoint that holds the trained model. This also runs after an error, and finds the last saved."""
         if self._job is None:
             return
-        folder, start = self._job.folder.path, callbacks.start
-        saved = {step: path for step, path in checkpoints_in(folder).items() if path not in start.damaged}
-        saved |= {start.step: start.checkpoint.path} if start.checkpoint else {}
-        self._checkpoint, self._model_is_stale = saved.get(max(saved, default=0)), True
-        callbacks.finish(max(saved, default=0))
+        self._checkpoint, self._model_is_stale = callbacks.finish(), True
         if self.args.load_best_model_at_end and self.state.best_model_checkpoint:
             self._checkpoint = Path(self.state.best_model_checkpoint)
         elif self.args.load_best_model_at_end and self.is_world_process_zero():

@@ -115,8 +115,19 @@ def fail_in_a_callback(folder, run):
     assert same_weights(trainer.model, load(run / "checkpoint-1"))
 
 
-def test_a_callbacks_exception_reaches_the_script_after_a_save(folder, tmp_path):
+def resume(folder, run):
+    trainer = GRPOTrainer(folder, checksum, GRPOConfig(run, **SMALL | {"save_steps": 9}), CHATS)
+    result = trainer.train(resume_from_checkpoint=True)
+    assert (result.global_step, trainer.state.log_history) == (2, read_lines(run / "logging.jsonl"))
+    assert same_weights(trainer.model, load(run / "checkpoint-2"))
+
+
+def test_a_callbacks_exception_reaches_the_script_after_a_save_that_resumes(folder, tmp_path):
     in_fresh_process(fail_in_a_callback, folder, tmp_path)
+    (tmp_path / "checkpoint-2").mkdir()  # damaged, so the resumed run saves another under that name
+    with (tmp_path / "logging.jsonl").open("a") as log:
+        log.write('{"step": 2, "loss": 7}\n{"step": 3, "lo\0\n')
+    in_fresh_process(resume, folder, tmp_path)
 
 
 def train_a_peft_model(folder, run, url):
