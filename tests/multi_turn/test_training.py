@@ -47,7 +47,7 @@ def model(tmp_path_factory):
 def caller(tmp_path_factory):
     """A random model that calls tools, because some of its tokens are entire calls."""
     tokenizer = tiny_tokenizer()
-    tokenizer.add_tokens([call("add", amount=amount) for amount in range(1, 30)] + [call("add", size=1), "<tool_call>"])
+    tokenizer.add_tokens([call("add", **{key: number}) for key in ("amount", "size") for number in range(1, 20)])
     folder = tmp_path_factory.mktemp("caller")
     write_tiny_model(folder, "qwen3", vocab_size=len(tokenizer), max_position_embeddings=4096, num_hidden_layers=1)
     tokenizer.save_pretrained(folder)
