@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import wait
-from functools import cached_property, partial
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from queue import SimpleQueue
@@ -34,31 +34,44 @@ class Tracker(Protocol):
 
 
 class TensorBoard:
-    """Writes event files to runs/. A resumed run adds a file, and TensorBoard joins them."""
+    """Writes event files to runs/. A resumed run adds a file, and TensorBoard joins them.
+
+    SummaryWriter would not do: after one failed write, its thread prints a traceback and writes nothing more.
+    """
 
     def __init__(self, folder: Path, settings: OutputSettings, args: Mapping[str, Any], done: int) -> None:
-        from torch.utils.tensorboard import SummaryWriter
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+        from tensorboard.summary.writer.record_writer import RecordWriter
+        from torch.utils.tensorboard import summary
 
-        # purge_step hides what a stopped run logged after the checkpoint that this one resumes from.
-        self._open = partial(SummaryWriter, folder / "runs", purge_step=done + 1 if done else 0)
+        self._event, self._records, self._summary = Event, RecordWriter, summary
+        self._folder = folder / "runs"
+        self._file: Path | None = None
+        # This event hides what a stopped run logged after the checkpoint that this one resumes from.
+        self._start = [{"step": done + 1 if done else 0, "session_log": SessionLog(status=SessionLog.START)}]
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
-        for name, value in metrics.items():
-            self._writer.add_scalar(name, value, step)
-        self._writer.flush()
+        self._write(step, [self._summary.scalar(name, value) for name, value in metrics.items()])
 
     def log_completions(self, step: int, lines: Lines) -> None:
-        for number, text in enumerate(_as_texts(lines)):
-            # Indented, or Markdown would take <think> for HTML and hide it.
-            self._writer.add_text(f"completions/{number}", "    " + text.replace("\n", "\n    "), step)
+        # Indented, or Markdown would take <think> for HTML and hide it.
+        texts = ["    " + text.replace("\n", "\n    ") for text in _as_texts(lines)]
+        self._write(step, [self._summary.text(f"completions/{number}", text) for number, text in enumerate(texts)])
 
     def close(self) -> None:
-        if "_writer" in vars(self):
-            self._writer.close()
+        """Do nothing, since no file stays open."""
 
-    @cached_property
-    def _writer(self) -> Any:
-        return self._open()
+    def _write(self, step: int, summaries: Sequence[Any]) -> None:
+        events = [*self._start, *({"step": step, "summary": summary} for summary in summaries)]
+        path, self._file = self._file, None  # a failed write may leave half a record, so a new file follows it
+        if path is None or not path.exists():
+            self._folder.mkdir(exist_ok=True)
+            path = self._folder / f"events.out.tfevents.{time.time():.6f}.{os.getpid()}"
+            events.insert(0, {"file_version": "brain.Event:2"})
+        with path.open("ab") as file:
+            for event in events:
+                self._records(file).write(self._event(wall_time=time.time(), **event).SerializeToString())
+        self._file, self._start = path, []
 
 
 class WeightsAndBiases:
@@ -67,7 +80,7 @@ class WeightsAndBiases:
     def __init__(self, folder: Path, settings: OutputSettings, args: Mapping[str, Any], done: int) -> None:
         import wandb
 
-        self._id_file, self._table = folder / "wandb_run_id", wandb.Table
+        self._id_file, self._wandb = folder / "wandb_run_id", wandb
         earlier = _read_id(self._id_file)
         try:
             self._run = wandb.init(
@@ -92,10 +105,14 @@ class WeightsAndBiases:
         self._run.log({"step": step, **metrics})
 
     def log_completions(self, step: int, lines: Lines) -> None:
-        self._run.log({"step": step, "completions": self._table(**_as_table(lines))})
+        self._run.log({"step": step, "completions": self._wandb.Table(**_as_table(lines))})
 
     def close(self) -> None:
-        self._run.finish()
+        try:
+            self._run.finish()
+        except Exception:
+            self._wandb.teardown()  # or it would fail again at exit, with a traceback
+            raise
 
 
 class SwanLab:

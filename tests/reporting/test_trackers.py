@@ -1,25 +1,32 @@
-"""What the trackers get is read back from their own files. wandb runs offline."""
+"""What the trackers get is read back from their own files. All of them run offline."""
 
 import json
+import struct
+import sys
+import time
+from importlib.util import find_spec
 
 import pytest
 
 from hybrid_grpo.config.settings import OutputSettings
-from hybrid_grpo.reporting.trackers import Trackers
+from hybrid_grpo.errors import collect_notices
+from hybrid_grpo.reporting import trackers as module
+from hybrid_grpo.reporting.trackers import Trackers, check_installed
 from tests.support.command import hybrid_grpo, read_lines, train, train_words
+from tests.support.hub_mirror import hub_mirror
 from tests.support.ranks import in_fresh_process
 from tests.support.tiny import write_tiny_model
+from tests.support.trackers import offline_variables, wandb_core
 
 
 @pytest.fixture(scope="module")
 def offline(tmp_path_factory):
     pytest.importorskip("wandb")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("WANDB_MODE", "offline")
-        patch.setenv("WANDB_ERROR_REPORTING", "false")
-        patch.setenv("WANDB_X_DISABLE_STATS", "true")
-        for name in ("CACHE", "CONFIG", "DATA"):
-            patch.setenv(f"WANDB_{name}_DIR", str(tmp_path_factory.mktemp(name)))
+        for name in ("TRACKIO_SPACE_ID", "TRACKIO_SERVER_URL", "TRACKIO_WEBHOOK_URL"):
+            patch.delenv(name, raising=False)
+        for name, value in offline_variables(tmp_path_factory.mktemp("trackers")).items():
+            patch.setenv(name, value)
         yield
 
 
@@ -110,3 +117,109 @@ def test_a_tracker_that_cannot_start_is_a_mistake_and_none_writes_nothing(offlin
     outcome = hybrid_grpo(train_words(model, tmp_path, report_to="wandb"), WANDB_PROJECT="a/b", NPROC_PER_NODE="2")
     assert (outcome.status, outcome.output.count("--report_to wandb did not start")) == (2, 1), outcome.output
     assert not (train(model, tmp_path, report_to="none", max_steps=1) / "runs").exists()
+
+
+BREAKING = """
+import os, signal, time
+from tests.support.trackers import wandb_core
+
+def checksum(completion_ids, trainer_state):
+    if trainer_state.global_step == 1 and (core := wandb_core()):
+        core.kill()
+    if trainer_state.global_step == 3 and os.environ["RANK"] == "1":
+        os.kill(os.getpid(), signal.SIGTERM)
+    return [sum(ids) % 11 / 11 for ids in completion_ids]
+"""
+
+
+def test_broken_trackers_are_warnings_and_a_stop_still_saves(offline, model, tmp_path):
+    (plugin := tmp_path / "plugin.py").write_text(BREAKING)
+    (run := tmp_path / "run").mkdir()
+    (run / "runs").write_text("a file, where TensorBoard wants a folder")
+    flags = {"report_to": ["tensorboard", "wandb"], "max_steps": 9, "save_steps": 9, "external_plugins": plugin}
+    outcome = hybrid_grpo(train_words(model, tmp_path, **flags), NPROC_PER_NODE="2")
+    assert outcome.status == 75 and "Traceback" not in outcome.output, outcome.output
+    last = read_lines(run / "logging.jsonl")[-1]["step"]
+    assert last >= 3 and (run / f"checkpoint-{last}/training_state").is_dir()
+    warnings = [line["text"] for line in read_lines(run / "warnings.jsonl") if line["topic"] == "tracker"]
+    assert sorted(text.split()[1] for text in warnings) == ["tensorboard", "wandb"], outcome.output
+    assert [outcome.output.count(text) for text in warnings] == [1, 1]
+
+
+def test_tensorboard_goes_on_after_a_failed_write(tmp_path):
+    tracker = module.TensorBoard(tmp_path, OutputSettings(), {}, 0)
+    tracker.log(1, {"reward": 0.25})
+    [file] = (tmp_path / "runs").iterdir()
+    file.rename(tmp_path / "kept")
+    file.symlink_to("/dev/full")
+    with pytest.raises(OSError, match="No space"):
+        tracker.log(2, {"reward": 0.5})
+    (tmp_path / "kept").replace(file)
+    tracker.log(3, {"reward": 0.75})
+    assert [event.step for event in tensorboard_events(tmp_path).Scalars("reward")] == [1, 3]
+
+
+def log_to_a_frozen_wandb(folder):
+    module.STUCK_SECONDS = module.HURRIED_SECONDS = 0.5
+    trackers = Trackers(folder, OutputSettings(report_to=("wandb",)), {}, 0)
+    (core := wandb_core()).suspend()
+    try:
+        metrics = {f"{number:01000}": 0.5 for number in range(1000)}  # more than its socket holds
+        while not (warnings := trackers.take_warnings()):
+            trackers.log(1, metrics)
+            time.sleep(0.1)
+        trackers.close(in_a_hurry=True)
+        return warnings
+    finally:
+        core.kill()
+
+
+@pytest.mark.timeout(200)
+def test_a_tracker_that_hangs_holds_up_neither_a_step_nor_the_end(offline, tmp_path):
+    [warning] = in_fresh_process(log_to_a_frozen_wandb, tmp_path)
+    assert "wandb has not answered" in warning
+
+
+def test_wandb_being_down_exits_with_75_and_a_refused_key_with_2(offline, model, tmp_path):
+    variables = {"WANDB_MODE": "online", "WANDB_API_KEY": "a" * 40, "WANDB_INIT_TIMEOUT": "1", "no_proxy": "*"}
+    with hub_mirror(tmp_path) as server:
+        variables |= {"WANDB_BASE_URL": server.url, "NPROC_PER_NODE": "2"}
+        for server.outage, status in [(503, 75), (401, 2)]:
+            outcome = hybrid_grpo(train_words(model, tmp_path, report_to="wandb"), **variables)
+            assert (outcome.status, outcome.output.count("wandb did not start")) == (status, 1), outcome.output
+
+
+def test_a_tracker_that_is_not_installed_is_a_notice(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "swanlab", None)
+    settings = OutputSettings(report_to=("swanlab", "tensorboard"))
+    with collect_notices() as notices:
+        check_installed(settings)
+    assert len(notices) == 1 and "pip install swanlab" in notices[0]
+    log_steps(tmp_path, [1], 0.5, settings.report_to)
+    assert [event.value for event in tensorboard_events(tmp_path).Scalars("reward")] == [0.5]
+
+
+def trackio_history():
+    from trackio.sqlite_storage import SQLiteStorage
+
+    return [SQLiteStorage.get_logs("hybrid-grpo", name) for name in SQLiteStorage.get_runs("hybrid-grpo")]
+
+
+@pytest.mark.skipif(not find_spec("trackio"), reason="needs the trackio extra")
+def test_trackio_gets_metrics_and_completions_and_continues_its_run(offline, tmp_path):
+    in_fresh_process(log_steps, tmp_path, [1, 2], 0.25, ("trackio",))
+    in_fresh_process(log_steps, tmp_path, [3], 0.5, ("trackio",))
+    [lines] = in_fresh_process(trackio_history)
+    assert [(line["step"], line["reward"]) for line in lines if "reward" in line] == [(1, 0.25), (2, 0.25), (3, 0.5)]
+    assert "text 3" in json.dumps(lines)
+
+
+@pytest.mark.skipif(not find_spec("swanlab"), reason="needs the swanlab extra")
+def test_swanlab_gets_metrics_and_completions_and_continues_its_run(offline, tmp_path):
+    in_fresh_process(log_steps, tmp_path, [1, 2], 0.3125, ("swanlab",))
+    in_fresh_process(log_steps, tmp_path, [3], 0.8125, ("swanlab",))
+    first, second = sorted(tmp_path.glob("swanlog/*/*.swanlab"))
+    run_id = (tmp_path / "swanlab_run_id").read_text().strip()
+    for path, value in [(first, 0.3125), (second, 0.8125)]:
+        assert run_id in path.name and struct.pack("<d", value) in path.read_bytes()  # as protobuf stores it
+    assert any("text 3" in path.read_text() for path in second.parent.glob("media/text/*"))

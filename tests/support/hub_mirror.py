@@ -19,6 +19,8 @@ class Mirror(ThreadingHTTPServer):
         self.main = {}  # each model's newest commit
         self.listings = ()  # the routes under /api/models/NAME that answer: "revision" (the model's info) and "tree"
         self.statuses = {}  # by file name, an error to answer with
+        self.outage = None  # an error to answer every request with
+        self.url = f"http://127.0.0.1:{self.server_port}"
         self.downloads = []  # (model, file name)
 
     def publish(self, model, folder):
@@ -32,7 +34,7 @@ class Mirror(ThreadingHTTPServer):
     def python(self, *words, **variables):
         """Runs Python with this mirror as its hub. The hub client reads its variables at import."""
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
-        own = {"HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}", "HF_HOME": str(self.home), "no_proxy": "*"}
+        own = {"HF_ENDPOINT": self.url, "HF_HOME": str(self.home), "no_proxy": "*"}
         variables = inherited | own | {"HF_HUB_DISABLE_TELEMETRY": "1"} | variables
         return subprocess.run([sys.executable, *map(str, words)], env=variables, capture_output=True, text=True)
 
@@ -40,6 +42,8 @@ class Mirror(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         mirror = self.server
+        if mirror.outage:
+            return self._answer(mirror.outage)
         file = re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", self.path)
         listing = re.fullmatch(r"/api/models/([^/]+/[^/?]+)(?:/(?:revision|tree)/([^/?]+))?(\?.*)?", self.path)
         route = "tree" if "/tree/" in self.path else "revision"
@@ -62,6 +66,10 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_HEAD(self):
         self.do_GET()
+
+    def do_POST(self):
+        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self._answer(self.server.outage or 404)
 
     def _answer(self, status, body=b"", headers=None):
         self.send_response(status)
