@@ -67,6 +67,7 @@ def running(tmp_path):
     write_lines(tmp_path / "logging.jsonl", [evaluations[0], *steps, evaluations[1]], '{"step": 6, "reward": 0.')
     turns = [("user", "Ask"), ("assistant", "A"), ("tool", SCRIPT), ("assistant", "It is 4.")]
     episode = {"messages": [{"role": role, "content": text} for role, text in turns], "loss_mask": [1, 0, 0, 1]}
+    episode["messages"][1]["tool_calls"] = [{"type": "function", "function": {"name": "add"}}]
     judged = {"gold": SCRIPT, "data_source": "sums", "reward_outputs": {"judge": {"reason": MARKUP, "votes": [1, 0]}}}
     lines = [completion(1, 0, MARKUP, 0, -0.7, finish_reason="length", **judged), completion(1, 0, SCRIPT, 1, 0.7)]
     lines += [completion(2, 1, "It is 4.", completion_ids=[5, 6, 7, 8], **episode)]
@@ -96,7 +97,10 @@ def test_a_running_jobs_page_shows_markup_as_text_and_asks_for_nothing(tab, runn
     tab.point_at(".charts svg")
     assert tab.texts(".charts figure:first-child :is(figcaption span, b)") == ["step 2", "0.25", "–"]  # noqa: RUF001
     tab.point_at("nav button:nth-child(2)", click=True)
-    assert (tab.texts(".completion pre"), tab.texts("pre.masked")) == (["A", SCRIPT, "It is 4."], [SCRIPT])
+    assert (tab.texts(".completion pre"), tab.texts("pre.masked")) == (
+        ['A\n{"name": "add"}', SCRIPT, "It is 4."],
+        [SCRIPT],
+    )
     assert tab.texts(".completion .muted") == ["4 tokens, 2 with no loss"]
     tab.point_at(".browser input", click=True)
     tab.call("Input.insertText", text="BECAUSE")

@@ -72,7 +72,7 @@ class Curves:
             if title == SHOWN_UNLESS_ZERO and not any(any(self._by_key[key].values()) for key, _ in found):
                 continue
             if len(names) >= (2 if title in BREAKDOWNS else 1):
-                series = [
+                series: list[PageData] = [
                     {"key": key, "label": label, "colour": names.index(label.removesuffix(EVALUATION))}
                     for key, label in found
                 ]

@@ -147,7 +147,7 @@ def _reward_outputs(by_reward: object) -> list[tuple[str, str]]:
 
 def _turns(line: Line, prompt: str) -> list[PageData]:
     """Return an episode's messages after those of its prompt. Only the assistant's have a loss."""
-    messages = [(str(each.get("role")), str(each.get("content") or "")) for each in _objects(line.get("messages"))]
+    messages = [(str(each.get("role")), _message_text(each)) for each in _objects(line.get("messages"))]
     start = position = 0
     for index, (role, text) in enumerate(messages):
         if (position := prompt.find(text.strip(), position)) < 0:
@@ -156,6 +156,13 @@ def _turns(line: Line, prompt: str) -> list[PageData]:
         start = start if role == "assistant" else index + 1
     later = dropwhile(lambda message: message[0] != "assistant", messages[start:])
     return [{"role": role, "text": shorten(text), "masked": role != "assistant"} for role, text in later]
+
+
+def _message_text(message: Line) -> str:
+    """Return a message's thoughts, its content and its tool calls, each on a line of its own."""
+    calls = [call.get("function", call) for call in _objects(message.get("tool_calls"))]
+    parts = [message.get("reasoning_content"), message.get("content"), *map(as_text, calls)]
+    return "\n".join(str(part) for part in parts if part)
 
 
 def _objects(value: object) -> list[Line]:
