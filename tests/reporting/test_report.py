@@ -84,7 +84,7 @@ def test_a_running_jobs_page_shows_markup_as_text_and_asks_for_nothing(tab, runn
     assert tab.texts(".completion pre") == [SCRIPT, MARKUP]
     assert tab.texts(".completion.good .tag")[:2] == ["reward 1", "advantage +0.7"]
     assert (tab.texts(".gold samp"), tab.texts(".completion.bad .output samp")) == ([SCRIPT], [MARKUP, "[1, 0]"])
-    assert tab.texts("[aria-label='Reward by data source'] + .legend li") == ["sums0.25", "a/b0.25"]
+    assert tab.texts("[aria-label='Reward by data source'] + .legend li") == ["a/b0.25", "sums0.25"]
     assert "truncated" in tab.texts(".completion.bad .tag")
     assert (tab.texts(".prompt"), tab.texts(".warning span")) == ([f"Ask {MARKUP}"], [MARKUP])
     assert tab.value("[document.scripts.length, document.images.length]") == [2, 0]

@@ -69,6 +69,8 @@ class Curves:
         for title, patterns in CHARTS.items():
             found = self._matches(patterns)
             names = list(dict.fromkeys(label.removesuffix(EVALUATION) for _, label in found))
+            if title in BREAKDOWNS:
+                names.sort()  # so that a source has the same colour in each chart
             if title == SHOWN_UNLESS_ZERO and not any(any(self._by_key[key].values()) for key, _ in found):
                 continue
             if len(names) >= (2 if title in BREAKDOWNS else 1):
