@@ -6,14 +6,7 @@ from dataclasses import field, fields, make_dataclass
 from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any, get_args, get_origin
 
-from hybrid_grpo.compat.trl_translation import (
-    DEFAULTS,
-    FLAGS,
-    KNOWN,
-    LARGEST_IMPORTANCE_WEIGHT,
-    Translation,
-    lora_flags,
-)
+from hybrid_grpo.compat.trl_translation import DEFAULTS, FLAGS, KNOWN, LARGEST_IMPORTANCE_WEIGHT, Translation
 from hybrid_grpo.config.peers.table import Status, new_name, parsed
 from hybrid_grpo.config.peers.trl import TRL
 from hybrid_grpo.config.settings import Settings
@@ -23,8 +16,6 @@ from hybrid_grpo.errors import collect_notices
 
 if TYPE_CHECKING:
     import torch
-
-__all__ = ["GRPOConfig", "Translation", "lora_flags"]
 
 # Our flags in these groups are fields too. The others are kept in one field, OTHER_FLAGS, because in a parser they
 # would clash with the fields of a script's own dataclasses, such as `lora_alpha` and `reward_funcs`.

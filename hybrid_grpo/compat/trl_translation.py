@@ -69,7 +69,6 @@ class Translation(translation.Translation):
 
     rows = TRL
     DEFAULTS = DEFAULTS
-    once_an_epoch = ()
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         super().__init__(FLAGS)

@@ -29,7 +29,7 @@ def trainer(config=None, /, **arguments):
 
 def translated(config=None, /, **arguments):
     with collect_notices() as notices:
-        settings, _ = trainer(config, **arguments)._script().translated(None, ranks=2)
+        settings, _ = trainer(config, **arguments)._script().translated(None)
     return settings.flat(), notices
 
 

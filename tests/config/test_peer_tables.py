@@ -5,6 +5,7 @@ import os
 from dataclasses import MISSING, fields
 from importlib.metadata import distributions
 from pathlib import Path
+from runpy import run_path
 
 import pytest
 import transformers
@@ -86,4 +87,12 @@ def test_a_row_leads_to_real_flags_and_calls_no_flag_missing(rows):
     choices = [row.convert.flags.values() for row in rows.values() if isinstance(row.convert, Choice)]
     targets = {new_name(row) for row in rows.values()} | {flag for each in choices for flags in each for flag in flags}
     assert targets - {None} <= FLAGS.keys()
-    assert [name for name in rows.keys() & FLAGS if rows[name].status in (Status.NO_EFFECT, Status.UNSUPPORTED)] == []
+    missing = {name for name in rows.keys() & FLAGS if rows[name].status in (Status.NO_EFFECT, Status.UNSUPPORTED)}
+    assert missing == {"dataloader_num_workers"}  # a flag that has no effect itself
+
+
+def test_the_migration_page_is_current():
+    docs = Path(__file__).parents[2] / "docs"
+    page = run_path(str(docs / "migrating.py"))["page"]()
+    assert (docs / "migrating.md").read_text() == page, "python docs/migrating.py"
+    assert [name for name in {*SWIFT, *MEGATRON, *TRL} if f"`{name}`" not in page] == []

@@ -92,7 +92,7 @@ def test_one_message_names_every_problem():
     starts = [
         "--teacher_model is not supported: there is no distillation",
         "--quant_method, --quant_bits are not supported: there is no quantization",
-        "--loss_type fipo is not supported: there is no fipo loss",
+        "--loss_type fipo is not supported: that loss is not implemented",
         "--hub_token is not supported",
         "--vllm_server_host a b is not supported: there is one rollout server",
         "Unknown flag --lr. Here it is called --learning_rate.",

@@ -81,7 +81,7 @@ SWIFT = table(
         reward_model_revision=(None, "main", "master"),
     ),
     unsupported("there is no EvalScope. Use --val_dataset", eval_use_evalscope=False),
-    unsupported("the run ends only by --max_steps or --num_train_epochs", "early_stop_interval max_epochs"),
+    unsupported("there is no early stopping. Use --max_steps or --num_train_epochs", "early_stop_interval max_epochs"),
     unsupported("a resume restores everything. Give the checkpoint as --model or --adapters", resume_only_model=False),
     unsupported("SwanLab takes its mode from its own variable. Set SWANLAB_MODE", swanlab_mode="cloud"),
     base={**TRAINING_ARGUMENTS, **COMMON},

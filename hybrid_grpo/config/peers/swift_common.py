@@ -38,7 +38,7 @@ from hybrid_grpo.config.peers.trl import (
 )
 from hybrid_grpo.errors import notify
 
-ONLY_TEXT = "Only text is trained on, and a vision tower is not loaded"
+ONLY_TEXT = "They are for models with a vision tower, and only text models are supported"
 OTHER_ALGORITHMS = "Only other algorithms than GRPO read them"
 SAMPLER_RUNS = "The planner configures vLLM, and the weights are synced in buckets of `sync_bucket_mb`"
 ONLY_PLAIN_LORA = "only plain LoRA on the projections is implemented. Use --target_modules, or --tuner_type full"
@@ -190,7 +190,7 @@ _ALGORITHM = table(
         "cosine_min_len_value_correct cosine_max_len_value_correct cosine_max_len repetition_n_grams "
         "repetition_max_penalty soft_max_length soft_cache_length"
     ),
-    same_except("loss_type", "there is no {} loss. The nearest is dapo", "fipo", "real"),
+    same_except("loss_type", "that loss is not implemented. The nearest is dapo", "fipo", "real"),
     no_effect(
         OTHER_ALGORITHMS,
         "center_rewards_coefficient desirable_weight gkd_logits_topk label_smoothing lmbda rpo_alpha seq_kd sft_alpha "

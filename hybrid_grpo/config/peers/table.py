@@ -71,11 +71,11 @@ def same(names: str) -> list[Argument]:
 
 
 def same_except(name: str, feature: str, *refused: str) -> list[Argument]:
-    """Return the row of one of our flags that lacks some of the program's values. `feature` has a {} for the value."""
+    """Return the row of one of our flags that lacks some of the program's values."""
 
     def convert(value: Any) -> Flags:
         if value in refused:
-            raise Unsupported(feature.format(value))
+            raise Unsupported(feature)
         return {name: value}
 
     return translated(name, f"the same flag, except for {' and '.join(f'`{value}`' for value in refused)}", convert)

@@ -66,7 +66,7 @@ TRAINING_ARGUMENTS = table(
         "weight_decay adam_beta1 adam_beta2 adam_epsilon gradient_accumulation_steps max_grad_norm "
         "gradient_checkpointing logging_strategy logging_steps run_name eval_strategy eval_steps eval_on_start "
         "per_device_eval_batch_size save_strategy save_steps save_total_limit push_to_hub hub_private_repo "
-        "hub_model_id seed data_seed dataloader_num_workers ddp_timeout deepspeed resume_from_checkpoint"
+        "hub_model_id seed data_seed ddp_timeout deepspeed resume_from_checkpoint"
     ),
     REPORT_TO,
     renamed(activation_checkpointing="gradient_checkpointing"),
@@ -83,6 +83,7 @@ TRAINING_ARGUMENTS = table(
         "dataloader_multiprocessing_context dataloader_prefetch_factor label_names",
         dataloader_drop_last=False,
         dataloader_in_order=True,
+        dataloader_num_workers=0,
         dataloader_persistent_workers=False,
         dataloader_pin_memory=True,
         length_column_name="length",

@@ -37,9 +37,9 @@ class Translation:
         row = None if name in self._untranslated else self.rows.get(name)
         if row is None or (name in self._flag_names and (value is None or not row.convert)):
             self._set(name, value, label)
-        elif value is None or row.is_neutral(value):
+        if row is None or value is None or row.is_neutral(value):
             return
-        elif row.convert:
+        if row.convert:
             try:
                 for flag, translated in row.convert(value).items():
                     self._set(flag, translated, label)
@@ -49,8 +49,6 @@ class Translation:
             self._unused.append(name)
         elif row.status is Status.UNSUPPORTED:
             self.refuse(name, row.note, show_value=bool(row.neutral))  # any other value may be a token
-        else:
-            self._set(name, value, label)
 
     def keep_flags(self) -> None:
         """Let the flags that are set by now win over later arguments, as a command line wins over a file."""

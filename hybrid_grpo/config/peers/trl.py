@@ -98,7 +98,7 @@ TRL = table(
         vllm_importance_sampling_clip_min="rollout_importance_sampling_floor",
         train_type="tuner_type",
     ),
-    same_except("loss_type", "there is no {} loss. The nearest is dapo", "luspo", "vespo"),
+    same_except("loss_type", "that loss is not implemented. The nearest is dapo", "luspo", "vespo"),
     translated("scale_rewards", "the same flag; `True` is `group`, and `False` is `none`", _scale),
     translated("resume_from_checkpoint", "the same flag; `True` is `auto`", _resume),
     translated("vllm_server_base_url", "`vllm_server_host` and `vllm_server_port`", server_address),
