@@ -30,8 +30,9 @@ FIELD_DEFAULTS = {
     "vllm_importance_sampling_correction": True,
 }
 # What a script reads for an argument that was not given, where neither DEFAULTS nor the flag's default is TRL's.
-READ_DEFAULTS = FIELD_DEFAULTS | {
+READ_DEFAULTS: dict[str, Any] = FIELD_DEFAULTS | {
     "data_seed": None,
+    "dataloader_num_workers": None,
     "eval_strategy": "no",
     "max_steps": -1,
     "report_to": [],
@@ -80,18 +81,18 @@ class GRPOConfig(_Fields):
         flags = {name: arguments.pop(name) for name in list(arguments) if name not in (*FIELDS, OTHER_FLAGS)}
         for name, value in arguments.items():
             setattr(self, name, value)
-        vars(self)[OTHER_FLAGS] = self.train_flags | flags
+        self.__dict__[OTHER_FLAGS] = self.train_flags | flags
         self.__post_init__()
 
     def __post_init__(self) -> None:
         _check(self.to_dict())
-        vars(self)["_is_complete"] = True
+        self.__dict__["_is_complete"] = True
 
     def __setattr__(self, name: str, value: Any) -> None:
         if self._is_own(name):
             super().__setattr__(name, value)
             return
-        state = dict(vars(self))
+        state = dict(self.__dict__)
         if name == OTHER_FLAGS:
             state[name] = dict(parsed(value) or {})
         elif name not in FIELDS:
@@ -127,7 +128,7 @@ class GRPOConfig(_Fields):
 
     def to_dict(self) -> dict[str, Any]:
         """Return the arguments that were given, without a subclass's own fields, and with the hub's token hidden."""
-        arguments = _arguments(vars(self))
+        arguments = _arguments(self.__dict__)
         return arguments | {"hub_token": "<HUB_TOKEN>"} if "hub_token" in arguments else arguments
 
     def to_json_string(self) -> str:

@@ -1,7 +1,7 @@
 """The arguments of ms-swift 4.6's `megatron rlhf` (Megatron-SWIFT), which `hybrid-grpo megatron rlhf` takes."""
 
 from pathlib import PurePath
-from typing import Any
+from typing import Any, ClassVar
 
 from hybrid_grpo.config.peers.swift_common import (
     COMMON,
@@ -170,7 +170,7 @@ class Megatron(SwiftTranslation):
     """
 
     rows = MEGATRON
-    DEFAULTS: Flags = {  # noqa: RUF012
+    DEFAULTS: ClassVar[Flags] = {
         "tuner_type": "full",
         "global_batch_size": 16,
         "use_vllm": True,
