@@ -241,6 +241,10 @@ class FunctionReward(BatchReward):
         """Finish the first call, and find out whether the function needs single values, or completions as turns."""
         try:
             outcomes = attempt()
+        except IndexError as error:  # completion[0] of an empty string doesn't show what the function expects
+            if self._settings.reward_completions == "auto" and self._expects_turns(groups[0]):
+                return self._with_turns(groups, error)
+            raise
         except (TypeError, AttributeError) as error:
             if isinstance(error, TypeError):
                 self._single_values = False
@@ -252,6 +256,15 @@ class FunctionReward(BatchReward):
             raise
         self._single_values = False
         return outcomes
+
+    def _expects_turns(self, group: Group) -> bool:
+        """Return whether the function, given texts that aren't empty, fails by reading them as chat turns."""
+        filled = tuple(replace(completion, text=completion.text or " ") for completion in group.completions)
+        try:
+            self._begin_call([replace(group, completions=filled)], single_values=False)()
+        except Exception as error:
+            return bool(_EXPECTED_TURNS.search(str(error)))
+        return False
 
     def _with_single_values(self, groups: Sequence[Group]) -> list[RewardResult]:
         first, *rest = self._begin_each(groups)()

@@ -68,3 +68,13 @@ def test_a_run_logs_by_data_source_and_keeps_all_that_score_needs(tmp_path):
     again = hybrid_grpo(["score", tmp_path / "run/completions.jsonl", *plugin, "--reward_funcs", *names])
     scores = [json.loads(line) for line in again.output.splitlines() if line.startswith("{")]
     assert scores == [{"rewards": line["rewards"], "reward": line["reward"]} for line in lines], again.output
+
+
+def test_eval_runs_a_reward_from_trl_and_reports_by_data_source(tmp_path):
+    (plugin := tmp_path / "plugin.py").write_text("from trl.rewards import think_format_reward")
+    (data := tmp_path / "rows.jsonl").write_text(json.dumps({"question": "Hi", "data_source": "a"}))
+    flags = ["--val_dataset", data, "--reward_funcs", f"{plugin}:think_format_reward", "--max_completion_length", 4]
+    outcome = hybrid_grpo(["eval", "--model", write_tiny_model(tmp_path / "model"), *flags, "--use_vllm", "false"])
+    assert outcome.status == 0 and "as in TRL" in outcome.output, outcome.output
+    *_, totals = (json.loads(line) for line in outcome.output.splitlines() if line.startswith("{"))
+    assert totals["data_source/a/reward"] == totals["data_source/a/pass@1"] == 0

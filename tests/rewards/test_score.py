@@ -66,6 +66,7 @@ def test_a_mistake_gets_one_message(score, rows, flags, phrase):
 @pytest.mark.parametrize("read", ["completion[0]['content']", "completion[-1].get('content')"])
 def test_a_reward_written_for_trl_gets_chat_turns(score, tmp_path, read):
     (plugin := tmp_path / "r.py").write_text(f"def f(completions): return [len({read}) for completion in completions]")
+    assert score([{"completion": ""}], "--reward_funcs", f"{plugin}:f")[1][0]["reward"] == 0
     rows = [{"completion": "abc", "prompt": "hi"}, {"completion": [{"role": "assistant", "content": "abcde"}]}]
     status, lines, err = score(rows, "--reward_funcs", f"{plugin}:f")
     assert (status, [line["reward"] for line in lines]) == (0, [3, 5]) and "as in TRL" in err
@@ -103,6 +104,17 @@ def test_a_column_that_was_too_long_to_log_is_named(score, reward_manager):
     [group] = logging.score(groups_of("4", answer=4, tests="x" * 40_000))
     _, lines, err = score([{"completion": "4", **group.scores[0].extras}], "--reward_funcs", "accuracy")
     assert lines[0]["reward"] == 1 and "lack the columns tests" in err
+
+
+def test_a_logged_episode_keeps_its_messages_and_turns(score, tmp_path):
+    (plugin := tmp_path / "r.py").write_text(
+        "def f(messages, response_token_ids, rollout_infos):\n"
+        "    return [len(messages[0]) == 4 and response_token_ids == [[[5, 6], [8]]] and rollout_infos[0]['num_turns']]"
+    )
+    messages = [{"role": role, "content": "x"} for role in ("user", "assistant") * 2]
+    line = {"completion": "x", "completion_ids": [5, 6, 7, 8], "loss_mask": [1, 1, 0, 1], "messages": messages}
+    line |= {"rollout_infos": {"num_turns": 2}, "row_columns": {"prompt": "x"}}
+    assert score([line], "--reward_funcs", f"{plugin}:f")[1][0]["reward"] == 2
 
 
 def test_the_command_loads_no_heavy_library(tmp_path):
