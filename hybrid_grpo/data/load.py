@@ -232,7 +232,7 @@ class DatasetReader(RowReader):
         return RowSource(spec.text, _require_rows(spec, self._from_table(spec.text, rows, ArrowColumns)), split)
 
     def in_memory(self, name: str, table: Table) -> RowSource:
-        kind = ArrowColumns if hasattr(table, "features") else dict  # a datasets.Dataset has them
+        kind: Any = ArrowColumns if hasattr(table, "features") else dict  # a datasets.Dataset has them
         return RowSource(name, _require_rows(name, self._from_table(name, enumerate(progress(name, table)), kind)))
 
     def _from_files(self, spec: DatasetSpec, files: Sequence[Path]) -> Numbered:

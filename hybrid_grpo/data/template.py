@@ -129,7 +129,10 @@ class ChatTemplate:
         parameters = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
         tools = [{"type": "function", "function": {"name": "probe", "description": _PROBE, "parameters": parameters}}]
         call = {"type": "function", "function": {"name": "probe", "arguments": {"key": "value"}}}
-        turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
+        turns: list[Message] = [
+            {"role": "user", "content": "Hi"},
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+        ]
         try:
             prompt = self._apply(turns[:1], {"tools": tools}, "", add_generation_prompt=True)
             turn = self._apply(turns, {"tools": tools}, "", add_generation_prompt=False)

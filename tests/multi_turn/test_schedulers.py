@@ -126,6 +126,11 @@ def test_an_episode_ends_at_its_length_and_never_on_tool_text(room, tokens):
     assert completion.trajectory.messages[-1]["role"] == "assistant"
 
 
+def test_with_the_scope_total_an_evaluations_limit_replaces_the_runs():
+    completion = one(stepping(ask_again), "a" * 999, length=10, completion_length_limit_scope="total")
+    assert completion.length == 200  # that of the sampling options
+
+
 def test_the_hooks_run_in_order_and_their_infos_are_merged():
     calls = []
 

@@ -2,15 +2,18 @@
 
 import json
 import shutil
+import threading
 from itertools import groupby
 from pathlib import Path
 
 import pytest
 
+from hybrid_grpo import GRPOConfig, GRPOTrainer
 from tests.multi_turn.scripted import call
 from tests.multi_turn.templates import REWRITING
 from tests.rollout.harness import needs_vllm
 from tests.support.command import hybrid_grpo, layout, read_lines, train, train_words
+from tests.support.ranks import in_fresh_process
 from tests.support.replay import assert_replays
 from tests.support.tiny import tiny_tokenizer, write_tiny_model
 
@@ -144,3 +147,47 @@ def test_a_stop_signal_closes_environments_whose_tools_hang(caller, tmp_path):
     outcome = hybrid_grpo(train_words(caller, tmp_path, **flags), EVENTS=str(tmp_path / "events"))
     assert outcome.status == 75, outcome.output
     assert sorted((tmp_path / "events").read_text().split()) == ["close"] * 12 + ["open"] * 12
+
+
+def train_a_script(model, run):
+    built = []
+
+    class Sum:
+        def __init__(self):
+            self.lock = threading.Lock()  # can't be pickled
+            built.append(self)
+
+        def reset(self, **row):
+            self.total = 0
+            return "Add some numbers."
+
+        def add(self, amount: int) -> int:
+            """Add.
+
+            Args:
+                amount: How much.
+            """
+            self.total += amount
+            return self.total
+
+        def get_reward(self):
+            return self.total
+
+    def last_result(completions, environments, **others):
+        assert all(each in built for each in environments)
+        results = ([turn["content"] for turn in turns if turn["role"] == "tool"] for turns in completions)
+        return [max(map(int, filter(str.isdigit, ["0", *texts]))) for texts in results]
+
+    flags = {"max_steps": 2, "logging_steps": 1, "max_completion_length": 2000, "max_tool_calling_iterations": 1}
+    config = GRPOConfig(run, **flags, bf16=False, per_device_train_batch_size=8, num_generations=4)
+    trainer = GRPOTrainer(model, last_result, config, environment_factory=Sum)
+    trainer.train()
+    return trainer.state.log_history, len(built)
+
+
+def test_a_script_trains_in_an_environment_that_needs_no_dataset(caller, tmp_path):
+    history, built = in_fresh_process(train_a_script, caller, tmp_path)
+    assert built == 8  # the second step reuses them
+    for line in history[:2]:
+        assert line["rewards/Sum/mean"] == line["rewards/last_result/mean"] > 0
+        assert 1 < line["episodes/mean_turns"] <= 2

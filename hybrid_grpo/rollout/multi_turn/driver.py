@@ -43,14 +43,16 @@ def _make_first_request(scheduler: Any, prompt: Prompt, uuid: str) -> RolloutInf
     return RolloutInferRequest(messages, deepcopy(tools_in(prompt.columns)), others, uuid)
 
 
-def _sequence_limit(multi_turn: MultiTurnContext, row: Prompt, prompt_length: int) -> int:
+def _sequence_limit(multi_turn: MultiTurnContext, row: Prompt, prompt_length: int, turn_tokens: int) -> int:
     """Return the most tokens that an episode may have, including its prompt of `prompt_length` tokens.
 
     What an environment adds to the row's prompt is free, as far as the run has planned for it. A scheduler's isn't.
     """
     room = multi_turn.prompt_room if multi_turn.environments else 0
     free = max(len(row.ids), min(prompt_length, room))
-    limit, flag = free + multi_turn.max_tokens, multi_turn.settings.length_flag
+    # With the scope total, a turn's limit is the episode's, and an evaluation may have its own.
+    tokens = turn_tokens if multi_turn.settings.completion_length_limit_scope == "total" else multi_turn.max_tokens
+    limit, flag = free + tokens, multi_turn.settings.length_flag
     if prompt_length > free and multi_turn.environments:
         problem = f"made a prompt of {prompt_length:,} tokens, and the run has planned for {free:,}."
         fix = f"Raise --max_length, which with --{flag} must fit in the model's context, or shorten the prompt."
@@ -60,7 +62,7 @@ def _sequence_limit(multi_turn: MultiTurnContext, row: Prompt, prompt_length: in
     if prompt_length >= limit:
         raise SchedulerError(
             f"made the prompt {prompt_length - free} tokens longer, which leaves none of the episode's "
-            f"{multi_turn.max_tokens}. Raise --{flag}."
+            f"{tokens}. Raise --{flag}."
         )
     return limit
 
@@ -178,8 +180,8 @@ class MultiTurnDriver:
                 elif number in self._running:
                     self._deadlines.pop(number, None)
                     action()
-        while self._deadlines and self._deadlines[number := next(iter(self._deadlines))] <= now:
-            self._time_out(number)
+        while self._deadlines and self._deadlines[earliest := next(iter(self._deadlines))] <= now:
+            self._time_out(earliest)
         result, self._requests, self._finished = (self._requests, self._finished), [], []
         return result
 
@@ -227,8 +229,8 @@ class MultiTurnDriver:
     ) -> None:
         running, (prompt, transcripts) = self._running[first], start
         try:
-            lengths = (len(prompt.ids) + len(transcript.past) for transcript in transcripts)
-            limits = [_sequence_limit(self.multi_turn, running.row, length) - len(prompt.ids) for length in lengths]
+            limit = partial(_sequence_limit, self.multi_turn, running.row, turn_tokens=self.context.options.max_tokens)
+            limits = [limit(len(prompt.ids) + len(each.past)) - len(prompt.ids) for each in transcripts]
         except SchedulerError as error:
             self._fail(first, error)
         self._first_requests[running.request_ids] = []
