@@ -70,6 +70,8 @@ class EpisodeSettings(SettingsGroup):
         """Return the (label, text) lines for the start-up summary."""
         turns = f"{self.max_turns} turns and " if self.max_turns else ""
         limits = f"at most {turns}{self.length(max_completion_length):,} tokens; tools get {self.tool_timeout:g} s"
+        if self.environment:
+            limits += "; each prompt gains the tools and the first observation when its episode starts"
         return [("episodes", f"{self.name}, {limits}")] if self.name else []
 
     def prompt_room(self, longest_row: int, limit: int, max_length: int | None) -> int:

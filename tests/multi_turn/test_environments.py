@@ -109,9 +109,10 @@ def test_mistakes_go_back_to_the_model_and_are_counted(capsys):
     malformed, unknown, misnamed, raised = results(completion)
     assert malformed.startswith("{'error': 'The tool call is malformed. Write it as: <tool_call>")
     assert (unknown, raised) == ("{'error': 'Tool reset not found.'}", "{'error': 'Too much.'}")
-    assert "unexpected keyword argument 'size'" in misnamed
+    assert "Wrong arguments: missing a required argument: 'amount'" in misnamed
     assert completion.trajectory.infos == {"num_turns": 5, "num_tool_calls": 4, "num_tool_failures": 4}
-    assert 'raise ValueError("Too much.")' in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert 'raise ValueError("Too much.")' in said and "TypeError" not in said
 
 
 @pytest.mark.parametrize(
@@ -160,7 +161,7 @@ def test_schemas_and_observations_count_as_prompt_as_far_as_the_run_has_planned(
     assert lengths == [30, 30] and not capsys.readouterr().err
     assert written(room=longest - 10)[0] == [20, 30]
     assert "Raise --max_length" in capsys.readouterr().err
-    with pytest.raises(UserError, match=r"line 1: the environment Varied made a prompt of .* Raise --max_length"):
+    with pytest.raises(UserError, match=r"line 1.*: the environment Varied made a prompt of .* Raise --max_length"):
         written(room=longest - 30)
 
 
@@ -242,8 +243,8 @@ def add():
         (None, Undocumented, "Undocumented.helper can't be described"),
         ([shout, shout], None, "Two tools have one name"),
         ([add], Tally, "Tally.add has the name of a function"),
-        (None, Strict, "line 1: Strict.reset can't take this row"),
-        (None, {"a": Tally}, "line 1: the column environment is None"),
+        (None, Strict, "line 1.*: Strict.reset can't take this row"),
+        (None, {"a": Tally}, "line 1.*: the column environment is None"),
     ],
 )
 def test_a_mistake_shows_before_any_episode(tools, factory, phrase):

@@ -1,6 +1,7 @@
 """The scheduler behind --environment and GRPOTrainer's tools: it runs the model's calls, with TRL's protocol."""
 
 import asyncio
+import inspect
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -188,7 +189,7 @@ class ToolScheduler(MultiTurnScheduler):
             error = f"The tool call is malformed. Write it as: {self.template.call_format.example}"
         elif call.name not in request.functions:
             error = f"Tool {call.name} not found."
-        else:
+        elif not (error := _argument_error(request.functions[call.name], call.arguments)):
             try:
                 result = call_and_wait(request.functions[call.name], **call.arguments)
             except (Exception, SystemExit) as raised:
@@ -202,6 +203,15 @@ class ToolScheduler(MultiTurnScheduler):
                 return str(result) if (text := _as_text(result)) is None else text
         request.failures += 1
         return str({"error": error})
+
+
+def _argument_error(function: Callable[..., Any], arguments: Mapping[str, Any]) -> str:
+    """Return why a tool can't take these arguments, or "". That is the model's mistake, and needs no traceback."""
+    try:
+        inspect.signature(function).bind(**arguments)
+    except TypeError as error:
+        return f"Wrong arguments: {error}."
+    return ""
 
 
 def _as_text(value: Any) -> str | None:
