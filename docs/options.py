@@ -16,6 +16,7 @@ INTRODUCTION = f"""\
 Flags are spelled as in ms-swift, and hyphens work in place of underscores. A `true|false` flag on its own is true.
 A flag marked `...` takes several values. An empty default means that the flag is off, or is chosen as its
 description says. "Planned" means chosen by the memory planner. `--dry_run` shows the chosen values.
+`train` and `plan` also take [ms-swift's arguments](migrating.md#every-argument).
 
 Every command also takes `--config FILE`: {CONFIG_HELP}.
 

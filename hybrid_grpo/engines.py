@@ -90,7 +90,9 @@ class ColocatedEngines(Engines):
         self.policy = self.train_engine.policy
         self.train_engine.offload()
         self._sampler = self._start_sampler(initial_weights.model.source, self.policy.model.weights if shared else None)
-        self._model_transfer = None if shared else self._plan_transfer(self.policy.model.weights, self._sampler.weights)
+        self._model_transfer = self._plan_transfer(
+            self.policy.model.weights, self._sampler.weights, self._sampler.unshared
+        )
         self._adapter_transfer = self._plan_transfer(self.train_engine.adapters, self._sampler.adapters)
         self._back_to_training()
 
@@ -143,10 +145,13 @@ class ColocatedEngines(Engines):
         self._sampler.sleep()
         self.train_engine.onload()
 
-    def _plan_transfer(self, source: Weights | None, target: Weights | None) -> Transfer | None:
-        if source is None or target is None:
+    def _plan_transfer(
+        self, source: Weights | None, target: Weights | None, only: set[str] | None = None
+    ) -> Transfer | None:
+        """Plan the copies into `target`, or into those of its local tensors that `only` names."""
+        if source is None or target is None or only == set():
             return None
-        copies = plan(source.layout, target.layout)
+        copies = [copy for copy in plan(source.layout, target.layout) if only is None or copy.target.name in only]
         return Transfer(copies, self._world, source.dtype, self._settings.sampler.bucket_bytes)
 
     @explain_oom(Phase.START_SAMPLER)

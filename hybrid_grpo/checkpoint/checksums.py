@@ -38,8 +38,8 @@ def fingerprint(files: WeightFiles) -> str:
     for path, tensors in by_file(files.tensors.values()).items():
         with safe_open(path, "pt") as file:
             for tensor in tensors:
-                rows, stored = max(values_at_each_end // prod(tensor.shape[1:]), 1), file.get_slice(tensor.name)
-                ends = [stored[:]] if 2 * rows >= tensor.shape[0] else [stored[:rows], stored[tensor.shape[0] - rows :]]
-                values = torch.cat(ends).to(torch.bfloat16).view(torch.uint8)
+                rows, length = max(values_at_each_end // prod(tensor.shape[1:]), 1), tensor.shape[0]
+                ends = [slice(0, length)] if 2 * rows >= length else [slice(0, rows), slice(length - rows, length)]
+                values = torch.cat([tensor.read(file, (end,)) for end in ends]).to(torch.bfloat16).view(torch.uint8)
                 digests[tensor.name] = xxh3_128(values.numpy().data).digest()
     return xxh3_128_hexdigest(b"".join(digests[name] for name in sorted(digests)))

@@ -24,11 +24,21 @@ from hybrid_grpo.resharding.layout import Weights, describe_difference
 from hybrid_grpo.resharding.model_layouts import checkpoint_shapes, unsharded_layout
 from hybrid_grpo.resharding.peft_io import ADAPTER_FILE
 from hybrid_grpo.resharding.plan import plan
-from hybrid_grpo.resharding.safetensors_io import FileReader, StoredTensor, bundles, by_file, stored_tensors, tensors_in
+from hybrid_grpo.resharding.safetensors_io import (
+    CARRIED_FILE,
+    FileReader,
+    StoredTensor,
+    WeightFiles,
+    bundles,
+    by_file,
+    stored_tensors,
+    tensors_in,
+)
 from hybrid_grpo.resharding.transfer import Transfer
 
 READ_VALUES = 2**23  # how many a rank reads before it sends them on, unless one tensor has more
 TRAINED = "trained"  # beside the optimizer's kinds of state: the model's weights, or its adapters
+CARRIED = "carried"  # the tensors that were copied from --model: they are only checked
 
 
 @dataclass(frozen=True)
@@ -46,15 +56,21 @@ class CheckpointLoader:
         checkpoint = start.checkpoint
         assert checkpoint
         path, state = checkpoint.path, checkpoint.path / TRAINING_STATE
-        stored = {TRAINED: stored_tensors(path / ADAPTER_FILE) if isinstance(table, Lora) else [*tensors_in(path)]}
+        misfit = f"{FLAG}: {path} doesn't fit --model"
+        carried: Sequence[StoredTensor] = ()
+        if isinstance(table, Lora):
+            stored = {TRAINED: stored_tensors(path / ADAPTER_FILE)}
+        else:
+            model = WeightFiles.open(path, table, misfit, f"It was trained from {checkpoint.record.args['model']}")
+            stored, carried = (
+                {TRAINED: [*model.tensors.values()]},
+                stored_tensors(path / CARRIED_FILE) if model.carried else (),
+            )
         stored |= {kind: [*tensors_in(state / kind)] for kind in (MASTER, *MOMENTS) if (state / kind).exists()}
         for tensors in stored.values():
             if difference := describe_difference(checkpoint_shapes(table), {each.name: each.shape for each in tensors}):
-                raise UserError(
-                    f"{FLAG}: {path} doesn't fit --model: {difference}. It was trained from "
-                    f"{checkpoint.record.args['model']}."
-                )
-        return cls(start, checkpoint, table, stored)
+                raise UserError(f"{misfit}: {difference}. It was trained from {checkpoint.record.args['model']}.")
+        return cls(start, checkpoint, table, {**stored, CARRIED: carried} if carried else stored)
 
     def load(
         self, trained: Weights, state: Callable[[int], Mapping[str, Weights]], world: World, bucket_bytes: int
@@ -105,6 +121,7 @@ def read_files(
     """Copy the tensors into each target. Raise DamagedCheckpoint on all ranks if a file differs from its checksum."""
     files = {path: {each.name: each.shape for each in held} for path, held in by_file(tensors).items()}
     shapes, dtype = {tensor.name: tensor.shape for tensor in tensors}, tensors[0].dtype
+    by_name = {tensor.name: tensor for tensor in tensors}
     capacity = max(READ_VALUES, *map(prod, shapes.values()))
     buffer = torch.empty(capacity, dtype=torch.float32, device="cpu")
     for paths in batched(files, world.size):
@@ -113,7 +130,7 @@ def read_files(
             reader = FileReader(own, with_checksum=own in checksums) if own else None
         for parts in zip_longest(*(bundles(files[path], capacity) for path in paths), fillvalue=()):
             with _reading(world, own):
-                read = reader.read(parts[world.rank], buffer) if reader else {}
+                read = reader.read(map(by_name.__getitem__, parts[world.rank]), buffer) if reader else {}
             source = unsharded_layout(shapes, dict(enumerate(parts)))
             for target in targets:
                 copies = plan(source, target.layout.only(source.shapes))

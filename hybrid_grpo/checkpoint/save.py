@@ -65,7 +65,7 @@ def write_model(
                 write_adapter_config(folder, lora, base_model)
     if lora:
         return write_files(folder, {ADAPTER_FILE: trained.layout.shapes}, trained, world, bucket_bytes)
-    return write_weights(folder, trained, world, bucket_bytes)
+    return write_weights(folder, trained, world, bucket_bytes, places=train_engine.places, carried=train_engine.carried)
 
 
 def write_training_state(

@@ -14,10 +14,11 @@ from hybrid_grpo.distributed.world import World
 from hybrid_grpo.errors import UserError
 from hybrid_grpo.models.source import METADATA_FILES, tokenizer_files
 from hybrid_grpo.reporting.run_folder import write_advice
+from hybrid_grpo.resharding.file_format import Places
 from hybrid_grpo.resharding.layout import Shape, Weights
 from hybrid_grpo.resharding.model_layouts import unsharded_layout
 from hybrid_grpo.resharding.plan import plan
-from hybrid_grpo.resharding.safetensors_io import FILE_BYTES, FileWriter, bundles, model_files, write_index
+from hybrid_grpo.resharding.safetensors_io import FILE_BYTES, FileWriter, bundles, finish_model, model_files
 from hybrid_grpo.resharding.transfer import Transfer
 
 
@@ -39,19 +40,34 @@ def copy_metadata(source: Path, folder: Path, leave_out: Collection[str] = ()) -
 
 
 def write_weights(
-    folder: Path, weights: Weights, world: World, bucket_bytes: int, file_bytes: int = FILE_BYTES
+    folder: Path,
+    weights: Weights,
+    world: World,
+    bucket_bytes: int,
+    file_bytes: int = FILE_BYTES,
+    places: Places | None = None,
+    carried: Mapping[str, torch.Tensor] | None = None,
 ) -> dict[Path, str]:
-    """Write a Hugging Face model's safetensors files, and return their checksums. All ranks call this together."""
-    files = model_files(weights.layout.shapes, weights.dtype, file_bytes)
-    checksums = write_files(folder, files, weights, world, bucket_bytes)
+    """Write a Hugging Face model's safetensors files, and return their checksums. All ranks call this together.
+
+    `places` and `carried` are those of the files that the model was loaded from.
+    """
+    files = model_files(weights.layout.shapes, weights.dtype, file_bytes, places, alone=not carried)
+    checksums = write_files(folder, files, weights, world, bucket_bytes, places)
     with writing(world, folder):
         if world.is_main:
-            write_index(folder, files, dict.fromkeys(weights.layout.shapes, weights.dtype))
+            dtypes = dict.fromkeys(weights.layout.shapes, weights.dtype)
+            checksums |= finish_model(folder, files, dtypes, places, carried)
     return checksums
 
 
 def write_files(
-    folder: Path, files: Mapping[str, Mapping[str, Shape]], weights: Weights, world: World, bucket_bytes: int
+    folder: Path,
+    files: Mapping[str, Mapping[str, Shape]],
+    weights: Weights,
+    world: World,
+    bucket_bytes: int,
+    places: Places | None = None,
 ) -> dict[Path, str]:
     """Gather the shards, write each tensor to its file in `files`, and return the checksums of all the files.
 
@@ -62,7 +78,7 @@ def write_files(
         with writing(world, folder):
             if world.rank < len(round_files):
                 shapes = files[round_files[world.rank]]
-                writer = FileWriter(folder / round_files[world.rank], shapes, dict.fromkeys(shapes, dtype))
+                writer = FileWriter(folder / round_files[world.rank], shapes, dict.fromkeys(shapes, dtype), places)
         for parts in zip_longest(
             *(bundles(files[file], bucket_bytes // dtype.itemsize) for file in round_files), fillvalue=()
         ):

@@ -29,6 +29,7 @@ from hybrid_grpo.rollout.base import SamplingOptions
 from hybrid_grpo.rollout.multi_turn.scheduler import MultiTurnContext, scheduler_class
 from hybrid_grpo.rollout.text import turn_end_id
 
+MEDIA = ("image", "video", "audio")  # the columns that ms-swift and TRL give to a processor, also in the plural
 # A resumed run must have the rows that its checkpoint had. These are the notices, by the reader's option.
 OLDER_READING = {
     "typed_folders": "As in the checkpoint's run, `datasets` reads the folders, and guesses their columns' types.",
@@ -183,6 +184,7 @@ def _read_inputs(
     if isinstance(settings, EvalSettings):  # `eval` uses only the held-out part of --dataset
         splits = replace(splits, train=splits.train[:0])
     _check_token_ids(splits.train + splits.validation, source)
+    _check_media(splits.train + splits.validation, source)
     sft_examples = load_sft_dataset(
         _sft_datasets(settings), reader, maker.template, sampling.stop_ids, limit + completion
     )
@@ -200,6 +202,17 @@ def _check_token_ids(prompts: StoredPrompts[Prompt], source: ModelSource) -> Non
             f"--model: the tokenizer gives id {max(prompt.ids)} for {prompt.where}, but the "
             f"model has {vocab} embeddings. Use the model's own tokenizer, or resize its embeddings."
         )
+
+
+def _check_media(prompts: StoredPrompts[Prompt], source: ModelSource) -> None:
+    """Refuse a row with an image for a model that could see it. For a text model, such a column may mean anything."""
+    for column in sorted(name for name in prompts.columns if name.lower().removesuffix("s") in MEDIA):
+        if prompt := next((each for each in prompts if each.columns.get(column)), None):
+            problem = f"{prompt.where} has a value in the column {column}, but the model is given only text."
+            if source.spec.is_multimodal:
+                fix = f"""If the prompts don't need it, rename it: --columns '{{"{column}": "unused"}}'."""
+                raise UserError(f"{problem} Images, video and audio are not supported. {fix}")
+            notify(problem)
 
 
 def _sft_datasets(settings: Settings | EvalSettings) -> tuple[str, ...]:

@@ -3,13 +3,12 @@
 import importlib
 import json
 import pkgutil
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import torch
 from transformers import AutoConfig, PreTrainedConfig
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from hybrid_grpo.errors import UserError
 from hybrid_grpo.models import families
@@ -46,47 +45,48 @@ def read_config(folder: Path) -> PreTrainedConfig:
 
 
 def describe(config: PreTrainedConfig) -> ModelSpec:
-    """Return the model's spec, as its family builds it."""
-    return _load_family(config.model_type, config.name_or_path).build_spec(config)
+    """Return the spec of the model, or of its text model, as its family builds it."""
+    text = config.get_text_config()
+    spec = family_of(config).build_spec(text)
+    if text is config:
+        return spec
+    return replace(spec, is_multimodal=True, head=replace(spec.head, tied=config.tie_word_embeddings))
 
 
-def rotary_frequencies(config: PreTrainedConfig) -> tuple[torch.Tensor, float]:
-    """Return RoPE's radians per position, [head_dim / 2], and its factor on cos and sin, as in transformers."""
-    rope = config.rope_parameters
-    if rope["rope_type"] != "default":
-        return ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
-    width = families.head_dim(config)
-    return 1.0 / rope["rope_theta"] ** (torch.arange(0, width, 2, dtype=torch.float32) / width), 1.0
+def family_of(config: PreTrainedConfig) -> ModuleType:
+    return _load_family(config.model_type, config.name_or_path)
 
 
 def _load_family(model_type: object, where: object) -> ModuleType:
     known = sorted(module.name for module in pkgutil.iter_modules(families.__path__))
-    if model_type not in known:
+    if (name := str(model_type).removesuffix("_text")) not in known:
         raise UserError(
             f"--model: {where} has model_type {model_type!r}, an architecture that is not supported. "
             f"Use a model of one of these types: {', '.join(known)}."
         )
-    return importlib.import_module(f"{families.__name__}.{model_type}")
+    return importlib.import_module(f"{families.__name__}.{name}")
 
 
 def _find_unsupported(config: PreTrainedConfig, family: ModuleType) -> str | None:
     """Return what is not supported, as a sentence whose subject is config.json, or None."""
+    text = config.get_text_config()
     for key, required in family.REQUIRED.items():
-        if getattr(config, key) != required:
-            return f"has {key} = {getattr(config, key)!r}, which is not supported. Use a model with {required!r}."
-    spec = family.build_spec(config)
-    for block in spec.blocks:
-        if problem := block.find_problem(spec.hidden):
-            return problem
-    if not all(name.endswith("ForCausalLM") for name in config.architectures or ()):
-        return f"describes a {config.architectures[0]}, which generates no text. Use a ...ForCausalLM model."
-    if getattr(config, "quantization_config", None):
+        allowed = list(required) if isinstance(required, set) else [required]
+        if hasattr(text, key) and getattr(text, key) not in allowed:
+            wanted = " or ".join(sorted(map(repr, allowed)))
+            return f"has {key} = {getattr(text, key)!r}, which is not supported. Use a model with {wanted}."
+    kind = "ForCausalLM" if text is config else "ForConditionalGeneration"
+    if not all(name.endswith(kind) for name in config.architectures or ()):
+        return f"describes a {config.architectures[0]}, which generates no text. Use a ...{kind} model."
+    if getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None):
         return "describes quantised weights, which can't be trained. Use the unquantised model."
-    if "sliding_attention" in (getattr(config, "layer_types", None) or ()):
-        return 'uses sliding-window attention, which is not supported. Use a model with "use_sliding_window": false.'
-    rope = config.rope_parameters
-    if rope["rope_type"] not in ROPE_TYPES:
-        return f"has RoPE of type {rope['rope_type']!r}. Use a model with one of: {', '.join(ROPE_TYPES)}."
-    if rope.get("partial_rotary_factor", 1) != 1:
-        return "has a partial_rotary_factor, which is not supported. Use a model that rotates whole heads."
-    return None
+    for rope in [text.rope_parameters] if "rope_type" in text.rope_parameters else text.rope_parameters.values():
+        if rope["rope_type"] not in ROPE_TYPES:
+            return f"has RoPE of type {rope['rope_type']!r}. Use a model with one of: {', '.join(ROPE_TYPES)}."
+        if rope.get("partial_rotary_factor", 1) != 1 and not getattr(family, "PARTIAL_ROPE", False):
+            return "has a partial_rotary_factor, which is not supported. Use a model that rotates whole heads."
+    spec = describe(config)
+    has_window = any(getattr(layer.mixer, "window", None) for layer in spec.distinct_layers)
+    if "sliding_attention" in (getattr(text, "layer_types", None) or ()) and not has_window:
+        return 'has sliding-window attention, unsupported in this family. Use a model with "use_sliding_window": false.'
+    return next(filter(None, (block.find_problem(spec.hidden) for block in spec.blocks)), None)

@@ -1,20 +1,24 @@
 """Describes LoRA adapters as a table of tensors under PEFT's names, so that they are resharded like a model."""
 
 from dataclasses import dataclass, replace
+from itertools import chain
 from math import sqrt
 
 from hybrid_grpo.config.inputs import ModelSettings
 from hybrid_grpo.errors import UserError, did_you_mean
-from hybrid_grpo.models.blocks import ROUTER, Split, TensorSpec
+from hybrid_grpo.models.blocks import Split, TensorSpec
+from hybrid_grpo.models.mlps import ROUTER
 from hybrid_grpo.models.spec import ModelSpec
 
 ALL_LINEAR = "all-linear"  # every projection of the layers, but no expert and no router
 PEFT_PREFIX = "base_model.model."
+LANGUAGE_MODEL = "model.language_model."  # the text model's place in transformers' vision-language classes
 SLOT_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the values of vLLM's max_lora_rank
 
 
-def factor_name(module: str, factor: str) -> str:
+def factor_name(module: str, factor: str, is_multimodal: bool = False) -> str:
     """Return PEFT's name for a factor of a module's adapter: "A", [rank, inputs], or "B", [outputs, rank]."""
+    module = module.replace("model.", LANGUAGE_MODEL, 1) if is_multimodal else module
     return f"{PEFT_PREFIX}{module}.lora_{factor}.weight"
 
 
@@ -27,6 +31,7 @@ class Lora:
     dropout: float
     modules: tuple[str, ...]  # in full, such as "model.layers.0.self_attn.q_proj"
     tensors: tuple[TensorSpec, ...]  # the factors; none is fused with another
+    is_multimodal: bool = False  # the factors are named for the vision-language class
     rslora: bool = False
 
     @classmethod
@@ -48,8 +53,11 @@ class Lora:
     ) -> "Lora":
         """Return the adapters for the projections that `targets` name."""
         targeted = _find_targets(spec, targets)
-        factors = tuple(factor for module, weight in targeted.items() for factor in _make_factors(module, weight, rank))
-        return cls(rank, alpha, dropout, tuple(targeted), factors)
+        factors = [_make_factors(module, weight, rank, spec.is_multimodal) for module, weight in targeted.items()]
+        return cls(rank, alpha, dropout, tuple(targeted), tuple(chain(*factors)), spec.is_multimodal)
+
+    def factor_name(self, module: str, factor: str) -> str:
+        return factor_name(module, factor, self.is_multimodal)
 
     @property
     def scale(self) -> float:
@@ -69,7 +77,7 @@ def _find_targets(spec: ModelSpec, targets: tuple[str, ...]) -> dict[str, Tensor
         if target not in known and any(f".{target}." in tensor.name for tensor in _expert_tensors(spec)):
             raise UserError(
                 f"--target_modules {target} is in the experts or their router, which can't have adapters. Use any of: "
-                f"{' '.join(known)}; {ALL_LINEAR} means those four here. To train the experts, pass --tuner_type full."
+                f"{' '.join(known)}; {ALL_LINEAR} means those here. To train the experts, pass --tuner_type full."
             )
         if target not in known:
             raise UserError(
@@ -85,18 +93,19 @@ def _expert_tensors(spec: ModelSpec) -> list[TensorSpec]:
     return [tensor for tensor in spec.tensors if tensor.expert is not None or tensor.name.endswith(ROUTER)]
 
 
-def _make_factors(module: str, weight: TensorSpec, rank: int) -> list[TensorSpec]:
+def _make_factors(module: str, weight: TensorSpec, rank: int, is_multimodal: bool) -> list[TensorSpec]:
     """Return the A and B of a module.
 
     The factor that shares the weight's split dimension is split like the weight. The other is replicated over TP.
     """
     outputs, inputs = weight.shape
     splits = (Split.COLUMNS, Split.NONE) if weight.split == Split.COLUMNS else (Split.NONE, weight.split)
-    names = [factor_name(module, factor) for factor in "AB"]
-    return [
+    names = [factor_name(module, factor, is_multimodal) for factor in "AB"]
+    a, b = (
         TensorSpec(name, shape, split, name, name, weight.layer, kv_heads=weight.kv_heads)
         for name, shape, split in zip(names, [(rank, inputs), (outputs, rank)], splits, strict=True)
-    ]
+    )
+    return [a, replace(b, sections=weight.sections)]
 
 
 def _projection_name(module: str) -> str:

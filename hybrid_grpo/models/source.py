@@ -31,6 +31,7 @@ METADATA_FILES = (
     "merges.txt",
     "chat_template.*",
     "additional_chat_templates/*",
+    "*processor_config.json",  # a vision-language model's, which are only copied
 )
 # What transformers asks a hub for by name. Only a hub that lists files shows the other METADATA_FILES.
 USUAL_FILES = (
@@ -156,7 +157,7 @@ class ModelSource:
         if not (folder / "config.json").is_file():
             raise UserError(f"--model: {name} has no config.json. Give a model in the Hugging Face format.")
         config = read_config(folder)
-        return cls(name, folder, config, describe(config), folder.name if is_hub_id(name) else None)
+        return cls(name, folder, config.get_text_config(), describe(config), folder.name if is_hub_id(name) else None)
 
     @property
     def portable_name(self) -> str:

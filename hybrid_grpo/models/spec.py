@@ -6,18 +6,9 @@ from functools import cached_property
 from math import prod
 from typing import Protocol
 
-from hybrid_grpo.models.blocks import (
-    Activations,
-    Attention,
-    Block,
-    DenseMLP,
-    Embedding,
-    Experts,
-    Head,
-    Norm,
-    PassShape,
-    TensorSpec,
-)
+from hybrid_grpo.models.blocks import Activations, Block, Embedding, Head, Norm, PassShape, TensorSpec
+from hybrid_grpo.models.mixers import Attention, GatedDeltaNet
+from hybrid_grpo.models.mlps import DenseMLP, Experts
 
 
 class TensorTable(Protocol):
@@ -32,9 +23,10 @@ class Layer:
     """A pre-norm decoder layer: x += mixer(input_norm(x)), then x += mlp(mlp_norm(x))."""
 
     input_norm: Norm
-    mixer: Attention  # the block that mixes tokens
+    mixer: Attention | GatedDeltaNet  # the block that mixes tokens
     mlp_norm: Norm
     mlp: DenseMLP | Experts
+    output_norm: Norm | None = None  # Gemma's two more norms, on the outputs of the mixer and of the MLP
 
     @property
     def blocks(self) -> tuple[Block, ...]:
@@ -46,20 +38,28 @@ class Layer:
         The order decides the order in checkpoint files: the mixer's biases and norms come last.
         """
         mixer = self.mixer.tensors(hidden)
-        return [
+        mlp_norm = "pre_feedforward_layernorm" if self.output_norm else "post_attention_layernorm"
+        tensors = [
             *self.input_norm.tensors(hidden, "input_layernorm", "input_layernorm"),
             *(tensor for tensor in mixer if len(tensor.shape) > 1),
-            *self.mlp_norm.tensors(hidden, "post_attention_layernorm", "pre_mlp_layernorm"),
+            *self.mlp_norm.tensors(hidden, mlp_norm, "pre_mlp_layernorm"),
             *self.mlp.tensors(hidden),
             *(tensor for tensor in mixer if len(tensor.shape) == 1),
         ]
+        if self.output_norm:
+            tensors += self.output_norm.tensors(hidden, "post_attention_layernorm", "mixer_output_norm")
+            tensors += self.output_norm.tensors(hidden, "post_feedforward_layernorm", "mlp_output_norm")
+        return tensors
 
     def activations(self, shape: PassShape) -> Activations:
         """Return the activation memory of the layer's blocks together."""
         mixer, mlp = self.mixer.activations(shape), self.mlp.activations(shape)
         hidden = shape.hidden_values * shape.itemsize
+        norms = self.input_norm.saved_bytes(shape) + self.mlp_norm.saved_bytes(shape)
+        if self.output_norm:
+            norms += 2 * shape.hidden_values * self.output_norm.saved_itemsize(shape)
         return Activations(
-            saved=self.input_norm.saved_bytes(shape) + mixer.saved + self.mlp_norm.saved_bytes(shape) + mlp.saved,
+            saved=norms + mixer.saved + mlp.saved,
             dropout_masks=mixer.dropout_masks + mlp.dropout_masks,
             forward=4 * hidden + max(shape.gathered_bytes + mlp.forward, mixer.forward),
             # When the backward pass reaches the mixer, the MLP's saved tensors are already free.
@@ -76,6 +76,8 @@ class ModelSpec:
     layers: tuple[Layer, ...]
     final_norm: Norm
     head: Head
+    is_multimodal: bool = False  # the checkpoint is of a vision-language model, and this is its `model.language_model`
+    carried: tuple[str, ...] = ()  # prefixes of tensors that are not used, but are copied into each saved model
 
     @property
     def vocab(self) -> int:
@@ -116,9 +118,9 @@ class ModelSpec:
 
     @cached_property
     def tensors(self) -> tuple[TensorSpec, ...]:
-        """Every tensor of the model's Hugging Face checkpoint."""
+        """Every weight of the model's Hugging Face checkpoint."""
         tensors = self.embedding.tensors(self.hidden, self.tied)
-        relative = {layer: layer.tensors(self.hidden) for layer in self.distinct_layers}
+        relative = {layer: [*map(self._limit_lora, layer.tensors(self.hidden))] for layer in self.distinct_layers}
         for index, layer in enumerate(self.layers):
             tensors += [_place_in_layer(tensor, index) for tensor in relative[layer]]
         after_layers = [
@@ -127,12 +129,27 @@ class ModelSpec:
         ]
         return (*tensors, *(replace(tensor, layer=len(self.layers) - 1) for tensor in after_layers))
 
+    @cached_property
+    def constants(self) -> tuple[TensorSpec, ...]:
+        """Small float32 tensors that are never trained. Every rank reads them from the model's files."""
+        layers = enumerate(self.layers)
+        return tuple(_place_in_layer(tensor, index) for index, layer in layers for tensor in layer.mlp.constants())
+
+    def state_bytes(self, tp: int, itemsize: int) -> int:
+        """Return the recurrent state that a sequence takes on one rank of a sampler, over all layers."""
+        return sum(layer.mixer.state_bytes(tp, itemsize) for layer in self.layers)
+
     def cache_bytes_per_token(self, tp: int, itemsize: int) -> int:
         """Return the KV cache that a token takes on one rank of a sampler, over all layers."""
         return sum(
             len(indices) * layer.mixer.cache_bytes_per_token(tp, itemsize)
             for layer, indices in self.distinct_layers.items()
         )
+
+    def _limit_lora(self, tensor: TensorSpec) -> TensorSpec:
+        """Allow no adapter on any MLP of a model with experts. PEFT would take its name to mean the experts."""
+        is_mlp = tensor.allows_lora and tensor.name.startswith("mlp.")
+        return replace(tensor, allows_lora=False) if self.experts and is_mlp else tensor
 
 
 def parameter_count(table: TensorTable) -> int:

@@ -8,21 +8,30 @@ import json
 import os
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 
 from hybrid_grpo.errors import UserError
 from hybrid_grpo.models.blocks import EMBEDDING
-from hybrid_grpo.models.config import describe, read_config
+from hybrid_grpo.models.config import SINGLE_FILE, describe, read_config
+from hybrid_grpo.models.lora import LANGUAGE_MODEL
+from hybrid_grpo.models.mlps import ROUTER_BIAS
 from hybrid_grpo.models.spec import ModelSpec
 from hybrid_grpo.records import derive_seed
+from hybrid_grpo.resharding.file_format import FileFormat
 from hybrid_grpo.resharding.layout import Shape
 from hybrid_grpo.resharding.model_layouts import checkpoint_shapes
-from hybrid_grpo.resharding.safetensors_io import FileWriter, model_files, write_index
+from hybrid_grpo.resharding.safetensors_io import FileWriter, finish_model, model_files
 
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 TEMPLATE = (
@@ -32,6 +41,55 @@ TEMPLATE = (
 VOCAB = 256 + len(SPECIAL_TOKENS)
 # Many stop ids make a random model's completions end at different lengths.
 STOP_IDS = [VOCAB - 1, *range(3, 256, 16)]
+
+# What each family's tiny model has besides the common values. Windows are shorter than a prompt and than a completion.
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 48}
+_QWEN3_5 = {
+    "head_dim": 32,  # not hidden / heads
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 8,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 777.0,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [2, 1, 1],
+    },
+}
+_GEMMA3 = {
+    "head_dim": 32,
+    "query_pre_attn_scalar": 48,
+    "sliding_window": 6,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 77.0},
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 777.0},
+    },
+}
+FAMILY_VALUES: dict[str, dict[str, Any]] = {
+    "qwen3": {"head_dim": 32},
+    "qwen3_moe": {"head_dim": 32, "num_experts": 6, "norm_topk_prob": True, **_EXPERTS},
+    "qwen3_5": _QWEN3_5,
+    "qwen3_5_moe": {"num_experts": 6, "shared_expert_intermediate_size": 40, **_EXPERTS, **_QWEN3_5},
+    "gemma3": _GEMMA3,
+    "mistral": {"sliding_window": 6},
+    "smollm3": {"no_rope_layers": [1, 0, 1]},
+    "phi3": {"sliding_window": 9, "original_max_position_embeddings": 512},
+    "glm4_moe": {
+        **{"head_dim": 32, "attention_bias": True, "use_qk_norm": True, "first_k_dense_replace": 1},
+        **{"n_routed_experts": 6, "routed_scaling_factor": 1.5, **_EXPERTS},
+    },
+}
+_TOWER = {"hidden_size": 16, "intermediate_size": 16, "patch_size": 4}
+_QWEN_TOWER = {"depth": 1, "num_heads": 2, "num_position_embeddings": 16, "out_hidden_size": 128, **_TOWER}
+# These are vision-language models. With `_text` after its name, a family's model has no tower.
+TOWERS = {
+    "qwen3_5": _QWEN_TOWER,
+    "qwen3_5_moe": _QWEN_TOWER,
+    "gemma3": {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 64, **_TOWER},
+}
 
 # For `write_random_weights`.
 DTYPE = torch.bfloat16
@@ -54,7 +112,6 @@ def tiny_tokenizer() -> transformers.PreTrainedTokenizerFast:
 def tiny_config(family: str = "qwen2", **changes: Any) -> transformers.PreTrainedConfig:
     """Return the config of a tiny model of the family. `changes` are config.json values."""
     values: dict[str, Any] = {
-        "architectures": [f"{family.title().replace('_', '')}ForCausalLM"],
         "vocab_size": VOCAB,
         "hidden_size": 128,
         "intermediate_size": 96,
@@ -69,11 +126,15 @@ def tiny_config(family: str = "qwen2", **changes: Any) -> transformers.PreTraine
         "pad_token_id": VOCAB - 1,  # the template uses it too
         "eos_token_id": VOCAB - 1,
     }
-    if family.startswith("qwen3"):
-        values["head_dim"] = 32  # not hidden / heads
-    if family == "qwen3_moe":
-        values |= {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 48, "norm_topk_prob": True}
-    return transformers.AutoConfig.for_model(family, **values | changes)
+    values |= deepcopy(FAMILY_VALUES.get(family.removesuffix("_text"), {})) | changes
+    if family in TOWERS:
+        values = {
+            "text_config": values,
+            "vision_config": TOWERS[family],
+            "tie_word_embeddings": values["tie_word_embeddings"],
+        }
+    classes = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES if family in TOWERS else MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    return transformers.AutoConfig.for_model(family, **{"architectures": [classes[family]]} | values)
 
 
 def write_tiny_model(folder: Path, family: str = "qwen2", seed: int = 0, **changes: Any) -> Path:
@@ -82,11 +143,20 @@ def write_tiny_model(folder: Path, family: str = "qwen2", seed: int = 0, **chang
     `changes` are config.json values. The generation config asks for greedy decoding, which the trainer must ignore.
     """
     generator = torch.Generator().manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(tiny_config(family, **changes))
+    auto = transformers.AutoModelForImageTextToText if family in TOWERS else transformers.AutoModelForCausalLM
+    model = auto.from_config(tiny_config(family, **changes))
     for name, parameter in model.named_parameters():
-        parameter.data.normal_(float("norm" in name), 0.1, generator=generator)
+        # A norm's weight starts at 1, or at 0 if the norm adds 1. A slow decay makes a lost recurrent state show.
+        mean = parameter.data.mean().item() if "norm" in name else -3.0 if "A_log" in name else 0.0
+        parameter.data.normal_(mean, 0.5 if "conv1d" in name else 0.1, generator=generator)
+    for name, buffer in model.named_buffers():
+        if name.endswith(ROUTER_BIAS):
+            buffer.normal_(20.0, 0.1, generator=generator)  # bfloat16 would round away these differences
     model.generation_config = transformers.GenerationConfig(eos_token_id=STOP_IDS, do_sample=True, top_k=1)
-    model.save_pretrained(folder)
+    model.save_pretrained(folder, save_original_format=family != "qwen3_5_moe")  # which is published with stacks
+    if family.startswith("qwen3_5"):
+        extra = {"mtp.fc.weight": torch.randn(4, 8, generator=generator)}
+        save_file(load_file(folder / SINGLE_FILE) | extra, folder / SINGLE_FILE, {"format": "pt"})
     tiny_tokenizer().save_pretrained(folder)
     return folder
 
@@ -107,15 +177,17 @@ def write_random_weights(folder: Path, spec: ModelSpec) -> None:
     """Write random weights for a model of any size. The values don't depend on the number of threads."""
 
     def write(file: str) -> None:
-        writer = FileWriter(folder / file, files[file], dict.fromkeys(files[file], DTYPE))
+        writer = FileWriter(folder / file, files[file], dict.fromkeys(files[file], DTYPE), places)
         for name, shape in files[file].items():
             writer.append(name, _random_tensor(name, shape, spec.tied))
 
     shapes = checkpoint_shapes(spec)
-    files = model_files(shapes, DTYPE, FILE_BYTES)
+    places = FileFormat(LANGUAGE_MODEL if spec.is_multimodal else "model.").places(spec)
+    constants = {tensor.name: _random_tensor(tensor.name, tensor.shape, spec.tied).float() for tensor in spec.constants}
+    files = model_files(shapes, DTYPE, FILE_BYTES, places, alone=not constants)
     with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MAX_THREADS)) as pool:
         list(pool.map(write, files))
-    write_index(folder, files, dict.fromkeys(shapes, DTYPE))
+    finish_model(folder, files, dict.fromkeys(shapes, DTYPE), places, constants)
 
 
 def _random_tensor(name: str, shape: Shape, tied: bool) -> torch.Tensor:

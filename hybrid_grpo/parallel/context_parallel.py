@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, batched, chain, pairwise
 from typing import NamedTuple
 
 import torch
@@ -85,9 +85,9 @@ class VarlenBlocks:
 
 @dataclass(frozen=True)
 class VarlenCall:
-    """One non-causal varlen attention call on selected queries and keys.
+    """One varlen attention call on selected queries and keys.
 
-    No query or key occurs twice, so the call copies at most the full sequence, and its gradients add in a fixed order.
+    No query occurs twice. Without a sliding window no key does either, so the gradients add in a fixed order.
     """
 
     queries: Tensor  # indices into the rank's part
@@ -101,6 +101,7 @@ class AttentionPlan:
 
     causal: VarlenBlocks  # each of the rank's chunks attends to itself, which needs no copy
     prefix: tuple[VarlenCall, ...]  # attention to the prompts and, with CP, to a segment's earlier chunks
+    repeats_keys: bool = False
 
 
 def plan_attention(
@@ -123,8 +124,38 @@ def plan_attention(
     return AttentionPlan(VarlenBlocks.of(lengths, lengths, True, device), prefix_calls)
 
 
-def _make_call(blocks: Sequence[_Block], device: torch.device) -> VarlenCall:
+def plan_window_attention(
+    segments: Sequence[Segment], partition: CPPartition, rank: int, window: int, device: torch.device
+) -> AttentionPlan:
+    """Build the calls for attention in which a token sees the last `window` tokens, itself included.
+
+    No kernel has to know the window. Each chunk is cut into pieces of at most `window` tokens, which attend causally to
+    themselves. What a piece sees of earlier tokens is rectangles and one triangle, which is causal if read backwards.
+    """
+    lengths: list[int] = []
+    rectangles: list[_Block] = []
+    triangles: list[_Block] = []
+    start = 0
+    for index, offsets, _ in partition.parts[rank]:
+        parent = segments[index].parent
+        prompt = [] if parent is None else partition.places[parent]
+        history = [*prompt, *partition.places[index]]
+        for piece in batched(offsets, window):
+            queries, end = range(start, start + min(len(piece), window - 1)), len(prompt) + piece[0]
+            keys = history[max(end - window + 1, 0) : end]
+            lengths.append(len(piece))
+            start += len(piece)
+            # Each of the last `cut` queries sees one fewer of the first `cut` keys than the query before it.
+            cut = max(len(queries) + len(keys) - (window - 1), 0)
+            early, late = queries[: len(queries) - cut], queries[len(queries) - cut :]
+            rectangles += filter(all, [(early, keys), (late, keys[cut:])])
+            triangles += filter(all, [(late[::-1], keys[:cut][::-1])])
+    calls = (_make_call(blocks, device, blocks is triangles) for blocks in (rectangles, triangles) if blocks)
+    return AttentionPlan(VarlenBlocks.of(lengths, lengths, True, device), tuple(calls), repeats_keys=True)
+
+
+def _make_call(blocks: Sequence[_Block], device: torch.device, is_causal: bool = False) -> VarlenCall:
     sides = list(zip(*blocks, strict=True))
     queries, keys = (torch.tensor(list(chain(*runs)), dtype=torch.int64, device=device) for runs in sides)
     query_lengths, key_lengths = ([len(run) for run in runs] for runs in sides)
-    return VarlenCall(queries, keys, VarlenBlocks.of(query_lengths, key_lengths, False, device))
+    return VarlenCall(queries, keys, VarlenBlocks.of(query_lengths, key_lengths, is_causal, device))

@@ -11,7 +11,7 @@ from itertools import compress, groupby
 import torch
 from torch import Tensor
 
-from hybrid_grpo.parallel.context_parallel import AttentionPlan, Segment, plan_attention, zigzag_split
+from hybrid_grpo.parallel.context_parallel import AttentionPlan, CPPartition, Segment, plan_attention, zigzag_split
 from hybrid_grpo.records import Sample, SFTExample
 
 type Example = Sample | SFTExample | RoutedSample
@@ -40,7 +40,10 @@ class PackedSequence:
     length: int  # of the full sequence
     target_count: int  # of the full sequence
     spans: tuple[Span, ...]  # where the part's tokens come from, in order
-    attention_plan: AttentionPlan
+    segments: tuple[Segment, ...]  # of the full sequence
+    partition: CPPartition
+    cp_rank: int
+    attention_plan: AttentionPlan  # without a sliding window
     tokens: Tensor  # [part]
     positions: Tensor  # [part], within each token's own sequence
     predictors: Tensor  # [own targets], the index of each target's predictor in this part
@@ -101,6 +104,9 @@ def pack(
         length=sum(segment.length for segment in segments),
         target_count=len(targets),
         spans=tuple(spans),
+        segments=tuple(segments),
+        partition=partition,
+        cp_rank=rank,
         attention_plan=plan_attention(segments, partition, rank, device),
         tokens=to_tensor(tokens),
         positions=to_tensor([position for _, span in spans for position in span]),

@@ -43,7 +43,12 @@ class TrainEngine:
             keep_float32_exact()  # with local layers too: Megatron's router uses its GEMM whenever it is installed
         source, resumed = initial_weights.model.source, initial_weights.resumed
         self.lora = Lora.of(settings.model, source.spec)
+        # For saving a full model in the format of its files:
+        self.places = initial_weights.model.files.places
+        with world.sync_errors():
+            self.carried = {} if self.lora else initial_weights.model.files.map_carried()
         model = PackedGPT(source, self._parallel_state, self._dtype, settings.parallel.gradient_checkpointing)
+        model.load_constants(initial_weights.model.files.read_constants())
         if self.lora or not resumed:
             self._load(initial_weights.model.files, model.weights)
         adapters = Adapters(model, self.lora, self._parallel_state, settings.batch.seed) if self.lora else None
@@ -100,6 +105,7 @@ class TrainEngine:
             PackedGPT(stored.source, self._parallel_state, self._dtype, recompute=False).requires_grad_(False).eval()
         )
         self._load(stored.files, model.weights)
+        model.load_constants(stored.files.read_constants())
         if ref_adapters := self._add_ref_adapters(model, initial_weights):
             ref_adapters.switch(on=True)
         if not self._settings.memory.offload_model:

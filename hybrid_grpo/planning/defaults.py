@@ -125,7 +125,8 @@ def prompt_limit(
     room = limit - completion_tokens
     if room < 1:
         raise UserError(
-            f"--{flag} {completion_tokens} leaves no room for a prompt: {source} is {limit}. Lower --{flag}."
+            f"--{flag} {completion_tokens} leaves no room for a prompt: {source} is {limit}. Lower --{flag}. "
+            "Shortening each completion to fit after its prompt is not supported."
         )
     return min(room, max_length or room)
 

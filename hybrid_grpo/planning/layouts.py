@@ -55,12 +55,15 @@ def layouts(
         return [given] if given else sizes if allowed else [1]
 
     splits, tp_is_ruled_out = may_split(settings), spec.needs_sequence_parallel and parallel.sequence_parallel is False
+    allows_cp = all(block.allows_cp for block in spec.blocks)
     tp_sizes = inside_a_node(tensor_parallel_sizes(spec), cluster)
     sampler_tp_sizes = [sampler_tp] if sampler_tp else sampler_sizes(spec)
     sizes = product(
         choices(parallel.tensor_model_parallel_size, tp_sizes, splits and not tp_is_ruled_out),
         choices(parallel.pipeline_model_parallel_size, range(1, min(len(spec.layers), cluster.ranks) + 1), splits),
-        choices(parallel.context_parallel_size, range(1, max(sequence_tokens // MIN_TOKENS_PER_CP_RANK, 1) + 1), True),
+        choices(
+            parallel.context_parallel_size, range(1, max(sequence_tokens // MIN_TOKENS_PER_CP_RANK, 1) + 1), allows_cp
+        ),
         choices(parallel.expert_model_parallel_size, expert_parallel_sizes(spec, cluster.ranks), splits),
     )
     return [
@@ -76,6 +79,11 @@ def check_trainer_layout(spec: ModelSpec, world_size: int, settings: ParallelSet
     """Raise a UserError if the given parallel sizes don't fit the model or the number of ranks."""
     mesh = ParallelDims.given(settings)
     _check_tensor_parallel("--tensor_model_parallel_size", mesh.tp, tensor_parallel_sizes(spec), spec)
+    if mesh.cp > 1 and not all(block.allows_cp for block in spec.blocks):
+        raise UserError(
+            f"--context_parallel_size {mesh.cp} is not supported for a model with linear-attention layers. Leave it "
+            "out, and split long sequences' activations with --tensor_model_parallel_size and --sequence_parallel."
+        )
     if mesh.pp > len(spec.layers):
         raise UserError(
             f"--pipeline_model_parallel_size {mesh.pp} is more stages than the model's {len(spec.layers)} layers. "

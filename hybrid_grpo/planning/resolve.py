@@ -371,5 +371,3 @@ def _unused_flags(asked: Settings, settings: Settings) -> Iterator[tuple[Sequenc
 def _notify_about_swift_flags(settings: CompatibilitySettings) -> None:
     if not settings.use_hf:
         notify("--use_hf false has no effect: ModelScope is not read, only Hugging Face and paths.")
-    if settings.dataloader_num_workers:
-        notify("--dataloader_num_workers has no effect: the prompts are tokenized once, at start-up.")

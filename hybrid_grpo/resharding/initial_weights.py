@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
+
 from hybrid_grpo.distributed.world import World
 from hybrid_grpo.errors import UserError
 from hybrid_grpo.models.lora import Lora
@@ -68,3 +70,9 @@ def reference_source(name: str, model: ModelSource, commit: str | None = None) -
             "Use a model of the same family and size, or remove the flag."
         )
     return reference
+
+
+def read_constants(source: ModelSource, device: torch.device) -> dict[str, torch.Tensor]:
+    """Return the `ModelSpec.constants` of a model whose weights are downloaded. Most models have none."""
+    constants = WeightFiles.open(source.folder, source.spec).read_constants() if source.spec.constants else {}
+    return {name: tensor.to(device) for name, tensor in constants.items()}

@@ -8,11 +8,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from itertools import accumulate
 from math import lcm, prod
 
 from torch import Tensor
 
-from hybrid_grpo.models.blocks import VOCAB_MULTIPLE, Experts, Split, TensorSpec
+from hybrid_grpo.models.blocks import VOCAB_MULTIPLE, Split, TensorSpec
+from hybrid_grpo.models.mlps import Experts
 from hybrid_grpo.models.spec import ModelSpec, TensorTable
 from hybrid_grpo.resharding.layout import Box, Layout, Shape, Shard
 
@@ -144,11 +146,15 @@ def _rank_contents(
     cut = cache(partial(_slice, shard_spec))  # thousands of experts have the same few shapes
     for tensor in _tensors_on_rank(tensors, shard_spec):
         is_unsplit = tensor.expert is not None and shard_spec.experts is not None
-        box, rows = cut(tensor.shape, Split.NONE if is_unsplit else tensor.split, tensor.kv_heads)
-        first_row = held.get(tensor.fused_name, (0,))[0]
-        held[tensor.fused_name] = (first_row + rows, *box.size[1:])
-        if box.numel:
-            parts.append((tensor, box, (first_row, *[0] * (len(box.size) - 1))))
+        if tensor.sections and shard_spec.tp_size > 1:
+            slices = _section_slices(shard_spec, tensor)
+        else:
+            slices = [cut(tensor.shape, Split.NONE if is_unsplit else tensor.split, tensor.kv_heads)]
+        for box, rows in slices:
+            first_row = held.get(tensor.fused_name, (0,))[0]
+            held[tensor.fused_name] = (first_row + rows, *box.size[1:])
+            if box.numel:
+                parts.append((tensor, box, (first_row, *[0] * (len(box.size) - 1))))
     return held, parts
 
 
@@ -178,6 +184,14 @@ def _slice(shard_spec: ShardSpec, shape: Shape, split: Split, kv_heads: int) -> 
             parts = min(ranks, kv_heads)
             box = _even_part(box, 0, rank * parts // ranks, parts)
     return box, box.size[0]
+
+
+def _section_slices(shard_spec: ShardSpec, tensor: TensorSpec) -> list[tuple[Box, int]]:
+    """Return a rank's box of each section of a tensor, with its number of rows."""
+    starts, whole = accumulate(tensor.sections, initial=0), Box.whole(tensor.shape)
+    sections = (whole.along(0, start, rows) for start, rows in zip(starts, tensor.sections, strict=False))
+    boxes = (_even_part(section, 0, shard_spec.tp_rank, shard_spec.tp_size) for section in sections)
+    return [(box, box.size[0]) for box in boxes]
 
 
 def _even_part(box: Box, dim: int, part: int, parts: int) -> Box:

@@ -1,13 +1,14 @@
 """Reads and writes a LoRA adapter's folder in PEFT's format."""
 
 import json
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from hybrid_grpo.errors import UserError
 from hybrid_grpo.models.config import read_json_object
-from hybrid_grpo.models.lora import Lora
+from hybrid_grpo.models.lora import LANGUAGE_MODEL, PEFT_PREFIX, Lora
 from hybrid_grpo.models.spec import ModelSpec
 from hybrid_grpo.resharding.layout import describe_difference
 from hybrid_grpo.resharding.model_layouts import checkpoint_shapes
@@ -86,6 +87,9 @@ class AdapterFolder:
         The targets come from the tensors' names, since the config may give them as a regular expression.
         """
         tensors = {tensor.name: tensor for tensor in stored_tensors(self.path / ADAPTER_FILE)}
+        if spec.is_multimodal:  # it may have been trained on the text-only class
+            text_only, published = f"{PEFT_PREFIX}model.layers.", f"{PEFT_PREFIX}{LANGUAGE_MODEL}layers."
+            tensors = {name.replace(text_only, published): tensor for name, tensor in tensors.items()}
         rank, alpha = self.config["r"], self.config["lora_alpha"]
         everything = Lora.on(spec, rank, alpha)
         held = tuple(name for name in everything.projections if any(f".{name}.lora_" in key for key in tensors))
@@ -112,6 +116,8 @@ def write_adapter_config(folder: Path, lora: Lora, base_model: str) -> None:
         "bias": "none",
         "inference_mode": True,
     }
+    if lora.is_multimodal:  # a regular expression, since a vision tower's projections may have the same names
+        config["target_modules"] = rf"{re.escape(LANGUAGE_MODEL)}.*\.({'|'.join(lora.projections)})"
     if lora.rslora:
         config["use_rslora"] = True
     (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")

@@ -114,6 +114,7 @@ class LocalSampler(Sampler, Protocol):
     """A sampler that runs in the trainer's processes."""
 
     weights: Weights
+    unshared: set[str]  # the local names of the weights that are not the trainer's own memory
     adapters: Weights | None  # LoRA's unscaled factors. All of them are written before each `weights_changed`
 
     def sleep(self) -> None:

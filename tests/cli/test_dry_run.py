@@ -115,7 +115,7 @@ def test_a_flag_does_its_job_or_gets_a_notice(dry_run, flags, expected, noticed)
     settings, err = dry_run(flags)
     assert {name: settings[name] for name in expected} == expected
     notices = [line.split()[1] for line in err.splitlines() if line.startswith("notice   --")]
-    assert set(notices) == {f"--{name}" for name in noticed.split()}
+    assert sorted(notices) == sorted(f"--{name}" for name in noticed.split())
 
 
 @pytest.mark.parametrize(

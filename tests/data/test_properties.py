@@ -74,10 +74,13 @@ def test_json_gives_back_what_was_written(rows, form, encoding, line_end):
 def test_a_table_gives_back_what_was_written(pairs, separator, encoding, line_end, quote_all):
     rows = [{"id": f"{number:03}", "question": first, "answer": second} for number, (first, second) in enumerate(pairs)]
     quoting = csv.QUOTE_ALL if quote_all else csv.QUOTE_MINIMAL
-    writer = csv.DictWriter(text := io.StringIO(), rows[0], delimiter=separator, quoting=quoting, lineterminator="\n")
-    writer.writeheader()
-    writer.writerows(rows)
-    found, _ = read("a.csv", text.getvalue().replace("\n", line_end).encode(encoding))
+    writer = csv.DictWriter(text := io.StringIO(newline=""), rows[0], delimiter=separator, quoting=quoting)
+    for row in [dict(zip(rows[0], rows[0], strict=True)), *rows]:
+        writer.writerow(row)
+        text.seek(text.tell() - 2)  # only a record's own \r\n is replaced, and none inside a cell
+        text.write(line_end)
+        text.truncate()
+    found, _ = read("a.csv", text.getvalue().encode(encoding))
     assert [row.columns for row in found] == rows
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from hybrid_grpo.checkpoint.format import decode_batch
-from hybrid_grpo.models.blocks import Experts
+from hybrid_grpo.models.mlps import Experts
 from hybrid_grpo.parallel.packing import pack
 from hybrid_grpo.parallel.router_replay import OWN_CHOICE, packed_routes, with_routes
 from hybrid_grpo.records import Completion, Prompt, Sample, Score, SFTExample, merge_routes

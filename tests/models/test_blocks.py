@@ -10,9 +10,9 @@ from transformers import AutoModelForCausalLM
 from hybrid_grpo.checkpoint.convert.megatron import write_megatron
 from hybrid_grpo.config.engines import ParallelDims
 from hybrid_grpo.errors import UserError
-from hybrid_grpo.models.blocks import DenseMLP, Experts
 from hybrid_grpo.models.config import describe
 from hybrid_grpo.models.lora import Lora
+from hybrid_grpo.models.mlps import DenseMLP, Experts
 from hybrid_grpo.planning.activations import Passes
 from hybrid_grpo.planning.layouts import expert_parallel_sizes, sampler_sizes, tensor_parallel_sizes
 from hybrid_grpo.planning.memory import Stage, estimate

@@ -9,6 +9,7 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 
 from hybrid_grpo.models import blocks
 from hybrid_grpo.models.families import qwen3_moe
+from hybrid_grpo.models.mixers import Attention
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.parallel.model import builders
 from hybrid_grpo.parallel.model.build import PackedGPT
@@ -33,8 +34,8 @@ CONSTRUCTORS = {
 
 
 @dataclass(frozen=True)
-class WindowedAttention(blocks.Attention):
-    window: int = 16
+class CappedAttention(Attention):
+    softcap: int = 16
 
 
 def test_every_type_of_block_has_a_builder():
@@ -42,18 +43,18 @@ def test_every_type_of_block_has_a_builder():
 
 
 def test_a_block_with_no_builder_is_an_error():
-    with pytest.raises(NotImplementedError, match="WindowedAttention has no builder"):
-        build_block(WindowedAttention(4, 2, 8), CONTEXT)
+    with pytest.raises(NotImplementedError, match="CappedAttention has no builder"):
+        build_block(CappedAttention(4, 2, 8), CONTEXT)
 
 
 def test_a_field_that_the_builder_does_not_handle_is_an_error(monkeypatch):
-    monkeypatch.setitem(builders.BUILDERS, WindowedAttention, builders.BUILDERS[blocks.Attention])
-    with pytest.raises(NotImplementedError, match="doesn't handle its field window"):
-        build_block(WindowedAttention(4, 2, 8), CONTEXT)
+    monkeypatch.setitem(builders.BUILDERS, CappedAttention, builders.BUILDERS[Attention])
+    with pytest.raises(NotImplementedError, match="doesn't handle its field softcap"):
+        build_block(CappedAttention(4, 2, 8), CONTEXT)
 
 
 def test_blocks_that_need_different_values_in_megatrons_config_are_an_error():
-    attention = blocks.Attention(4, 2, 8)
+    attention = Attention(4, 2, 8)
     configs = [build_block(block, CONTEXT).config for block in (attention, replace(attention, head_dim=16))]
     with pytest.raises(NotImplementedError, match="both kv_channels = 8 and 16"):
         merge_arguments(configs)
@@ -62,13 +63,11 @@ def test_blocks_that_need_different_values_in_megatrons_config_are_an_error():
 @pytest.mark.parametrize(
     ("module", "switch", "value"),
     [
-        ("norm", "layernorm_zero_centered_gamma", True),
         ("norm", "normalization", "LayerNorm"),
         ("mlp", "activation_func", F.gelu),
         ("mlp", "gated_linear_unit", False),
         ("mlp", "activation_func_clamp_value", 7.0),
         ("mlp", "glu_linear_offset", 1.0),
-        ("attention", "attention_output_gate", True),
         ("attention", "qk_l2_norm", True),
         ("attention", "no_rope_freq", [0, 1]),
         ("core attention", "window_size", (16, 0)),
@@ -76,7 +75,7 @@ def test_blocks_that_need_different_values_in_megatrons_config_are_an_error():
         ("core attention", "softmax_type", "learnable"),
         ("core attention", "attn_logit_softcapping", 30.0),
         ("core attention", "attention_dropout", 0.1),
-        ("expert layer", "moe_shared_expert_intermediate_size", 16),
+        ("expert layer", "moe_shared_expert_overlap", True),
         ("router", "moe_router_score_function", "sigmoid"),
         ("router", "moe_router_topk_scaling_factor", 2.5),
         ("experts", "activation_func", F.gelu),

@@ -3,7 +3,7 @@
 import json
 
 from hybrid_grpo.config.settings import Settings
-from hybrid_grpo.models.blocks import Experts
+from hybrid_grpo.models.mlps import Experts
 from hybrid_grpo.planning.defaults import fill_defaults
 from hybrid_grpo.planning.hardware import GIB, Cluster
 from hybrid_grpo.planning.planner import plan_run

@@ -5,7 +5,7 @@ import pytest
 
 from hybrid_grpo.config.engines import ParallelDims
 from hybrid_grpo.errors import UserError
-from hybrid_grpo.models.blocks import Experts
+from hybrid_grpo.models.mlps import Experts
 from hybrid_grpo.planning.layouts import check_sampler_layout
 from hybrid_grpo.planning.workload import shards_of
 from hybrid_grpo.resharding.model_layouts import sampler_shard_specs, sharded_layout, trainer_shard_specs

@@ -9,7 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hybrid_grpo.models.blocks import DenseMLP, Experts
+from hybrid_grpo.models.mlps import DenseMLP, Experts
 from hybrid_grpo.planning.layouts import expert_parallel_sizes, tensor_parallel_sizes
 from hybrid_grpo.resharding.layout import EVERY_RANK, Box, Layout, LayoutError, Shard
 from hybrid_grpo.resharding.model_layouts import (

@@ -11,13 +11,17 @@ from pathlib import Path
 import pytest
 import torch
 from peft import PeftModel
-from transformers import AutoModelForCausalLM, AutoTokenizer, get_scheduler
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, get_scheduler
 
 from tests.support.command import read_lines
 
 
 def load(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    """Loads the class that the model was published as."""
+    has_tower = hasattr(AutoConfig.from_pretrained(folder), "vision_config")
+    return (AutoModelForImageTextToText if has_tower else AutoModelForCausalLM).from_pretrained(
+        folder, dtype=torch.float32
+    )
 
 
 def load_checkpoint(args, folder):

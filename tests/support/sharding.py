@@ -4,7 +4,9 @@ from math import prod
 
 import torch
 
-from hybrid_grpo.models.blocks import Attention, DenseMLP, Embedding, Head, Norm
+from hybrid_grpo.models.blocks import Embedding, Head, Norm
+from hybrid_grpo.models.mixers import Attention
+from hybrid_grpo.models.mlps import DenseMLP
 from hybrid_grpo.models.spec import Layer, ModelSpec
 
 PADDING = -1.0

@@ -12,7 +12,13 @@ from secrets import token_hex
 
 import torch
 
-from hybrid_grpo.checkpoint.convert.megatron import TRACKER, find_checkpoint, read_megatron, write_megatron
+from hybrid_grpo.checkpoint.convert.megatron import (
+    TRACKER,
+    check_stock_layout,
+    find_checkpoint,
+    read_megatron,
+    write_megatron,
+)
 from hybrid_grpo.checkpoint.convert.source import RANK, Rounding, WeightSource, merged
 from hybrid_grpo.checkpoint.folder import MANIFEST, Manifest, checkpoints_in, saved_commit
 from hybrid_grpo.checkpoint.write import check_free_space, copy_metadata
@@ -22,6 +28,7 @@ from hybrid_grpo.files import publish, temporary_path
 from hybrid_grpo.models.blocks import EMBEDDING
 from hybrid_grpo.models.config import read_json_object
 from hybrid_grpo.models.source import ModelSource, Snapshot, is_hub_id, local_folder
+from hybrid_grpo.resharding.file_format import Places
 from hybrid_grpo.resharding.initial_weights import StoredModel
 from hybrid_grpo.resharding.layout import Shape
 from hybrid_grpo.resharding.model_layouts import unsharded_layout
@@ -30,9 +37,9 @@ from hybrid_grpo.resharding.safetensors_io import (
     FILE_BYTES,
     FileWriter,
     WeightFiles,
+    finish_model,
     model_files,
     stored_tensors,
-    write_index,
 )
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -67,14 +74,17 @@ def convert(settings: ConvertSettings) -> list[str]:
     found = _merge(adapter, settings.model, dtype) if adapter else _open_full_model(folder, settings, dtype)
     weights, dtype = found.weights, found.weights.dtypes[EMBEDDING]
     dtype_name = str(dtype).removeprefix("torch.")
+    if settings.to == "megatron":
+        check_stock_layout(found.model.spec)
     with atomic_folder(target, weights.total_bytes) as temporary:
         _write_metadata(temporary, found, dtype_name)
         if settings.to == "megatron":
             write_megatron(temporary, weights, found.model.spec)
         else:
-            files = model_files(weights.layout.shapes, dtype, FILE_BYTES)
-            _write_safetensors(temporary, weights, files)
-            write_index(temporary, files, weights.dtypes)
+            places, carried = (weights.files.places, weights.files.map_carried()) if weights.files else (None, None)
+            files = model_files(weights.layout.shapes, dtype, FILE_BYTES, places, alone=not carried)
+            _write_safetensors(temporary, weights, files, places)
+            finish_model(temporary, files, weights.dtypes, places, carried)
     notes = [*found.notes, *([found.rounding.report(dtype_name)] if found.rounding else [])]
     if not any(target.glob("tokenizer*")):
         notes.append(f"{found.tokenizer_folder} has no tokenizer, so the output has none.")
@@ -168,10 +178,12 @@ def _export_adapter(adapter: AdapterFolder, target: Path, dtype: torch.dtype | N
         _write_safetensors(temporary, weights, {ADAPTER_FILE: dict(weights.layout.shapes)})
 
 
-def _write_safetensors(folder: Path, weights: WeightSource, files: dict[str, dict[str, Shape]]) -> None:
+def _write_safetensors(
+    folder: Path, weights: WeightSource, files: dict[str, dict[str, Shape]], places: Places | None = None
+) -> None:
     writers: dict[str, FileWriter] = {}
     for file, shapes in files.items():
-        writers |= dict.fromkeys(shapes, FileWriter(folder / file, shapes, weights.dtypes))
+        writers |= dict.fromkeys(shapes, FileWriter(folder / file, shapes, weights.dtypes, places))
     for name, tensor in weights.stream(unsharded_layout(weights.layout.shapes, {RANK: writers})):
         writers[name].append(name, tensor)
 
@@ -183,9 +195,11 @@ def _write_metadata(folder: Path, found: Input, dtype_name: str) -> None:
         if (found.model.folder / name).is_file():
             shutil.copyfile(found.model.folder / name, folder / name)
     config = read_json_object(folder / "config.json")
-    if stale := [key for key in DTYPE_KEYS if config.get(key) not in (None, dtype_name)]:
-        text = json.dumps(config | dict.fromkeys(stale, dtype_name), indent=2)
-        (folder / "config.json").write_text(text + "\n", encoding="utf-8")
+    parts = config, config.get("text_config") or {}
+    if stale := [(part, key) for part in parts for key in DTYPE_KEYS if part.get(key) not in (None, dtype_name)]:
+        for part, key in stale:
+            part[key] = dtype_name
+        (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
 
 
 @contextmanager

@@ -13,6 +13,7 @@ import torch
 from hybrid_grpo.checkpoint.convert.source import RANK, WeightSource
 from hybrid_grpo.checkpoint.convert.torch_dist import INDEX, ChunkedTensor, Writer, read_index
 from hybrid_grpo.errors import UserError
+from hybrid_grpo.models.mixers import GatedDeltaNet
 from hybrid_grpo.models.spec import ModelSpec
 from hybrid_grpo.parallel.megatron_names import FUSED_NORMS, megatron_layout
 from hybrid_grpo.resharding.layout import EVERY_RANK, Box, describe_difference
@@ -43,8 +44,27 @@ def find_checkpoint(folder: Path) -> Path | None:
     return folder
 
 
+def check_stock_layout(spec: ModelSpec) -> None:
+    """Raise a UserError if the model has tensors whose place in a Megatron checkpoint is not implemented."""
+    layers = spec.distinct_layers
+    lacking = {
+        "a vision tower": spec.is_multimodal,
+        "linear attention": any(isinstance(layer.mixer, GatedDeltaNet) for layer in layers),
+        "gated attention": any(getattr(layer.mixer, "gated", False) for layer in layers),
+        "norms after its attention and MLP": any(layer.output_norm for layer in layers),
+        "projections that its files fuse": any(getattr(layer.mixer, "fused_in_files", False) for layer in layers),
+        "shared experts": bool(spec.experts and spec.experts.shared),
+    }
+    if found := [feature for feature, has in lacking.items() if has]:
+        raise UserError(
+            f"Megatron's format is not supported for a model with {found[0]}. Keep it in the Hugging Face format, "
+            "which `hybrid-grpo train` loads on any layout."
+        )
+
+
 def read_megatron(folder: Path, spec: ModelSpec) -> tuple[WeightSource, int]:
     """Check the checkpoint against the spec, and return its weights and the size of its padded vocabulary."""
+    check_stock_layout(spec)
     saved = {key: tensor for key, tensor in read_index(folder).items() if not NOT_A_WEIGHT.search(key)}
     found = _join_gate_and_up(_rename_to_parameters(saved))
     embedding = found.get(spec.tensors[0].megatron_name)

@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from hybrid_grpo.distributed.world import World
 from hybrid_grpo.errors import UserError
-from hybrid_grpo.models.lora import Lora, factor_name
+from hybrid_grpo.models.lora import Lora
 from hybrid_grpo.resharding.layout import Layout
 from hybrid_grpo.resharding.plan import Copy, plan
 from hybrid_grpo.resharding.safetensors_io import StoredTensor, WeightFiles
@@ -30,10 +30,11 @@ class WeightSource:
     layout: Layout
     tensors: Mapping[str, Sliceable]  # by local name
     dtypes: Mapping[str, torch.dtype]  # in which each is to be written, by checkpoint name
+    files: WeightFiles | None = None  # if it comes from safetensors files, whose format the output then keeps
 
     @classmethod
     def of(cls, files: WeightFiles) -> "WeightSource":
-        return cls(files.layout, files.tensors, {name: tensor.dtype for name, tensor in files.tensors.items()})
+        return cls(files.layout, files.tensors, {name: tensor.dtype for name, tensor in files.tensors.items()}, files)
 
     def cast(self, dtype: torch.dtype | None) -> "WeightSource":
         return replace(self, dtypes=dict.fromkeys(self.dtypes, dtype)) if dtype else self
@@ -121,6 +122,6 @@ def merged(base: WeightSource, lora: Lora, factors: WeightFiles, rounding: Round
     tensors = dict(base.tensors)
     for module in lora.modules:
         name = f"{module}.weight"
-        a, b = (factors.tensors[factor_name(module, factor)] for factor in "AB")
+        a, b = (factors.tensors[lora.factor_name(module, factor)] for factor in "AB")
         tensors[name] = _Merged(tensors[name], a, b, lora.scale, base.dtypes[name], rounding)
     return replace(base, tensors=tensors)

@@ -1,9 +1,12 @@
 """Qwen3's mixtures of experts, such as Qwen3-30B-A3B."""
 
+from dataclasses import replace
+
 from transformers import PreTrainedConfig
 
-from hybrid_grpo.models.blocks import DenseMLP, Experts
-from hybrid_grpo.models.families import build_llama_like
+from hybrid_grpo.models.blocks import Norm
+from hybrid_grpo.models.families import build_attention, build_llama_like
+from hybrid_grpo.models.mlps import DenseMLP, Experts
 from hybrid_grpo.models.spec import ModelSpec
 
 REQUIRED = {
@@ -24,4 +27,5 @@ def build_spec(config: PreTrainedConfig) -> ModelSpec:
     for index in range(config.num_hidden_layers):
         has_experts = index not in config.mlp_only_layers and (index + 1) % config.decoder_sparse_step == 0
         mlps.append(experts if has_experts else DenseMLP(config.intermediate_size))
-    return build_llama_like(config, qk_norm=True, mlps=mlps)
+    attention = replace(build_attention(config), qk_norm=Norm(config.rms_norm_eps))
+    return build_llama_like(config, mixers=[attention] * len(mlps), mlps=mlps)

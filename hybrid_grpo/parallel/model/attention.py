@@ -17,17 +17,20 @@ from hybrid_grpo.parallel.model.flash import HEAD_MULTIPLE, Result, choose_kerne
 type Group = dist.ProcessGroup | None
 
 
-def packed_attention(query: Tensor, key: Tensor, value: Tensor, pattern: AttentionPlan, group: Group = None) -> Tensor:
+def packed_attention(
+    query: Tensor, key: Tensor, value: Tensor, pattern: AttentionPlan, group: Group = None, scale: float | None = None
+) -> Tensor:
     """Return the attention output for this rank's tokens, [tokens, heads, d].
 
     `query` is [tokens, heads, d], and `key` and `value` are [tokens, kv_heads, d]. `group` is the CP group, whose ranks
-    must call this together.
+    must call this together. The softmax's `scale` is 1 / sqrt(d) by default.
     """
     width, group = query.shape[2], group if group is not None and group.size() > 1 else None
+    scale = scale or width**-0.5
     if not (padding := -width % HEAD_MULTIPLE):
-        return _Attention.apply(query, key, value, pattern, group, width**-0.5)
+        return _Attention.apply(query, key, value, pattern, group, scale)
     padded = (F.pad(x, (0, padding)) for x in (query, key, value))
-    return _Attention.apply(*padded, pattern, group, width**-0.5)[..., :width].contiguous()
+    return _Attention.apply(*padded, pattern, group, scale)[..., :width].contiguous()
 
 
 class _Attention(torch.autograd.Function):
@@ -59,8 +62,8 @@ class _Attention(torch.autograd.Function):
         (q, k, v, output, lse), upstream = ctx.saved_tensors, upstream.contiguous()
         kernel, all_kv = choose_kernel(q), _gather_keys_values(k, v, ctx.group)
         q_grad, k_grad, v_grad = kernel.backward(upstream, q, k, v, Result(output, lse), ctx.pattern.causal, ctx.scale)
-        # On one rank a gradient has at most two parts, so adding them in their own dtype also rounds once.
-        total_dtype = q.dtype if ctx.group is None else torch.float32
+        # On one rank with no window, a gradient has at most two parts, so adding them in their dtype rounds once.
+        total_dtype = q.dtype if ctx.group is None and not ctx.pattern.repeats_keys else torch.float32
         q_grad, all_kv_grad = q_grad.to(total_dtype), k.new_zeros(len(all_kv[0]), 2, *k.shape[1:], dtype=total_dtype)
         for launch in ctx.pattern.prefix:
             part_upstream, part_q, part_output = (x.index_select(0, launch.queries) for x in (upstream, q, output))

@@ -5,15 +5,16 @@ none of them, and has these costs:
 
 - HybridModel counts an attention and an MLP as two layers. Layer numbers, router replay and pipeline stages would no
   longer match the Hugging Face model, and recomputation would save two inputs per layer unless it is regrouped.
-- It has no `_preprocess`, and its RoPE ignores `position_ids`. The RoPE table, the routes and the pad token's gradient
-  would have to go in through hooks.
+- It has no `_preprocess`, so the routes and the pad token's gradient would have to go in through hooks.
 - Its parameter names differ from those of the GPTModel checkpoints that `convert` reads and writes.
 
 HybridModel's advantage is a config for each layer. Move when a family needs layers that differ in a config value, which
 `merge_arguments` refuses, or when Megatron removes GPTModel.
 """
 
+from collections.abc import Mapping
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -25,7 +26,6 @@ from torch import Tensor, nn
 
 from hybrid_grpo.distributed.memory import leave_room_for_nccl
 from hybrid_grpo.models.blocks import HEAD, MEGATRON_HEAD
-from hybrid_grpo.models.config import rotary_frequencies
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.models.spec import ModelSpec
 from hybrid_grpo.parallel.groups import ParallelState
@@ -37,10 +37,7 @@ from hybrid_grpo.resharding.model_layouts import pipeline_stages, sharded_layout
 
 
 class PackedGPT(GPTModel):
-    """One rank's part of a model, for packed sequences. It is built with all weights 0.
-
-    Each token's position comes from `position_ids`, which GPTModel's own RoPE ignores.
-    """
+    """One rank's part of a model, for packed sequences. It is built with all weights 0."""
 
     def __init__(self, source: ModelSource, grid: ParallelState, dtype: torch.dtype, recompute: bool) -> None:
         spec, groups = source.spec, grid.groups
@@ -51,10 +48,12 @@ class PackedGPT(GPTModel):
             layer_specs=[build_layer(spec.layers[index], context) for index in shard_specs[grid.world.rank].layers],
             layer_norm=build_block(spec.final_norm, context).module,
         )
+        arguments = merge_arguments(block.model_arguments for block in blocks)
+        embedding_scale = arguments.pop("embedding_scale")
         super().__init__(
             _megatron_config(spec, merge_arguments(block.config for block in blocks), grid, dtype, recompute),
             decoder,
-            **merge_arguments(block.model_arguments for block in blocks),
+            **arguments,
             max_sequence_length=source.config.max_position_embeddings,
             pre_process=grid.is_first_stage,
             post_process=grid.is_last_stage,
@@ -63,8 +62,7 @@ class PackedGPT(GPTModel):
         )
         pad_id = source.config.pad_token_id
         self.pad_id = None if pad_id is None else pad_id % spec.vocab  # negative ids count from the end
-        frequencies, self._rope_scale = rotary_frequencies(source.config)
-        self.frequencies = frequencies.to(grid.world.device)
+        self._embedding_scale = float(torch.tensor(embedding_scale, dtype=dtype))  # rounded, as in transformers
         for parameter in self.parameters():
             nn.init.zeros_(parameter)  # no file fills the vocabulary's padding
         self.shard_specs, self._spec = shard_specs, spec
@@ -73,18 +71,23 @@ class PackedGPT(GPTModel):
     def projections_in(self, weight: Tensor) -> list[tuple[str, int]]:
         """Return the Hugging Face modules that a linear's weight stacks, in order, each with its rows on this rank."""
         layout, rank = self.weights.layout, self.weights.rank
-        return [
-            (tensor.name.removesuffix(".weight"), layout.shard_of(tensor.name, rank).box.size[0])
-            for tensor in self._spec.tensors
-            if self.weights.tensors.get(tensor.fused_name) is weight
-        ]
+        names = [tensor.name for tensor in self._spec.tensors if self.weights.tensors.get(tensor.fused_name) is weight]
+        rows = [sum(shard.box.size[0] for shard in layout.shards[name] if shard.rank == rank) for name in names]
+        return [(name.removesuffix(".weight"), count) for name, count in zip(names, rows, strict=True)]
+
+    def load_constants(self, values: Mapping[str, Tensor]) -> None:
+        """Copy in the `ModelSpec.constants` of this rank's layers. `values` are by checkpoint name."""
+        layers = {layer.layer_number - 1: layer for layer in self.decoder.layers}
+        for tensor in self._spec.constants:
+            if tensor.layer in layers:
+                within_layer = tensor.megatron_name.removeprefix(f"decoder.layers.{tensor.layer}.")
+                attrgetter(within_layer)(layers[tensor.layer]).copy_(values[tensor.name])
 
     def _preprocess(self, *, input_ids: Tensor, position_ids: Tensor, **inputs: Any) -> tuple[Any, ...]:
-        """Embed the tokens, and compute RoPE's table, [tokens, cos | sin].
-
-        Relies on this private method of GPTModel, whose `forward` passes the second item of the result to each layer.
-        """
-        embedded, _, *rest = super()._preprocess(input_ids=input_ids, position_ids=position_ids, **inputs)
+        """Embed the tokens, and unpack their routes. Relies on GPTModel's `forward` calling this private method."""
+        embedded, *rest = super()._preprocess(input_ids=input_ids, position_ids=position_ids, **inputs)
+        if self.pre_process and self._embedding_scale != 1:
+            embedded = embedded * self._embedding_scale
         if self.pre_process and self.pad_id is not None:
             # transformers gives the pad token's row no gradient from look-ups, even where a template uses that token.
             is_pad = self._sequence_parallel_part((input_ids == self.pad_id).view(-1, 1, 1))
@@ -95,8 +98,7 @@ class PackedGPT(GPTModel):
         params = inputs["packed_seq_params"]
         if (routes := packed_routes(params.packed, self._spec)) is not None:
             params.routes = self._sequence_parallel_part(routes).to(position_ids.device)
-        angles = position_ids.view(-1, 1).float() * self.frequencies
-        return embedded, self._rope_scale * torch.cat([angles.cos(), angles.sin()], dim=-1), *rest
+        return embedded, *rest
 
     def _sequence_parallel_part(self, by_token: Tensor) -> Tensor:
         """Return the entries of the tokens whose hidden states this rank holds between layers."""

@@ -16,11 +16,23 @@ from megatron.core.models.gpt.gpt_layer_specs import (
 )
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.moe.moe_layer import MoESubmodules
+from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
 from megatron.core.transformer.spec_utils import ModuleSpec
 
-from hybrid_grpo.models.blocks import Attention, Block, DenseMLP, Embedding, Experts, Head, Norm
+from hybrid_grpo.models.blocks import Block, Embedding, Head, Norm
+from hybrid_grpo.models.mixers import Attention, GatedDeltaNet, Rope
+from hybrid_grpo.models.mlps import DenseMLP, Experts, SharedExpert
 from hybrid_grpo.models.spec import Layer
-from hybrid_grpo.parallel.model.layers import SWIGLU, GatedMLP, PackedCoreAttention, RMSNorm, StackedSelfAttention
+from hybrid_grpo.parallel.model import delta_net
+from hybrid_grpo.parallel.model.layers import (
+    SWIGLU,
+    GatedMLP,
+    GeluMLP,
+    OutputNormLayer,
+    PackedCoreAttention,
+    RMSNorm,
+    StackedSelfAttention,
+)
 from hybrid_grpo.parallel.model.moe import ExpertLayer, Router, StackedExperts
 from hybrid_grpo.resharding.model_layouts import padded_vocab
 
@@ -46,7 +58,7 @@ class BuildContext:
 class BuiltBlock:
     module: Any = None  # for the block's slot in Megatron's layer spec. GPTModel builds the embedding and the head
     config: Mapping[str, Any] = field(default_factory=dict)  # arguments of TransformerConfig
-    model_arguments: Mapping[str, Any] = field(default_factory=dict)  # arguments of GPTModel
+    model_arguments: Mapping[str, Any] = field(default_factory=dict)  # arguments of GPTModel, and `embedding_scale`
     fuses_norm: bool = False  # the module's first linear layer also applies the norm before the block
 
 
@@ -69,6 +81,9 @@ def build_layer(layer: Layer, context: BuildContext) -> ModuleSpec:
     spec.submodules.self_attention = mixer.module
     spec.submodules.pre_mlp_layernorm = IdentityOp if mlp.fuses_norm else mlp_norm.module
     spec.submodules.mlp = mlp.module
+    if layer.output_norm:
+        merge_arguments([input_norm.config, build_block(layer.output_norm, context).config])  # it reads the same keys
+        spec.module = OutputNormLayer
     return spec
 
 
@@ -85,8 +100,8 @@ def merge_arguments(requests: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     return merged
 
 
-def _build_embedding(context: BuildContext, *, vocab: int) -> BuiltBlock:
-    return BuiltBlock(model_arguments={"vocab_size": padded_vocab(vocab, context.tp)})
+def _build_embedding(context: BuildContext, *, vocab: int, scale: float) -> BuiltBlock:
+    return BuiltBlock(model_arguments={"vocab_size": padded_vocab(vocab, context.tp), "embedding_scale": scale})
 
 
 def _build_head(context: BuildContext, *, vocab: int, tied: bool) -> BuiltBlock:
@@ -94,17 +109,29 @@ def _build_head(context: BuildContext, *, vocab: int, tied: bool) -> BuiltBlock:
     return BuiltBlock(model_arguments=arguments)
 
 
-def _build_norm(context: BuildContext, *, eps: float) -> BuiltBlock:
-    return BuiltBlock(RMSNorm, {"normalization": "RMSNorm", "layernorm_epsilon": eps})
+def _build_norm(context: BuildContext, *, eps: float, zero_centered: bool) -> BuiltBlock:
+    config = {"normalization": "RMSNorm", "layernorm_epsilon": eps, "layernorm_zero_centered_gamma": zero_centered}
+    return BuiltBlock(RMSNorm, config)
 
 
 def _build_attention(
-    context: BuildContext, *, heads: int, kv_heads: int, head_dim: int, qkv_bias: bool, qk_norm: Norm | None
+    context: BuildContext,
+    *,
+    heads: int,
+    kv_heads: int,
+    head_dim: int,
+    qkv_bias: bool,
+    qk_norm: Norm | None,
+    rope: Rope | None,
+    window: int | None,
+    softmax_scale: float | None,
+    gated: bool,
+    fused_in_files: bool,  # changes only the tensors' names
 ) -> BuiltBlock:
     stock = context.stock_layer().submodules
     attention = stock.self_attention
     attention.module = StackedSelfAttention
-    attention.submodules.core_attention = PackedCoreAttention
+    attention.submodules.core_attention = partial(PackedCoreAttention, rope=rope, window=window, scale=softmax_scale)
     config = {
         "num_attention_heads": heads,
         "num_query_groups": max(kv_heads, context.tp),  # with more ranks than KV heads, each rank holds a full head
@@ -112,6 +139,7 @@ def _build_attention(
         "add_bias_linear": False,
         "add_qkv_bias": qkv_bias,
         "qk_layernorm": qk_norm is not None,
+        "attention_output_gate": gated,
     }
     if qk_norm:
         norm = build_block(qk_norm, context)
@@ -120,16 +148,39 @@ def _build_attention(
     return BuiltBlock(attention, config, fuses_norm=stock.input_layernorm is IdentityOp)
 
 
-def _build_dense_mlp(context: BuildContext, *, intermediate: int) -> BuiltBlock:
+def _build_delta_net(
+    context: BuildContext,
+    *,
+    key_heads: int,
+    value_heads: int,
+    key_dim: int,
+    value_dim: int,
+    conv_width: int,
+    eps: float,
+) -> BuiltBlock:
+    """Build a gated delta net, which has Megatron's own linear layers with either --transformer_impl."""
+    block = GatedDeltaNet(key_heads, value_heads, key_dim, value_dim, conv_width, eps)
+    return BuiltBlock(ModuleSpec(delta_net.GatedDeltaNet, params={"block": block}))
+
+
+def _build_dense_mlp(context: BuildContext, *, intermediate: int, activation: str, fused_in_files: bool) -> BuiltBlock:
     stock = context.stock_layer().submodules
-    mlp = partial(GatedMLP.as_mlp_submodule, **stock.mlp.keywords)
+    mlp = partial({"silu": GatedMLP, "gelu_tanh": GeluMLP}[activation].as_mlp_submodule, **stock.mlp.keywords)
     return BuiltBlock(
         mlp, {"ffn_hidden_size": intermediate, **SWIGLU}, fuses_norm=stock.pre_mlp_layernorm is IdentityOp
     )
 
 
 def _build_experts(
-    context: BuildContext, *, count: int, per_token: int, intermediate: int, renormalized: bool
+    context: BuildContext,
+    *,
+    count: int,
+    per_token: int,
+    intermediate: int,
+    renormalized: bool,
+    score: str,
+    scale: float,
+    shared: SharedExpert | None,
 ) -> BuiltBlock:
     """Build a mixture of experts that drops no token and has no auxiliary loss."""
     config = {
@@ -144,13 +195,19 @@ def _build_experts(
         "expert_tensor_parallel_size": 1,
         **SWIGLU,
     }
-    return BuiltBlock(partial(ExpertLayer, submodules=MoESubmodules(experts=StackedExperts, router=Router)), config)
+    parts = MoESubmodules(experts=StackedExperts, router=partial(Router, sigmoid=score == "sigmoid", scale=scale))
+    if shared:
+        config |= {"moe_shared_expert_intermediate_size": shared.intermediate, "moe_shared_expert_gate": shared.gated}
+        linears = LAYER_SPECS["local"]().submodules.mlp.keywords["submodules"]  # the others would fuse a norm
+        parts.shared_experts = partial(SharedExpertMLP, submodules=linears)
+    return BuiltBlock(partial(ExpertLayer, submodules=parts), config)
 
 
 BUILDERS: dict[type[Block], Callable[..., BuiltBlock]] = {
     Embedding: _build_embedding,
     Norm: _build_norm,
     Attention: _build_attention,
+    GatedDeltaNet: _build_delta_net,
     DenseMLP: _build_dense_mlp,
     Experts: _build_experts,
     Head: _build_head,

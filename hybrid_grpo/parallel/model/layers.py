@@ -1,6 +1,6 @@
 """Our norm, MLP and attention, which replace Megatron's where those lack a feature or lay out weights unlike vLLM."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,8 +15,11 @@ from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinea
 from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.transformer_config import TransformerConfig
+from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor, nn
 
+from hybrid_grpo.models.mixers import Rope
+from hybrid_grpo.parallel.context_parallel import AttentionPlan, plan_window_attention
 from hybrid_grpo.parallel.extensions import APEX, extension
 from hybrid_grpo.parallel.model.attention import packed_attention
 from hybrid_grpo.parallel.packing import PackedSequence
@@ -35,7 +38,6 @@ FUSION_SWITCHES = {
 
 
 # Megatron's modules read these switches, and the modules below that replace them don't. Each must keep its default.
-NORM_SWITCHES = ("layernorm_zero_centered_gamma",)
 ACTIVATION_SWITCHES = (
     "activation_func_clamp_value",
     "activation_func_tanh_clamp_scale",
@@ -49,7 +51,6 @@ ATTENTION_SWITCHES = (
     "softmax_type",
     "attn_logit_softcapping",
     "apply_query_key_layer_scaling",
-    "attention_output_gate",
     "qk_l2_norm",
     "qk_clip",
     "no_rope_freq",
@@ -78,10 +79,10 @@ def splits_inputs(linear: nn.Module) -> bool:
     return type(linear) in (RowParallelLinear, TERowParallelLinear)
 
 
-def weight_input(linear: nn.Module, inputs: Tensor) -> Tensor:
+def weight_input(linear: Any, inputs: Tensor) -> Tensor:
     """Return what the linear's weight multiplies. A fused norm doesn't expose its output, so it is recomputed."""
     norm = getattr(linear, "layer_norm_weight", None)
-    return inputs if norm is None else F.rms_norm(inputs, norm.shape, norm, linear.eps)  # type: ignore[arg-type]
+    return inputs if norm is None else _rms_norm(inputs, norm, linear.eps, linear.zero_centered_gamma)
 
 
 def fuse_gradient_accumulation(model: nn.Module) -> None:
@@ -110,7 +111,18 @@ class GatedMLP(MLP):
 
     def forward(self, hidden_states: Tensor, **_: Any) -> tuple[Tensor, Tensor | None]:
         gate_up, _no_bias = self.linear_fc1(hidden_states)
-        return self.linear_fc2(swiglu(gate_up))
+        return self.linear_fc2(self._activate(gate_up))
+
+    def _activate(self, gate_up: Tensor) -> Tensor:
+        return swiglu(gate_up)
+
+
+class GeluMLP(GatedMLP):
+    """Gemma's MLP, with GELU in place of SiLU."""
+
+    def _activate(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=-1)
+        return F.gelu(gate, approximate="tanh") * up
 
 
 class RMSNorm(nn.RMSNorm):
@@ -119,11 +131,31 @@ class RMSNorm(nn.RMSNorm):
     returns_residual = False
 
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
-        check_switches(RMSNorm, config, NORM_SWITCHES, normalization="RMSNorm")
-        device = "cpu" if config.use_cpu_initialization else torch.cuda.current_device()
-        super().__init__(hidden_size, eps, device=device, dtype=config.params_dtype)
+        check_switches(RMSNorm, config, (), normalization="RMSNorm")
+        super().__init__(hidden_size, eps, device=device_of(config), dtype=config.params_dtype)
+        self._zero_centered = config.layernorm_zero_centered_gamma
         # Tells Megatron to sum this gradient over the TP ranks, each of which saw a part of the sequence.
         self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _rms_norm(x, self.weight, self.eps, self._zero_centered)
+
+
+def _rms_norm(x: Tensor, weight: Tensor, eps: float | None, zero_centered: bool) -> Tensor:
+    if zero_centered:  # in bfloat16, 1 + weight would lose most of a small weight
+        return F.rms_norm(x.float(), weight.shape, weight.float() + 1, eps).to(x.dtype)
+    return F.rms_norm(x, weight.shape, weight, eps)
+
+
+class OutputNormLayer(TransformerLayer):
+    """A layer that also normalises the outputs of its attention and its MLP, before it adds them to the residual."""
+
+    def __init__(self, config: TransformerConfig, *args: Any, **megatron_options: Any) -> None:
+        super().__init__(config, *args, **megatron_options)
+        self.mixer_output_norm = RMSNorm(config, config.hidden_size, config.layernorm_epsilon)
+        self.mlp_output_norm = RMSNorm(config, config.hidden_size, config.layernorm_epsilon)
+        self.self_attention.register_forward_hook(lambda _, __, result: (self.mixer_output_norm(result[0]), None))
+        self.mlp.register_forward_hook(lambda _, __, result: (self.mlp_output_norm(result[0]), None))
 
 
 class MicroBatchParams(PackedSeqParams):
@@ -133,30 +165,62 @@ class MicroBatchParams(PackedSeqParams):
         super().__init__()
         self.packed, self.dropout_seed = packed, dropout_seed
         self.routes: Tensor | None = None  # this rank's, set by the model: [tokens, layers, experts per token]
+        self._derived: dict[Hashable, Any] = {}
+
+    def derive[T](self, key: Hashable, make: Callable[[], T]) -> T:
+        """Return `make()`, which is computed once for all the layers that give this key."""
+        if key not in self._derived:
+            self._derived[key] = make()
+        return self._derived[key]
 
 
 class PackedCoreAttention(nn.Module):
     """Applies RoPE, and attends over a packed sequence whose completions share their prompts."""
 
-    def __init__(self, config: TransformerConfig, pg_collection: Any, **megatron_options: Any) -> None:
+    def __init__(
+        self,
+        config: TransformerConfig,
+        pg_collection: Any,
+        *,
+        rope: Rope | None = None,
+        window: int | None = None,
+        scale: float | None = None,
+        **megatron_options: Any,
+    ) -> None:
         check_switches(PackedCoreAttention, config, ATTENTION_SWITCHES, attention_dropout=0.0)
         super().__init__()
-        self._group = pg_collection.cp
+        self._group, self._rope, self._window, self._scale = pg_collection.cp, rope, window, scale
+        self._frequencies = torch.tensor(rope.frequencies if rope else (), device=device_of(config))
 
     def forward(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        *_: None,
-        attention_bias: Tensor,
-        packed_seq_params: MicroBatchParams,
-        **__: Any,
+        self, q: Tensor, k: Tensor, v: Tensor, *_: None, packed_seq_params: MicroBatchParams, **__: Any
     ) -> Tensor:
-        """Map [tokens, 1, heads, d] to [tokens, 1, heads * d]. `attention_bias` carries RoPE's cosines and sines."""
-        q, k = (rotate(x.squeeze(1), attention_bias) for x in (q, k))
-        output = packed_attention(q, k, v.squeeze(1), packed_seq_params.packed.attention_plan, self._group)
-        return output.view(len(q), 1, -1)
+        """Map [tokens, 1, heads, d] to [tokens, 1, heads * d]."""
+        q, k, v, packed = q.squeeze(1), k.squeeze(1), v.squeeze(1), packed_seq_params.packed
+        if rope := self._rope:
+            cos_sin = packed_seq_params.derive(rope, lambda: self._rope_table(rope, packed.positions))
+            q, k = _rotate_start(q, cos_sin), _rotate_start(k, cos_sin)
+        plan = packed_seq_params.derive(("window", self._window), lambda: self._plan(packed))
+        return packed_attention(q, k, v, plan, self._group, self._scale).view(len(q), 1, -1)
+
+    def _rope_table(self, rope: Rope, positions: Tensor) -> Tensor:
+        """Return [tokens, cos | sin]. Megatron's own RoPE would ignore the positions."""
+        angles = positions.view(-1, 1).float() * self._frequencies
+        return rope.factor * torch.cat([angles.cos(), angles.sin()], dim=-1)
+
+    def _plan(self, packed: PackedSequence) -> AttentionPlan:
+        segments, window = packed.segments, self._window
+        longest = max(each.length + (0 if each.parent is None else segments[each.parent].length) for each in segments)
+        if window is None or longest <= window:
+            return packed.attention_plan
+        return plan_window_attention(segments, packed.partition, packed.cp_rank, window, packed.tokens.device)
+
+
+def _rotate_start(heads: Tensor, cos_sin: Tensor) -> Tensor:
+    """Apply RoPE to as many values at the start of each head as the table has columns."""
+    if (width := cos_sin.shape[1]) == heads.shape[2]:
+        return rotate(heads, cos_sin)
+    return torch.cat([rotate(heads[..., :width], cos_sin), heads[..., width:]], dim=-1)
 
 
 class StackedSelfAttention(SelfAttention):
@@ -166,15 +230,22 @@ class StackedSelfAttention(SelfAttention):
         check_switches(StackedSelfAttention, config, ATTENTION_SWITCHES)
         super().__init__(config, **megatron_options)
 
-    def forward(self, *args: Any, rotary_pos_emb: Tensor, **options: Any) -> Any:
-        """Pass RoPE's table to the core attention as its bias, the only tensor that Megatron passes on unchanged."""
-        return super().forward(*args, **options | {"attention_bias": rotary_pos_emb})
-
-    def get_query_key_value_tensors(self, hidden_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor, Tensor]:
+    def get_query_key_value_tensors(self, hidden_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, ...]:
+        """Return the queries, keys and values, and with `attention_output_gate` also the gate."""
         mixed, _bias = self.linear_qkv(hidden_states)
         heads = mixed.unflatten(-1, (-1, self.hidden_size_per_attention_head))
         kv_heads = self.num_query_groups_per_partition
-        query, key, value = heads.split([self.num_attention_heads_per_partition, kv_heads, kv_heads], dim=2)
+        query, key, value = heads.split([heads.shape[2] - 2 * kv_heads, kv_heads, kv_heads], dim=2)
+        query, *gate = query.unflatten(2, (-1, 2)).unbind(3) if self.config.attention_output_gate else (query,)
         if self.config.qk_layernorm:
             query, key = self.q_layernorm(query), self.k_layernorm(key)
-        return query, key, value
+        return query, key, value, *gate
+
+    def _apply_output_gate(self, output: Tensor, gate: Tensor) -> Tensor:
+        """Replaces Megatron's private method, whose torch.compile recompiles when the length changes."""
+        return output * gate.sigmoid().flatten(2)
+
+
+def device_of(config: TransformerConfig) -> str | int:
+    """Return the device on which a module creates its tensors."""
+    return "cpu" if config.use_cpu_initialization else torch.cuda.current_device()

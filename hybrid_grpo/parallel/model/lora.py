@@ -10,7 +10,7 @@ from megatron.core import tensor_parallel
 from torch import Tensor, nn
 
 from hybrid_grpo.models.blocks import Split
-from hybrid_grpo.models.lora import Lora, factor_name
+from hybrid_grpo.models.lora import Lora
 from hybrid_grpo.parallel.groups import ParallelState
 from hybrid_grpo.parallel.model.build import PackedGPT
 from hybrid_grpo.parallel.model.layers import is_linear, splits_inputs, weight_input
@@ -70,7 +70,7 @@ def _init_factors(model: PackedGPT, lora: Lora, rank: int, seed: int) -> Weights
             factor.sequence_parallel = model.config.sequence_parallel  # type: ignore[attr-defined]
         else:
             tensor_parallel.set_tensor_model_parallel_attributes(factor, True, int(tensor.split == Split.COLUMNS), 1)
-    for name in {factor_name(module, "A") for module in lora.modules} & factors.keys():
+    for name in {lora.factor_name(module, "A") for module in lora.modules} & factors.keys():
         generator = torch.Generator().manual_seed(derive_seed(seed, name))
         full = nn.init.kaiming_uniform_(torch.empty(layout.shapes[name]), a=5**0.5, generator=generator)
         factors[name].data.copy_(full[layout.shard_of(name, rank).box.index])
@@ -91,7 +91,7 @@ class _LinearAdapters(nn.Module):
     ) -> None:
         super().__init__()
         adapted = [module for module, _ in projections if module in lora.modules]
-        self.a, self.b = (nn.ParameterList(factors.tensors[factor_name(m, f)] for m in adapted) for f in "AB")
+        self.a, self.b = (nn.ParameterList(factors.tensors[lora.factor_name(m, f)] for m in adapted) for f in "AB")
         self.is_on = True
         self._blocks = [(module in adapted, rows) for module, rows in projections]
         self._lora, self._grid = lora, grid

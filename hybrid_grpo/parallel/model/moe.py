@@ -15,7 +15,7 @@ from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispa
 from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor, nn
 
-from hybrid_grpo.parallel.model.layers import ACTIVATION_SWITCHES, SWIGLU, MicroBatchParams, check_switches
+from hybrid_grpo.parallel.model.layers import ACTIVATION_SWITCHES, SWIGLU, MicroBatchParams, check_switches, device_of
 from hybrid_grpo.parallel.router_replay import OWN_CHOICE
 
 # Megatron's modules read these switches, and the modules below that replace them don't. Each must keep its default.
@@ -28,7 +28,7 @@ ROUTER_SWITCHES = (
     "moe_expert_capacity_factor",
     "moe_z_loss_coeff",
 )
-DISPATCHER_SWITCHES = ("moe_shared_expert_intermediate_size", "moe_latent_size")
+DISPATCHER_SWITCHES = ("moe_shared_expert_overlap", "moe_latent_size")
 EXPERT_SWITCHES = (*ACTIVATION_SWITCHES, "moe_apply_probs_on_input", "moe_mlp_glu_interleave_size")
 
 
@@ -36,7 +36,7 @@ class Dispatcher(MoEAlltoAllTokenDispatcher):
     """Megatron's all-to-all dispatcher, but each token's rows are summed in float32, in the order of their experts.
 
     Megatron sums them in the model's dtype, with atomics on a GPU: in `unpermute`, and in the backward pass of
-    `permute`. This class is for layers that drop no token and have no shared expert.
+    `permute`. This class is for layers that drop no token, and don't overlap a shared expert with the exchange.
 
     Relies on `dispatch_preprocess` leaving each permuted row's token in `reversed_local_input_permutation_mapping`, the
     input's shape in `hidden_shape`, and the router's output in `probs`.
@@ -89,6 +89,7 @@ class ExpertLayer(MoELayer):
     def __init__(self, config: TransformerConfig, pg_collection: Any, **megatron_options: Any) -> None:
         check_switches(ExpertLayer, config, DISPATCHER_SWITCHES)
         super().__init__(config, pg_collection=pg_collection, **megatron_options)
+        self.to(device_of(config))  # Megatron creates a shared expert's gate on the CPU
         # MoESubmodules has no entry for the dispatcher. Relies on MoELayer looking it up by this name in each pass.
         self.token_dispatcher = Dispatcher(
             self.num_local_experts, self.local_expert_indices, self.config, pg_collection
@@ -96,12 +97,17 @@ class ExpertLayer(MoELayer):
 
 
 class Router(TopKRouter):
-    """A top-k softmax router that uses the sampler's choice of experts where one is given."""
+    """A top-k router that uses the sampler's choice of experts where one is given."""
 
-    def __init__(self, config: TransformerConfig, **megatron_options: Any) -> None:
+    def __init__(
+        self, config: TransformerConfig, *, sigmoid: bool = False, scale: float = 1.0, **megatron_options: Any
+    ) -> None:
         check_switches(Router, config, ROUTER_SWITCHES, moe_router_load_balancing_type="none")
         super().__init__(config, **megatron_options)
-        self.to(_device(config))  # Megatron leaves it on the CPU until its first use, and DDP comes before that
+        self.to(device_of(config))  # Megatron leaves it on the CPU until its first use, and DDP comes before that
+        self._scale = scale
+        # No buffer, which DDP might broadcast. Megatron's `expert_bias` would change during training.
+        self.selection_bias = torch.zeros(self.num_experts, device=device_of(config)) if sigmoid else None
 
     def routing(self, logits: Tensor, *, packed_seq_params: MicroBatchParams, **_: Any) -> tuple[Tensor, Tensor]:
         """Return each token's weights, and whether it goes to each expert. Both are [tokens, experts].
@@ -109,13 +115,20 @@ class Router(TopKRouter):
         Replayed routes come with the packed sequence. Megatron's own replay queues them in global state, by pass order.
         """
         logits, routes = logits.flatten(0, 1), packed_seq_params.routes
-        chosen = logits.detach().topk(self.topk).indices
+        ranking = logits if self.selection_bias is None else logits.sigmoid() + self.selection_bias
+        chosen = ranking.detach().topk(self.topk).indices
         if routes is not None:
             given = routes[:, self.layer_number - 1]
             chosen = torch.where(given == OWN_CHOICE, chosen, given)
-        return topk_routing_with_score_function(
-            logits, self.topk, use_pre_softmax=self.config.moe_router_pre_softmax, precomputed_indices=chosen
-        )
+        renormalized = not self.config.moe_router_pre_softmax
+        if self.selection_bias is None:
+            options = {"use_pre_softmax": not renormalized, "scaling_factor": None if self._scale == 1 else self._scale}
+            return topk_routing_with_score_function(logits, self.topk, precomputed_indices=chosen, **options)
+        is_chosen = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, chosen, True)
+        weights = logits.sigmoid() * is_chosen
+        if renormalized:
+            weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+        return self._scale * weights, is_chosen
 
 
 class StackedExperts(nn.Module):
@@ -149,12 +162,8 @@ def grouped_linear(rows: Tensor, stack: Tensor, counts: Tensor) -> Tensor:
 
 
 def _stack(rows: int, columns: int, config: TransformerConfig) -> nn.Parameter:
-    stack = nn.Parameter(torch.empty(rows, columns, dtype=config.params_dtype, device=_device(config)))
+    stack = nn.Parameter(torch.empty(rows, columns, dtype=config.params_dtype, device=device_of(config)))
     # Its gradient is summed only over the ranks that hold these experts, and the norm counts it on every TP rank.
     stack.allreduce = False  # type: ignore[attr-defined]
     tensor_parallel.set_tensor_model_parallel_attributes(stack, True, 0, 1)
     return stack
-
-
-def _device(config: TransformerConfig) -> str | int:
-    return "cpu" if config.use_cpu_initialization else torch.cuda.current_device()

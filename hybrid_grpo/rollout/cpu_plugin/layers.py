@@ -1,4 +1,4 @@
-"""Plain PyTorch versions of vLLM's compiled layers: paged attention, experts and LoRA."""
+"""Plain PyTorch versions of vLLM's compiled layers: paged attention, the gated delta net, experts and LoRA."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,23 +7,56 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from vllm.forward_context import get_forward_context
 from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
 from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoeBackend
+from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
 from vllm.v1.attention.backend import AttentionMetadataBuilder, CommonAttentionMetadata, MultipleOf
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend, CPUAttentionBackendImpl
 
+from hybrid_grpo.rollout.delta_net import DeltaState, continue_delta_net
+
 
 def install() -> None:
-    """Make MoE layers use `PlainExperts`. With LoRA, vLLM would choose Triton's kernel even on a CPU.
+    """Replace the kernels of the experts and of the gated delta net. Call this before the model is built.
 
-    Relies on layers choosing their kernel through `select_unquantized_moe_backend`.
+    Relies on MoE layers asking `select_unquantized_moe_backend`, which with LoRA would choose Triton even on a CPU.
     """
     unquantized_fused_moe_method.select_unquantized_moe_backend = lambda moe_config: (
         UnquantizedMoeBackend.CPU,
         PlainExperts,
     )
+    # The first layer that is built registers this function as a torch operator.
+    gdn_attention.cpu_gdn_attention_core = _delta_net_core
+
+
+def _delta_net_core(
+    mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor, layer_name: gdn_attention.LayerNameType
+) -> None:
+    """Run the convolution and the recurrence of each request on vLLM's paged states, and update them.
+
+    Relies on the layer's `kv_cache`, whose matrices are [slots, heads, value_dim, key_dim], and on its metadata.
+    """
+    context = get_forward_context()
+    if context.attn_metadata is None:  # a warm-up
+        return
+    layer = context.no_compile_layers[gdn_attention._resolve_layer_name(layer_name)]
+    batch, (tails, matrices) = context.attn_metadata[layer.prefix], layer.kv_cache
+    tails = tails.mT if is_conv_state_dim_first() else tails
+    starts = batch.non_spec_query_start_loc[: batch.num_decodes + batch.num_prefills + 1].long()
+    slots = batch.non_spec_state_indices_tensor[: len(starts) - 1].long()
+    if batch.has_initial_state is not None:
+        fresh = slots[~batch.has_initial_state[: len(slots)]]
+        tails[fresh], matrices[fresh] = 0, 0
+    for length in set(starts.diff().tolist()):
+        rows = starts.diff() == length
+        tokens, own = starts[:-1][rows, None] + torch.arange(length), slots[rows]
+        state = DeltaState(tails[own], matrices[own].mT.float())
+        core_attn_out[tokens], state = continue_delta_net(layer, mixed_qkv[tokens], b[tokens], a[tokens], state)
+        tails[own], matrices[own] = state.tail, state.matrix.mT.to(matrices.dtype)
 
 
 @dataclass(frozen=True)
@@ -32,7 +65,7 @@ class AttentionBatch:
 
     tokens: Tensor  # [requests, new]: indices into the flattened batch
     entries: Tensor  # [requests, kv_heads, context]: rows of the cache, seen as [-1, 2 * head_dim]
-    visible: Tensor  # [requests, 1, new, context]
+    ages: Tensor  # [requests, 1, new, context]: how far each key lies before each query; negative after it
 
 
 class AttentionBatchBuilder(AttentionMetadataBuilder):
@@ -62,7 +95,7 @@ class AttentionBatchBuilder(AttentionMetadataBuilder):
         return AttentionBatch(
             tokens=batch.query_start_loc[rows, None] + torch.arange(query_length),
             entries=first_head[:, None] + block * torch.arange(heads)[:, None],
-            visible=context <= (last + torch.arange(1 - query_length, 1))[:, None, :, None],
+            ages=(last + torch.arange(1 - query_length, 1))[:, None, :, None] - context,
         )
 
 
@@ -76,8 +109,8 @@ class PlainAttention(CPUAttentionBackendImpl):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         biased = self.alibi_slopes is not None or self.sinks is not None or self.logits_soft_cap
-        if biased or self.sliding_window != -1 or self.attn_type != "decoder":
-            raise NotImplementedError("vLLM on a CPU supports only plain causal attention.")
+        if biased or self.attn_type != "decoder":
+            raise NotImplementedError("vLLM on a CPU supports only causal attention with no bias.")
 
     def do_kv_cache_update(
         self, layer: object, key: Tensor, value: Tensor, cache: Tensor, slot_mapping: Tensor
@@ -101,10 +134,14 @@ class PlainAttention(CPUAttentionBackendImpl):
         entries = cache.view(-1, 2 * self.head_size)
         for batch in batches:
             keys, values = F.embedding(batch.entries, entries).chunk(2, dim=-1)
+            visible = batch.ages >= 0
+            if self.sliding_window != -1:
+                visible &= batch.ages < self.sliding_window
+                # Blocks before the window have been freed, and may hold NaN.
+                unseen = ~visible.any(2)[..., None]
+                keys, values = keys.masked_fill(unseen, 0), values.masked_fill(unseen, 0)
             queries = query[batch.tokens].transpose(1, 2)
-            attended = F.scaled_dot_product_attention(
-                queries, keys, values, batch.visible, scale=self.scale, enable_gqa=True
-            )
+            attended = F.scaled_dot_product_attention(queries, keys, values, visible, scale=self.scale, enable_gqa=True)
             output[batch.tokens] = attended.transpose(1, 2)
         return output
 

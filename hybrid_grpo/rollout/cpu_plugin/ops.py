@@ -32,6 +32,8 @@ def install() -> None:
     # Relies on this being the only way to a compiled matrix product. It checks the CPU instead of the platform,
     # and with AMX it would repack small bfloat16 weights.
     linear_dispatch.check_cpu_sgl_kernel = lambda *shape_and_dtype: False
+    # With AVX-512, vLLM would repack a bfloat16 convolution if it finds this compiled operator.
+    vars(_cpu_ops).pop("causal_conv1d_weight_pack", None)
 
 
 def gather_block_table_cpu(table: Tensor, out: Tensor, slots: Tensor, block_counts: Tensor, padded_rows: int) -> None:

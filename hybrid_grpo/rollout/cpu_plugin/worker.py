@@ -99,7 +99,7 @@ class PlainWorker(Worker):
             raise RuntimeError("Without enable_sleep_mode, vLLM on a GPU would release nothing, and not say so.")
         if CACHE in tags:
             for cache in self.model_runner.kv_caches:
-                cache.fill_(torch.nan)
+                cache.fill_(torch.nan if cache.is_floating_point() else -1)  # raw pages: these bytes are NaN too
 
     def wake_up(self, tags: Sequence[str] | None = None) -> None:
         while self._backups and (tags is None or WEIGHTS in tags):

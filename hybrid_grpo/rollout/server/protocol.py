@@ -4,10 +4,13 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from pydantic import BaseModel, ConfigDict, Field
+from xxhash import xxh3_64_hexdigest
 
 from hybrid_grpo.errors import UserError
 from hybrid_grpo.models.source import ModelSource
+from hybrid_grpo.resharding.initial_weights import read_constants
 from hybrid_grpo.rollout.base import Request, Response
 
 PROTOCOL = 1
@@ -97,6 +100,8 @@ class CollectResponse(Message):
 def comparable_config(source: ModelSource) -> dict[str, Any]:
     """Return the values of config.json that must be equal on the trainer and on the server."""
     values = json.loads(source.config.to_json_string(use_diff=False))
+    if constants := read_constants(source, torch.device("cpu")):  # no weight update sends them
+        values["the router biases' checksum"] = xxh3_64_hexdigest(torch.cat([*constants.values()]).numpy().data)
     return {key: value for key, value in values.items() if key not in IGNORED_CONFIG_KEYS}
 
 

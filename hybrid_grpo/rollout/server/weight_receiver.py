@@ -8,18 +8,21 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from hybrid_grpo.distributed.background import exit_with_parent
+from hybrid_grpo.distributed.world import World
 from hybrid_grpo.errors import first_line
 from hybrid_grpo.models.blocks import HEAD
 from hybrid_grpo.models.lora import Lora
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.resharding.layout import Weights
 from hybrid_grpo.resharding.model_layouts import sampler_shard_specs, sharded_layout
+from hybrid_grpo.resharding.safetensors_io import WeightFiles
 from hybrid_grpo.rollout.server.protocol import Adapter, TensorRows
 from hybrid_grpo.rollout.server.transport import Channel, GlooChannel, bucket_layout, bucket_numel, bucket_views
 from hybrid_grpo.rollout.vllm.setup import import_vllm
@@ -31,6 +34,7 @@ from vllm.distributed.weight_transfer import WeightTransferEngine, WeightTransfe
 from hybrid_grpo.rollout.vllm.patches import heed_moe_backend, temper_raw_logprobs  # noqa: E402
 from hybrid_grpo.rollout.vllm.weights import AdapterSlot, parameters_of  # noqa: E402
 
+LOAD_BYTES = 2**28  # read from a file at a time
 BACKEND = "hybrid_grpo"
 
 
@@ -70,7 +74,9 @@ class WeightReceiver(WeightTransferEngine):
         # vLLM unties a tied model whose files hold a head.
         self._shard_specs = [replace(shard_spec, separate_head=HEAD in parameters) for shard_spec in shard_specs]
         self._base = Weights(sharded_layout(spec, self._shard_specs), self._rank, parameters)
-        self._lora_buffers = self._slot_for(Lora.on(spec, lora_rank, 1.0)).factors.tensors if lora_rank else {}
+        self._widest_slot = self._slot_for(Lora.on(spec, lora_rank, 1.0)) if lora_rank else None
+        if spec.is_multimodal:  # vLLM's text-only class can't read such files
+            WeightFiles.open(Path(self.model_config.model), spec).load_into(self._base, self._world(), LOAD_BYTES)
 
     @torch.no_grad()
     def init_transfer_engine(self, info: InitInfo) -> None:
@@ -78,12 +84,15 @@ class WeightReceiver(WeightTransferEngine):
         self.shutdown()
         self.fault, self._has_base, self._slot = None, False, None
         with self._recording_faults():
-            for factor in self._lora_buffers.values():
-                factor.zero_()
+            if self._widest_slot:
+                self._widest_slot.clear()
             if info.adapter:
                 adapter = Adapter(**info.adapter)
                 self._slot = self._slot_for(Lora.on(self._spec, adapter.rank, adapter.alpha, adapter.targets))
             self._channel = self._join(info, 1 + self._rank, 1 + self._size)
+
+    def _world(self) -> World:
+        return World(self._rank, self._size, self._size, self.device, control=None)
 
     def start_weight_update(self) -> None:
         parts = [self._slot.factors] if self._slot else []

@@ -4,18 +4,22 @@ import os
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from transformers import PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from hybrid_grpo.config.engines import VLLM_BLOCK_TOKENS, VLLM_MAX_BATCHED_TOKENS, VLLM_MAX_SEQUENCES, SamplerSettings
 from hybrid_grpo.distributed.memory import peak_bytes
 from hybrid_grpo.distributed.world import World, gpu_count
 from hybrid_grpo.errors import UserError
+from hybrid_grpo.models.config import family_of
 from hybrid_grpo.models.lora import Lora, check_vllm_lora, slot_rank
 from hybrid_grpo.models.source import ModelSource
+from hybrid_grpo.models.spec import ModelSpec
 from hybrid_grpo.resharding.layout import Weights
 from hybrid_grpo.rollout.vllm.setup import import_vllm
 
@@ -117,10 +121,13 @@ def common_arguments(source: ModelSource, dtype: torch.dtype, lora: Lora | None,
     if dtype == torch.float32 and on_gpu:
         # vLLM's float32 attention is a Triton kernel, whose products default to TF32.
         os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")
+    overrides: dict[str, Any] = {"architectures": [_register_model(source)], "head_dtype": "float32"}
+    if source.spec.is_multimodal:
+        overrides["tie_word_embeddings"] = source.spec.tied
     return {
         "model": str(source.folder),
         "dtype": dtype,
-        "hf_overrides": {"architectures": [_register_model(source)], "head_dtype": "float32"},
+        "hf_overrides": partial(_text_config, overrides) if source.spec.is_multimodal else overrides,
         "generation_config": "vllm",
         "logprobs_mode": "raw_logprobs",
         "max_num_seqs": VLLM_MAX_SEQUENCES,
@@ -130,10 +137,30 @@ def common_arguments(source: ModelSource, dtype: torch.dtype, lora: Lora | None,
         "enable_extensible_kv_cache": False,  # it caps the whole process's GPU memory, the trainer's too
         "disable_log_stats": True,
         "use_tqdm_on_load": False,
+        **_recurrent_arguments(source.spec, on_gpu),
         **_lora_arguments(lora, dtype, on_gpu),
         **expert_arguments(source.spec, on_gpu),
         **(_gpu_arguments(dtype) if on_gpu else {}),
     }
+
+
+def _text_config(overrides: dict[str, Any], config: PreTrainedConfig) -> PreTrainedConfig:
+    """Return the text model's part of a vision-language config, so that vLLM builds no vision tower."""
+    text = config.get_text_config()
+    text.update(overrides)
+    return text
+
+
+def _recurrent_arguments(spec: ModelSpec, on_gpu: bool) -> dict[str, Any]:
+    """Return the arguments for a model with linear attention.
+
+    vLLM enlarges its cache blocks until one holds a recurrent state, to 500 tokens or more. Without a finer unit, each
+    completion would compute a shorter prompt again.
+    """
+    if not spec.state_bytes(tp=1, itemsize=1):
+        return {}
+    kernel = {"gdn_prefill_backend": "triton"} if on_gpu else {}  # FlashInfer's needs nvcc
+    return {"prefix_match_unit": VLLM_BLOCK_TOKENS, "mamba_ssm_cache_dtype": "float32", **kernel}
 
 
 def _gpu_arguments(dtype: torch.dtype) -> dict[str, Any]:
@@ -155,7 +182,7 @@ def _register_model(source: ModelSource) -> str:
 
     Relies on the registry's `models` table and its entries' `load_model_cls`.
     """
-    name = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[source.config.model_type]
+    name = getattr(family_of(source.config), "VLLM_CLASS", MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[source.config.model_type])
     ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
     return name
 

@@ -15,6 +15,7 @@ from hybrid_grpo.distributed.memory import count_unmapped
 from hybrid_grpo.distributed.world import World
 from hybrid_grpo.models.lora import Lora
 from hybrid_grpo.models.source import ModelSource
+from hybrid_grpo.resharding.initial_weights import read_constants
 from hybrid_grpo.resharding.layout import Weights
 from hybrid_grpo.resharding.model_layouts import sampler_shard_specs, sharded_layout
 from hybrid_grpo.rollout.base import (
@@ -36,7 +37,7 @@ from vllm import RequestOutput, SamplingParams
 from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind
 
-from hybrid_grpo.rollout.vllm.weights import AdapterSlot, parameters_of
+from hybrid_grpo.rollout.vllm.weights import AdapterSlot, constants_of, parameters_of
 
 
 class EngineMemory:
@@ -144,8 +145,11 @@ class VllmSampler:
         self.weights = Weights(sharded_layout(spec, shard_specs), world.rank, parameters_of(runner.get_model()))
         self.adapters = self._slot.factors if self._slot else None
         self.policy_version = 0
-        if shared:
-            check_shared(shared.tensors, self.weights.tensors)  # some platforms repack weights once they are loaded
+        self._constants = constants_of(runner.get_model()), read_constants(source, torch.device("cpu"))
+        # The few small weights that vLLM holds in float32, whatever the run's dtype.
+        own = self.weights.tensors
+        self.unshared = {name for name in own if own[name].dtype != shared.dtype} if shared else set(own)
+        self._check_shared()  # some platforms repack weights once they are loaded
 
     def use_tokenizer(self, tokenizer: PreTrainedTokenizerBase) -> None:
         """Relies on the engine's `output_processor`, which gives its tokenizer to each request that asks for text."""
@@ -188,8 +192,10 @@ class VllmSampler:
     def weights_changed(self, policy_version: int) -> None:
         check_idle(self._engine.get_num_unfinished_requests(), "change its weights")
         self._sleep_state.weights_changed()
-        if self._shared:
-            check_shared(self._shared.tensors, self.weights.tensors)
+        self._check_shared()
+        parameters, values = self._constants
+        for name, value in values.items():  # each time, since sleep may have dropped them
+            parameters[name].data.copy_(value)
         if self._slot:
             self._slot.apply_lora_scale()
         if self._device.type == "cuda":
@@ -207,6 +213,11 @@ class VllmSampler:
         """Shut vLLM down. This destroys every process group, including the trainer's."""
         self._memory.restore_for_shutdown()
         self._engine.engine_core.shutdown()
+
+    def _check_shared(self) -> None:
+        if self._shared:
+            tensors = self.weights.tensors
+            check_shared(self._shared.tensors, {name: tensors[name] for name in tensors.keys() - self.unshared})
 
     def _drain(self) -> None:
         """Finish the batch that async scheduling starts before it learns that the last request has stopped.

@@ -1,8 +1,10 @@
 """Gives vLLM its weights: the trainer's own tensors, and one LoRA adapter that is updated in place."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from itertools import chain
 from typing import Any
 
 import torch
@@ -11,8 +13,9 @@ from torch.overrides import TorchFunctionMode
 from vllm.lora.request import LoRARequest
 from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
 
-from hybrid_grpo.models.blocks import DOWN_STACK, EMBEDDING, GATE_UP_STACK, HEAD, ROUTER
-from hybrid_grpo.models.lora import Lora, factor_name
+from hybrid_grpo.models.blocks import EMBEDDING, HEAD
+from hybrid_grpo.models.lora import Lora
+from hybrid_grpo.models.mlps import DOWN_STACK, GATE_UP_STACK, ROUTER_BIAS
 from hybrid_grpo.models.spec import ModelSpec
 from hybrid_grpo.resharding.layout import Weights, describe_difference
 from hybrid_grpo.resharding.model_layouts import ShardSpec, sharded_layout
@@ -23,7 +26,6 @@ LOCAL_NAMES = {
     ".base_layer.": ".",  # a LoRA layer keeps the layer that it wraps under this name
     "mlp.experts.routed_experts.w13_weight": GATE_UP_STACK,
     "mlp.experts.routed_experts.w2_weight": DOWN_STACK,
-    "mlp.experts.gate.weight": ROUTER,  # a second way to the same module
 }
 # The path is never read. If vLLM ever evicted the adapter, it would look there and fail.
 POLICY_ADAPTER = LoRARequest("policy", 1, "/held/in/memory")
@@ -43,8 +45,16 @@ def sharing_weights(tensors: Mapping[str, torch.Tensor]) -> Iterator[None]:
 
 
 def parameters_of(model: nn.Module) -> dict[str, torch.Tensor]:
-    """Return the parameters of vLLM's model under the layouts' local names."""
-    return {_local_name(name): _as_matrix(parameter) for name, parameter in model.named_parameters()}
+    """Return the weights of vLLM's model under the layouts' local names."""
+    named = ((_local_name(name), parameter) for name, parameter in model.named_parameters())
+    return {name: _as_matrix(parameter) for name, parameter in named if not name.endswith(ROUTER_BIAS)}
+
+
+def constants_of(model: nn.Module) -> dict[str, torch.Tensor]:
+    """Return the tensors of vLLM's model that are `ModelSpec.constants`, by name."""
+    return {
+        _local_name(name): bias for name, bias in model.named_parameters() if _local_name(name).endswith(ROUTER_BIAS)
+    }
 
 
 @register_model_loader(SHARED_FORMAT)
@@ -63,21 +73,26 @@ class SharedLoader(BaseModelLoader):
 
     def load_weights(self, model: nn.Module, model_config: object) -> None:
         shared = dict(_shared_tensors.get())
-        places = {_local_name(name): (name, held) for name, held in model.named_parameters(remove_duplicate=False)}
         shared.setdefault(HEAD, shared[EMBEDDING])  # vLLM unties a tied model whose files hold a head
-        _check_compatible({local: _as_matrix(held) for local, (_, held) in places.items()}, shared)
+        # A parameter has several names if it is tied, or if its module is also a part of the experts' runner.
+        local_names = {id(held): _local_name(name) for name, held in model.named_parameters()}
+        placeholders = parameters_of(model)
+        _check_compatible({HEAD: placeholders[EMBEDDING]} | placeholders, shared)
         bound: dict[int, nn.Parameter] = {}  # by the shared tensor, so that what is tied stays tied
-        for local, (name, held) in places.items():
+        for name, held in list(model.named_parameters(remove_duplicate=False)):
+            if (tensor := shared.get(local_names[id(held)])) is None:  # a constant
+                continue
             # `.data` has a version counter of its own, so nothing that vLLM does shows on the trainer's parameters.
-            parameter = nn.Parameter(shared[local].data.view_as(held), requires_grad=False)
+            # Where vLLM wants float32, `to` makes a copy, which each sync then refreshes.
+            parameter = nn.Parameter(tensor.data.view_as(held).to(held.dtype), requires_grad=False)
             owner, _, leaf = name.rpartition(".")
-            setattr(model.get_submodule(owner), leaf, bound.setdefault(id(shared[local]), parameter))
+            setattr(model.get_submodule(owner), leaf, bound.setdefault(id(tensor), parameter))
         if left := list(_find_meta_tensors(model)):
             raise RuntimeError(f"vLLM's model has tensors with no memory that are not weights: {', '.join(left[:3])}.")
 
 
 class _EmptyOnMeta(TorchFunctionMode):
-    """Puts the results of `torch.empty` on the meta device, so that the weights take no memory.
+    """Puts the matrices that `torch.empty` creates on the meta device, so that the weights take no memory.
 
     Relies on vLLM and transformers creating matrices with `torch.empty`. `torch.device("meta")` would also catch
     computed tensors, such as RoPE's tables.
@@ -86,7 +101,9 @@ class _EmptyOnMeta(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        return func(*args, **(kwargs or {}) | ({"device": "meta"} if func is torch.empty else {}))
+        if func is torch.empty and (placeholder := func(*args, **(kwargs or {}) | {"device": "meta"})).dim() > 1:
+            return placeholder
+        return func(*args, **kwargs or {})
 
 
 def _local_name(name: str) -> str:
@@ -96,7 +113,7 @@ def _local_name(name: str) -> str:
 
 
 def _as_matrix(parameter: torch.Tensor) -> torch.Tensor:
-    """View a stack of experts, [experts, rows, columns], as a matrix. Return any other parameter as it is."""
+    """View a stack of experts or a convolution's weight as a matrix. Return any other parameter as it is."""
     return parameter.data.view(-1, parameter.shape[-1]) if parameter.dim() == 3 else parameter
 
 
@@ -105,7 +122,7 @@ def _check_compatible(placeholders: Mapping[str, torch.Tensor], bound: Mapping[s
     if difference := describe_difference(expected, found):
         raise RuntimeError(f"vLLM can't share the trainer's weights: {difference}.")
     for name, tensor in bound.items():
-        if tensor.dtype != placeholders[name].dtype or not tensor.is_contiguous():
+        if placeholders[name].dtype not in (tensor.dtype, torch.float32) or not tensor.is_contiguous():
             raise RuntimeError(f"vLLM can't share {name}, which is not a contiguous {placeholders[name].dtype} tensor.")
 
 
@@ -129,33 +146,55 @@ class AdapterSlot:
         # into the only slot, and vLLM then has no cause to write there again.
         runner.lora_manager.add_dummy_lora(self.request, rank=1)
         runner.pin_lora(self.request.lora_int_id)
-        views = dict(_slot_views(runner.get_model(), spec, lora))
-        self.factors = Weights(sharded_layout(lora, shard_specs), rank, views)
-        self._scale = lora.scale
-        self._scaled_at = dict.fromkeys((factor_name(module, "B") for module in lora.modules), -1)  # version counters
-        for factor in views.values():
+        self._slots = dict(_slot_views(runner.get_model(), spec, lora))
+        self._lora = lora
+        factors = {}
+        for module, slots in self._slots.items():
+            a, b = slots[0]
+            if len(slots) > 1:  # written here, and copied to the slots by `apply_lora_scale`
+                a, b = torch.empty_like(a), torch.cat([b for _, b in slots])
+            factors |= {lora.factor_name(module, "A"): a, lora.factor_name(module, "B"): b}
+        self.factors = Weights(sharded_layout(lora, shard_specs), rank, factors)
+        self._scaled_at = dict.fromkeys(
+            (lora.factor_name(module, "B") for module in lora.modules), -1
+        )  # version counters
+        for factor in factors.values():
             factor.fill_(torch.nan)
 
     def apply_lora_scale(self) -> None:
-        """Multiply each newly written B by alpha / rank, as vLLM's kernels expect."""
+        """Multiply each newly written B by the adapter's scale, as vLLM's kernels expect."""
         factors = self.factors.tensors
         if stale := [name for name, version in self._scaled_at.items() if factors[name]._version == version]:
             raise RuntimeError(f"{stale[0]} was not written since the last update, and would be scaled twice.")
-        self._scaled_at = {name: factors[name].mul_(self._scale)._version for name in self._scaled_at}
+        self._scaled_at = {name: factors[name].mul_(self._lora.scale)._version for name in self._scaled_at}
+        for module, slots in self._slots.items():
+            if len(slots) > 1:
+                a, b = (factors[self._lora.factor_name(module, factor)] for factor in "AB")
+                for (slot_a, slot_b), rows in zip(slots, b.split([len(part) for _, part in slots]), strict=True):
+                    slot_a.copy_(a)
+                    slot_b.copy_(rows)
+
+    def clear(self) -> None:
+        """Set the adapter to zero in vLLM's buffers."""
+        for a, b in chain(*self._slots.values()):
+            a.zero_()
+            b.zero_()
 
 
-def _slot_views(model: torch.nn.Module, spec: ModelSpec, lora: Lora) -> Iterator[tuple[str, torch.Tensor]]:
-    """Yield each factor's name and its view in vLLM's buffers.
+def _slot_views(
+    model: torch.nn.Module, spec: ModelSpec, lora: Lora
+) -> Iterator[tuple[str, list[tuple[torch.Tensor, torch.Tensor]]]]:
+    """Yield each adapted module's name, with the views of A and B in vLLM's buffers for each of its sections.
 
-    Relies on a LoRA layer having one buffer per fused projection, in their order, split as that projection is.
-    `lora_a_stacked` holds [slots, 1, rank, inputs], and `lora_b_stacked` [slots, 1, outputs, rank].
+    Relies on a LoRA layer having one buffer per section of each fused projection, in their order, split as that
+    projection is. `lora_a_stacked` holds [slots, 1, rank, inputs], and `lora_b_stacked` [slots, 1, outputs, rank].
     """
-    fused: dict[str, list[str]] = {}
+    taken: Counter[str] = Counter()  # buffers, by fused layer
     for tensor in spec.tensors:
-        fused.setdefault(tensor.fused_name.removesuffix(".weight"), []).append(tensor.name.removesuffix(".weight"))
-    for owner, modules in fused.items():
-        for index, module in enumerate(modules):
-            if module in lora.modules:
-                layer: Any = model.get_submodule(owner)
-                yield factor_name(module, "A"), layer.lora_a_stacked[index][0, 0, : lora.rank]
-                yield factor_name(module, "B"), layer.lora_b_stacked[index][0, 0, :, : lora.rank]
+        owner, module = tensor.fused_name.removesuffix(".weight"), tensor.name.removesuffix(".weight")
+        indices = range(taken[owner], taken[owner] + max(len(tensor.sections), 1))
+        taken[owner] = indices.stop
+        if module in lora.modules:
+            layer: Any = model.get_submodule(owner)
+            a, b = layer.lora_a_stacked, layer.lora_b_stacked
+            yield module, [(a[index][0, 0, : lora.rank], b[index][0, 0, :, : lora.rank]) for index in indices]
