@@ -32,6 +32,8 @@ SLOW = (
     "multi_turn/test_training.py",
     "planning/test_rehearsal.py",
     "reporting/test_trackers.py",
+    "rewards/test_examples.py",
+    "rewards/test_runs.py",
     "rollout/server/test_failures.py",
     "rollout/server/test_training.py",
     "rollout/test_vllm_sampler.py",
