@@ -18,7 +18,7 @@
 #SBATCH --mem=0
 #SBATCH --requeue
 #SBATCH --open-mode=append
-# The warning must come at least a step and a save before the limit.
+# The warning must come at least an update and a save before the limit.
 #SBATCH --signal=B:USR1@1200
 set -uo pipefail
 MISTAKE=2 STOPPED=75

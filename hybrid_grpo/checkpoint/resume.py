@@ -22,14 +22,8 @@ from hybrid_grpo.checkpoint.format import RunRecord
 from hybrid_grpo.checkpoint.write import writing
 from hybrid_grpo.distributed.world import World
 from hybrid_grpo.errors import CollectiveError, UserError, collect_notices, notify
-from hybrid_grpo.models.lora import Lora
-from hybrid_grpo.models.spec import ModelSpec
 from hybrid_grpo.reporting.run_folder import RunFolder
-from hybrid_grpo.resharding.initial_weights import MASTER, MOMENTS, InitialWeights
-from hybrid_grpo.resharding.layout import describe_difference
-from hybrid_grpo.resharding.model_layouts import checkpoint_shapes
-from hybrid_grpo.resharding.peft_io import ADAPTER_FILE
-from hybrid_grpo.resharding.safetensors_io import WeightFiles, stored_tensors, tensors_in
+from hybrid_grpo.resharding.initial_weights import InitialWeights
 
 AUTO = "auto"
 FLAG = "--resume_from_checkpoint"
@@ -68,25 +62,6 @@ class Checkpoint:
             raise DamagedCheckpoint(f"{path} holds weights alone, with no {TRAINING_STATE}.")
         checksums = {path / name: checksum for name, checksum in manifest.checksums.items()}
         return cls(path, manifest.step, RunRecord.read(path, manifest.hub_commits), manifest.eval_reward, checksums)
-
-    def open(self, spec: ModelSpec, lora: Lora | None) -> Any:
-        """Open the saved weights and optimizer state, and check their shapes against the model."""
-        from hybrid_grpo.resharding.initial_weights import SavedTraining
-
-        shapes = checkpoint_shapes(lora or spec)
-        stored = {"trained": stored_tensors(self.path / ADAPTER_FILE) if lora else tensors_in(self.path)}
-        state = self.path / TRAINING_STATE
-        stored |= {kind: tensors_in(state / kind) for kind in (MASTER, *MOMENTS) if (state / kind).exists()}
-        files = {kind: WeightFiles.of({tensor.name: tensor for tensor in found}) for kind, found in stored.items()}
-        for found in files.values():
-            if difference := describe_difference(shapes, found.layout.shapes):
-                raise UserError(
-                    f"{FLAG}: {self.path} doesn't fit --model: {difference}. It was trained from "
-                    f"{self.record.args['model']}."
-                )
-        trained = files.pop("trained")
-        skipped = self.record.progress.get("skips", {}).get("total", 0)
-        return SavedTraining(self.step, trained, {MASTER: trained} | files, skipped)
 
 
 @dataclass(frozen=True)

@@ -72,6 +72,14 @@ def test_a_folder_that_turns_read_only_is_not_taken_for_a_full_disk(model, tmp_p
     assert "Free some" not in outcome.output
 
 
+def test_a_write_that_fails_in_the_middle_of_a_save_leaves_the_earlier_checkpoint(model, tmp_path):
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))"  # a quota, unseen before
+    outcome = hybrid_grpo(train_words(model, tmp_path, **in_second_step(tmp_path, limit)))
+    assert (outcome.status, "checkpoint-2 was not saved" in outcome.output) == (2, True), outcome.output
+    assert "File too large. Free some disk space" in outcome.output
+    assert [path.name for path in tmp_path.glob("run/*checkpoint*")] == ["checkpoint-1"]
+
+
 def train_and_count_bytes_read(words):
     """Linux adds the counts of the ranks to those of this process, once they have ended."""
     outcome = run_here(words, {})

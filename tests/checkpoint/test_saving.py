@@ -187,7 +187,10 @@ def test_saving_goes_on_when_the_source_is_gone_and_an_old_checkpoint_will_not_g
 
 def test_a_stop_can_be_resumed_even_if_no_other_save_keeps_the_state(model, tmp_path):
     (plugin := tmp_path / "plugin.py").write_text(
-        f"def checksum(completions): open('{tmp_path}/stop', 'w'); return [float(len(text)) for text in completions]"
+        "calls = []\ndef checksum(completions):\n"
+        "    calls.append(1)\n"
+        f"    if len(calls) == 2: open('{tmp_path}/stop', 'w')\n"
+        "    return [float(len(text)) for text in completions]"
     )
     flags = SMALL | {"external_plugins": plugin, "save_state_limit": 0, "resume_from_checkpoint": "auto"}
     assert hybrid_grpo(train_words(model, tmp_path, **flags), HYBRID_GRPO_STOP_FILE=str(tmp_path / "stop")).status == 75

@@ -9,6 +9,7 @@ import pytest
 
 from tests.slurm.cluster import started, wait_for, why_unavailable
 from tests.support.command import read_lines, train_words
+from tests.support.early_exit import EXITS_TOGETHER
 from tests.support.replay import assert_replays
 from tests.support.tiny import write_tiny_model
 
@@ -82,7 +83,7 @@ def test_a_warned_job_saves_requeues_and_completes_with_every_step_once(cluster,
     (tmp_path / "hold").unlink()
 
     assert job.end() == ("COMPLETED", 1, 0), job.output()
-    assert job.output().count("Stopped on request after step 2 ") == 1, job.output()
+    assert job.output().count("Stopped on request after step 1 ") == 1, job.output()
     assert "Traceback" not in job.output()
     assert [line["step"] for line in read_lines(tmp_path / "run/logging.jsonl")] == [1, 2, 3, 4]
     assert_replays(tmp_path / "run")
@@ -95,10 +96,9 @@ def test_a_preempted_job_saves_and_returns_to_the_queue(cluster, model, tmp_path
     job.await_file("held")
     cluster.run("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--wrap=sleep 600")
     wait_for(lambda: cluster.job(job.number).get("PreemptTime", "None") != "None", cluster.log)
-    (tmp_path / "hold").unlink()
     wait_for(lambda: cluster.job(job.number)["JobState"] == "PENDING" or job.has_ended(), job.output)
     assert cluster.job(job.number)["JobState"] == "PENDING", job.output()
-    assert saved(tmp_path) == ["checkpoint-2"]
+    assert saved(tmp_path) == ["checkpoint-1"]
 
 
 def test_a_cancelled_job_saves_through_torchrun_and_is_not_requeued(cluster, model, tmp_path):
@@ -106,9 +106,8 @@ def test_a_cancelled_job_saves_through_torchrun_and_is_not_requeued(cluster, mod
     job.await_file("held")
     cluster.run("scancel", job.number)
     job.await_file(f"run/.slurm/{job.number}/stop-0")
-    (tmp_path / "hold").unlink()
     assert job.end()[:2] == ("CANCELLED", 0), job.output()
-    assert saved(tmp_path) == ["checkpoint-2"], job.output()
+    assert saved(tmp_path) == ["checkpoint-1"], job.output()
     assert "Traceback" not in job.output()
 
 
@@ -124,8 +123,26 @@ def test_a_mistake_is_shown_once_and_not_requeued(cluster, model, tmp_path, laun
 
 def test_a_crash_is_requeued_a_bounded_number_of_times(cluster, model, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import os\nos._exit(9)")  # before the slow imports
-    job = Job(cluster, tmp_path, train_words(model, tmp_path), MAX_CRASHES="2", PYTHONPATH=str(tmp_path))
+    words = train_words(model, tmp_path, output_dir=tmp_path / "lr[1,2] *")  # not to be read as a pattern
+    job = Job(cluster, tmp_path, words, MAX_CRASHES="2", PYTHONPATH=str(tmp_path))
+    wait_for(lambda: job.has_ended() or int(cluster.job(job.number)["Restarts"]) > 2, job.output)
+    assert job.has_ended(), job.output()
     assert job.end() == ("FAILED", 2, 9), job.output()
+
+
+def test_a_job_whose_folder_was_deleted_is_not_requeued(cluster, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(f"import os, shutil\nshutil.rmtree('{tmp_path}/run')\nos._exit(1)")
+    job = Job(cluster, tmp_path, ["train", f"--output_dir={tmp_path}/run"], PYTHONPATH=str(tmp_path))
+    wait_for(lambda: job.has_ended() or cluster.job(job.number)["Restarts"] != "0", job.output)
+    assert "was deleted or moved while the job ran" in job.output()
+    assert job.end() == ("FAILED", 0, 2)
+
+
+def test_ranks_that_all_exit_early_with_status_0_count_as_a_crash(cluster, model, tmp_path):
+    (plugin := tmp_path / "plugin.py").write_text(EXITS_TOGETHER)
+    job = Job(cluster, tmp_path, train_words(model, tmp_path, external_plugins=plugin), ranks=2, MAX_CRASHES="0")
+    assert job.end() == ("FAILED", 0, 1), job.output()
+    assert "exited with status 0 before they had finished" in job.output()
 
 
 def test_a_job_that_outlasts_its_warning_is_requeued_at_the_time_limit(cluster, model, tmp_path):
@@ -143,10 +160,11 @@ def test_a_job_that_outlasts_its_warning_is_requeued_at_the_time_limit(cluster, 
     [
         ([], "--resume_from_checkpoint auto --save_minutes 60"),
         (["--resume-from-checkpoint=other/checkpoint-3", "--save_minutes", "5"], ""),
+        (["--system", "Mind --save_minutes"], "--resume_from_checkpoint auto --save_minutes 60"),
         (["--config=branch.yaml"], "--save_minutes 60"),
         (["--config", "args.json"], "--resume_from_checkpoint auto"),
     ],
-    ids=["nothing", "flags", "config", "config-with-null"],
+    ids=["nothing", "flags", "flag-in-a-value", "config", "config-with-null"],
 )
 def test_the_script_adds_only_the_settings_that_the_user_left_out(cluster, tmp_path, given, added):
     (cluster.folder / "branch.yaml").write_text("# save_minutes: 5\nresume_from_checkpoint: other/checkpoint-3\n")
@@ -154,15 +172,15 @@ def test_the_script_adds_only_the_settings_that_the_user_left_out(cluster, tmp_p
     words = ["train", f"--output_dir={tmp_path}/run", *given]
     job = Job(cluster, tmp_path, words, PYTHON="echo")
     assert job.end() == ("COMPLETED", 0, 0), job.output()
-    assert job.output().split() == ["-m", "hybrid_grpo", *words, *added.split()]
+    assert job.output().split() == " ".join(["-m", "hybrid_grpo", *words, added]).split()
 
 
 def test_a_requeued_job_leaves_the_named_checkpoint_once_it_has_saved(cluster, tmp_path):
     """Its first attempt crashes, its second saves and stops, and its third ends."""
-    (named := tmp_path / "run/checkpoint-1").mkdir(parents=True)
+    (named := tmp_path / "run[1]/checkpoint-1").mkdir(parents=True)
     (python := tmp_path / "python").write_text(
         f'#!/bin/sh\necho "$*" >>{tmp_path}/commands\n'
-        f"case $SLURM_RESTART_COUNT in 1) mkdir {tmp_path}/run/checkpoint-2; exit 75;; 2) exit 0;; esac; exit 1\n"
+        f"case $SLURM_RESTART_COUNT in 1) mkdir '{named.parent}/checkpoint-2'; exit 75;; 2) exit 0;; esac; exit 1\n"
     )
     python.chmod(0o755)
     words = ["train", "--resume_from_checkpoint", str(named), f"--output_dir={named.parent}"]
@@ -240,3 +258,13 @@ def test_a_container_gets_the_hub_cache_and_the_compile_caches(cluster, tmp_path
     assert (f"{hub}:{hub}" in mounts, hub.is_dir()) == (not own_mount, not own_mount), job.output()
     assert f"+ export HF_HOME={hub}\n" in job.output()
     assert mounts.count(f"{cluster.folder}:{cluster.folder}") == 2  # the working folder, and TMPDIR
+
+
+@pytest.mark.parametrize("name", ["lr=1,beta=0", "12:30", "my run"])
+def test_a_folder_that_a_mount_cannot_name_is_mounted_through_its_parent(cluster, tmp_path, name):
+    words = ["train", f"--output_dir={tmp_path}/{name}/run"]
+    job = Job(cluster, tmp_path, words, MAX_CRASHES="0", SHELLOPTS="xtrace", CONTAINER_IMAGE="image", HF_HOME="/tmp")
+    job.end()
+    mounts = re.findall(r"^\+ srun .*--container-mounts=(\S+)", job.output(), re.MULTILINE)[0].split(",")
+    assert mounts[-1] == f"{tmp_path}:{tmp_path}"
+    assert {mount.count(":") for mount in mounts} == {1}
