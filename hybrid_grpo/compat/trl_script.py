@@ -41,7 +41,7 @@ class Script:
     peft_config: Any
     environments: Environments | None
 
-    def translated(self, resume: Any, ranks: int = 1) -> tuple[Settings, InMemory]:
+    def translated(self, resume: Any) -> tuple[Settings, InMemory]:
         """Return the script's arguments as the settings and in-memory inputs of `hybrid-grpo train`."""
         asked = self._arguments(resume)
         rewards = ScriptRewards.of(self.reward_funcs, self.reward_processing_classes, asked.flags)

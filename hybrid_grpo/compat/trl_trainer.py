@@ -13,7 +13,6 @@ from tempfile import TemporaryDirectory
 from typing import Any, ClassVar
 
 from huggingface_hub import CommitInfo
-from transformers import AutoModelForCausalLM
 from transformers.trainer_callback import TrainerControl, TrainerState
 from transformers.trainer_utils import TrainOutput, speed_metrics
 
@@ -30,6 +29,7 @@ from hybrid_grpo.compat.trl_script import (
     starting_from,
     with_script_tokenizer,
 )
+from hybrid_grpo.compat.trl_weights import Files, ScriptWeights
 from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.distributed.launch import run_here
 from hybrid_grpo.distributed.world import World
@@ -40,7 +40,6 @@ from hybrid_grpo.job import Job
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.plugins.environments import Environments
 from hybrid_grpo.reporting.summary import summary
-from hybrid_grpo.resharding.peft_io import AdapterFolder
 
 # Methods that TRL's training loop calls and ours doesn't, so overriding them would do nothing.
 TRL_HOOKS = (
@@ -78,19 +77,14 @@ class GRPOTrainer:
         **unsupported: Any,
     ) -> None:
         self._reject_unsupported(unsupported)
-        is_named = isinstance(model, str | Path)
-        self._name = str(model) if is_named else getattr(model, "name_or_path", "")
-        self._model = None if is_named else model
-        self._adapter_config = model.active_peft_config if trl_models.has_adapter(model) else None
+        self._weights = ScriptWeights(model)
         self._peft_config, self._rewards = peft_config, (reward_funcs, reward_processing_classes)
         self._environments = Environments.of(tools, environment_factory)
         self._job: Job | None = None
         self._callbacks: ScriptCallbacks | None = None  # while train() runs
-        self._checkpoint: Path | None = None  # the one that holds the trained model
-        self._model_is_stale = False  # whether the model's object has yet to load that checkpoint
         self._trained_with: tuple[dict[str, Any], Any] = {}, None  # the arguments, and eval_dataset
         self._repo: HubRepo | None = None
-        self.args = args or GRPOConfig(f"{Path(self._name).name or 'model'}-GRPO")
+        self.args = args or GRPOConfig(f"{Path(self._weights.name).name or 'model'}-GRPO")
         self.train_dataset, self.eval_dataset, self.processing_class = train_dataset, eval_dataset, processing_class
         self.tools, self.environment_factory = tools, environment_factory
         self.hub_model_id: str | None = None
@@ -100,11 +94,11 @@ class GRPOTrainer:
         )
         self.callback_handler = trl_callbacks.callback_handler(callbacks or ())
         self.callback_handler.model = _ModelForCallbacks(self)
-        if self._adapter_config is not None:
+        if self._weights.adapter_config is not None:
             trl_models.check_trainable(model, lora=True)
         settings = self._settings()
         BestModel.of(self.args)
-        if not is_named:
+        if self._weights.loaded is not None:
             trl_models.check_trainable(model, lora=settings.model.tuner_type == "lora")
         self._call("on_init_end")
 
@@ -119,17 +113,11 @@ class GRPOTrainer:
                 "A callback can't use the model during the training, because Megatron-Core holds its weights. "
                 "Set control.should_save, and read the checkpoint or call save_model() in on_save."
             )
-        if self._model is None:
-            self._model = self._load()
-        if self._model_is_stale and self._checkpoint:
-            self._model, self._model_is_stale = trl_models.with_trained_weights(self._model, self._checkpoint), False
-        return self._model
+        return self._weights.model()
 
     @model.setter
     def model(self, model: Any) -> None:
-        self._model, self._model_is_stale = model, False
-        if self._job is None:
-            self._adapter_config = model.active_peft_config if trl_models.has_adapter(model) else None
+        self._weights.replace(model)
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None) -> TrainOutput:
         """Train the model. `resume_from_checkpoint=True` resumes from the newest checkpoint in output_dir, if any."""
@@ -139,8 +127,8 @@ class GRPOTrainer:
                 "Start a new process, and resume there with train(resume_from_checkpoint=True)."
             )
         started, callbacks = time.time(), ScriptCallbacks(self.callback_handler, self.args, self.state)
-        if self._model is not None:
-            trl_models.move(self._model, "cpu")
+        if self._weights.loaded is not None:
+            trl_models.move(self._weights.loaded, "cpu")
         try:
             self._callbacks = callbacks
             run_here(lambda world: self._train(world, resume_from_checkpoint, callbacks))
@@ -150,11 +138,11 @@ class GRPOTrainer:
             self._callbacks = None
             self._read_results(callbacks)
         metrics = self._train_metrics(started, callbacks.start.step)
-        if self._model is not None:
+        if self._weights.loaded is not None:
             trl_models.move(self.model, self.accelerator.device)
-        if self._repo and self._checkpoint:
+        if self._repo and self._weights.checkpoint:
             try:
-                self._repo.upload(self._checkpoint, self._card(), revision=self.args.hub_revision)
+                self._repo.upload(self._weights.checkpoint, self._card(), revision=self.args.hub_revision)
             except UserError as error:  # the script has yet to call save_model()
                 show(f"Warning: {error}")
         if callbacks.has_begun:
@@ -175,14 +163,14 @@ class GRPOTrainer:
                 raise UserError(f"The trainer's eval_dataset is no dict with the key {eval_dataset!r}. Give the rows.")
             eval_dataset = self.eval_dataset[eval_dataset]
         metrics: dict[str, float] = {}
-        device = None if self._model is None else self._model.device
+        device = None if self._weights.loaded is None else self._weights.loaded.device
         if device:
-            trl_models.move(self._model, "cpu")
+            trl_models.move(self._weights.loaded, "cpu")
         try:
             run_here(lambda world: metrics.update(self._evaluate(world, eval_dataset)))
         finally:
             if device:
-                trl_models.move(self._model, device)
+                trl_models.move(self._weights.loaded, device)
         metrics["eval_runtime"] = metrics["eval_time"]
         metrics = {metric_key_prefix + name.removeprefix("eval"): value for name, value in metrics.items()}
         self._call("on_evaluate", metrics=metrics)
@@ -192,7 +180,10 @@ class GRPOTrainer:
         """Save the model, or its adapter, and the tokenizer. Only the first rank writes."""
         if not self.is_world_process_zero():
             return
-        folder, checkpoint = self._folder(output_dir), self._checkpoint if self._model is None else None
+        folder, checkpoint = (
+            self._folder(output_dir),
+            self._weights.checkpoint if self._weights.loaded is None else None,
+        )
         if self._callbacks and self._job:
             checkpoint = checkpoint_path(self._job.folder.path, self.state.global_step)
         if checkpoint and checkpoint.is_dir():  # copying needs no memory, however large the model is
@@ -283,7 +274,11 @@ class GRPOTrainer:
 
     def _script(self) -> Script:
         """Return the current arguments. A script may change them until it calls train()."""
-        model = self._name or trl_models.COPY, getattr(self._model, "dtype", None), self._adapter_config
+        model = (
+            self._weights.name or trl_models.COPY,
+            getattr(self._weights.loaded, "dtype", None),
+            self._weights.adapter_config,
+        )
         data = self.train_dataset, self.eval_dataset, self.processing_class
         return Script(*model, self.args, *self._rewards, *data, self._peft_config, self._environments)
 
@@ -302,20 +297,11 @@ class GRPOTrainer:
         self.callback_handler.processing_class = self.processing_class
         getattr(self.callback_handler, event)(self.args, self.state, TrainerControl(), **arguments)
 
-    def _load(self) -> Any:
-        """Load the model. After full fine-tuning it comes straight from the checkpoint, without the base weights."""
-        source = ModelSource.open(self._name, self._job.source.commit if self._job else None)
-        name = source.portable_name
-        if self._checkpoint and not AdapterFolder.at(self._checkpoint):
-            name, self._model_is_stale = str(self._checkpoint), False
-        dtype = self._job.settings.model.torch_dtype if self._job else "auto"
-        return AutoModelForCausalLM.from_pretrained(name, revision=source.commit, dtype=dtype, trust_remote_code=False)
-
     def _tokenizer(self) -> Any:
         if self.processing_class is None:
-            if not self._name:
+            if not self._weights.name:
                 raise UserError("The model has no name to find its tokenizer by. Give processing_class=.")
-            source = self._job.source if self._job else ModelSource.open(self._name)
+            source = self._job.source if self._job else ModelSource.open(self._weights.name)
             self.processing_class = source.load_tokenizer(self._settings().rewards.trust_remote_code)
         return self.processing_class
 
@@ -324,7 +310,7 @@ class GRPOTrainer:
     ) -> str:
         name = name or Path(self.hub_model_id or self.args.hub_model_id or self._folder().resolve()).name
         return model_card(
-            name, self._job and self._job.settings, dataset, [tags] if isinstance(tags, str) else tags or ()
+            name, self._job.settings if self._job else None, dataset, [tags] if isinstance(tags, str) else tags or ()
         )
 
     def _create_repo(self, settings: Settings, token: str | None = None, private: bool | None = None) -> None:
@@ -339,10 +325,10 @@ class GRPOTrainer:
                 raise UserError(NO_TRAIN_DATASET)
             if world.is_main and settings.output.push_to_hub:  # now, so that a wrong token or name costs no training
                 self._create_repo(settings)
-            files = self._name, None
-            if world.is_main and self._model is not None:  # as under DDP, the first rank's weights count
-                trl_models.check_trainable(self._model, lora=settings.model.tuner_type == "lora")
-                files = trl_models.on_disk(self._model, self._tokenizer(), settings)
+            files: Files = self._weights.name, None
+            if world.is_main and self._weights.loaded is not None:  # as under DDP, the first rank's weights count
+                trl_models.check_trainable(self._weights.loaded, lora=settings.model.tuner_type == "lora")
+                files = trl_models.on_disk(self._weights.loaded, self._tokenizer(), settings)
             notify_about_accelerate()
             trl_callbacks.notify_about_uncalled_events(self.callback_handler)
         files, self.hub_model_id = world.gather((files, self.hub_model_id))[0]
@@ -365,11 +351,12 @@ class GRPOTrainer:
         """Find the checkpoint that holds the trained model. This also runs after an error, and finds the last saved."""
         if self._job is None:
             return
-        self._checkpoint, self._model_is_stale = callbacks.finish(), True
+        checkpoint = callbacks.finish()
         if self.args.load_best_model_at_end and self.state.best_model_checkpoint:
-            self._checkpoint = Path(self.state.best_model_checkpoint)
+            checkpoint = Path(self.state.best_model_checkpoint)
         elif self.args.load_best_model_at_end and self.is_world_process_zero():
             notify("load_best_model_at_end found no checkpoint of the best evaluation, so the model is the last saved.")
+        self._weights.set_trained(self._job, checkpoint)
 
     def _train_metrics(self, started: float, first_step: int) -> dict[str, float]:
         """Return the metrics of train()'s result. The rates leave out the steps before a resume."""
@@ -386,36 +373,26 @@ class GRPOTrainer:
             with world.sync_errors(), collect_notices():
                 script = self._script() if is_own else replace(self._script(), eval_dataset=rows)
                 settings, given = trl_evaluation.on_eval_rows(*script.translated(None), script.eval_dataset, is_own)
-                files = self._files_to_evaluate(settings, copies) if world.is_main else None
+                files = self._weights.files(self._tokenizer(), settings, copies) if world.is_main else None
                 earlier = self._evaluation_of(files) if is_own and files else None
             files, earlier = world.gather((files, earlier))[0]
             if earlier:
                 return as_logs(earlier)
+            assert files
             started = time.perf_counter()
             if self._job:
                 settings = settings.changed(max_steps=self._job.steps)  # for a reward's trainer_state
             metrics = trl_evaluation.evaluate(world, settings, given, *files) | {"time": time.perf_counter() - started}
         return {f"eval_{name}": value for name, value in metrics.items()}
 
-    def _files_to_evaluate(self, settings: Settings, copies: ExitStack) -> tuple[str, str | None]:
-        """Return the model and the adapter that hold the current weights. Saves them for the moment if none do."""
-        if self._model is not None and not (self._checkpoint and trl_models.holds(self.model, self._checkpoint)):
-            model, adapter = copies.enter_context(trl_models.on_disk_briefly(self.model, self._tokenizer(), settings))
-            return model, adapter or (None if self._job else settings.model.adapters)
-        if not (self._job and self._checkpoint):
-            return self._name, settings.model.adapters
-        if AdapterFolder.at(self._checkpoint):
-            return self._job.source.name, str(self._checkpoint)
-        return str(self._checkpoint), None
-
-    def _evaluation_of(self, files: tuple[str, str | None]) -> dict[str, Any] | None:
+    def _evaluation_of(self, files: Files) -> dict[str, Any] | None:
         """Return train()'s evaluation of these files, unless the script has changed its arguments or rows since."""
         arguments, rows = self._trained_with
-        if not (self._checkpoint and str(self._checkpoint) in files):
+        if not (self._weights.checkpoint and str(self._weights.checkpoint) in files):
             return None
         if rows is not self.eval_dataset or arguments != arguments_of(self.args):
             return None
-        step = Manifest.read(self._checkpoint).step
+        step = Manifest.read(self._weights.checkpoint).step
         return next((line for line in self.state.log_history if line["step"] == step and is_evaluation(line)), None)
 
 

@@ -163,6 +163,31 @@ def test_a_peft_model_starts_from_its_adapter_and_survives_a_failed_upload(folde
     assert_replays(tmp_path)
 
 
+class Game:
+    def reset(self, **columns):
+        return " Go."
+
+    def get_reward(self):
+        return 0.25
+
+
+def only_evaluate(folder, run):
+    config = GRPOConfig(run, **SMALL)
+    plain = GRPOTrainer(folder, checksum, config, eval_dataset={"a": HELD, "b": CHATS})
+    assert (plain.evaluate()["eval_rows"], plain.evaluate("a")["eval_rows"]) == (7, 2)
+    with pytest.raises(UserError, match="train_dataset is required"):
+        plain.train()
+    playing = GRPOTrainer(folder, None, config, environment_factory=Game)
+    with pytest.raises(UserError, match="no rows to evaluate on"):
+        playing.evaluate()
+    assert playing.evaluate(HELD)["eval_rewards/Game/mean"] == 0.25
+
+
+def test_a_script_can_evaluate_without_training(folder, tmp_path):
+    in_fresh_process(only_evaluate, folder, tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
 def merged(model):
     model.merge_adapter()
     return model
