@@ -58,8 +58,8 @@ def test_every_block_limits_the_parallel_sizes():
     assert expert_parallel_sizes(dense_first(), 12) == [1, 2, 3, 6]
 
 
-def test_lora_applies_to_the_dense_mlp_and_to_no_expert():
-    assert Lora.on(dense_first(), 4, 8, ("up_proj",)).modules == ("model.layers.0.mlp.up_proj",)
+def test_lora_applies_to_no_mlp_of_a_model_with_experts():
+    assert Lora.on(dense_first(), 4, 8).projections == ["k_proj", "o_proj", "q_proj", "v_proj"]
 
 
 def test_the_planner_counts_the_parameters_that_each_rank_holds():

@@ -28,7 +28,7 @@ def test_a_familys_table_lists_the_parameters_of_transformers(tmp_path, family, 
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [
-        ("llama", {"model_type": "gpt2"}, "not supported. Use a model of one of these types: llama, qwen2, qwen3"),
+        ("llama", {"model_type": "gpt2"}, "not supported. Use a model of one of these types: .*llama, .*qwen2, qwen3"),
         ("llama", {"attention_bias": True}, "attention_bias = True"),
         ("llama", {"mlp_bias": True}, "mlp_bias = True"),
         ("qwen3", {"hidden_act": "gelu"}, "hidden_act = 'gelu'"),

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hybrid_grpo.parallel import cpu_shim
-from hybrid_grpo.parallel.context_parallel import Segment, plan_attention, zigzag_split
+from hybrid_grpo.parallel.context_parallel import Segment, plan_attention, plan_window_attention, zigzag_split
 from hybrid_grpo.parallel.model import attention
 from hybrid_grpo.parallel.model.attention import packed_attention
 from hybrid_grpo.parallel.model.flash import CpuFlash, MemoryEfficient, Result, VariableLengthFlash
@@ -88,6 +88,52 @@ def test_the_blocks_that_a_gpu_is_given_cover_the_mask_exactly_once(ranks):
                 counts[rows[:, None] + rank * part, columns] += block.tril() if blocks.is_causal else block
     order = gathered_order(ranks)
     assert torch.equal(counts, visible(SEGMENTS)[order][:, order].float())
+
+
+def visible_in_window(window):
+    firsts = [0 if segment.parent is None else SEGMENTS[segment.parent].length for segment in SEGMENTS]
+    positions = torch.cat([first + torch.arange(each.length) for first, each in zip(firsts, SEGMENTS, strict=True)])
+    return visible(SEGMENTS) & (positions[:, None] - positions < window)
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 8])
+@pytest.mark.parametrize("window", [1, 2, 5, 33, 70, 71, 100, 216, 217])
+def test_the_blocks_of_a_sliding_window_cover_its_mask_exactly_once(ranks, window):
+    counts, part = torch.zeros(LENGTH, LENGTH), LENGTH // ranks
+    for rank in range(ranks):
+        found, own = (
+            plan_window_attention(SEGMENTS, zigzag_split(SEGMENTS, ranks), rank, window, "cpu"),
+            torch.arange(part),
+        )
+        for queries, keys, blocks in [
+            (own, own + rank * part, found.causal),
+            *(vars(call).values() for call in found.prefix),
+        ]:
+            assert len(queries.unique()) == len(queries)
+            for rows, columns in zip(queries.split(blocks.query_lengths), keys.split(blocks.key_lengths), strict=True):
+                block = torch.ones(len(rows), len(columns))
+                assert block.numel() and (len(rows) == len(columns) or not blocks.is_causal)
+                counts[rows[:, None] + rank * part, columns] += block.tril() if blocks.is_causal else block
+    order = gathered_order(ranks)
+    assert torch.equal(counts, visible_in_window(window)[order][:, order].float())
+
+
+@DEVICES
+@DTYPES
+@pytest.mark.parametrize("window", [5, 100])
+def test_a_sliding_window_equals_masked_float32_attention(device, dtype, window):
+    """On a GPU, the two dtypes take the two kernels."""
+
+    def masked(*inputs):
+        mask = visible_in_window(window).to(device)
+        return F.scaled_dot_product_attention(*(x.transpose(0, 1) for x in inputs), mask, enable_gqa=True).transpose(
+            0, 1
+        )
+
+    mixed, upstream = random_inputs(LENGTH, 64, device, dtype)
+    plan = plan_window_attention(SEGMENTS, zigzag_split(SEGMENTS, 1), 0, window, torch.device(device))
+    found = output_and_gradients(packed_attention, mixed, upstream, plan)
+    assert worst_error(found, output_and_gradients(masked, mixed.float(), upstream)) < TOLERANCES[dtype]
 
 
 def error_of_a_part(world):

@@ -41,7 +41,7 @@ def test_the_engines_spec_keeps_our_attention_and_only_the_norms_that_it_cannot_
     layer = build_layer(spec.layers[0], BuildContext("transformer_engine", tp=1, ep=1)).submodules
     attention = layer.self_attention.submodules
     assert layer.self_attention.module is layers.StackedSelfAttention
-    assert attention.core_attention is layers.PackedCoreAttention and attention.q_layernorm is layers.RMSNorm
+    assert attention.core_attention.func is layers.PackedCoreAttention and attention.q_layernorm is layers.RMSNorm
     assert attention.linear_qkv is linears.TELayerNormColumnParallelLinear
     assert attention.linear_proj is linears.TERowParallelLinear
     if not experts:  # the fused SwiGLU, between the engine's linears

@@ -101,7 +101,9 @@ def test_leaders_share_the_groups_and_the_layout_changes_no_token(single, folder
 def test_text_survives_unknown_ids_and_cut_characters_and_the_ids_stay_as_sampled(single):
     tokenizer, found = tiny_tokenizer(), completions(single["long"])
     for completion in found:
-        assert completion.text == tokenizer.decode([token for token in completion.ids if token < 256])
+        assert completion.text == tokenizer.decode(
+            [token for token in completion.ids if token <= 256]
+        )  # 256 marks no turn
     assert any(max(completion.ids) >= VOCAB for completion in found)
     assert any(completion.ids[-1] == END == tokenizer.pad_token_id for completion in found)
     assert any(completion.ids[-1] in LEAD_BYTES and completion.text.endswith("\ufffd") for completion in found)

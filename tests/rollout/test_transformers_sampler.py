@@ -6,7 +6,7 @@ import torch
 from transformers import AttentionInterface
 
 from hybrid_grpo.distributed.world import World
-from hybrid_grpo.rollout import hf_engine
+from hybrid_grpo.rollout import hf_decoder
 from hybrid_grpo.rollout.generate import complete
 from tests.rollout.harness import PROMPTS, build, largest_error, load, reference_model, requests
 from tests.support.tiny import write_tiny_model
@@ -30,7 +30,7 @@ def test_each_prompt_is_prefilled_once_and_finished_rows_leave(folder):
 
 
 def test_a_cache_that_grows_while_rows_join_and_leave_gives_transformers_logprobs(folder, monkeypatch):
-    monkeypatch.setattr(hf_engine, "CACHE_GROWTH", 2)
+    monkeypatch.setattr(hf_decoder, "CACHE_GROWTH", 2)
     sampler, asked, responses = build(ALONE, "transformers", folder), requests(copies=2), []
     load(ALONE, sampler, folder)
     for request in asked:
@@ -38,7 +38,7 @@ def test_a_cache_that_grows_while_rows_join_and_leave_gives_transformers_logprob
         responses += sampler.step()
     while len(responses) < len(asked):
         responses += sampler.step()
-    assert max(len(response.ids) for response in responses) > 3 * hf_engine.CACHE_GROWTH
+    assert max(len(response.ids) for response in responses) > 3 * hf_decoder.CACHE_GROWTH
     responses.sort(key=lambda response: response.request_id)
     assert largest_error(reference_model(folder), asked, responses) < 1e-4
 
@@ -53,20 +53,12 @@ def test_attention_uses_the_models_own_scaling(folder):
     assert largest_error(reference_model(folder), requests(), responses) > 1e-2
 
 
-def test_a_sliding_window_is_an_error(folder):
-    sampler = build(ALONE, "transformers", folder)
-    load(ALONE, sampler, folder)
-    sampler._decoder.layers[0].self_attn.sliding_window = 4
-    with pytest.raises(NotImplementedError, match="attention with sliding_window"):
-        complete(sampler, requests())
-
-
 @pytest.mark.parametrize(
     "option", [{"softcap": 30.0}, {"s_aux": torch.zeros(4)}, {"dropout": 0.1}, {"is_causal": False}]
 )
 def test_attention_options_of_other_model_families_are_errors(folder, option):
     decoder = build(ALONE, "transformers", folder)._decoder
-    attention, heads = AttentionInterface()[hf_engine.ATTENTION], torch.zeros(1, 4, 1, 8)
+    attention, heads = AttentionInterface()[hf_decoder.ATTENTION], torch.zeros(1, 4, 1, 8)
     with pytest.raises(NotImplementedError, match=f"attention with {next(iter(option))}"):
         attention(decoder.layers[0].self_attn, heads, heads, heads, None, attend=None, **option)
 

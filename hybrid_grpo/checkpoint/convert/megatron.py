@@ -83,7 +83,7 @@ def read_megatron(folder: Path, spec: ModelSpec) -> tuple[WeightSource, int]:
 
 def write_megatron(folder: Path, source: WeightSource, spec: ModelSpec) -> None:
     """Write the weights as a Megatron-LM release checkpoint in the torch_dist format."""
-    if len(spec.distinct_layers) > 1:
+    if len({tuple(layer.tensors(spec.hidden)) for layer in spec.distinct_layers}) > 1:
         raise UserError("--to megatron stacks all layers in one tensor, and this model's layers differ. Use --to hf.")
     (folder / RELEASE).mkdir()
     writer = Writer(folder / RELEASE)
