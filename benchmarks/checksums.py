@@ -1,11 +1,11 @@
 """Measures what checksums add to writing and to loading a checkpoint's tensors.
 
-    python benchmarks/checksums.py [--folder DIR] [--gib 1] [--ranks 1] [--repeats 9]
+    python benchmarks/checksums.py [--folder DIR] [--gib 0.25] [--ranks 1] [--repeats 40]
 
 The ranks hold float32 state in equal parts, as the distributed optimizer does. Each repeat saves and loads it with and
 without checksums, in alternating order. A save includes the flush to the disk. A load is timed with the files evicted
-from the page cache, as after a requeue, and again with them cached. The exit status is 1 if checksums add 10% to the
-median time of a save or of a load from the disk.
+from the page cache, as after a requeue, and again with them cached. The fastest repeats are compared, because other
+work on the machine only ever adds time. The exit status is 1 if checksums add 10% to a save or to a load from the disk.
 """
 
 import argparse
@@ -109,9 +109,9 @@ def measure(world: World, scratch: Path, gib: float, repeats: int) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--folder", default=".", help="a folder on the disk to measure")
-    parser.add_argument("--gib", type=float, default=1)
+    parser.add_argument("--gib", type=float, default=0.25)
     parser.add_argument("--ranks", type=int, default=1)
-    parser.add_argument("--repeats", type=int, default=9)
+    parser.add_argument("--repeats", type=int, default=40)
     flags = parser.parse_args()
     one_thread_until_fork()
     with TemporaryDirectory(dir=flags.folder) as scratch:
@@ -120,11 +120,11 @@ def main() -> int:
     added = {}
     for task, methods in times.items():
         print(task)
-        medians = {method: [*map(median, zip(*runs, strict=True))] for method, runs in methods.items()}
-        for method, (wall, cpu) in medians.items():
-            (fastest, _), (slowest, _) = min(methods[method]), max(methods[method])
-            print(f"  {method:42} {wall:.3f} s ({fastest:.3f} to {slowest:.3f}), CPU {cpu:.3f} s")
-        added[task], cpu = (ours / base - 1 for ours, base in zip(medians[WITH], medians[WITHOUT], strict=True))
+        fastest = {method: [*map(min, zip(*runs, strict=True))] for method, runs in methods.items()}
+        for method, (wall, cpu) in fastest.items():
+            usual = median(seconds for seconds, _ in methods[method])
+            print(f"  {method:42} {wall:.3f} s (median {usual:.3f}), CPU {cpu:.3f} s")
+        added[task], cpu = (ours / base - 1 for ours, base in zip(fastest[WITH], fastest[WITHOUT], strict=True))
         print(f"  checksums add {added[task]:.1%} to the time, and {cpu:.1%} to the CPU time")
     return int(max(added["save"], added["load from the disk"]) >= LIMIT)
 
