@@ -28,6 +28,7 @@ NEEDED = (
     "triton",
     "transformers",
     "megatron-core",
+    "fla-core",
     "charset-normalizer",
     "pydantic",
     "peft",

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from hybrid_grpo.models.config import describe, read_config
-from hybrid_grpo.models.lora import PEFT_PREFIX, factor_name
+from hybrid_grpo.models.lora import LANGUAGE_MODEL, PEFT_PREFIX, factor_name
 from hybrid_grpo.models.spec import ModelSpec, parameter_count
 from hybrid_grpo.reporting.run_folder import LOG
 from hybrid_grpo.resharding.peft_io import ADAPTER_FILE
-from hybrid_grpo.resharding.safetensors_io import StoredTensor, stored_tensors, tensors_in
+from hybrid_grpo.resharding.safetensors_io import StoredTensor, WeightFiles, stored_tensors, tensors_in
 
 SAMPLER, SAMPLER_MEAN, MISSED = "worst log-probability", "mean log-probability", "update missed by the sampler"
 NORM, UPDATE = "gradient norm", "update"
@@ -42,7 +42,7 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
 def limits_for(run: Path) -> dict[str, float]:
     """Return the largest errors that are acceptable for the run's dtype and model."""
     args = _args(run)
-    has_experts = describe(read_config(Path(args["model"]))).experts is not None
+    has_experts = _spec(args).experts is not None
     return BFLOAT16_EXPERT_LIMITS if has_experts and args["torch_dtype"] == "bfloat16" else LIMITS[args["torch_dtype"]]
 
 
@@ -66,7 +66,11 @@ def against_transformers(run: Path, device: torch.device = CPU) -> dict[str, flo
     with torch.no_grad():  # before any update, so that the KL term needs no second model
         references = [[_logprobs(model, batch, args["temperature"]) for batch in batches] for batches in steps]
     start = _start_weights(run)
-    trained = _add_adapters(model, start, args) if args["tuner_type"] == "lora" else dict(model.named_parameters())
+    if args["tuner_type"] == "lora":
+        trained = _add_adapters(model, start, args)
+    else:
+        parameters = {name.replace(LANGUAGE_MODEL, "model."): tensor for name, tensor in model.named_parameters()}
+        trained = {name: parameters[name] for name in start}
     betas = args["adam_beta1"], args["adam_beta2"]
     adam = torch.optim.Adam(trained.values(), args["learning_rate"], betas, args["adam_epsilon"], foreach=False)
     gaps, moves, norm_errors, update_errors = [], [], [], []
@@ -113,11 +117,11 @@ def against_run(run: Path, other: Path) -> dict[str, float]:
 class _StoredWeights(Mapping[str, Tensor]):
     """A run's tensors under transformers' names, which stack a layer's experts. Each is read when it is asked for."""
 
-    def __init__(self, tensors: Sequence[StoredTensor], args: Mapping[str, Any], dtype: torch.dtype) -> None:
+    def __init__(self, tensors: Mapping[str, StoredTensor], args: Mapping[str, Any], dtype: torch.dtype) -> None:
         """Values are rounded to `dtype`, and returned in float32."""
-        stored, self._dtype = {tensor.name: tensor for tensor in tensors}, dtype
+        stored, self._dtype = dict(tensors), dtype
         self._parts: dict[str, list[StoredTensor]] = {}
-        for tensor in describe(read_config(Path(args["model"]))).tensors:
+        for tensor in _spec(args).tensors:
             if tensor.expert is not None and tensor.name in stored:
                 self._parts.setdefault(tensor.fused_name, []).append(stored.pop(tensor.name))
         self._parts |= {name: [tensor] for name, tensor in stored.items()}
@@ -136,27 +140,36 @@ def _args(run: Path) -> dict[str, Any]:
     return json.loads((run / "args.json").read_text())
 
 
+def _spec(args: Mapping[str, Any]) -> ModelSpec:
+    return describe(read_config(Path(args["model"])))
+
+
 def _start_weights(run: Path) -> Mapping[str, Tensor]:
     """Return the trained tensors before step 1. While B is 0, A has no gradient, so checkpoint-1 has the first A."""
     args = _args(run)
     if args["tuner_type"] == "lora":
         first = _saved_weights(run, 1)
         return {name: torch.zeros_like(tensor) if ".lora_B." in name else tensor for name, tensor in first.items()}
-    return _StoredWeights(list(tensors_in(Path(args["model"]))), args, getattr(torch, args["torch_dtype"]))
+    files = WeightFiles.open(Path(args["model"]), _spec(args))
+    return _StoredWeights(files.tensors, args, getattr(torch, args["torch_dtype"]))
 
 
 def _saved_weights(run: Path, step: int) -> Mapping[str, Tensor]:
     """Return the float32 masters where there are any, since a small update is lost in bfloat16."""
     args, checkpoint = _args(run), run / f"checkpoint-{step}"
     if (masters := checkpoint / "training_state/master").exists():
-        return _StoredWeights(list(tensors_in(masters)), args, torch.float32)
-    tensors = stored_tensors(checkpoint / ADAPTER_FILE) if args["tuner_type"] == "lora" else tensors_in(checkpoint)
-    return _StoredWeights(list(tensors), args, torch.float32)
+        tensors = {tensor.name: tensor for tensor in tensors_in(masters)}
+    elif args["tuner_type"] == "lora":
+        tensors = {tensor.name: tensor for tensor in stored_tensors(checkpoint / ADAPTER_FILE)}
+    else:
+        tensors = dict(WeightFiles.open(checkpoint, _spec(args)).tensors)
+    return _StoredWeights(tensors, args, torch.float32)
 
 
 def _load_model(args: Mapping[str, Any], device: torch.device) -> Any:
     """Load the weights in float32, rounded as the run rounded them."""
-    model = AutoModelForCausalLM.from_pretrained(args["model"], dtype=args["torch_dtype"], trust_remote_code=False)
+    auto = AutoModelForImageTextToText if _spec(args).is_multimodal else AutoModelForCausalLM
+    model = auto.from_pretrained(args["model"], dtype=args["torch_dtype"], trust_remote_code=False)
     return model.to(device).float()
 
 

@@ -7,8 +7,11 @@ import string
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
+
+from transformers import AutoConfig
 
 from hybrid_grpo.config.commands import DoctorSettings
 from hybrid_grpo.config.engines import ParallelDims
@@ -22,7 +25,7 @@ from hybrid_grpo.errors import UserError, collect_notices
 from hybrid_grpo.models.config import describe, read_json_object
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.models.spec import ModelSpec
-from hybrid_grpo.models.tiny import tiny_config
+from hybrid_grpo.models.tiny import TOWERS, tiny_config
 from hybrid_grpo.planning.hardware import Cluster
 from hybrid_grpo.planning.planner import Plan, plan_run
 from hybrid_grpo.planning.resolve import resolve_without_data
@@ -157,7 +160,7 @@ def choose_for_recipe(settings: DoctorSettings, ranks: int, local_ranks: int) ->
         # Only the shape can still be tried. If the mistake was not the layout or the size, it is raised again here.
         minimal = Settings.from_flat(kept | {"model": source.name, "reward_funcs": ["format"]})
         minimal = minimal.changed(max_completion_length=1, max_length=1)
-        small_architecture = describe(type(source.config)(**_with_layers(source, MIN_LAYERS)))
+        small_architecture = describe(AutoConfig.for_model(**_with_layers(source, MIN_LAYERS)))
         plan = _plan(
             minimal, source, small_architecture, Cluster.of(minimal.hardware, ranks, local_ranks, dry_run=False)
         )
@@ -175,9 +178,9 @@ def choose_for_recipe(settings: DoctorSettings, ranks: int, local_ranks: int) ->
         flags["beta"] = 0
     if asked.model.tuner_type == "full":  # a checkpoint takes 14 bytes per weight
         flags["save_steps"] = COMPARED_STEPS
-    config = _with_layers(source, max(MIN_LAYERS, ParallelDims.given(plan.settings.parallel).pp))
-    text = f"{source.name}'s shape with {config['num_hidden_layers']} layers and random weights, on {whose}"
-    return Choice(config, flags, [*findings, CheckResult(text)])
+    tried = min(layers, max(MIN_LAYERS, ParallelDims.given(plan.settings.parallel).pp))
+    text = f"{source.name}'s shape with {tried} layers and random weights, on {whose}"
+    return Choice(_with_layers(source, tried), flags, [*findings, CheckResult(text)])
 
 
 def _read_recipe(settings: DoctorSettings) -> Settings:
@@ -205,7 +208,19 @@ def _plan(asked: Settings, source: ModelSource, spec: ModelSpec, cluster: Cluste
 
 
 def _with_layers(source: ModelSource, layers: int) -> dict[str, Any]:
-    """Return the model's config.json with at most that many layers, and without its custom code."""
-    values = read_json_object(source.folder / "config.json")
-    values = {name: value for name, value in values.items() if name not in ("layer_types", "auto_map")}
-    return values | {"num_hidden_layers": min(layers, len(source.spec.layers))}
+    """Return the model's config.json with at most that many layers, a tiny vision tower, and no custom code.
+
+    The model's kinds of layer take turns, so that even two layers have both kinds.
+    """
+    values, layers = read_json_object(source.folder / "config.json"), min(layers, len(source.spec.layers))
+    values.pop("auto_map", None)
+    text = values["text_config"] if source.spec.is_multimodal else values
+    text["num_hidden_layers"] = layers
+    for name in ("layer_types", "no_rope_layers"):
+        if kinds := getattr(source.config, name, None):
+            text[name] = list(islice(cycle(dict.fromkeys(kinds)), layers))
+    if getattr(source.config, "first_k_dense_replace", 0):
+        text["first_k_dense_replace"] = 1
+    if source.spec.is_multimodal:
+        values["vision_config"] = TOWERS[values["model_type"]]
+    return values

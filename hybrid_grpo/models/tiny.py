@@ -41,6 +41,7 @@ TEMPLATE = (
 VOCAB = 256 + len(SPECIAL_TOKENS)
 # Many stop ids make a random model's completions end at different lengths.
 STOP_IDS = [VOCAB - 1, *range(3, 256, 16)]
+SLOW_DECAY = -3.0  # as A_log, which makes a lost recurrent state show
 
 # What each family's tiny model has besides the common values. Windows are shorter than a prompt and than a completion.
 _EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 48}
@@ -146,8 +147,8 @@ def write_tiny_model(folder: Path, family: str = "qwen2", seed: int = 0, **chang
     auto = transformers.AutoModelForImageTextToText if family in TOWERS else transformers.AutoModelForCausalLM
     model = auto.from_config(tiny_config(family, **changes))
     for name, parameter in model.named_parameters():
-        # A norm's weight starts at 1, or at 0 if the norm adds 1. A slow decay makes a lost recurrent state show.
-        mean = parameter.data.mean().item() if "norm" in name else -3.0 if "A_log" in name else 0.0
+        # A norm's weight starts at 1, or at 0 if the norm adds 1.
+        mean = parameter.data.mean().item() if "norm" in name else SLOW_DECAY if "A_log" in name else 0.0
         parameter.data.normal_(mean, 0.5 if "conv1d" in name else 0.1, generator=generator)
     for name, buffer in model.named_buffers():
         if name.endswith(ROUTER_BIAS):
@@ -179,23 +180,24 @@ def write_random_weights(folder: Path, spec: ModelSpec) -> None:
     def write(file: str) -> None:
         writer = FileWriter(folder / file, files[file], dict.fromkeys(files[file], DTYPE), places)
         for name, shape in files[file].items():
-            writer.append(name, _random_tensor(name, shape, spec.tied))
+            writer.append(name, _random_tensor(name, shape, spec))
 
     shapes = checkpoint_shapes(spec)
     places = FileFormat(LANGUAGE_MODEL if spec.is_multimodal else "model.").places(spec)
-    constants = {tensor.name: _random_tensor(tensor.name, tensor.shape, spec.tied).float() for tensor in spec.constants}
+    constants = {tensor.name: _random_tensor(tensor.name, tensor.shape, spec).float() for tensor in spec.constants}
     files = model_files(shapes, DTYPE, FILE_BYTES, places, alone=not constants)
     with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MAX_THREADS)) as pool:
         list(pool.map(write, files))
     finish_model(folder, files, dict.fromkeys(shapes, DTYPE), places, constants)
 
 
-def _random_tensor(name: str, shape: Shape, tied: bool) -> torch.Tensor:
+def _random_tensor(name: str, shape: Shape, spec: ModelSpec) -> torch.Tensor:
     """Return a tensor scaled so that activations and logits are of order 1, and tolerances hold at any width."""
     if len(shape) == 1:
-        mean, std = float("norm" in name), 0.1
+        adds_one = spec.final_norm.zero_centered and "linear_attn" not in name
+        mean, std = SLOW_DECAY if "A_log" in name else float("norm" in name and not adds_one), 0.1
     else:
-        mean, std = 0.0, 1.0 if name == EMBEDDING and not tied else shape[1] ** -0.5
+        mean, std = 0.0, 1.0 if name == EMBEDDING and not spec.tied else shape[1] ** -0.5
     generator, tensor = torch.Generator().manual_seed(derive_seed(0, name)), torch.empty(shape, dtype=DTYPE)
     for part in tensor.view(-1).split(CHUNK_VALUES):
         part.copy_(torch.empty(len(part)).normal_(mean, std, generator=generator))

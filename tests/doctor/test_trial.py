@@ -13,6 +13,7 @@ from hybrid_grpo.doctor import training, trial
 from hybrid_grpo.doctor.checks import CHECKS, time_limit
 from hybrid_grpo.doctor.comparison import CPU, MISSED, NORM, SAMPLER_MEAN, UPDATE
 from hybrid_grpo.errors import UserError
+from hybrid_grpo.models.tiny import write_description
 from hybrid_grpo.planning.hardware import GIB
 from tests.doctor.test_doctor import failed, lines, only
 from tests.planning.published import QWEN_30B_A3B, QWEN_72B, write_config
@@ -35,9 +36,9 @@ def doctor(folder, *words, ranks=1, fault=None):
     return in_fresh_process(trial_alone, ["--output_dir", folder, *words], ranks, fault)
 
 
-def write_recipe(folder, family="qwen2", **keys):
+def write_recipe(folder, family="qwen2", changes=None, **keys):
     """Its model has a config.json and nothing else, and its dataset and reward don't exist."""
-    tiny_config(family, num_hidden_layers=12).save_pretrained(folder / "model")
+    tiny_config(family, num_hidden_layers=12, **changes or {}).save_pretrained(folder / "model")
     values = {"model": str(folder / "model"), "dataset": ["absent.jsonl"], "reward_funcs": ["absent"]}
     (folder / "recipe.yaml").write_text(yaml.safe_dump(values | {"max_completion_length": 64} | keys))
     return folder / "recipe.yaml"
@@ -115,6 +116,36 @@ def test_a_recipe_tunes_experts_in_full_beside_its_future_output_folder(tmp_path
     assert outcome.status == 0 and lines(outcome.output, "ok", "comparison"), outcome.output
     assert "full tuning in float32 on TP 1 x PP 1 x DP 2, EP 2; vLLM at TP 1, weights copied" in outcome.output
     assert sorted(each.name for each in tmp_path.iterdir()) == ["model", "recipe.yaml"]
+
+
+# In each, the first two layers are alike. The recurrence has the published models' heads.
+MIXED_LAYERS = {
+    "qwen3_5": {
+        "layer_types": ["linear_attention"] * 9 + ["full_attention"] * 3,
+        **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 128),
+    },
+    "gemma3": {"layer_types": ["sliding_attention"] * 11 + ["full_attention"]},
+    "glm4_moe": {"first_k_dense_replace": 3},
+}
+
+
+@pytest.mark.parametrize(
+    ("family", "tuner"),
+    [
+        ("qwen3_5", "lora"),
+        ("gemma3", "full"),
+        ("glm4_moe", "full"),
+        # With vLLM and its CUDA graphs, in bfloat16.
+        pytest.param("qwen3_5", "lora", marks=pytest.mark.gpu, id="qwen3_5-cuda"),
+        pytest.param("gemma3", "lora", marks=pytest.mark.gpu, id="gemma3-cuda"),
+    ],
+)
+def test_a_trials_two_layers_have_both_of_the_models_kinds(tmp_path, family, tuner):
+    words = ["--config", write_recipe(tmp_path, family, MIXED_LAYERS[family], tuner_type=tuner)]
+    outcome = doctor(tmp_path, *words)
+    assert outcome.status == 0 and lines(outcome.output, "ok", "comparison"), outcome.output
+    choice = trial.choose_for_recipe(COMMAND.parse(list(map(str, words))), 1, 1)
+    assert len(set(write_description(tmp_path / "trial", choice.config).layers)) == 2
 
 
 def test_a_recipe_with_too_few_ranks_fails_and_its_shape_is_still_tried(tmp_path):
