@@ -24,12 +24,12 @@ def fill_defaults(asked: Settings, spec: ModelSpec, cluster: Cluster) -> Setting
     sampler = asked.sampler
     if _uses_vllm(sampler, cluster):
         sampler = place_sampler(sampler, cluster, gpu_count())
-    sampler = fill_sampler_defaults(sampler, asked.sampling.temperature, spec, cluster)
+    dtype, learning_rate = default_dtype(asked.model.torch_dtype, cluster), asked.optimizer.learning_rate
+    sampler = fill_sampler_defaults(sampler, asked.sampling.temperature, spec, cluster, dtype)
     colocated = sampler.use_vllm and not sampler.uses_server
     if colocated and not cluster.on_gpu:
         trainer_tp_size = ParallelDims.given(asked.parallel).tp
         check_sampler_layout(spec, cluster.ranks, sampler.vllm_tensor_parallel_size or trainer_tp_size)
-    dtype, learning_rate = default_dtype(asked.model.torch_dtype, cluster), asked.optimizer.learning_rate
     if sampler.use_vllm and asked.model.tuner_type == "lora":
         check_vllm_lora(asked.model.lora_rank, float32=dtype == "float32", on_gpu=cluster.on_gpu)
     return asked.changed(
@@ -46,7 +46,7 @@ def default_dtype(given: str | None, cluster: Cluster) -> str:
 
 
 def fill_sampler_defaults(
-    asked: SamplerSettings, temperature: float, spec: ModelSpec, cluster: Cluster
+    asked: SamplerSettings, temperature: float, spec: ModelSpec, cluster: Cluster, dtype: str
 ) -> SamplerSettings:
     """Choose between vLLM and transformers, and check the sampler's flags against that choice."""
     if asked.router_replay and not spec.experts:
@@ -61,6 +61,11 @@ def fill_sampler_defaults(
     if find_spec("vllm") is None:
         raise UserError("--use_vllm true, but vLLM is not installed. Install it, or pass --use_vllm false.")
     check_vllm_temperature("temperature", temperature)
+    if cluster.on_gpu and dtype == "float32" and spec.state_bytes(tp=1, itemsize=1):
+        raise UserError(
+            "vLLM's GPU kernel for this model's linear attention doesn't take float32. Pass --torch_dtype bfloat16, "
+            "or --use_vllm false."
+        )
     if asked.vllm_gpu_memory_utilization and asked.vllm_kv_cache_gb:
         raise UserError("--vllm_gpu_memory_utilization and --vllm_kv_cache_gb both size the KV cache. Give only one.")
     check_sampler_layout(spec, asked.tp_size if asked.uses_server else cluster.ranks, asked.tp_size)

@@ -162,8 +162,8 @@ def resolve_eval[Data: DataSizes](
         asked = asked.changed(max_completion_length=length)
     settings = _resolve_evaluation(_resolve_common(asked, positions), asked.sampling.num_generations)
     evaluation = ResolvedEvaluation.of(settings.evaluation)
-    sampler = fill_sampler_defaults(settings.sampler, evaluation.eval_temperature, spec, cluster)
     dtype = default_dtype(asked.torch_dtype, cluster)
+    sampler = fill_sampler_defaults(settings.sampler, evaluation.eval_temperature, spec, cluster, dtype)
     settings = settings.changed(**sampler.model_dump(), torch_dtype=dtype)
     _check_eval_sampler(settings)
 
@@ -200,8 +200,8 @@ def resolve_server(asked: RolloutSettings, source: ModelSource) -> ResolvedRollo
 
     cluster = Cluster.of(HardwareSettings.model_validate({}), tp, tp, dry_run=False)
     sampler = asked.sampler.changed(use_vllm=True, vllm_mode="colocate", vllm_device=None, vllm_tensor_parallel_size=tp)
-    sampler = fill_sampler_defaults(sampler, 1.0, source.spec, cluster)
     dtype = default_dtype(asked.torch_dtype, cluster)
+    sampler = fill_sampler_defaults(sampler, 1.0, source.spec, cluster, dtype)
     has_lora = asked.vllm_max_lora_rank > 0 and not (cluster.on_gpu and dtype == "float32")  # no such GPU kernels
     lora_rank = slot_rank(asked.vllm_max_lora_rank) if has_lora else 0
     settings = asked.changed(**sampler.model_dump(), torch_dtype=dtype, vllm_max_lora_rank=lora_rank)

@@ -5,8 +5,10 @@ it and the convolution are fla-core's kernels. Megatron's own layer can't start 
 projection where vLLM has two.
 """
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib.metadata import version
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -16,6 +18,7 @@ from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinea
 from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor, nn
 
+from hybrid_grpo.errors import UserError
 from hybrid_grpo.models import mixers
 from hybrid_grpo.parallel.context_parallel import Segment
 from hybrid_grpo.parallel.model.layers import MicroBatchParams, device_of
@@ -80,6 +83,8 @@ class GatedDeltaNet(nn.Module):
     def __init__(self, config: TransformerConfig, *, block: mixers.GatedDeltaNet, pg_collection: Any, **_: Any) -> None:
         super().__init__()
         tp, hidden, values = pg_collection.tp, config.hidden_size, block.sections[2]
+        if not config.use_cpu_initialization:
+            prepare_fla()
         self._block, self._sections = block, [width // tp.size() for width in block.sections]
         common = {"config": config, "init_method": config.init_method, "bias": False, "tp_group": tp}
         self.in_proj_qkvz = ColumnParallelLinear(hidden, sum(block.sections) + values, **common)
@@ -103,27 +108,50 @@ class GatedDeltaNet(nn.Module):
         qkv, z = self.in_proj_qkvz(hidden)[0].squeeze(1).split([sum(self._sections), self._sections[2]], dim=1)
         b, a = self.in_proj_ba(hidden)[0].squeeze(1).chunk(2, dim=1)
         log_decay, beta = -self.A_log.float().exp() * F.softplus(a.float() + self.dt_bias), b.sigmoid()
-        mixed = causal_conv(qkv.index_select(0, plan.conv_input).masked_fill_(plan.is_zero, 0), self.conv1d["weight"])
-        q, k, v = mixed.split(self._sections, dim=1)
-        heads = (
-            q.unflatten(1, (-1, block.key_dim)),
-            k.unflatten(1, (-1, block.key_dim)),
-            v.unflatten(1, (-1, block.value_dim)),
-        )
-        outputs, states = list[Tensor](), None
-        for launch in plan.launches:
-            inputs = [x.index_select(0, launch.conv_rows) for x in heads]
-            inputs += [x.index_select(0, launch.tokens) for x in (log_decay, beta)]
-            initial = None if states is None or launch.parents is None else states.index_select(0, launch.parents)
-            output, states = delta_rule(inputs, launch, initial)
-            outputs.append(output)
-        output = torch.cat(outputs).index_select(0, plan.packed_order)
+        output = mix_tokens(plan, qkv, self.conv1d["weight"], log_decay, beta, block.key_dim, block.value_dim)
         return self.out_proj((self.norm(output).flatten(1) * F.silu(z)).unsqueeze(1))
+
+
+def mix_tokens(
+    plan: DeltaNetPlan, qkv: Tensor, conv_weight: Tensor, log_decay: Tensor, beta: Tensor, key_dim: int, value_dim: int
+) -> Tensor:
+    """Run the convolution and the recurrence over `qkv` [tokens, channels]. Returns [tokens, value heads, d]."""
+    mixed = causal_conv(qkv.index_select(0, plan.conv_input).masked_fill_(plan.is_zero, 0), conv_weight)
+    values = beta.shape[1] * value_dim
+    keys = (mixed.shape[1] - values) // 2
+    q, k, v = mixed.split([keys, keys, values], dim=1)
+    q, k, v = q.unflatten(1, (-1, key_dim)), k.unflatten(1, (-1, key_dim)), v.unflatten(1, (-1, value_dim))
+    outputs, states = list[Tensor](), None
+    for launch in plan.launches:
+        inputs = [x.index_select(0, launch.conv_rows) for x in (q, k, v)]
+        inputs += [x.index_select(0, launch.tokens) for x in (log_decay, beta)]
+        initial = None if states is None or launch.parents is None else states.index_select(0, launch.parents)
+        output, states = delta_rule(inputs, launch, initial)
+        outputs.append(output)
+    return torch.cat(outputs).index_select(0, plan.packed_order)
+
+
+def prepare_fla() -> None:
+    """Keep FLA to its Triton kernels, and raise a UserError now if it would refuse the first backward pass."""
+    from fla import utils
+
+    # vLLM installs TileLang, and on Hopper FLA would then compile one backward kernel with nvcc.
+    os.environ.setdefault("FLA_TILELANG", "0")
+    if utils.IS_NVIDIA_HOPPER and not utils.TRITON_ABOVE_3_7_1:
+        raise UserError(
+            f"On a Hopper GPU, Triton {version('triton')} computes wrong gradients for this model's linear attention. "
+            "Install Triton 3.7.1 or later, with the torch that goes with it."
+        )
+
+
+def uses_fla(tensor: Tensor) -> bool:
+    """Return whether FLA's kernels compute on this tensor, and not plain PyTorch."""
+    return tensor.device.type == "cuda"
 
 
 def causal_conv(rows: Tensor, weight: Tensor) -> Tensor:
     """Return the SiLU of a causal convolution of `rows` [tokens, channels] with `weight` [channels, width]."""
-    if rows.device.type == "cuda":
+    if uses_fla(rows):
         from fla.modules.causal_conv1d import causal_conv1d
 
         return causal_conv1d(rows[None], weight, activation="silu")[0][0]
@@ -136,7 +164,7 @@ def delta_rule(inputs: Sequence[Tensor], launch: Launch, initial: Tensor | None)
     `inputs` are q, k and v as [tokens, heads, d], and the log of the decay and beta as [tokens, value heads].
     """
     options = {"output_final_state": initial is None, "use_qk_l2norm_in_kernel": True}
-    if inputs[0].device.type == "cuda":
+    if uses_fla(inputs[0]):
         from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
         ends = {"cu_seqlens": launch.cu_seqlens, "cu_seqlens_cpu": launch.cu_seqlens_cpu}

@@ -159,12 +159,11 @@ def _prepare_environment(settings: ResolvedRolloutSettings, is_local: bool) -> N
 def _vllm_arguments(settings: ResolvedRolloutSettings, source: ModelSource) -> Namespace:
     sampler, rank, on_gpu = settings.sampler, settings.vllm_max_lora_rank, gpu_count() > 0
     lora = Lora.on(source.spec, rank, 1.0) if rank else None
-    values: dict[str, Any] = common_arguments(source, getattr(torch, settings.torch_dtype), lora, on_gpu) | {
+    dtype = getattr(torch, settings.torch_dtype)
+    values: dict[str, Any] = common_arguments(source, dtype, lora, on_gpu, sampler.tp_size, sampler.kv_cache_bytes) | {
         "served_model_name": [settings.model],
-        "tensor_parallel_size": sampler.vllm_tensor_parallel_size,
         "max_model_len": sampler.vllm_max_model_len or FIT_TO_CACHE,
         "max_num_batched_tokens": VLLM_MAX_BATCHED_TOKENS if on_gpu else CPU_BATCHED_TOKENS,
-        "kv_cache_memory_bytes": sampler.kv_cache_bytes,
         "enforce_eager": sampler.vllm_enforce_eager or not on_gpu,
         "weight_transfer_config": WeightTransferConfig(backend=BACKEND),
         "worker_extension_cls": f"{WorkerCalls.__module__}.{WorkerCalls.__name__}",

@@ -93,14 +93,13 @@ def start_engine(
     keep_routes_on_every_rank()
     all_reduce = _all_reduce_arguments(world)  # first, because it sets variables that the other arguments follow
     arguments = EngineArgs(
-        **common_arguments(source, dtype, lora, on_gpu=world.device.type == "cuda"),
+        **common_arguments(source, dtype, lora, world.device.type == "cuda", tp_size, kv_cache_bytes),
         # With either format a tied model stays tied, even if its files hold an lm_head.
         load_format=SHARED_FORMAT if shared else "dummy",
         enable_sleep_mode=sleeps,  # without it even the KV cache is outside the pools that vLLM can release
         skip_tokenizer_init=True,
         enable_return_routed_experts=settings.router_replay,
-        distributed_executor_backend="external_launcher",
-        tensor_parallel_size=tp_size,  # the rest of the world becomes independent replicas
+        distributed_executor_backend="external_launcher",  # the ranks beyond a TP group become independent replicas
         max_model_len=max_model_len,
         max_num_batched_tokens=VLLM_MAX_BATCHED_TOKENS,
         **all_reduce,
@@ -116,7 +115,9 @@ def start_engine(
         return LLMEngine.from_engine_args(arguments, UsageContext.LLM_CLASS)
 
 
-def common_arguments(source: ModelSource, dtype: torch.dtype, lora: Lora | None, on_gpu: bool) -> dict[str, Any]:
+def common_arguments(
+    source: ModelSource, dtype: torch.dtype, lora: Lora | None, on_gpu: bool, tp_size: int, kv_cache_bytes: int | None
+) -> dict[str, Any]:
     """Return the engine arguments that colocated engines and servers share, so that they sample the same way."""
     if dtype == torch.float32 and on_gpu:
         # vLLM's float32 attention is a Triton kernel, whose products default to TF32.
@@ -130,7 +131,9 @@ def common_arguments(source: ModelSource, dtype: torch.dtype, lora: Lora | None,
         "hf_overrides": partial(_text_config, overrides) if source.spec.is_multimodal else overrides,
         "generation_config": "vllm",
         "logprobs_mode": "raw_logprobs",
-        "max_num_seqs": VLLM_MAX_SEQUENCES,
+        "tensor_parallel_size": tp_size,
+        "kv_cache_memory_bytes": kv_cache_bytes,
+        "max_num_seqs": _max_sequences(source.spec, tp_size, dtype.itemsize, kv_cache_bytes),
         "enable_chunked_prefill": True,
         "enable_prefix_caching": True,
         "block_size": VLLM_BLOCK_TOKENS,
@@ -149,6 +152,18 @@ def _text_config(overrides: dict[str, Any], config: PreTrainedConfig) -> PreTrai
     text = config.get_text_config()
     text.update(overrides)
     return text
+
+
+def _max_sequences(spec: ModelSpec, tp_size: int, itemsize: int, kv_cache_bytes: int | None) -> int:
+    """Return vLLM's `max_num_seqs`, which is no more than the recurrent states that the cache can hold.
+
+    vLLM refuses to capture CUDA graphs for more sequences than such a model's cache has blocks.
+    """
+    state = spec.state_bytes(tp_size, itemsize)
+    if not state or kv_cache_bytes is None:
+        return VLLM_MAX_SEQUENCES
+    padding = VLLM_BLOCK_TOKENS * spec.cache_bytes_per_token(tp_size, itemsize)
+    return min(VLLM_MAX_SEQUENCES, max(kv_cache_bytes // (state + padding), 1))
 
 
 def _recurrent_arguments(spec: ModelSpec, on_gpu: bool) -> dict[str, Any]:
@@ -212,7 +227,7 @@ def _device_arguments(world: World, settings: SamplerSettings, kv_cache_bytes: i
     if (share is None) == (kv_cache_bytes is None):
         raise ValueError("Give exactly one of kv_cache_bytes and vllm_gpu_memory_utilization.")
     if world.device.type == "cpu":
-        return {"enforce_eager": True, "kv_cache_memory_bytes": kv_cache_bytes}
+        return {"enforce_eager": True}
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(world.device)
     # vLLM demands that this share of the GPU is free even when the cache's size is given, and its default is 0.92.
@@ -225,8 +240,4 @@ def _device_arguments(world: World, settings: SamplerSettings, kv_cache_bytes: i
                 f"{free / 2**30:.1f} GiB free. Set --vllm_gpu_memory_utilization below {free / total:.2f}, or split "
                 "the model over more GPUs."
             )
-    return {
-        "enforce_eager": settings.vllm_enforce_eager,
-        "gpu_memory_utilization": wanted,
-        "kv_cache_memory_bytes": kv_cache_bytes,
-    }
+    return {"enforce_eager": settings.vllm_enforce_eager, "gpu_memory_utilization": wanted}

@@ -6,10 +6,13 @@ from time import monotonic
 from typing import Any
 
 from tqdm import tqdm
+from vllm import envs
+from vllm.model_executor.layers import fused_allreduce_gemma_rms_norm
 from vllm.v1.worker.gpu import cudagraph_utils
 from vllm.v1.worker.gpu_worker import Worker
 
 from hybrid_grpo.distributed import progress
+from hybrid_grpo.errors import UserError
 from hybrid_grpo.reporting.terminal import print_line
 
 
@@ -27,6 +30,17 @@ class ReportingWorker(Worker):
         with self._stage(stage):
             return super().determine_available_memory()
 
+    def initialize_from_config(self, kv_cache_config: Any) -> None:
+        """Refuse a cache that is too small for CUDA graphs. vLLM's own message asks for a setting that has no flag."""
+        blocks, needed = kv_cache_config.num_blocks, self.scheduler_config.max_num_seqs
+        if kv_cache_config.has_mamba_layers and not self.model_config.enforce_eager and blocks < needed:
+            raise UserError(
+                f"vLLM's cache has {blocks} blocks, and CUDA graphs need {needed} for a model with linear attention. "
+                "Raise --vllm_gpu_memory_utilization, give --vllm_kv_cache_gb in its place, or pass "
+                "--vllm_enforce_eager true."
+            )
+        super().initialize_from_config(kv_cache_config)
+
     def compile_or_warm_up_model(self) -> Any:
         with self._stage("warming up" if self.model_config.enforce_eager else "capturing CUDA graphs"):
             result = super().compile_or_warm_up_model()
@@ -37,6 +51,10 @@ class ReportingWorker(Worker):
     def init_device(self) -> None:
         self._began = monotonic()
         cudagraph_utils.tqdm = _graph_progress  # relies on the capture loop using this name
+        if not envs.VLLM_ALLREDUCE_USE_FLASHINFER:
+            # Qwen3.5's norms ignore that variable, and would build FlashInfer's all-reduce with nvcc. Relies on this
+            # name being None where FlashInfer is missing.
+            fused_allreduce_gemma_rms_norm.get_fi_ar_workspace = None
         super().init_device()
 
     @contextmanager

@@ -10,7 +10,7 @@ from hybrid_grpo.models.lora import Lora
 from hybrid_grpo.models.source import ModelSource
 from tests.support.command import layout, read_lines, train, train_words
 from tests.support.replay import assert_replays
-from tests.support.server import Command, runs, until
+from tests.support.server import Command, runs, serving, until
 from tests.support.tiny import write_tiny_model
 
 WIDE = {"tuner_type": "lora", "lora_rank": 16}
@@ -50,6 +50,12 @@ def test_a_run_replays_and_sends_a_frozen_base_once(servers, model, tmp_path, se
         adapters = size(Lora.on(spec, flags["lora_rank"], 1, targets))
         expected = [size(spec) + adapters, adapters, adapters]
     assert [line["sync/bytes"] for line in read_lines(run / "logging.jsonl")] == expected
+
+
+def test_a_server_loads_a_vision_language_model_and_takes_its_adapters(tmp_path):
+    model = write_tiny_model(tmp_path / "model", "qwen3_5")
+    with serving(model, tmp_path) as server:
+        assert_replays(train(model, tmp_path, max_steps=2, **layout(1, **WIDE) | server.flags))
 
 
 def test_a_trainer_starts_its_own_server_and_leaves_nothing_running(tmp_path):
