@@ -18,6 +18,14 @@ class Graph:
         self._pool = set()  # the storages that the capture allocated
         self._addresses = {}  # of all other memory that the graph uses, which it does not keep alive
 
+    def capture_begin(self, pool=None):
+        """Unlike a real capture, this one also runs the kernels."""
+        state.graphs["captured"] += 1
+        state.capture = self
+
+    def capture_end(self):
+        state.capture = None
+
     def record(self, function, args, kwargs, result, created):
         self._pool.update(tensor.untyped_storage() for tensor in created)
         with on_plain_cpu():
@@ -50,13 +58,11 @@ class Graph:
 
 @contextmanager
 def capture(graph, *args, **kwargs):
-    """Unlike a real capture, this one also runs the kernels."""
-    state.graphs["captured"] += 1
-    state.capture = graph
+    graph.capture_begin()
     try:
         yield
     finally:
-        state.capture = None
+        graph.capture_end()
 
 
 def install():

@@ -2,12 +2,14 @@
 
 import ast
 from dataclasses import replace
+from math import prod
 
 import torch
 from wrapt import register_post_import_hook
 
 from tests.support.simulated_gpu.driver import constant, nothing
 from tests.support.simulated_gpu.state import (
+    GPU_COUNT,
     SimulatedGpuError,
     caller,
     check_memory,
@@ -75,12 +77,34 @@ def _make_loop_variables_tensors(interpreter):
     interpreter.ASTTransformer.visit_For = visit_for
 
 
+def _run_untuned(tuner, *args, **kwargs):
+    """Nothing can be timed, so take the largest tiles, which the interpreter runs fastest."""
+    tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
+    config = max(tuner.prune_configs(kwargs), key=lambda each: prod(each.kwargs.values()))
+    if config.pre_hook:
+        config.pre_hook(tuner.nargs | kwargs | config.all_kwargs())
+    return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
+
+
 def _patch_triton(triton):
-    triton.JITFunction.run = _launch
+    triton.JITFunction.run, triton.runtime.Autotuner.run = _launch, _run_untuned
     triton.backends.backends["nvidia"].driver.is_active = staticmethod(constant(True))
 
 
+def _skip_dependent_launches(cuda):
+    """These let a kernel start before the previous one ends. Here each ends first."""
+    cuda.gdc_wait = cuda.gdc_launch_dependents = nothing
+
+
+def _show_fla_the_gpu(hardware):
+    """FLA asks Triton's driver, which would load CUDA, and then keeps the answers."""
+    vars(hardware).update(IS_NVIDIA=True, IS_NVIDIA_HOPPER=True, IS_TF32_SUPPORTED=True)
+    hardware.get_all_max_shared_mem = constant([hardware.Backend.HOPPER.value] * GPU_COUNT)
+
+
 def install():
+    register_post_import_hook(_skip_dependent_launches, "triton.language.extra.cuda")
+    register_post_import_hook(_show_fla_the_gpu, "fla.utils.hardware")
     register_post_import_hook(_patch_triton, "triton")
     for patch in (_compute_bfloat16_in_float32, _make_loop_variables_tensors, _skip_needless_work):
         register_post_import_hook(patch, "triton.runtime.interpreter")

@@ -42,6 +42,12 @@ def silu_and_mul(out, x, *options):
     out.copy_(F.silu(gate) * up)
 
 
+@kernel("_C::gelu_tanh_and_mul")
+def gelu_tanh_and_mul(out, x):
+    gate, up = x.chunk(2, dim=-1)
+    out.copy_(F.gelu(gate, approximate="tanh") * up)
+
+
 @kernel("_C::rotary_embedding")
 def rotary_embedding(positions, query, key, head_size, cos_sin, is_neox):
     assert is_neox and cos_sin.shape[1] == head_size
@@ -77,7 +83,7 @@ def paged_flash_attention(*values):
     q, key_cache, value_cache, out = args["q"], args["k"], args["v"], args["out"]
     block = key_cache.shape[1]
     assert q.dtype == key_cache.dtype and q.dtype in HALF_DTYPES and block % 16 == 0
-    assert args["window_size_left"] == -1 and not args["softcap"]
+    assert not args["softcap"]
     sequences = zip(
         pairwise(args["cu_seqlens_q"].tolist()), args["seqused_k"].tolist(), args["page_table"], strict=True
     )
@@ -85,7 +91,11 @@ def paged_flash_attention(*values):
         if start < end and length:
             positions = torch.arange(length)
             k, v = (cache[blocks[positions // block].long(), positions % block] for cache in (key_cache, value_cache))
-            weights = attention_scores(q[start:end], k, args["is_causal"], args["softmax_scale"]).softmax(-1)
+            scores = attention_scores(q[start:end], k, args["is_causal"], args["softmax_scale"])
+            if (window := args["window_size_left"]) >= 0:
+                scores.masked_fill_(positions < positions[start - end :, None] - window, -torch.inf)
+                v[: max(length - (end - start) - window, 0)] = 0  # blocks that left the window are never read
+            weights = scores.softmax(-1)
             out[start:end] = (weights @ by_head(v, q.shape[1])).transpose(0, 1)
     return out, *(torch.empty(0) for _ in range(3))
 

@@ -28,7 +28,8 @@ def shrink_batches(module):
     start = module.LLMEngine.from_engine_args
 
     def start_small(arguments, *args, **kwargs):
-        arguments.max_num_seqs, arguments.max_num_batched_tokens = MAX_SEQUENCES, MAX_BATCHED_TOKENS
+        arguments.max_num_seqs = min(arguments.max_num_seqs, MAX_SEQUENCES)
+        arguments.max_num_batched_tokens = MAX_BATCHED_TOKENS
         arguments.compilation_config.cudagraph_capture_sizes = list(CAPTURE_SIZES)
         return start(arguments, *args, **kwargs)
 
