@@ -46,6 +46,6 @@ def test_a_group_shares_a_prompt_that_is_shorter_than_a_block(tmp_path):
 
 def test_float32_is_refused_for_vllm_on_a_gpu():
     spec = describe(tiny_config("qwen3_5"))
-    with pytest.raises(UserError, match="doesn't take float32. Pass --torch_dtype bfloat16"):
+    with pytest.raises(UserError, match="linear attention doesn't take float32"):
         fill_defaults(settings(torch_dtype="float32"), spec, gpus(1))
     assert fill_defaults(settings(torch_dtype="float32", use_vllm=False), spec, gpus(1)).model.torch_dtype == "float32"
