@@ -22,6 +22,7 @@ SLOW = (
     "compat/test_launched.py",
     "compat/test_script_shape.py",
     "compat/test_scripts.py",
+    "distributed/test_early_exit.py",
     "distributed/test_requirements.py",
     "distributed/test_watchdog.py",
     "doctor/",
