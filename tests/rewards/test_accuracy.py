@@ -41,6 +41,9 @@ def misjudged(gold, right, wrong):
         ("", "The answer is 27", "length", False),  # it may have gone on to 275
         ("", "The answer is 27. Next question: what", "length", True),
         ("", "27", "length", True),
+        ("", "<answer>27</answer>\n<reasoning>9 * 3</reasoning>\n", "stop", True),
+        ("", "Is it 27? <think>I can't tell.</think>", "stop", False),
+        ("", r"<think>\boxed{27}</think>", "stop", False),
     ],
 )
 def test_an_unfinished_thought_has_no_answer(prompt, completion, reason, expected):
@@ -75,6 +78,32 @@ def test_a_hedged_or_denied_answer_is_wrong():
     assert misjudged("27", right, wrong) == []
     assert verdict(r"So $3!=\boxed{6}$.", "6")
     assert misjudged("2, 3", ["The answer is 2 or 3.", "So we get x = 2 or x = 3."], ["It is 3."]) == []
+
+
+def test_a_not_or_an_or_that_belongs_to_the_problem_is_no_denial_or_hedge():
+    right = [
+        *(r"The number of students who play neither is \boxed{27}.", "The number that did not is 27."),
+        *("So the number in neither is $30-3=27$.", r"The total is \boxed{27}, or 9 per child."),
+        *("The answer is $27, or $9 a month.", r"It is \boxed{27}. Alternatively, 9 bags of 3 give the same."),
+    ]
+    wrong = [
+        *("I don't think it is 27.", "The answer is 27 or 28 pens.", "The answer is 27, or maybe 28 pens."),
+        *("The answer is 27 pens, or 28 pens.", r"\boxed{27}. Alternatively, 28.", "The answer is 27 or else 28."),
+    ]
+    assert misjudged("27", right, wrong) == []
+
+
+def test_an_option_that_is_only_discussed_is_not_chosen():
+    right = [
+        *("A is tempting, but it is B.", "A) Rome is wrong. So it must be B.", "Paris is the capital.\n\n**B**"),
+        *('{"answer": "B"}', "The answer would be B.", "Thus, B.", "B because C is too small.", "B. Vitamin C"),
+    ]
+    wrong = [
+        *("B is tempting, but it is C.", "Option B says Rome, which is wrong. Paris matches C.", "(B) (C)"),
+        *("B) Rome is wrong. So it must be C.", "D. C. B.", "I don't think it is B.", "Maybe it is B."),
+    ]
+    assert misjudged("B", right, wrong) == []
+    assert misjudged("i", [r"\boxed{i}"], [r"\boxed{(i)^2}", r"\boxed{(i) + 1}", r"\boxed{(i)(j)}"]) == []
 
 
 def test_the_letter_of_an_option_is_read_in_the_usual_forms():
@@ -134,6 +163,7 @@ def test_numbers_of_any_size_are_compared_by_value(gold, right, wrong):
         ("New York", ["<answer>new york</answer>", "The answer is New York. It is big."], ["York", "New York or Rome"]),
         ("the Nile", ["Nile", "Answer: The Nile."], ["The answer is the Nile. Or maybe the Congo."]),
         (r"\text{east}", [r"So we get $\text{east}$."], ["seat", r"So we get $\text{west}$ or $\text{east}$."]),
+        ("mgh", [r"\boxed{m g h}", r"\boxed{m \cdot g \cdot h}"], [r"\boxed{-mgh}", r"\boxed{|mgh|}"]),
         ("Apollo 11", [r"\boxed{Apollo 11}"], ["11", "Apollo 12"]),
         ("J. K. Rowling", ["<answer>J.K. Rowling</answer>"], ["J"]),
         ("no", ["No.", "No, it has no root.", "The answer is no."], ["Yes, no doubt.", "No. Well, yes.", "on"]),

@@ -49,7 +49,8 @@ _SPACE = r"(?:[\s$*]|\\[()\[\]])*"
 _CONTEXT = 200  # characters on each side
 _NEGATION_BEFORE = re.compile(
     r"(?:(?:\bnot|n['\u2019]t|\bcannot|\bnever|\bneither|\bnor|\brather than|\binstead of|\banything but)"
-    r"(?: (?:be|equal|to|think|believe|that|it|it's|is|the|answer))*|不是|不等于|\\neq?|≠| !=)"
+    # "Is" needs its subject: "the number that are not is 84" denies nothing.
+    r"(?: (?:be|equal|to|think|believe|that|it's|the|(?:it|answer)(?: is)?))*|不是|不等于|\\neq?|≠| !=)"
     rf"{_SPACE}\Z",
     re.IGNORECASE,
 )
@@ -60,9 +61,11 @@ _NEGATION_AFTER = re.compile(
 _DOUBT = r"(?:maybe|perhaps|possibly|alternatively|it (?:could|might|may) (?:also )?be|可能是?)"
 _OR = re.compile(
     rf"{_SPACE}(?P<unit>[a-z]+(?: [a-z]+)??)??[\s,.;(*\uff0c]*"
-    rf"(?:(?:or|或者?是?)|(?P<doubt>(?:or,? |but |或者?)?{_DOUBT}(?: it is| it's)?)),?{_SPACE}",
+    rf"(?:(?:or(?: else)?|或者?是?)|(?P<doubt>(?:or,? |but |或者?)?{_DOUBT}(?: it is| it's)?)),?{_SPACE}",
     re.IGNORECASE,
 )
+_ASIDE = re.compile(r"[,(] ?or\b(?! maybe| perhaps| possibly)|alternatively", re.IGNORECASE)
+_NEXT_WORD = re.compile(r"(?:[ $*]|\\\))*[a-z]")
 _AND = re.compile(rf"{_SPACE}and{_SPACE}")
 _BETWEEN = re.compile(rf"\b(?:is|be|lies|somewhere) between{_SPACE}\Z")
 _SIMPLE_NUMBER = re.compile(r"(?:[A-Za-z] ?= ?)?\\?\$?-?\d[\d,.]*")
@@ -79,12 +82,16 @@ class _Mention:
 
 
 def reply_of(prompt: str, completion: str, is_cut_off: bool) -> str:
-    """Return what follows the completion's thought. Empty if the thought never ends.
+    """Return what follows the completion's thought, or else a marked answer before it. Empty if the thought never ends.
 
     A chat template may open the thought at the end of the prompt, so that the completion has no opening tag.
     """
     *thoughts, reply = _THOUGHT_END.split(completion)
-    if not (_THOUGHT_START.search(reply) or (not thoughts and _OPENED_BY_TEMPLATE.search(prompt[-100:]))):
+    starts_in_thought = _OPENED_BY_TEMPLATE.search(prompt[-100:])
+    if thoughts and not reply.strip() and not starts_in_thought:  # a prompt may ask for the answer first
+        before, *opened = _THOUGHT_START.split(thoughts[0])
+        return before if opened and marked_part(before)[1] else ""
+    if not (_THOUGHT_START.search(reply) or (not thoughts and starts_in_thought)):
         return reply
     only_forgot_the_tag = not is_cut_off and reply.rstrip().endswith("</answer>")
     return "<answer>" + reply.rpartition("<answer>")[2] if only_forgot_the_tag else ""
@@ -193,6 +200,9 @@ def _are_alternatives(text: str, left: _Mention, right: _Mention) -> bool:
     if _AND.fullmatch(gap):
         return bool(_BETWEEN.search(text[max(left.start - 60, 0) : left.start]))
     if not (word := _OR.fullmatch(gap)):
+        return False
+    # A number that starts a phrase is a remark: "120, or 10 dozen" and "18. Alternatively, 9 eggs at $2 give that".
+    if not (right.is_boxed or word["unit"]) and _ASIDE.search(gap) and _NEXT_WORD.match(text, right.end):
         return False
     if word["doubt"] or both_boxed:
         return True

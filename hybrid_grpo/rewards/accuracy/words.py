@@ -18,12 +18,14 @@ _LATEX_SPACE = re.compile(r"\\[ ,;:]|\\q?quad|~")
 # "A" and "I" are words too, so a word may follow them only if it can't follow an article or a pronoun.
 _LABEL = re.compile(
     r"(?i:(?:the )?(?:option|choice|letter|选项) ?)?"
+    r"(?!\([a-j]\)(?: ?[+^/]|[-(\w]))"  # a variable, as in (a)(b) and (i)^2
     r"(?:[(\[\uff08](?P<bracketed>[A-Ja-j])[)\]\uff09]|(?P<bare>[A-J])"
     r"(?=\Z|[.:),\u3002\uff0c\uff1a]| [-\u2013\u2014(] ?[^\W\d]{2}"
     r"| (?:because|since|as|is|which)\b|(?<![AI]) [^\W\d]{2}))"
 )
 _OTHER_LETTER = r"(?:option )?\(?[A-J]\b(?! (?!or\b|and\b|is\b|because\b|since\b)[a-z]|['\u2019])"
-_LISTED = re.compile(rf"\)? ?(?:[,/&]|,? ?and) ?{_OTHER_LETTER}")
+_LISTED = re.compile(rf"\)? ?(?:[,/&]|,? ?and) ?{_OTHER_LETTER}| ?\([A-J]\)")
+_DISCUSSED = re.compile(rf" (?!because|since)[a-z].*?\b{_OTHER_LETTER}")  # as in "Option A says 5, but C fits"
 _ALTERNATIVE = re.compile(rf"\b(?i:or|maybe|perhaps|possibly|could be|might be),? {_OTHER_LETTER}")
 _FURTHER_LABEL = re.compile(r"(?<!\S)\(?([A-J])[.):] ")
 _DENIAL = re.compile(r"\)? ?(?:is not|isn't|is wrong|is incorrect|can't be|cannot be)\b")
@@ -31,6 +33,10 @@ _CHOOSING = re.compile(
     rf"(?i:{ANNOUNCEMENT.pattern}|\b(?:(?:correct|right|best) (?:option|choice)(?: is\b:?|:)"
     r"|(?<!not )(?<!n't )(?:choose|pick|select|go with)\b)[\s*]*)"
     r"|(?<!or )(?<!and )(?<!, )(?=\(?\b[A-J]\)?\** is (?:the )?(?:correct|right|best|answer)\b)"
+    r'|(?i:"answer":|\banswer (?:would|must|should) be\b)\s*'
+    # A conclusion that is only a letter, as in "So it is B."
+    r"|(?:(?<=\w\w[.!])\s+|(?i:\b(?:so|but|thus|therefore|hence|actually),? ))(?i:it is |it's |it must be )?"
+    r"(?=[*(]*[A-J][*).]*\s*\Z)"
 )
 
 _MAX_WORDS = 6
@@ -78,7 +84,9 @@ def _read_choice(text: str, is_announced: bool) -> Choice | None:
     letter, rest = (label["bracketed"] or label["bare"]).upper(), text[label.end() :]
     # After "the answer is", the next sentences may explain why the other options are wrong.
     sentence = re.split(r"(?<=.)[.!?] (?!Or\b|Maybe\b|Perhaps\b)", rest)[0]
-    others = not is_announced and set(_FURTHER_LABEL.findall(rest)) - {letter}
+    others = not is_announced and (
+        set(_FURTHER_LABEL.findall(rest)) - {letter} or (label["bare"] and _DISCUSSED.match(rest))
+    )
     is_unsure = others or _LISTED.match(rest) or _DENIAL.match(rest) or _ALTERNATIVE.search(sentence)
     return Choice("?" if is_unsure else letter, sentence)
 
@@ -106,7 +114,9 @@ def says_phrase(phrase: str, reply: str, is_cut_off: bool) -> bool:
     """Return whether the reply's answer is this phrase and nothing else, without regard to case."""
     text, marked = marked_part(reply)
     if boxes := last_boxes(text):
-        return phrase == _normalised(", ".join(boxes)) or all(phrase == _normalised(box) for box in boxes)
+        joined = ", ".join(boxes)
+        letters = re.sub(r"\\cdot|\\times|[\s,]", "", _plain(joined))  # the gold may be a product, such as mgh
+        return phrase in map(_normalised, (joined, letters)) or all(phrase == _normalised(box) for box in boxes)
     if phrase == _normalised(text):
         return True
     if is_cut_off and not marked:
@@ -139,5 +149,5 @@ def _plain(text: str) -> str:
 
 
 def _normalised(text: str) -> str:
-    words = re.findall(r"[^\W_]+[+#]*|[-+=<>^/](?=\d)", _plain(text).casefold())
+    words = re.findall(r"[^\W_]+[+#]*|[-+=<>^/](?=\d)|\A-(?=\w)|\|", _plain(text).casefold())
     return " ".join(words[1:] if words[1:] and words[0] in ("a", "an", "the") else words)
