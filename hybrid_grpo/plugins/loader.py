@@ -125,13 +125,21 @@ def _private_name(path: Path) -> str:
 
 
 def _imports_in(path: Path) -> set[str]:
-    """Return the top-level names that a source file imports, and "." if it has a relative import."""
-    names = set()
-    for node in ast.walk(ast.parse(path.read_bytes(), path)) if path.suffix == ".py" else ():
-        if isinstance(node, ast.Import):
+    """Return the top-level names that a source file imports, and "." if it needs a package around it.
+
+    It needs none for `from . import x` if it is an __init__.py, or if an `except` clause imports something instead.
+    """
+    names, optional = set[str](), set[ast.AST]()
+    for node in ast.walk(ast.parse(path.read_bytes(), path)) if path.suffix == ".py" else ():  # parents come first
+        if isinstance(node, ast.Try):
+            if any(isinstance(line, ast.Import | ast.ImportFrom) for each in node.handlers for line in each.body):
+                optional.update(node.body)
+        elif isinstance(node, ast.Import):
             names |= {alias.name.partition(".")[0] for alias in node.names}
-        elif isinstance(node, ast.ImportFrom):
-            names.add("." if node.level else str(node.module).partition(".")[0])
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            names.add(str(node.module).partition(".")[0])
+        elif isinstance(node, ast.ImportFrom) and node not in optional and (node.level, path.stem) != (1, "__init__"):
+            names.add(".")
     return names
 
 

@@ -52,3 +52,16 @@ def test_file_and_name_reach_functions_of_one_name_with_relative_imports(run):
 def test_a_wrong_file_or_name_gets_one_message(run, name, phrase):
     status, err = run({"r.py": "def brief(): pass"}, "--reward_funcs", name)
     assert (status, len(err.splitlines())) == (2, 1) and phrase in err
+
+
+def test_a_plugin_that_needs_no_outer_package_does_not_run_it(run):
+    reward = "\ndef f(solution_str): return VALUE"
+    files = {
+        "big/__init__.py": "import a_package_that_is_not_installed",
+        "big/scores/table.py": "VALUE = 7",
+        "big/scores/__init__.py": f"from .table import VALUE{reward}",
+        "big/scores/r.py": f"try: from .table import VALUE\nexcept ImportError: from table import VALUE{reward}",
+    }
+    names = ["big/scores/__init__.py:f", "big/scores/r.py:f"]
+    rewards, err = run(files, "--reward_funcs", *names)
+    assert rewards == dict.fromkeys(names, 7), err
