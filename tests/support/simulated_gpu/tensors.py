@@ -249,7 +249,8 @@ def install():
         "tolist": _tolist,
         "new_tensor": _new_tensor,
         "pin_memory": lambda tensor: tensor.clone(),
-        "is_pinned": lambda tensor: tensor.is_cpu,
+        # vLLM relies on its copy to pinned memory to make a transposed numpy array contiguous.
+        "is_pinned": lambda tensor: tensor.is_cpu and tensor.is_contiguous(),
         "record_stream": lambda tensor, stream: None,
     }
     for name, value in replaced.items():

@@ -26,6 +26,9 @@ def _launch(kernel, *args, grid, warmup, **kwargs):
     if warmup:  # only compiles
         return
     name = kernel.fn.__name__
+    if callable(grid):  # the interpreter would give it pointers in place of tensors
+        defaults = {each.name: each.default for each in kernel.params if each.has_default}
+        grid = grid(defaults | dict(zip(kernel.arg_names, args, strict=False)) | kwargs)
     described = [getattr(value, "base", value) for value in (*args, *kwargs.values())]  # TMA descriptors have a `base`
     tensors = [tensor for tensor in tensors_in(described) if tensor.numel()]
     if any(gpu_of(tensor) != state.current_device for tensor in tensors):
@@ -43,11 +46,11 @@ def _launch(kernel, *args, grid, warmup, **kwargs):
 
 
 def _compute_bfloat16_in_float32(interpreter):
-    """The interpreter holds a bfloat16 as 16 bits, and would add or compare those as integers."""
+    """The interpreter holds a bfloat16 as 16 bits, and would add, negate or compare those as integers."""
     import triton.language as tl
 
     builder = interpreter.InterpreterBuilder
-    integer_op = builder.binary_op
+    integer_op, integer_unary_op = builder.binary_op, builder.unary_op
 
     def binary_op(self, left, right, op):
         if left.dtype.scalar != tl.bfloat16:
@@ -55,7 +58,12 @@ def _compute_bfloat16_in_float32(interpreter):
         result = integer_op(self, self.cast_impl(left, tl.float32), self.cast_impl(right, tl.float32), op)
         return result if result.data.dtype == bool else self.cast_impl(result, tl.bfloat16)
 
-    builder.binary_op = binary_op
+    def unary_op(self, value, op):
+        if value.dtype.scalar != tl.bfloat16:
+            return integer_unary_op(self, value, op)
+        return self.cast_impl(integer_unary_op(self, self.cast_impl(value, tl.float32), op), tl.bfloat16)
+
+    builder.binary_op, builder.unary_op = binary_op, unary_op
     builder.get_bf16 = lambda self, value: self.cast_impl(self.get_fp32(value), tl.bfloat16)
 
 
@@ -63,6 +71,13 @@ def _skip_needless_work(interpreter):
     interpreter.GridExecutor._restore_args_dev = nothing  # the kernel has written to the arguments' own memory
     builder = interpreter.interpreter_builder
     builder.options = replace(builder.options, sanitize_overflow=False)  # its result is read only in debug mode
+
+
+def _allow_bf16x3(interpreter):
+    """The interpreter multiplies in float32, whichever precision a kernel names."""
+    builder = interpreter.interpreter_builder
+    precisions = (*builder.options.allowed_dot_input_precisions, "bf16x3")
+    builder.options = replace(builder.options, allowed_dot_input_precisions=precisions)
 
 
 def _make_loop_variables_tensors(interpreter):
@@ -106,5 +121,5 @@ def install():
     register_post_import_hook(_skip_dependent_launches, "triton.language.extra.cuda")
     register_post_import_hook(_show_fla_the_gpu, "fla.utils.hardware")
     register_post_import_hook(_patch_triton, "triton")
-    for patch in (_compute_bfloat16_in_float32, _make_loop_variables_tensors, _skip_needless_work):
+    for patch in (_compute_bfloat16_in_float32, _allow_bf16x3, _make_loop_variables_tensors, _skip_needless_work):
         register_post_import_hook(patch, "triton.runtime.interpreter")

@@ -65,6 +65,13 @@ def use_large_lora_tiles(module):
     module.get_lora_op_configs = with_large_tiles
 
 
+@after_import("vllm.third_party.flash_linear_attention.ops.op")
+def look_up_builtins_at_each_call(module):
+    """The interpreter replaces `tl.exp` and others during a launch, which would miss this module's aliases."""
+    for name in ("exp", "exp2", "log", "log2"):
+        setattr(module, name, lambda x, name=name: getattr(module.tl, name)(x))
+
+
 class Pool:
     """A memory pool of vLLM's sleep allocator. Each storage is an allocation of its own."""
 
