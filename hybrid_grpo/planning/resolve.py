@@ -25,7 +25,7 @@ from hybrid_grpo.config.resolved import (
 )
 from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.distributed.world import gpu_count
-from hybrid_grpo.errors import UserError, did_you_mean, notify, notify_no_effect
+from hybrid_grpo.errors import UserError, notify, notify_no_effect
 from hybrid_grpo.models.lora import SLOT_RANKS, Lora, slot_rank
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.models.spec import ModelSpec
@@ -284,7 +284,7 @@ def _resolve_eval_schedule(settings: Settings, has_eval_rows: bool) -> Settings:
     elif not ratio:
         unused = [name for name in evaluation.non_default_flags() if name != "split_dataset_ratio"]
         notify_no_effect(unused, "without --val_dataset or --eval_steps")
-        return settings.changed(eval_max_completion_length=None)
+        return settings.changed(eval_max_completion_length=None, eval_pass_reward=None)
     settings = _resolve_evaluation(settings, settings.batch.num_generations)
     _check_eval_sampler(settings)
     if settings.episodes.name and evaluation.eval_max_completion_length:
@@ -321,15 +321,10 @@ def _resolve_evaluation[S: (Settings, EvalSettings)](settings: S, num_generation
             f"--num_generations_eval {evaluation.num_generations_eval} would repeat one greedy completion. "
             "Leave it out, or raise --eval_temperature."
         )
-    if (name := evaluation.eval_pass_reward) is not None and not {name, name.rpartition("/")[0]} & {*rewards}:
-        raise UserError(
-            f"--eval_pass_reward {name} is none of the rewards.{did_you_mean(name, rewards)} "
-            f"Use one of: {', '.join(rewards)}, or REWARD/KEY for a key of a reward's dict."
-        )
     return settings.changed(
         num_generations_eval=evaluation.num_generations_eval or (num_generations if temperature else 1),
         eval_temperature=temperature,
-        eval_pass_reward=name or ("accuracy" if "accuracy" in rewards else None),
+        eval_pass_reward=evaluation.eval_pass_reward or ("accuracy" if "accuracy" in rewards else None),
     )
 
 

@@ -8,7 +8,7 @@ from typing import Self
 from hybrid_grpo.config.algorithm import SamplingSettings
 from hybrid_grpo.config.rewards import RewardSettings
 from hybrid_grpo.distributed import progress
-from hybrid_grpo.errors import UserError
+from hybrid_grpo.errors import UserError, did_you_mean
 from hybrid_grpo.plugins.environments import Environments, release_environments
 from hybrid_grpo.plugins.loader import Plugins
 from hybrid_grpo.records import Group, Prompt, Score, ScoredGroup
@@ -59,6 +59,12 @@ class RewardManager:
             raise UserError(
                 "--reward_funcs is required, unless --reward_model is given or an environment has get_reward. "
                 "Try --reward_funcs accuracy."
+            )
+        wanted = context.flags.get("eval_pass_reward")
+        if wanted and not {wanted, wanted.rpartition("/")[0]} & self._rewards.keys():
+            raise UserError(
+                f"--eval_pass_reward {wanted} is none of the rewards.{did_you_mean(wanted, list(self._rewards))} "
+                f"Use one of: {', '.join(self._rewards)}, or REWARD/KEY for a key of a reward's dict."
             )
         self._weights = dict(zip(self._rewards, settings.weights(len(self._rewards)), strict=True))
         self._limits = {name: FailureLimit(name, settings.reward_max_failure_rate) for name in self._rewards}

@@ -141,6 +141,30 @@ def test_an_environments_run_replays_on_two_ranks(caller, tmp_path):
     assert_replays(tmp_path / "run")
 
 
+def test_an_environments_run_evaluates_and_resumes_with_a_prefetched_rollout(caller, tmp_path):
+    held_out = [tmp_path / "easy.jsonl", tmp_path / "hard.jsonl"]
+    for file in held_out:  # the same prompt, so that the two rows get one group id
+        file.write_text('{"prompt": "Go"}\n')
+    flags = ENVIRONMENT | {"use_vllm": False, "async_generate": True, "resume_from_checkpoint": "auto"}
+    flags |= {"val_dataset": held_out, "eval_steps": 1, "eval_pass_reward": "Adder", "stop_words": "</tool_call>"}
+    logs = []
+    for _ in range(2):
+        outcome = hybrid_grpo(train_words(caller, tmp_path, **flags), EVENTS=str(tmp_path / "events"))
+        assert outcome.status == 0 and "Traceback" not in outcome.output, outcome.output
+        assert_replays(tmp_path / "run")
+        logs.append([(row["messages"], row["rewards"]) for row in read_lines(tmp_path / "run/completions.jsonl")])
+        shutil.rmtree(tmp_path / "run/checkpoint-2")
+    assert logs[0] == logs[1]
+    turns = [each["content"] for messages, _ in logs[1] for each in messages if each["role"] == "assistant"]
+    assert {turn.partition("</tool_call>")[1:] for turn in turns} == {("", ""), ("</tool_call>", "")}
+    # Three rollouts and two evaluations. The resumed run has the second rollout, and repeats only what followed it.
+    episodes = (3 * 12 + 2 * 8) + (12 + 8)
+    assert sorted((tmp_path / "events").read_text().split()) == ["close"] * episodes + ["open"] * episodes
+    evaluations = [line for line in read_lines(tmp_path / "run/logging.jsonl") if "eval_reward" in line]
+    assert [line["step"] for line in evaluations if line["eval_pass@1"] > 0] == [1, 2]
+    assert all(line["eval_reward"] == line["eval_rewards/Adder/mean"] > 0 for line in evaluations)
+
+
 def test_a_stop_signal_closes_environments_whose_tools_hang(caller, tmp_path):
     (tmp_path / "rows.jsonl").write_text('{"prompt": "Go", "stops": true}\n' * 3)
     flags = ENVIRONMENT | {"dataset": tmp_path / "rows.jsonl", "tool_timeout": 600, "use_vllm": False}
