@@ -1,5 +1,6 @@
 """What a command tells the user: the errors that end it, and the notices that don't."""
 
+import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
@@ -49,7 +50,17 @@ def printable(text: str) -> str:
 
 def show(text: str) -> None:
     """Print a line to stderr. Use this and not `print`, since most lines quote a file, a flag or an exception."""
-    print(printable(text), file=sys.stderr)
+    with ignoring_broken_pipe():
+        print(printable(text), file=sys.stderr)
+
+
+@contextmanager
+def ignoring_broken_pipe() -> Iterator[None]:
+    """Discard stderr from now on if the block finds its reader gone. Ctrl-C ends `| tee` before the run has saved."""
+    try:
+        yield
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # or the flush at exit would fail too
 
 
 def show_error(error: UserError | RankFailure | Stopped) -> int:

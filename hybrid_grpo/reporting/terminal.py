@@ -8,7 +8,7 @@ from contextlib import contextmanager, redirect_stdout
 
 from tqdm import tqdm
 
-from hybrid_grpo.errors import printable
+from hybrid_grpo.errors import ignoring_broken_pipe, printable
 
 type Values = Mapping[str, float | None]
 
@@ -50,7 +50,8 @@ class Progress:
 
 def print_line(text: str) -> None:
     """Print a line to stderr as `errors.show` does, above the progress bar if there is one."""
-    tqdm.write(printable(text), file=sys.stderr)
+    with ignoring_broken_pipe():
+        tqdm.write(printable(text), file=sys.stderr)
 
 
 def _format_metrics(metrics: Values, names: tuple[str, ...]) -> list[str]:

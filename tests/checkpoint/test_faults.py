@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from hybrid_grpo.checkpoint.folder import Manifest, checkpoints_in
+from hybrid_grpo.cli.main import main
 from tests.support.command import hybrid_grpo, read_lines, run_here, train, train_words
 from tests.support.ranks import in_fresh_process
 from tests.support.tiny import write_tiny_model
@@ -78,6 +79,28 @@ def test_a_write_that_fails_in_the_middle_of_a_save_leaves_the_earlier_checkpoin
     assert (outcome.status, "checkpoint-2 was not saved" in outcome.output) == (2, True), outcome.output
     assert "File too large. Free some disk space" in outcome.output
     assert [path.name for path in tmp_path.glob("run/*checkpoint*")] == ["checkpoint-1"]
+
+
+def train_into_a_pipe(words):
+    reader = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
+    os.dup2(reader.stdin.fileno(), 2)
+    os.environ["READER"] = str(reader.pid)
+    return main(words)
+
+
+def test_a_stop_that_also_ends_the_reader_of_the_output_loses_no_step(model, tmp_path):
+    """As when Ctrl-C ends `| tee` during an update. The step is printed before it is saved."""
+    (plugin := tmp_path / "plugin.py").write_text(
+        "import os, select, signal, sys\nfrom hybrid_grpo.parallel.policy import Policy\n"
+        "def train_step(*args, update=Policy.train_step):\n"
+        "    for process in (int(os.environ['READER']), os.getpid()): os.kill(process, signal.SIGTERM)\n"
+        "    select.select([sys.stderr], [], [])  # until the pipe is broken\n"
+        "    return update(*args)\n"
+        "Policy.train_step = train_step\n"
+        "def checksum(completions): return [float(len(text)) for text in completions]"
+    )
+    words = train_words(model, tmp_path, external_plugins=plugin, save_steps=9, **SMALL)
+    assert (in_fresh_process(train_into_a_pipe, words), list(checkpoints_in(tmp_path / "run"))) == (75, [1])
 
 
 def train_and_count_bytes_read(words):
