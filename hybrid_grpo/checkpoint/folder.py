@@ -221,18 +221,19 @@ def link_best(run_folder: Path) -> None:
 
 
 def _read_manifests(checkpoints: Iterable[Path]) -> dict[Path, Manifest]:
-    """Return the manifests that can be read."""
+    """Return the manifests that can be read and have not changed."""
     manifests = {}
     for path in checkpoints:
         with suppress(UserError):
-            manifests[path] = Manifest.read(path)
+            if (manifest := Manifest.read(path)).is_intact:
+                manifests[path] = manifest
     return manifests
 
 
 def prune(run_folder: Path, settings: CheckpointSettings, in_use: Collection[Path] = ()) -> None:
     """Apply --save_total_limit and --save_state_limit. Call this after the newest checkpoint is complete.
 
-    Checkpoints that are in use, symbolic links, or unreadable are not touched.
+    Checkpoints that are in use, are symbolic links, or have a damaged manifest are not touched.
     """
     paths = checkpoints_in(run_folder).values()
     manifests = _read_manifests(path for path in paths if not path.is_symlink() and path.resolve() not in in_use)

@@ -24,10 +24,11 @@ from hybrid_grpo.distributed.world import World
 from hybrid_grpo.errors import CollectiveError, UserError, collect_notices, notify
 from hybrid_grpo.reporting.run_folder import RunFolder
 from hybrid_grpo.resharding.initial_weights import InitialWeights
+from hybrid_grpo.resharding.safetensors_io import WeightFiles
 
 AUTO = "auto"
 FLAG = "--resume_from_checkpoint"
-BASE, REFERENCE = "base", "reference"  # the keys of a record's fingerprints
+BASE, REFERENCE, CARRIED = "base", "reference", "carried"  # the keys of a record's fingerprints
 
 type Changes = dict[str, dict[str, Any]]  # by flag: "from" and "to"
 
@@ -230,6 +231,8 @@ def with_fingerprints(record: RunRecord, weights: InitialWeights, start: ResumeP
     is_lora, has_reference = record.args["tuner_type"] == "lora", bool(record.args["beta"])
     model = fingerprint(weights.model.files) if is_lora or (has_reference and not weights.reference) else ""
     found = {BASE: model} if is_lora else {}
+    if not is_lora and (carried := {each.name: each for each in weights.model.files.carried if each.shape}):
+        found[CARRIED] = fingerprint(WeightFiles.of(carried))  # a resume takes these from --model too
     if has_reference:
         found[REFERENCE] = fingerprint(weights.reference.files) if weights.reference else model
         if weights.ref_adapters and weights.ref_lora:
@@ -243,6 +246,11 @@ def with_fingerprints(record: RunRecord, weights: InitialWeights, start: ResumeP
             f"{FLAG}: --model {record.args['model']} has other weights than the adapter in {path} was trained on, "
             f"which were then in {earlier.args['model']}. Give those weights. To move the adapter to another base, "
             f"start anew with --adapters {path}."
+        )
+    if CARRIED in differing:
+        raise UserError(
+            f"{FLAG}: --model {record.args['model']} has other untrained weights, such as a vision tower or the "
+            f"routers' biases, than {path}. Give the model that was then in {earlier.args['model']}."
         )
     then, now = _reference_flags(earlier.args), _reference_flags(record.args)
     if REFERENCE in differing and (then == now or _is_in_folder_of(path, record)):

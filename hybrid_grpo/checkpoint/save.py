@@ -214,7 +214,9 @@ class Checkpointer:
         """Return the size of a checkpoint's tensors."""
         trained = self.train_engine.policy.optimizer.trained
         states = len(MOMENTS) + (trained.dtype != torch.float32) if with_state else 0
-        return sum(map(prod, trained.layout.shapes.values())) * (with_weights * trained.dtype.itemsize + states * 4)
+        values = sum(map(prod, trained.layout.shapes.values()))
+        weights = values * trained.dtype.itemsize + sum(each.nbytes for each in self.train_engine.carried.values())
+        return with_weights * weights + values * states * 4
 
     def _save(self, resumable: bool) -> None:
         """Save this step, or the part of it that is not saved yet. A save that has failed is not tried again."""

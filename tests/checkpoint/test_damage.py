@@ -22,7 +22,7 @@ from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.reporting.run_folder import RunFolder
 from hybrid_grpo.resharding.layout import Weights
 from hybrid_grpo.resharding.model_layouts import sharded_layout, trainer_shard_specs
-from hybrid_grpo.resharding.safetensors_io import WeightFiles, tensors_in
+from hybrid_grpo.resharding.safetensors_io import CARRIED_FILE, WeightFiles, tensors_in
 from tests.support.command import hybrid_grpo, read_lines, train, train_words
 from tests.support.ranks import run_ranks
 from tests.support.sharding import numbered_checkpoint, shard_by_hand
@@ -193,6 +193,30 @@ def test_a_reference_adapter_that_was_replaced_under_its_name_is_refused(model, 
     with_one_other_value(runs["lora"] / "checkpoint-1", adapter, "adapter_model.safetensors")
     refused = resume(model, runs["lora"], tmp_path, **flags)
     assert (refused.status, f"--ref_adapters {adapter}, has other weights" in refused.output) == (2, True)
+
+
+def test_a_vision_tower_is_checked_for_damage_for_another_source_and_for_room(tmp_path):
+    model = write_tiny_model(tmp_path / "model", "gemma3")
+    run = train(model, tmp_path, max_steps=1, beta=0, **FLAGS)
+    checkpoint, spec = run / "checkpoint-1", ModelSource.open(str(model)).spec
+    for offset in (9, -1):
+        flip(checkpoint / CARRIED_FILE, offset)
+        assert f"{CARRIED_FILE} has changed" in complaints(checkpoint, spec)[0]
+        flip(checkpoint / CARRIED_FILE, offset)
+
+    tensors = load_file(shutil.copytree(model, other := tmp_path / "other") / "model.safetensors")
+    tensors[next(iter(load_file(checkpoint / CARRIED_FILE)))] += 1
+    save_file(tensors, other / "model.safetensors", {"format": "pt"})
+    refused = resume(other, run, tmp_path, beta=0)
+    assert (refused.status, "has other untrained weights" in refused.output) == (2, True), refused.output
+
+    size = sum(tensor.nbytes for path in checkpoint.rglob("*.safetensors") for tensor in load_file(path).values())
+    (plugin := tmp_path / "plugin.py").write_text(
+        "import shutil, types\nfrom tests.support.rewards import checksum\n"
+        f"shutil.disk_usage = lambda path: types.SimpleNamespace(total=2**40, free={size - 1})"
+    )
+    refused = resume(model, run, tmp_path, beta=0, max_steps=2, external_plugins=plugin)
+    assert (refused.status, "checkpoint-2 was not saved" in refused.output) == (2, True), refused.output
 
 
 def test_a_large_models_fingerprint_covers_both_ends_of_each_tensor_in_any_dtype(tmp_path, monkeypatch):

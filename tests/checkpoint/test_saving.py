@@ -161,6 +161,15 @@ def test_pruning_leaves_folders_that_are_not_ours(tmp_path):
     assert list(checkpoints_in(tmp_path)) == [3, 1]
 
 
+def test_a_changed_reward_in_a_manifest_does_not_cost_the_best_checkpoint(tmp_path):
+    shelf(tmp_path, [0.125, 0.5, 0.25])
+    manifest = tmp_path / "checkpoint-1/hybrid_grpo.json"
+    manifest.write_text(changed := manifest.read_text().replace("0.125", "0.925"))
+    prune(tmp_path, CheckpointSettings(save_total_limit=1, save_state_limit=1))
+    assert list(checkpoints_in(tmp_path)) == [3, 2, 1]
+    assert manifest.read_text() == changed  # and not written again, with a checksum that would match
+
+
 def test_pruning_leaves_a_checkpoint_that_is_in_use_or_was_moved_away(tmp_path):
     shelf(run := tmp_path / "run", [None] * 4)
     (run / "checkpoint-1").symlink_to((run / "checkpoint-1").rename(tmp_path / "archived"))
