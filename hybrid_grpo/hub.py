@@ -15,9 +15,10 @@ from hybrid_grpo.errors import UserError, first_line, hub_error
 from hybrid_grpo.models.config import INDEX_FILE, SINGLE_FILE
 from hybrid_grpo.models.source import is_hub_id
 from hybrid_grpo.resharding.peft_io import ADAPTER_CONFIG, ADAPTER_FILE
+from hybrid_grpo.resharding.safetensors_io import CARRIED_FILE
 
 CARD = "README.md"
-WEIGHT_FILES = (SINGLE_FILE, "model-*-of-*.safetensors", INDEX_FILE, ADAPTER_CONFIG, ADAPTER_FILE)
+WEIGHT_FILES = (SINGLE_FILE, "model-*-of-*.safetensors", CARRIED_FILE, INDEX_FILE, ADAPTER_CONFIG, ADAPTER_FILE)
 CARD_FLAGS = ("tuner_type", "loss_type", "beta", "learning_rate", "global_batch_size", "num_generations", "max_steps")
 
 
@@ -85,11 +86,16 @@ def model_card(
 
 
 def copy_model(checkpoint: Path, folder: Path) -> None:
-    """Copy a checkpoint's model to `folder`, without its optimizer state, in place of the weights that are there."""
+    """Copy a checkpoint's model to `folder`, without its optimizer state.
+
+    A model replaces the model that is there. An adapter leaves it, since it may be the adapter's base.
+    """
     if folder.samefile(checkpoint):
         return
+    is_adapter = (checkpoint / ADAPTER_FILE).is_file()
     for name in _weight_files(folder):
-        (folder / name).unlink()
+        if not is_adapter or name in (ADAPTER_CONFIG, ADAPTER_FILE):
+            (folder / name).unlink()
     copy_metadata(checkpoint, folder)
     for name in _weight_files(checkpoint):
         shutil.copyfile(checkpoint / name, folder / name)

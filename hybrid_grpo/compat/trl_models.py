@@ -20,12 +20,14 @@ from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.errors import UserError, notify, show
 from hybrid_grpo.files import publish, temporary_path
 from hybrid_grpo.models.config import describe, read_config
+from hybrid_grpo.models.lora import LANGUAGE_MODEL, PEFT_PREFIX
+from hybrid_grpo.models.mixers import CONV_WEIGHT
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.reporting.run_folder import RunFolder
-from hybrid_grpo.resharding.initial_weights import MASTER, StoredModel
+from hybrid_grpo.resharding.initial_weights import MASTER
 from hybrid_grpo.resharding.model_layouts import transformers_layout
 from hybrid_grpo.resharding.peft_io import ADAPTER_CONFIG, ADAPTER_FILE, AdapterFolder
-from hybrid_grpo.resharding.safetensors_io import tensors_in
+from hybrid_grpo.resharding.safetensors_io import StoredTensor, WeightFiles, tensors_in
 
 COPY, ADAPTER_COPY = "initial-model", "initial-adapter"  # in the run's folder
 IGNORED_CONFIG_KEYS = ("_name_or_path", "dtype", "pad_token_id", "transformers_version", "use_cache")
@@ -51,11 +53,6 @@ def check_trainable(model: Any, lora: bool) -> None:
     devices = sorted({str(parameter.device) for parameter in model.parameters()})
     if len(devices) > 1 or devices == ["meta"]:
         raise UserError(f"The model is on {' and '.join(devices)}. Load it with no device_map, or give its name.")
-    if not lora and (frozen := [name for name, value in model.named_parameters() if not value.requires_grad]):
-        raise UserError(
-            f"The model's {frozen[0]} is frozen, and full fine-tuning trains every weight. "
-            "Call model.requires_grad_(), or give peft_config=."
-        )
     if lora and not find_spec("peft"):
         raise UserError("A loaded model takes its trained adapters through PEFT. Install peft, or give a model's name.")
     with TemporaryDirectory() as folder:
@@ -64,6 +61,13 @@ def check_trainable(model: Any, lora: bool) -> None:
             read_config(Path(folder))
         except UserError as error:
             raise UserError(str(error).replace(f"--model: {folder}/", "The model's ")) from error
+    tower = describe(model.config).carried  # never trained
+    frozen = [name for name, value in model.named_parameters() if not (value.requires_grad or name.startswith(tower))]
+    if frozen and not lora:
+        raise UserError(
+            f"The model's {frozen[0]} is frozen, and full fine-tuning trains every weight. "
+            "Call model.requires_grad_(), or give peft_config=."
+        )
 
 
 def move(model: Any, device: torch.device | str) -> None:
@@ -134,9 +138,10 @@ def with_trained_weights(model: Any, checkpoint: Path) -> Any:
             return PeftModel.from_pretrained(model, checkpoint, torch_device="cpu")
         set_peft_model_state_dict(model, load_file(checkpoint / ADAPTER_FILE), model.active_adapter)
         return model
-    masters, own = checkpoint / TRAINING_STATE / MASTER, _by_checkpoint_name(model)
-    for stored in tensors_in(masters if masters.is_dir() else checkpoint):  # bfloat16 rounds small updates away
-        own[stored.name].copy_(stored[(slice(None),)])
+    masters, own = checkpoint / TRAINING_STATE / MASTER, _by_spec_name(model)
+    # The checkpoint's own bfloat16 rounds small updates away.
+    for stored in tensors_in(masters) if masters.is_dir() else _weight_files(checkpoint).tensors.values():
+        own[stored.name].copy_(_read(stored))
     return model
 
 
@@ -147,7 +152,8 @@ def holds(model: Any, checkpoint: Path) -> bool:
     if has_adapter(model):
         own, stored = _adapter_tensors(model), iter(load_file(checkpoint / ADAPTER_FILE).items())
     else:
-        own, stored = _by_checkpoint_name(model), ((each.name, each[(slice(None),)]) for each in tensors_in(checkpoint))
+        own, files = _by_spec_name(model), _weight_files(checkpoint)
+        stored = ((name, _read(each)) for name, each in {**files.tensors, **files.constants}.items())
     return all(
         name in own and torch.equal(own[name].to("cpu", tensor.dtype).to(own[name].dtype), tensor.to(own[name].dtype))
         for name, tensor in stored
@@ -201,9 +207,12 @@ def _save_adapter(model: Any, folder: Path) -> None:
 
 
 def _adapter_tensors(model: Any) -> dict[str, torch.Tensor]:
+    """Return the active adapter's factors, without those in a vision tower, which only the object keeps."""
     from peft import get_peft_model_state_dict
 
-    return get_peft_model_state_dict(model, adapter_name=model.active_adapter, save_embedding_layers=False)
+    tower = describe(_base(model).config).carried
+    tensors = get_peft_model_state_dict(model, adapter_name=model.active_adapter, save_embedding_layers=False)
+    return {name: tensor for name, tensor in tensors.items() if not name.removeprefix(PEFT_PREFIX).startswith(tower)}
 
 
 def _base_tensors(model: PreTrainedModel) -> dict[str, torch.Tensor]:
@@ -221,22 +230,36 @@ def _is_stored_as(name: str, model: PreTrainedModel, dtype: torch.dtype) -> bool
     """Return whether training from these files in `dtype` would equal training from the loaded model."""
     try:
         source = ModelSource.open(name)
-        if _comparable_config(source.config) != _comparable_config(model.config):
+        if _comparable(read_config(source.folder).to_dict()) != _comparable(model.config.to_dict()):
             return False
         tokenizer, listed = source.load_tokenizer(), model.generation_config.eos_token_id
         stop_ids = {*(listed if isinstance(listed, list) else [listed]), tokenizer.eos_token_id} - {None}
-        stored, own = StoredModel.open(source).files.tensors, _by_checkpoint_name(model)
+        source.fetch_weights()
+        files, own = _weight_files(source.folder), _by_spec_name(model)
     except UserError:
         return False
     return stop_ids == set(source.stop_ids(tokenizer)) and all(
-        key in own and torch.equal(tensor[(slice(None),)].to(dtype), own[key].to(dtype))
+        key in own and torch.equal(_read(tensor).to(precision), own[key].to(precision))
+        for stored, precision in ((files.constants, torch.float32), (files.tensors, dtype))
         for key, tensor in stored.items()
     )
 
 
-def _by_checkpoint_name(model: PreTrainedModel) -> dict[str, torch.Tensor]:
-    """Return views of the model's weights by checkpoint name. transformers stacks experts, and checkpoints don't."""
-    layout, own = transformers_layout(describe(model.config), 1), _base_tensors(model)
+def _weight_files(folder: Path) -> WeightFiles:
+    return WeightFiles.open(folder, describe(read_config(folder)))
+
+
+def _read(stored: StoredTensor) -> torch.Tensor:
+    return stored[(slice(None),)]
+
+
+def _by_spec_name(model: PreTrainedModel) -> dict[str, torch.Tensor]:
+    """Return views of the model's weights, with the names and shapes that its `ModelSpec` gives them."""
+    layout = transformers_layout(describe(model.config), 1)
+    own = {
+        name.replace(LANGUAGE_MODEL, "model.", 1): tensor[:, 0] if name.endswith(CONV_WEIGHT) else tensor
+        for name, tensor in _base_tensors(model).items()
+    }
     return own | {
         name: own[shard.local_name].flatten(0, 1)[shard.locate(shard.box).index]
         for name, (shard,) in layout.shards.items()
@@ -244,5 +267,8 @@ def _by_checkpoint_name(model: PreTrainedModel) -> dict[str, torch.Tensor]:
     }
 
 
-def _comparable_config(config: Any) -> dict[str, Any]:
-    return {key: value for key, value in config.to_dict().items() if key not in IGNORED_CONFIG_KEYS}
+def _comparable(config: Any) -> Any:
+    """Return a config's values without the ignored keys. A vision-language config has a config for each part."""
+    if not isinstance(config, dict):
+        return config
+    return {key: _comparable(value) for key, value in config.items() if key not in IGNORED_CONFIG_KEYS}

@@ -17,6 +17,7 @@ from transformers.trainer_callback import TrainerControl, TrainerState
 from transformers.trainer_utils import TrainOutput, speed_metrics
 
 from hybrid_grpo.checkpoint.folder import Manifest, checkpoint_path
+from hybrid_grpo.checkpoint.write import copy_metadata
 from hybrid_grpo.compat import trl_callbacks, trl_evaluation, trl_models
 from hybrid_grpo.compat.trl_accelerator import Accelerator, notify_about_accelerate
 from hybrid_grpo.compat.trl_callbacks import BestModel, CallbackFailed, ScriptCallbacks, as_logs, is_evaluation
@@ -189,6 +190,8 @@ class GRPOTrainer:
         if checkpoint and checkpoint.is_dir():  # copying needs no memory, however large the model is
             copy_model(checkpoint, folder)
         else:
+            if self._weights.checkpoint:  # for a vision-language model's processor, which the object doesn't have
+                copy_metadata(self._weights.checkpoint, folder)
             self.model.save_pretrained(folder)
         self._tokenizer().save_pretrained(folder)
 

@@ -33,7 +33,7 @@ GDPO_EPSILON = 1e-4
 LARGEST_IMPORTANCE_WEIGHT = 3.0
 LIMIT = "rollout_importance_sampling_threshold"
 
-PEFT_TARGETS = ("q_proj", "v_proj")  # PEFT's default for each family that is supported
+PEFT_TARGETS = ("q_proj", "v_proj")  # PEFT's default, for each supported family for which it has one
 PEFT_TRANSLATED_FIELDS = ("r", "lora_alpha", "lora_dropout", "target_modules", "use_rslora")
 PEFT_METADATA_FIELDS = ("task_type", "base_model_name_or_path", "peft_version")
 

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from hybrid_grpo.compat import trl_models
 from hybrid_grpo.config.settings import Settings
@@ -63,4 +63,5 @@ class ScriptWeights:
         if self.checkpoint and not AdapterFolder.at(self.checkpoint):
             name, self._is_stale = str(self.checkpoint), False
         dtype = self._job.settings.model.torch_dtype if self._job else "auto"
-        return AutoModelForCausalLM.from_pretrained(name, revision=source.commit, dtype=dtype, trust_remote_code=False)
+        auto = AutoModelForImageTextToText if source.spec.is_multimodal else AutoModelForCausalLM
+        return auto.from_pretrained(name, revision=source.commit, dtype=dtype, trust_remote_code=False)
