@@ -70,6 +70,7 @@ def test_megatrons_batch_is_global_and_its_generation_counts_optimizer_steps(ext
         ("--train_iters 5 --num_train_epochs 1", "max_steps", None, "--train_iters"),
         ("--lr_warmup_iters 5 --lr_warmup_fraction 0.1", "warmup_steps", 0, "--lr_warmup_iters"),
         ("--eval_steps 5", "eval_steps", None, "--eval_steps"),
+        ("--max_new_tokens 7 --max_completion_length 9", "max_completion_length", 9, "--max_new_tokens"),
     ],
 )
 def test_what_megatron_overrides_gets_a_notice(words, flag, value, label):
@@ -107,6 +108,8 @@ def test_one_message_names_every_problem():
     ("command", "words", "message"),
     [
         (SWIFT, "--repetition_penalty 1.05", "--repetition_penalty 1.05 is not supported"),
+        (SWIFT, "--response_prefix ''", "--response_prefix is not supported"),
+        (MEGATRON, "--no_load_optim --resume_from_checkpoint auto", "a resume restores everything"),
         (SWIFT, "--use_dora", "--use_dora true is not supported"),
         (SWIFT, "--bf16 true --torch_dtype float32", "contradict each other"),
         (SWIFT, "--bf16 maybe", "--bf16 maybe is not supported: use True or False"),

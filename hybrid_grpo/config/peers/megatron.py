@@ -115,6 +115,7 @@ MEGATRON = table(
         save_safetensors=True,
     ),
     no_effect(SAMPLER_RUNS, "offload_bridge"),
+    no_effect("Megatron-SWIFT's GRPO reads only `max_completion_length`", "max_new_tokens"),
     no_effect(ONLY_TEXT, "language_model_only vit_attn_impl vit_gradient_checkpointing_kwargs"),
     no_effect(OWN_LOGS, "tensorboard_dir tensorboard_queue_size"),
     no_effect(TRACKER_VARIABLES, "wandb_project"),
@@ -187,6 +188,8 @@ class Megatron(SwiftTranslation):
         steps, accumulation = self.choice("steps_per_generation"), self.choice("gradient_accumulation_steps")
         if isinstance(steps, int) and isinstance(accumulation, int):  # our flag counts accumulation steps
             self.flags["steps_per_generation"] = steps * accumulation
+        if self.choice("no_load_optim") and self.flags.get("resume_from_checkpoint"):
+            self.refuse("no_load_optim", "a resume restores everything. Give the checkpoint as --model or --adapters")
         if self.choice("optimizer_cpu_offload"):
             self.override("offload_optimizer", "optimizer_cpu_offload")
         if self.choice("merge_lora"):

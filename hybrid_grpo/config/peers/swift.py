@@ -27,7 +27,7 @@ SWIFT = table(
         "chord_sft_dataset chord_sft_per_device_train_batch_size chord_enable_phi_function chord_mu_warmup_steps "
         "chord_mu_decay_steps chord_mu_peak chord_mu_valley ds3_gather_for_generation"
     ),
-    combined("`max_completion_length`, which it overrides", response_length=int),
+    combined("`max_completion_length`, which it overrides", max_new_tokens=int, response_length=int),
     no_effect(MEGATRON_RUNS, "use_logits_to_keep"),
     no_effect(MEGATRON_SPLITS, "deepspeed_autotp_size zero_hpz_partition_size"),
     no_effect(
@@ -92,3 +92,9 @@ class Swift(SwiftTranslation):
     """The flags that the arguments of `swift rlhf` stand for. Its defaults are ours."""
 
     rows = SWIFT
+
+    def combine(self) -> None:
+        super().combine()
+        for name in ("max_new_tokens", "response_length"):
+            if self.choice(name) is not None:
+                self.override("max_completion_length", name)

@@ -38,13 +38,14 @@ from hybrid_grpo.config.peers.trl import (
 )
 from hybrid_grpo.errors import notify
 
-ONLY_TEXT = "They are for models with a vision tower, and only text models are supported"
+ONLY_TEXT = "Prompts are text only, so a vision tower is neither run nor trained"
 OTHER_ALGORITHMS = "Only other algorithms than GRPO read them"
 SAMPLER_RUNS = "The planner configures vLLM, and the weights are synced in buckets of `sync_bucket_mb`"
 ONLY_PLAIN_LORA = "only plain LoRA on the projections is implemented. Use --target_modules, or --tuner_type full"
 NO_TEACHER = "there is no distillation from a teacher"
 NO_QUANTIZATION = "there is no quantization. For a large model, split it with --tensor_model_parallel_size"
 NO_SFT_LOSSES = "the only supervised loss is CHORD's cross-entropy"
+OWN_TEMPLATE = "only the tokenizer's own chat template is used. Set its variables with --chat_template_kwargs"
 ONE_SERVER = "there is one rollout server. Give it more GPUs with --vllm_tensor_parallel_size"
 TEMPLATE_FORMATS = ("auto", "qwen3_coder", "qwen3_5", "llama3", "glm4_5", "glm4_7")  # of tool calls
 OTHER_FORMATS = "tool calls are read only as Hermes' JSON or in the chat template's format. Use hermes or auto"
@@ -145,10 +146,7 @@ _DATA = table(
         "there is no registry of models and datasets. Give paths or Hugging Face ids, and --columns",
         "custom_dataset_info custom_register_path model_author model_name",
     ),
-    unsupported(
-        "only the tokenizer's own chat template is used. Set its variables with --chat_template_kwargs",
-        "preserve_thinking response_prefix template",
-    ),
+    unsupported(OWN_TEMPLATE, "preserve_thinking response_prefix template"),
 )
 
 _ROLLOUT = table(
@@ -158,7 +156,6 @@ _ROLLOUT = table(
         "vllm_tensor_parallel_size vllm_max_model_len vllm_enforce_eager vllm_server_timeout sleep_level offload_model "
         "offload_optimizer async_generate multi_turn_scheduler max_turns completion_length_limit_scope"
     ),
-    combined("`max_completion_length`, which it overrides", max_new_tokens=int),
     _one("vllm_server_host", ONE_SERVER),
     _one("vllm_server_port", ONE_SERVER),
     translated(
@@ -251,9 +248,8 @@ class SwiftTranslation(Translation):
             self._set_thinking(thinking)
         if (scale := self.choice("loss_scale")) is not None:
             self._check_loss_scale(scale)
-        for name in ("max_new_tokens", "response_length"):
-            if self.choice(name) is not None:
-                self.override("max_completion_length", name)
+        if self.choice("response_prefix") == "":  # not the same as none: it removes a template's own <think>
+            self.refuse("response_prefix", OWN_TEMPLATE, show_value=False)
 
     def _set_thinking(self, thinking: Any) -> None:
         variables = parsed(self.flags.get("chat_template_kwargs", {}))
