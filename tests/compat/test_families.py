@@ -29,7 +29,7 @@ def test_a_loaded_model_is_compared_with_its_files_and_takes_a_checkpoint(family
     folder, trained = write_tiny_model(tmp_path / "model", family), write_tiny_model(tmp_path / "trained", family, 1)
     model = load(folder)
     for name, parameter in model.named_parameters():
-        parameter.requires_grad_("vis" not in name)
+        parameter.requires_grad_("vis" not in name and "projector" not in name)
     assert on_disk(model, tmp_path / "run") == (str(folder), None)
     assert trl_models.holds(model, folder)
     assert not trl_models.holds(model, trained)
