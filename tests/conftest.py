@@ -19,6 +19,7 @@ SLOW = (
     "checkpoint/test_resume.py",
     "checkpoint/test_saving.py",
     "cli/test_launchers.py",
+    "compat/test_families.py",
     "compat/test_launched.py",
     "compat/test_script_shape.py",
     "compat/test_scripts.py",

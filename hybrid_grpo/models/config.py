@@ -70,7 +70,7 @@ def _load_family(model_type: object, where: object) -> ModuleType:
 def _find_unsupported(config: PreTrainedConfig, family: ModuleType) -> str | None:
     """Return what is not supported, as a sentence whose subject is config.json, or None."""
     text = config.get_text_config()
-    for key, required in family.REQUIRED.items():
+    for key, required in ({"is_causal": True} | family.REQUIRED).items():
         allowed = list(required) if isinstance(required, set) else [required]
         if hasattr(text, key) and getattr(text, key) not in allowed:
             wanted = " or ".join(sorted(map(repr, allowed)))

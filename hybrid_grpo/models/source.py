@@ -20,6 +20,8 @@ from hybrid_grpo.models.config import INDEX_FILE, SINGLE_FILE, describe, read_co
 from hybrid_grpo.models.spec import ModelSpec
 
 # The files that describe a model, without its weights. Each checkpoint has copies of them.
+# A vision-language model has these, which are only copied.
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 METADATA_FILES = (
     "config.json",
     "generation_config.json",
@@ -31,11 +33,11 @@ METADATA_FILES = (
     "merges.txt",
     "chat_template.*",
     "additional_chat_templates/*",
-    "*processor_config.json",  # a vision-language model's, which are only copied
+    *PROCESSOR_FILES,
 )
 # What transformers asks a hub for by name. Only a hub that lists files shows the other METADATA_FILES.
 USUAL_FILES = (
-    *(name for name in METADATA_FILES if "*" not in name),
+    *(name for name in METADATA_FILES if "*" not in name and name not in PROCESSOR_FILES),
     "tokenizer.json",
     "tokenizer.model",
     "tokenizer_config.json",
@@ -171,6 +173,8 @@ class ModelSource:
             return
         snapshot = Snapshot.open(self.name, self.commit, "--model")
         self._complete_metadata()
+        if self.spec.is_multimodal:
+            snapshot.fetch_if_present([*PROCESSOR_FILES, "chat_template.json"])
         single, index = snapshot.folder / SINGLE_FILE, snapshot.folder / INDEX_FILE
         for path in (single, index):
             if not (single.is_file() or index.is_file()):
@@ -191,7 +195,8 @@ class ModelSource:
         if not any(self.folder.glob("tokenizer*")):  # transformers would make an empty one
             raise UserError(f"--model: {self.folder} has no tokenizer. {fix}")
         try:
-            return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=trust_remote_code)
+            # Beside a tekken.json, transformers would otherwise wrap mistral-common, which has no chat template.
+            return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=trust_remote_code, mistral_format=False)
         except Exception as error:  # tokenizers raises plain Exception
             if advice := remote_code_fix(error):
                 raise UserError(f"--model: the tokenizer of {self.folder} needs code of its own. {advice}") from error

@@ -87,9 +87,9 @@ class AdapterFolder:
         The targets come from the tensors' names, since the config may give them as a regular expression.
         """
         tensors = {tensor.name: tensor for tensor in stored_tensors(self.path / ADAPTER_FILE)}
-        if spec.is_multimodal:  # it may have been trained on the text-only class
-            text_only, published = f"{PEFT_PREFIX}model.layers.", f"{PEFT_PREFIX}{LANGUAGE_MODEL}layers."
-            tensors = {name.replace(text_only, published): tensor for name, tensor in tensors.items()}
+        if spec.is_multimodal:  # it may be named for the text-only class, or for an older release of transformers
+            other, own = rf"^{PEFT_PREFIX}(language_model\.)?model\.layers\.", f"{PEFT_PREFIX}{LANGUAGE_MODEL}layers."
+            tensors = {re.sub(other, own, name): tensor for name, tensor in tensors.items()}
         rank, alpha = self.config["r"], self.config["lora_alpha"]
         everything = Lora.on(spec, rank, alpha)
         held = tuple(name for name in everything.projections if any(f".{name}.lora_" in key for key in tensors))
@@ -98,7 +98,8 @@ class AdapterFolder:
         if difference := describe_difference(shapes, {name: tensor.shape for name, tensor in tensors.items()}):
             raise UserError(
                 f"The adapter in {self.path} doesn't fit the model: {difference}. Use the model that it was trained "
-                "on. Adapters on the embedding, on the head or on only some layers are not supported."
+                "on. Adapters on the embedding, the head, a vision tower or only some layers are not supported: merge "
+                "those with PEFT's merge_and_unload()."
             )
         return replace(lora, rslora=bool(self.config.get("use_rslora"))), WeightFiles.of(tensors)
 

@@ -46,7 +46,7 @@ class ModelReward(BatchReward):
             else:
                 self._config = self._source.config
             self._tokenizer = classifier.tokenizer or AutoTokenizer.from_pretrained(
-                self._config.name_or_path, revision=self._commit, trust_remote_code=self._trusted
+                self._config.name_or_path, revision=self._commit, trust_remote_code=self._trusted, mistral_format=False
             )
 
     def check(self, prompts: Sequence[Prompt]) -> list[str]:

@@ -68,3 +68,15 @@ def test_every_stop_id_of_the_generation_config_and_the_tokenizer_counts(tmp_pat
     assert source.stop_ids(tiny_tokenizer()) == tuple(sorted(STOP_IDS))
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": 7}')
     assert source.stop_ids(tiny_tokenizer()) == (7, VOCAB - 1)
+
+
+def test_a_folder_that_also_has_mistrals_own_tokenizer_gives_the_hugging_face_one(tmp_path):
+    model = write_tiny_model(tmp_path / "model", "mistral")
+    (model / "tekken.json").write_text("{}")
+    assert ModelSource.open(str(model)).load_tokenizer().chat_template
+
+
+def test_a_bidirectional_model_is_refused(tmp_path):
+    tiny_config("llama", is_causal=False).save_pretrained(tmp_path)
+    with pytest.raises(UserError, match="has is_causal = False"):
+        ModelSource.open(str(tmp_path))
