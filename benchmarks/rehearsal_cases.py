@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from transformers import AutoConfig
+from transformers import AutoConfig, PreTrainedConfig
 
 from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.models.config import describe
@@ -17,7 +17,6 @@ from hybrid_grpo.planning.memory import Stage
 from hybrid_grpo.planning.planner import Plan, best_effort
 from hybrid_grpo.records import Completion, Prompt, Sample, Score
 
-GROUP_SIZE = 4
 TINY_LAYERS = 2
 KEYS = (
     "num_hidden_layers",
@@ -36,9 +35,35 @@ MODELS = {
     "Qwen3-8B": ("qwen3", 36, 4096, 12288, 32, 8, 128, 151936, False),
     "Qwen3-0.6B": ("qwen3", 28, 1024, 3072, 16, 8, 128, 151936, True),
     "Qwen3-30B-A3B": ("qwen3_moe", 48, 2048, 6144, 32, 4, 128, 151936, False),
+    "Qwen3.5-9B": ("qwen3_5_text", 32, 4096, 12288, 16, 4, 256, 248320, False),
+    "Qwen3.5-27B": ("qwen3_5_text", 64, 5120, 17408, 24, 4, 256, 248320, False),
+    "Qwen3.5-35B-A3B": ("qwen3_5_moe_text", 40, 2048, 512, 16, 2, 256, 248320, False),
+    "Qwen3.5-122B-A10B": ("qwen3_5_moe_text", 48, 3072, 1024, 32, 2, 256, 248320, False),
+    "Gemma-3-4B": ("gemma3_text", 34, 2560, 10240, 8, 4, 256, 262208, True),
+    "Gemma-3-27B": ("gemma3_text", 62, 5376, 21504, 32, 16, 128, 262208, True),
     "small": ("qwen3", 2, 128, 256, 4, 2, 64, 512, False),
 }
-EXPERTS = {"Qwen3-30B-A3B": {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}}
+QWEN3_5_EXPERTS = {"num_experts": 256, "num_experts_per_tok": 8}
+OTHER_KEYS: dict[str, dict[str, int]] = {
+    "Qwen3-30B-A3B": {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+    "Qwen3.5-9B": {"linear_num_value_heads": 32},
+    "Qwen3.5-27B": {"linear_num_value_heads": 48},
+    "Qwen3.5-35B-A3B": QWEN3_5_EXPERTS
+    | {"linear_num_value_heads": 32, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512},
+    "Qwen3.5-122B-A10B": QWEN3_5_EXPERTS
+    | {"linear_num_value_heads": 64, "moe_intermediate_size": 1024, "shared_expert_intermediate_size": 1024},
+    "Gemma-3-4B": {"sliding_window": 1024},
+    "Gemma-3-27B": {"sliding_window": 1024},
+}
+
+
+def published_config(model: str, layers: int | None = None) -> PreTrainedConfig:
+    """Return the config of one of MODELS, optionally with only its first layers."""
+    family, *sizes = MODELS[model]
+    values = dict(zip(KEYS, sizes, strict=True)) | {"max_position_embeddings": 32768}
+    if layers:
+        values["num_hidden_layers"] = layers
+    return AutoConfig.for_model(family, **values, **OTHER_KEYS.get(model, {}))
 
 
 @dataclass(frozen=True)
@@ -56,6 +81,7 @@ class Case:
     layers: int | None = None  # per stage, in place of the model's
     cp: int = 1
     ep: int = 1
+    group_size: int = 4  # the completions that share a group's `completion` tokens
 
     @property
     def ranks(self) -> int:
@@ -73,11 +99,7 @@ class Case:
         return f"{self.model} {self.tuner} {layout} {self.row_tokens} tokens" + " recompute" * self.recompute
 
     def source(self) -> ModelSource:
-        family, *sizes = MODELS[self.model]
-        values = dict(zip(KEYS, sizes, strict=True)) | {"max_position_embeddings": 32768}
-        if self.layers:
-            values["num_hidden_layers"] = self.layers * self.pp
-        config = AutoConfig.for_model(family, **values, **EXPERTS.get(self.model, {}))
+        config = published_config(self.model, self.layers and self.layers * self.pp)
         return ModelSource(self.model, Path(), config, describe(config))
 
     def plan(self) -> Plan:
@@ -94,8 +116,8 @@ class Case:
             "gradient_checkpointing": self.recompute,
             "micro_batch_tokens": self.row_tokens,
             "max_completion_length": self.completion,
-            "num_generations": GROUP_SIZE,
-            "global_batch_size": self.pp * self.dp * self.groups * GROUP_SIZE,
+            "num_generations": self.group_size,
+            "global_batch_size": self.pp * self.dp * self.groups * self.group_size,
             "offload_model": False,
             "offload_optimizer": False,
         }
@@ -113,17 +135,17 @@ class Case:
 
     def batch(self) -> list[Sample]:
         """Return samples that fill one packed sequence for each replica and stage."""
-        length = self.completion // GROUP_SIZE + 1  # the last token is no input
+        length = self.completion // self.group_size + 1  # the last token is no input
         completion = Completion(tuple(range(length)), (-1.0,) * length, "stop", "", 0)
         return [
             Sample(group, prompt, completion, Score({}, 0.0), advantage=(-1.0) ** index, steps=(1,))
             for group in range(self.pp * self.dp * self.groups)
             for prompt in [Prompt("", group, (), {}, "", tuple(range(group, group + self.prompt)))]
-            for index in range(GROUP_SIZE)
+            for index in range(self.group_size)
         ]
 
 
-CASES = (
+ATTENTION_CASES = (
     Case("Qwen2.5-72B", "lora", 4, 1, 1, 2048, 2048, 1, recompute=True),
     Case("Qwen2.5-72B", "lora", 4, 1, 1, 4096, 12288, 1, recompute=True, flags={"beta": 0}),
     Case("Llama-3.1-70B", "lora", 8, 1, 1, 512, 3584, 1, recompute=False, flags={"beta": 0}),
@@ -138,3 +160,19 @@ CASES = (
     Case("Qwen3-30B-A3B", "full", 2, 1, 16, 2048, 6144, 1, recompute=False, flags={"beta": 0}, ep=16),
     Case("Qwen3-30B-A3B", "lora", 1, 1, 8, 1024, 3072, 1, recompute=False, ep=8),
 )
+# Models with gated delta nets or windows. Their formulas were corrected against these cases,
+HYBRID_CASES = (
+    Case("Qwen3.5-9B", "lora", 2, 1, 1, 512, 15872, 1, recompute=True, flags={"beta": 0}, group_size=128),
+    Case("Gemma-3-4B", "lora", 2, 1, 1, 2048, 6144, 1, recompute=True, flags={"beta": 0}, group_size=128),
+    Case("Qwen3.5-35B-A3B", "full", 2, 1, 4, 512, 15872, 1, recompute=True, flags={"beta": 0}, ep=8),
+    Case("Qwen3.5-9B", "lora", 1, 1, 1, 512, 3584, 1, recompute=False, flags={"beta": 0}),
+)
+# and not against these.
+HELD_OUT_CASES = (
+    Case("Qwen3.5-27B", "full", 8, 1, 1, 2048, 14336, 1, recompute=True, flags={"beta": 0}),
+    Case("Qwen3.5-27B", "lora", 2, 2, 1, 1024, 3072, 1, recompute=False, group_size=16),
+    Case("Qwen3.5-122B-A10B", "lora", 8, 1, 1, 2048, 14336, 1, recompute=False, flags={"beta": 0}, ep=8, group_size=8),
+    Case("Gemma-3-27B", "full", 4, 1, 8, 1024, 7168, 1, recompute=True, flags={"beta": 0}, group_size=64),
+    Case("Gemma-3-27B", "lora", 2, 1, 1, 4096, 28672, 1, recompute=True, flags={"beta": 0}, cp=2),
+)
+CASES = ATTENTION_CASES + HYBRID_CASES + HELD_OUT_CASES

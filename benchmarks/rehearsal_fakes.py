@@ -1,8 +1,10 @@
 """Fake tensors on a CPU, made to allocate what a GPU's kernels would, and a count of their live bytes."""
 
+import sys
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from math import ceil
 from typing import Any
 from unittest.mock import patch
 
@@ -15,11 +17,14 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from triton.runtime import KernelInterface
 
 from benchmarks.rehearsal_cases import Case
+from hybrid_grpo.models.mixers import GatedDeltaNet
 from hybrid_grpo.parallel import offload
+from hybrid_grpo.parallel.model import delta_net
 from hybrid_grpo.parallel.model.flash import VariableLengthFlash
-from hybrid_grpo.parallel.model.moe import Router
+from hybrid_grpo.parallel.model.moe import ExpertLayer, Router
 from hybrid_grpo_kernels import tuning
 from hybrid_grpo_kernels.tuning import PORTABLE
 
@@ -58,7 +63,15 @@ class LiveBytes(TorchDispatchMode):
             for tensor in tree_leaves(result):
                 if isinstance(tensor, Tensor) and not tensor._is_zerotensor() and not tensor.is_meta:
                     self.count(tensor.untyped_storage())
+        if operator is torch.ops.aten._flash_attention_backward.default:
+            self._peak = max(self._peak, self._live + _flash_scratch_bytes(*args[1:3]))
         return result
+
+
+def _flash_scratch_bytes(query: Tensor, key: Tensor) -> int:
+    """Return what flash attention's backward allocates inside: float32 query gradients, and dK and dV by query head."""
+    expanded = 2 * len(key) * query.shape[1:].numel() * query.itemsize if query.shape[1] != key.shape[1] else 0
+    return 4 * query.numel() + expanded
 
 
 class _FusedNorm(torch.autograd.Function):
@@ -78,6 +91,29 @@ class _FusedNorm(torch.autograd.Function):
 def _matmul(left: Tensor, right: Tensor) -> Tensor:
     """A GPU multiplies bfloat16 into float32 without widening its operands."""
     return left.new_empty((len(left), right.shape[1]), dtype=torch.float32)
+
+
+def _fla_without_kernels(case: Case) -> list[Any]:
+    """Return the patches with which fla-core's own Python code allocates its tensors, and launches nothing."""
+    from fla.ops.gated_delta_rule import chunk
+
+    launcher = KernelInterface.__getitem__
+
+    def launcher_unless_fla(kernel: Any, grid: Any) -> Any:
+        is_fla = sys._getframe(1).f_globals["__name__"].startswith("fla.")
+        return (lambda *args, **kwargs: None) if is_fla else launcher(kernel, grid)
+
+    def chunk_indices(cu_seqlens: Tensor, chunk_size: int, **_: Any) -> Tensor:
+        """Return a row for each chunk. The lengths come from the case, since fake tensors hold none."""
+        sequences = len(cu_seqlens) - 1
+        length = case.prompt if sequences == case.groups else case.completion // case.group_size
+        return cu_seqlens.new_empty(sequences * ceil(length / chunk_size), 2)
+
+    return [
+        patch.object(delta_net, "uses_fla", lambda tensor: True),
+        patch.object(KernelInterface, "__getitem__", launcher_unless_fla),
+        patch.object(chunk, "prepare_chunk_indices", chunk_indices),
+    ]
 
 
 @contextmanager
@@ -102,7 +138,9 @@ def fake_gpu(case: Case) -> Iterator[LiveBytes]:
     stand_ins = [
         patch.object(F, "rms_norm", lambda inputs, shape, weight, eps: _FusedNorm.apply(inputs, weight)),
         patch("hybrid_grpo.parallel.model.attention.choose_kernel", lambda query: VariableLengthFlash()),
-        patch.object(Router, "to", nothing),  # fake parameters can't be swapped, and are in place already
+        # Fake parameters can't be swapped, and are in place already.
+        patch.object(Router, "to", nothing),
+        patch.object(ExpertLayer, "to", nothing),
         # The head's Triton kernels write only into buffers that their callers have made.
         patch("hybrid_grpo_kernels.interpreter.interpret", nothing),
         patch("hybrid_grpo_kernels.softmax_triton.choose_tiling", lambda device, dtype: PORTABLE),
@@ -123,6 +161,8 @@ def fake_gpu(case: Case) -> Iterator[LiveBytes]:
         patch.object(FakeTensor, "data_ptr", lambda tensor: 0),
         patch.object(FakeTensor, "tolist", lambda tensor: [0] * len(tensor)),
     ]
+    if any(isinstance(block, GatedDeltaNet) for block in spec.blocks):
+        stand_ins += _fla_without_kernels(case)
     with ExitStack() as stack:
         for context in (*stand_ins, FakeTensorMode(allow_non_fake_inputs=True), meter):
             stack.enter_context(context)

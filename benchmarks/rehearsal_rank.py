@@ -21,6 +21,7 @@ from hybrid_grpo.parallel.train_engine import TrainEngine
 from hybrid_grpo.planning.hardware import GIB
 from hybrid_grpo.resharding.initial_weights import InitialWeights, StoredModel
 from hybrid_grpo.resharding.layout import Weights
+from hybrid_grpo.resharding.safetensors_io import WeightFiles
 
 LEARNING_RATE = 1e-5
 
@@ -30,7 +31,7 @@ class LoneWorld(World):
         return [value] * self.size
 
 
-class RandomFiles:
+class RandomFiles(WeightFiles):
     """Takes the place of a checkpoint's files."""
 
     @torch.no_grad()
@@ -49,7 +50,7 @@ class CudaMeter:
 
 
 def random_origins(source: ModelSource) -> InitialWeights:
-    return InitialWeights(StoredModel(source, RandomFiles()))
+    return InitialWeights(StoredModel(source, RandomFiles.of({})))
 
 
 def rehearse(case: Case, fake: bool) -> dict[str, Any]:

@@ -61,11 +61,15 @@ class PassShape:
     hidden: int
     itemsize: int
     tp: int
-    cp: int
-    ep: int
-    sequence_parallel: bool
-    frozen: bool  # only LoRA adapters train
-    expert_imbalance: float  # the busiest EP rank's tokens, as a multiple of an even share
+    completions: int = 0  # the most that these tokens can belong to
+    group_size: int = 1
+    prompt_tokens: int = 0  # of the longest prompt
+    sequence_tokens: int = 0  # of that prompt with the longest completion
+    cp: int = 1
+    ep: int = 1
+    sequence_parallel: bool = False
+    frozen: bool = False  # only LoRA adapters train
+    expert_imbalance: float = 1.0  # the busiest EP rank's tokens, as a multiple of an even share
 
     @property
     def hidden_values(self) -> int:

@@ -7,6 +7,7 @@ from hybrid_grpo.models.blocks import FLOAT32, Activations, Block, Norm, PassSha
 
 CONV_WEIGHT = "conv1d.weight"  # [channels, width] here, and [channels, 1, width] in files
 DELTA_CHUNK_TOKENS = 64  # FLA computes the recurrent state once per chunk
+DELTA_SCALAR_BYTES = 28  # saved for each token and head: the steps of the decay and of beta, and the norms' scales
 
 
 @dataclass(frozen=True)
@@ -73,14 +74,25 @@ class Attention(Block):
         # The keys and values of the full packed sequence are gathered and selected, and both have gradients. The kernel
         # also holds the key and value gradients for every query head, and the query gradients in float32.
         backward = 8 * query + shape.cp * (10 * key + 2 * query)
-        if shape.cp > 1:  # the gradients are summed in float32
+        copies = self._window_copies(shape)
+        if shape.cp > 1 or copies:  # the gradients are summed in float32
             backward += query + 2 * shape.cp * key
+        backward += copies * (4 * key + 2 * query) // shape.tokens
         return Activations(
             saved=projected + normalised + rotated + output + gate,
             dropout_masks=shape.hidden_values + query // shape.itemsize,
-            forward=8 * query + 4 * shape.cp * key,  # the partial outputs are merged in float32
+            # The partial outputs are merged in float32.
+            forward=8 * query + 4 * shape.cp * key + 2 * copies * key // shape.tokens,
             backward=backward,
         )
+
+    def _window_copies(self, shape: PassShape) -> int:
+        """Return how many more keys a window selects: each completion has its own copy of its prompt's last ones."""
+        if self.window is None or shape.sequence_tokens <= self.window:
+            return 0
+        by_completions = shape.completions * min(self.window, shape.prompt_tokens)
+        chunks = 2 if shape.cp > 1 else 1  # of a completion on one rank
+        return chunks * min(by_completions, shape.group_size * shape.tokens * shape.cp)
 
     def _key_width(self, tp: int) -> int:
         """Return the width of a rank's keys. With more ranks than KV heads, each rank holds one full head."""
@@ -120,6 +132,7 @@ class GatedDeltaNet(Block):
     eps: float  # of the norm over each head's output
 
     allows_cp: ClassVar[bool] = False  # the recurrence needs a sequence's tokens in order, on one rank
+    window: ClassVar[None] = None
 
     @property
     def heads(self) -> int:
@@ -166,12 +179,18 @@ class GatedDeltaNet(Block):
     def activations(self, shape: PassShape) -> Activations:
         channels = shape.tokens * sum(self.sections) // shape.tp * shape.itemsize
         values = shape.tokens * self.sections[2] // shape.tp * shape.itemsize
-        chunk_states = shape.tokens // DELTA_CHUNK_TOKENS * self._state_bytes(shape.tp) // FLOAT32 * shape.itemsize
+        heads = shape.tokens * self.value_heads // shape.tp
+        within_chunks = heads * DELTA_CHUNK_TOKENS * shape.itemsize  # a square matrix for each chunk and head
+        initial_states = shape.completions * self._state_bytes(shape.tp)
+        chunks = shape.tokens // DELTA_CHUNK_TOKENS + shape.completions  # a completion's last chunk may be short
+        chunk_states = chunks * self._state_bytes(shape.tp) // FLOAT32 * shape.itemsize
+        # The projection, the convolution's input, and the rule's inputs; then z, and four steps of the gated norm.
+        saved = 3 * channels + 5 * values + within_chunks + heads * DELTA_SCALAR_BYTES + initial_states
         return Activations(
-            saved=3 * channels + 6 * values,
+            saved=saved,
             dropout_masks=2 * shape.hidden_values + values // shape.itemsize,
-            forward=3 * channels + 4 * values + chunk_states,
-            backward=2 * channels + 6 * values + 2 * chunk_states,
+            forward=4 * channels + 3 * values + within_chunks + chunk_states + initial_states,
+            backward=3 * values + 2 * chunk_states + initial_states,  # the states are computed again, with gradients
         )
 
     def _state_bytes(self, tp: int) -> int:

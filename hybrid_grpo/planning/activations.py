@@ -38,6 +38,10 @@ class Passes:
         self._targets = min(self._tokens, ceil(completions * work.settings.completion_tokens / candidate.cp))
         shape = PassShape(
             tokens=self._tokens,
+            completions=min(completions, packed_tokens),
+            group_size=work.settings.batch.num_generations,
+            prompt_tokens=work.prompt_tokens,
+            sequence_tokens=work.sequence_tokens,
             hidden=spec.hidden,
             itemsize=work.itemsize,
             tp=candidate.tp,

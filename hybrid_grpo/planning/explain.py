@@ -34,7 +34,7 @@ def as_words(flags: Mapping[str, Any]) -> str:
 
 
 def kv_cache_tokens(work: Workload, found: Estimate) -> int:
-    return found.kv_cache // work.sampler.token_bytes(found.arrangement.sampler_tp)
+    return work.sampler.cache_tokens(found.arrangement.sampler_tp, found.kv_cache)
 
 
 def brief(work: Workload, found: Estimate, flags: Mapping[str, Any]) -> list[tuple[str, str]]:
@@ -59,6 +59,7 @@ def full(work: Workload, found: Estimate, flags: Mapping[str, Any]) -> str:
     sampler = f"vLLM at TP {candidate.sampler_tp}" if work.settings.sampler.use_vllm else "transformers"
     tuner = f"LoRA of rank {work.lora.rank}" if work.lora else "full fine-tuning"
     lengths = f"{work.prompt_tokens:,} + {work.settings.completion_tokens:,} tokens"
+    carried = ", plus any untrained tensors in the model's files" if work.spec.carried and not work.lora else ""
     above = [
         ("model", f"{work.settings.model.model}, {work.base.whole:,} parameters, {tuner}"),
         ("batch", f"{work.groups * work.settings.batch.num_generations} completions a step, of up to {lengths}"),
@@ -70,7 +71,7 @@ def full(work: Workload, found: Estimate, flags: Mapping[str, Any]) -> str:
     below = [
         ("cache", _describe_cache(work, found)),
         ("host", f"{gib(found.host)} GiB of RAM per node"),
-        ("disk", f"{gib(checkpoint_bytes(work))} GiB per checkpoint"),
+        ("disk", f"{gib(checkpoint_bytes(work))} GiB per checkpoint{carried}"),
         ("flags", as_words(flags)),
     ]
     return "\n\n".join([labelled(above), _format_table(work, found), labelled(below)])
@@ -103,8 +104,10 @@ def _describe_cache(work: Workload, found: Estimate) -> str:
     if found.arrangement.remote:
         return "on the server"
     tp = found.arrangement.sampler_tp
-    needed = work.sampler.batch_cache(tp) // work.sampler.token_bytes(tp)
-    return f"{kv_cache_tokens(work, found):,} tokens per sampler; its share of a batch needs up to {needed:,}"
+    needed = work.sampler.cache_tokens(tp, work.sampler.batch_cache(tp))
+    text = f"{kv_cache_tokens(work, found):,} tokens per sampler; its share of a batch needs up to {needed:,}"
+    state = work.spec.state_bytes(1, work.itemsize)
+    return text + (f"; a sequence's recurrent state is {state / 2**20:.3g} MiB" if state else "")
 
 
 def _label(part: str) -> str:

@@ -4,11 +4,13 @@ from dataclasses import dataclass
 from math import ceil
 
 from hybrid_grpo.config.engines import VLLM_MAX_BATCHED_TOKENS, VLLM_MAX_SEQUENCES, SamplerSettings
+from hybrid_grpo.models.blocks import FLOAT32, PassShape
 from hybrid_grpo.models.spec import ModelSpec
 from hybrid_grpo.planning.hardware import GIB, GRAPH_BYTES_PER_LAYER, Cluster, vllm_communication_bytes
+from hybrid_grpo.planning.vllm_cache import PagedCache, paged_cache
 
-BLOCK_TOKENS = 128  # a multiple of the block size of every attention backend; vLLM keeps one block for itself
 LOGIT_COPIES = 4  # in float32: the logits, their scaled copy, the log-probabilities, and scratch for sampling or top-p
+STATE_COPIES = 3  # of one layer's recurrent states in a step: the old ones, the update, and the new ones
 SPARE_SHARE = 0.9  # of the memory that is left after the batch's cache; the cache takes this too
 WANTED_SEQUENCES, EVAL_SEQUENCES = 16, 128
 CACHE_STEP = GIB // 4
@@ -39,32 +41,30 @@ class SamplerLoad:
         waiting = ceil(self.groups * tp / self.cluster.ranks) * self.group_size
         return min(waiting, VLLM_MAX_SEQUENCES) if self.settings.use_vllm else waiting
 
-    def token_bytes(self, tp: int) -> int:
-        """Return the KV cache that one token takes on a rank."""
-        return self.spec.cache_bytes_per_token(tp, self.itemsize)
+    def cache_tokens(self, tp: int, cache: int) -> int:
+        """Return how many tokens `cache` bytes hold, as sequences of full length with their recurrent states."""
+        if not self.settings.use_vllm:
+            return cache * self.sequence_tokens // self._sequence_bytes(tp)
+        return cache * self._paged(tp).round_up(self.sequence_tokens) // self._sequence_bytes(tp)
 
     def least_cache(self, tp: int) -> int:
         """Return the smallest cache that works. vLLM starts only if one sequence of full length fits."""
         if not self.settings.use_vllm:
             return self.batch_cache(tp)
-        longest = max(self.sequence_tokens, self.settings.vllm_max_model_len or 0)
-        return (_round_up_to_blocks(longest) + BLOCK_TOKENS) * self.token_bytes(tp)
+        return self._paged(tp).to_start(max(self.sequence_tokens, self.settings.vllm_max_model_len or 0))
 
     def batch_cache(self, tp: int) -> int:
         """Return the cache for all sequences in flight at full length. vLLM holds a group's prompt once."""
         sequences = self.sequences(tp)
         if not self.settings.use_vllm:
-            return sequences * self.sequence_tokens * self.token_bytes(tp)
-        common = self.prompt_tokens - self.prompt_tokens % BLOCK_TOKENS
-        tokens = ceil(sequences / self.group_size) * common + sequences * _round_up_to_blocks(
-            self.sequence_tokens - common
-        )
-        return max((tokens + BLOCK_TOKENS) * self.token_bytes(tp), self.least_cache(tp))
+            return sequences * self._sequence_bytes(tp)
+        prompts = ceil(sequences / self.group_size)
+        batch = self._paged(tp).for_batch(prompts, sequences, self.prompt_tokens, self.sequence_tokens)
+        return max(batch, self.least_cache(tp))
 
     def most_cache(self, tp: int) -> int:
         """Return the largest useful cache. Evaluation can have more sequences in flight than a small batch."""
-        for_evaluation = EVAL_SEQUENCES * _round_up_to_blocks(self.sequence_tokens) * self.token_bytes(tp)
-        return ceil(max(for_evaluation, self.batch_cache(tp)) / CACHE_STEP) * CACHE_STEP
+        return ceil(max(EVAL_SEQUENCES * self._sequence_bytes(tp), self.batch_cache(tp)) / CACHE_STEP) * CACHE_STEP
 
     def wanted_cache(self, tp: int) -> int:
         """Return the cache size below which sampling slows down."""
@@ -81,7 +81,7 @@ class SamplerLoad:
             return self.sequence_tokens
         rounded = min(max(1 << (self.sequence_tokens - 1).bit_length(), SHORTEST_ROUND_LENGTH), positions)
         # vLLM refuses a cache under one sequence. Two leave room for error where vLLM sizes the cache from its share.
-        has_room = cache >= 2 * _round_up_to_blocks(rounded) * self.token_bytes(tp)
+        has_room = cache >= 2 * self._paged(tp).to_admit(rounded)
         return rounded if has_room else self.sequence_tokens
 
     def cache(self, tp: int, room: int, own_bytes: int) -> int:
@@ -105,15 +105,18 @@ class SamplerLoad:
             tokens, sequences = VLLM_MAX_BATCHED_TOKENS, VLLM_MAX_SEQUENCES
         else:
             tokens, sequences = self.prompt_tokens, self.sequences(tp)
-        layer = tokens * (4 * self.spec.hidden + self._mlp_workspace(tp, reserved=False)) * self.itemsize
+        mlp = tokens * self._mlp_workspace(tp, reserved=False) * self.itemsize
+        layer = 4 * tokens * self.spec.hidden * self.itemsize + max(mlp, self._recurrent_workspace(tp, tokens))
         return layer + LOGIT_COPIES * 4 * sequences * self.spec.vocab
 
     def tables(self, tp: int) -> int:
-        """Return the size of vLLM's penalty tables and experts' workspace. They sleep with its weights."""
+        """Return the size of vLLM's penalty tables and reserved workspace. They sleep with its weights."""
         if not self.settings.use_vllm:
             return 0
         penalties = 4 * VLLM_MAX_SEQUENCES * (self.spec.vocab + ceil(self.spec.vocab / 32))  # int32 counts, and bits
-        return penalties + VLLM_MAX_BATCHED_TOKENS * self._mlp_workspace(tp, reserved=True) * self.itemsize
+        experts = VLLM_MAX_BATCHED_TOKENS * self._mlp_workspace(tp, reserved=True) * self.itemsize
+        state = max(layer.mixer.state_bytes(tp, self.itemsize) for layer in self.spec.distinct_layers)
+        return penalties + max(experts, VLLM_MAX_SEQUENCES * state)  # one buffer also takes a layer's prefilled states
 
     def graphs(self) -> int:
         """Return the size of vLLM's CUDA graphs. With LoRA it captures each with an adapter and without."""
@@ -132,6 +135,27 @@ class SamplerLoad:
         settings = self.settings
         runs_here = bool(settings.use_vllm) and not settings.uses_server
         return runs_here and self.cluster.on_gpu and not settings.vllm_enforce_eager
+
+    def _paged(self, tp: int) -> PagedCache:
+        return paged_cache(self.spec, tp, self.itemsize, self.cluster.on_gpu)
+
+    def _sequence_bytes(self, tp: int) -> int:
+        """Return the cache for a sequence of full length. The transformers sampler keeps the keys outside a window."""
+        if self.settings.use_vllm:
+            return self._paged(tp).to_decode(self.sequence_tokens)
+        keys_and_values = self.sequence_tokens * self.spec.cache_bytes_per_token(tp, self.itemsize)
+        return keys_and_values + self.spec.state_bytes(tp, self.itemsize)
+
+    def _recurrent_workspace(self, tp: int, tokens: int) -> int:
+        """Return what a recurrent layer needs in a step: the trainer's forward pass, and copies of its states."""
+        itemsize = self.itemsize if self.settings.use_vllm else FLOAT32  # in which transformers runs the recurrence
+        shape = PassShape(tokens=tokens, hidden=self.spec.hidden, itemsize=itemsize, tp=tp)
+        sizes = [
+            layer.mixer.activations(shape).forward + STATE_COPIES * self.sequences(tp) * state
+            for layer in self.spec.distinct_layers
+            if (state := layer.mixer.state_bytes(tp, self.itemsize))
+        ]
+        return max(sizes, default=0)
 
     def _mlp_workspace(self, tp: int, reserved: bool) -> int:
         """Return the most values per token that an MLP needs: in vLLM's reserved workspace, or else outside it."""
@@ -160,7 +184,3 @@ class NoLoad(SamplerLoad):
 
     def communication(self, tp: int) -> int:
         return 0
-
-
-def _round_up_to_blocks(tokens: int) -> int:
-    return ceil(tokens / BLOCK_TOKENS) * BLOCK_TOKENS

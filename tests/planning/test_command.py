@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.rehearsal_cases import published_config
 from hybrid_grpo.cli.main import main
 from tests.planning.published import LLAMA_70B, QWEN_30B_A3B, QWEN_72B, QWEN_72B_PARAMETERS, write_config
 from tests.support.tiny import tiny_tokenizer
@@ -77,6 +78,24 @@ def test_the_recipe_for_experts_divides_them_among_a_nodes_gpus_and_keeps_adam_t
     model, config = write_config(tmp_path, QWEN_30B_A3B, "qwen3_moe"), LAUNCH / "qwen3-30b-a3b-full-8gpu.yaml"
     status, out, _ = command("plan", "--config", config, "--model", model, "--gpus", 8, "--gpu_memory_gb", 79)
     assert status == 0 and ", EP 8\n" in out and "--offload_optimizer false" in out and "a copy each" in out
+
+
+@pytest.mark.parametrize(
+    ("model", "recipe", "gpus", "layout", "state_mib"),
+    [
+        ("Qwen3.5-9B", "qwen3.5-9b-lora-1gpu", 1, "TP 1 x PP 1 x DP 1", 49.1),
+        ("Qwen3.5-27B", "qwen3.5-27b-full-8gpu", 8, "TP 8 x PP 1 x DP 1", 147),
+        ("Qwen3.5-35B-A3B", "qwen3.5-35b-a3b-lora-4gpu", 4, ", EP 4", 61.4),
+        ("Qwen3.5-122B-A10B", "qwen3.5-35b-a3b-lora-4gpu", 8, ", EP 8", 147),
+    ],
+)
+def test_the_recipes_with_recurrent_states_fit(tmp_path, command, model, recipe, gpus, layout, state_mib):
+    published_config(model).save_pretrained(tmp_path)
+    config = LAUNCH / f"{recipe}.yaml"
+    flags = ["--gpu_memory_gb", 79, *(["--expert_model_parallel_size", gpus] if "EP" in layout else [])]
+    status, out, _ = command("plan", "--config", config, "--model", tmp_path, "--gpus", gpus, *flags)
+    assert status == 0 and f"{layout}\n" in out and "--offload_optimizer false" in out
+    assert f"recurrent state is {state_mib} MiB" in out
 
 
 def test_a_dry_run_plans_a_deepspeed_command_for_its_data_and_refuses_what_cannot_fit(tmp_path, command, qwen):

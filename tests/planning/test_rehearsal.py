@@ -4,14 +4,19 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.rehearsal import agrees, main
-from benchmarks.rehearsal_cases import CASES, TINY_LAYERS
+from benchmarks.rehearsal_cases import ATTENTION_CASES, CASES, HYBRID_CASES, TINY_LAYERS
 from benchmarks.rehearsal_rank import rehearse
 from tests.support.ranks import in_fresh_process
 
+SMALL_CASES = [
+    *(replace(case, layers=TINY_LAYERS) for case in ATTENTION_CASES[1:]),
+    *(replace(case, layers=4) for case in HYBRID_CASES[:3]),  # Qwen3.5's fourth layer is its first with attention
+]
 
-@pytest.mark.parametrize("case", CASES[1:], ids=lambda case: case.name)
+
+@pytest.mark.parametrize("case", SMALL_CASES, ids=lambda case: case.name)
 def test_the_planned_peaks_are_those_of_the_trainers_own_tensors(case):
-    result = in_fresh_process(rehearse, replace(case, layers=TINY_LAYERS), True)
+    result = in_fresh_process(rehearse, case, True)
     planned, measured = result["planned_gib"], result["measured_gib"]
     assert agrees(planned["training"], measured["training"]), result
     bucket = 0.25  # random weights are loaded without one

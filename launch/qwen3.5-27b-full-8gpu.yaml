@@ -1,0 +1,21 @@
+# Full fine-tuning on one node of 8 x 80 GB. The planner chooses TP 8, where the trainer and vLLM share one copy of the
+# weights and Adam stays on the GPUs. A checkpoint takes 0.35 TiB of disk.
+#
+#   hybrid-grpo plan --config launch/qwen3.5-27b-full-8gpu.yaml --gpus 8
+#   NPROC_PER_NODE=8 hybrid-grpo train --config launch/qwen3.5-27b-full-8gpu.yaml --output_dir output/27b
+#
+# Flags override these keys. The recipe has been planned, not run on GPUs; see docs/scaling.md.
+model: Qwen/Qwen3.5-27B
+tuner_type: full
+learning_rate: 1.0e-6
+dataset: [openai/gsm8k:main]
+reward_funcs: [accuracy]
+use_vllm: true
+max_length: 2048
+max_completion_length: 2048
+num_generations: 8
+global_batch_size: 128
+num_train_epochs: 1
+logging_steps: 1
+save_steps: 50
+save_total_limit: 2
