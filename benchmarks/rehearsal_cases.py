@@ -174,5 +174,6 @@ HELD_OUT_CASES = (
     Case("Qwen3.5-122B-A10B", "lora", 8, 1, 1, 2048, 14336, 1, recompute=False, flags={"beta": 0}, ep=8, group_size=8),
     Case("Gemma-3-27B", "full", 4, 1, 8, 1024, 7168, 1, recompute=True, flags={"beta": 0}, group_size=64),
     Case("Gemma-3-27B", "lora", 2, 1, 1, 4096, 28672, 1, recompute=True, flags={"beta": 0}, cp=2),
+    Case("Gemma-3-27B", "lora", 8, 1, 1, 768, 3072, 1, recompute=True, flags={"beta": 0}, group_size=32),
 )
 CASES = ATTENTION_CASES + HYBRID_CASES + HELD_OUT_CASES

@@ -56,14 +56,13 @@ class Layer:
         mixer, mlp = self.mixer.activations(shape), self.mlp.activations(shape)
         hidden = shape.hidden_values * shape.itemsize
         norms = self.input_norm.saved_bytes(shape) + self.mlp_norm.saved_bytes(shape)
-        if self.output_norm:
-            norms += 2 * shape.hidden_values * self.output_norm.saved_itemsize(shape)
+        output_norms = 2 * shape.hidden_values * self.output_norm.saved_itemsize(shape) if self.output_norm else 0
         return Activations(
-            saved=norms + mixer.saved + mlp.saved,
+            saved=norms + output_norms + mixer.saved + mlp.saved,
             dropout_masks=mixer.dropout_masks + mlp.dropout_masks,
             forward=4 * hidden + max(shape.gathered_bytes + mlp.forward, mixer.forward),
-            # When the backward pass reaches the mixer, the MLP's saved tensors are already free.
-            backward=2 * hidden + max(shape.gathered_bytes + mlp.backward, mixer.backward - mlp.saved),
+            # When the backward pass reaches the mixer, what the MLP and the output norms saved is already free.
+            backward=2 * hidden + max(shape.gathered_bytes + mlp.backward, mixer.backward - mlp.saved - output_norms),
         )
 
 

@@ -10,7 +10,7 @@ from tests.support.ranks import in_fresh_process
 
 SMALL_CASES = [
     *(replace(case, layers=TINY_LAYERS) for case in ATTENTION_CASES[1:]),
-    *(replace(case, layers=4) for case in HYBRID_CASES[:3]),  # Qwen3.5's fourth layer is its first with attention
+    *(replace(case, layers=6) for case in HYBRID_CASES[:3]),  # six layers include one with full attention
 ]
 
 
