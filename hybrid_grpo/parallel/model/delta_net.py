@@ -31,7 +31,7 @@ class Launch:
     tokens: Tensor  # their tokens' indices in the packed sequence
     conv_rows: Tensor  # the same tokens' rows in the convolution's output
     cu_seqlens: Tensor
-    cu_seqlens_cpu: Tensor  # so that the kernels never wait for the GPU
+    cu_seqlens_cpu: Tensor  # so that FLA needn't read the lengths back from the GPU
     parents: Tensor | None  # for each completion, its prompt's number in the first launch
 
 
