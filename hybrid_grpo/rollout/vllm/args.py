@@ -125,8 +125,13 @@ def common_arguments(
     overrides: dict[str, Any] = {"architectures": [_register_model(source)], "head_dtype": "float32"}
     if source.spec.is_multimodal:
         overrides["tie_word_embeddings"] = source.spec.tied
+    has_window = any(getattr(layer.mixer, "window", None) for layer in source.spec.distinct_layers)
+    if getattr(source.config, "sliding_window", None) and not has_window:
+        overrides["sliding_window"] = None  # transformers ignores it in this family, and vLLM would apply it
     return {
         "model": str(source.folder),
+        "config_format": "hf",  # Mistral's folders also have a params.json and a tokenizer, which vLLM would prefer
+        "tokenizer_mode": "hf",
         "dtype": dtype,
         "hf_overrides": partial(_text_config, overrides) if source.spec.is_multimodal else overrides,
         "generation_config": "vllm",
