@@ -23,9 +23,9 @@ def after(owner, method, action):
 
 
 def leave_rope_on_the_cpu():
-    from hybrid_grpo.parallel.model.build import PackedGPT
+    from hybrid_grpo.parallel.model.layers import PackedCoreAttention
 
-    after(PackedGPT, "__init__", lambda model: setattr(model, "frequencies", model.frequencies.cpu()))
+    after(PackedCoreAttention, "__init__", lambda layer: setattr(layer, "_frequencies", layer._frequencies.cpu()))
 
 
 def reduce_a_cpu_tensor():
