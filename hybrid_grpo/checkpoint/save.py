@@ -85,7 +85,7 @@ def write_training_state(
             for kind in kinds:
                 (folder / TRAINING_STATE / kind).mkdir()
             record.write(folder)
-    checksums = {}
+    checksums: dict[Path, str] = {}
     for kind, state in kinds.items():
         checksums |= write_weights(folder / TRAINING_STATE / kind, state, world, bucket_bytes)
     return checksums
@@ -267,7 +267,7 @@ class Checkpointer:
                 remove_temporary_folders(self._folder.path)
                 check_free_space(self._folder.path, self._checkpoint_bytes(with_weights, with_state))
                 staging.mkdir()
-        checksums = {}
+        checksums: dict[Path, str] = {}
         if with_weights:
             checksums |= write_model(staging, self.train_engine, self._metadata, self._base_model, world, bucket_bytes)
         if with_state:

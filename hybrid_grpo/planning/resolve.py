@@ -238,7 +238,7 @@ def _resolve_adapters(settings: Settings, spec: ModelSpec) -> Settings:
             "with `hybrid-grpo convert ADAPTER NEW_FOLDER --merge_lora true`, and give the result as --model."
         )
     lora, _ = AdapterFolder.named("--adapters", settings.model.adapters).open(spec)
-    taken = {"lora_rank": lora.rank, "lora_alpha": lora.alpha, "use_rslora": lora.rslora}
+    taken: dict[str, object] = {"lora_rank": lora.rank, "lora_alpha": lora.alpha, "use_rslora": lora.rslora}
     if lora.modules != Lora.on(spec, lora.rank, lora.alpha, settings.model.target_modules).modules:
         taken["target_modules"] = tuple(lora.projections)
     for flag in settings.model.non_default_flags():

@@ -119,7 +119,7 @@ class WeightFiles:
 
     def map_carried(self) -> dict[str, torch.Tensor]:
         """Return the carried tensors. They are memory-mapped, and so stay readable if their files are deleted."""
-        tensors = {}
+        tensors: dict[str, torch.Tensor] = {}
         for path, held in by_file(self.carried).items():
             with safe_open(path, "pt") as file:
                 tensors |= {tensor.name: file.get_tensor(tensor.name) for tensor in held}

@@ -101,7 +101,8 @@ class _EmptyOnMeta(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if func is torch.empty and (placeholder := func(*args, **(kwargs or {}) | {"device": "meta"})).dim() > 1:
+        on_meta: dict[str, Any] = (kwargs or {}) | {"device": "meta"}
+        if func is torch.empty and (placeholder := func(*args, **on_meta)).dim() > 1:
             return placeholder
         return func(*args, **kwargs or {})
 
@@ -148,7 +149,7 @@ class AdapterSlot:
         runner.pin_lora(self.request.lora_int_id)
         self._slots = dict(_slot_views(runner.get_model(), spec, lora))
         self._lora = lora
-        factors = {}
+        factors: dict[str, torch.Tensor] = {}
         for module, slots in self._slots.items():
             a, b = slots[0]
             if len(slots) > 1:  # written here, and copied to the slots by `apply_lora_scale`
