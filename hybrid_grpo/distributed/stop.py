@@ -65,7 +65,8 @@ def following_requests(store: Any, is_main: bool) -> Iterator[None]:
 
     def follow() -> None:
         with suppress(RuntimeError):  # the store has gone with rank 0, which the launcher reports
-            while not (_asked_here() or store.check(["stop"])):
+            # Only one rank polls the stop file, which may be on a shared file system.
+            while not (signalled() or _is_hung or (is_main and _stop_file()) or store.check(["stop"])):
                 if finished.wait(POLL_SECONDS):
                     return
             _notice_request()

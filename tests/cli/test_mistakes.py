@@ -48,8 +48,8 @@ def test_a_mistake_is_refused_once_and_leaves_nothing_behind(model, tmp_path, fl
 
 def test_an_unsupported_architecture_is_refused_with_those_that_are_supported(model, tmp_path):
     other = shutil.copytree(model, tmp_path / "model")
-    (other / "config.json").write_text(json.dumps({"model_type": "gemma3"}))
-    assert_refused(hybrid_grpo(train_words(other, tmp_path)), "'gemma3'", "llama, qwen2, qwen3")
+    (other / "config.json").write_text(json.dumps({"model_type": "gpt_oss"}))
+    assert_refused(hybrid_grpo(train_words(other, tmp_path)), "'gpt_oss'", "llama", "qwen3_5")
 
 
 @pytest.mark.parametrize(
@@ -95,4 +95,4 @@ def test_a_failure_on_one_rank_ends_those_that_would_wait_for_ever(model, tmp_pa
     assert all(phrase in outcome.output for phrase in phrases), outcome.output
     assert outcome.output.count("Traceback") <= 1
     assert [psutil.pid_exists(int(path.name)) for path in pids.iterdir()] == [False] * 3
-    assert [path.name for path in (tmp_path / "run").iterdir()] == [".lock"]  # free for the next try
+    assert {path.name for path in (tmp_path / "run").iterdir()} - {"logs"} == {".lock"}  # free for the next try

@@ -7,6 +7,7 @@ import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
 from tests.support.command import layout, read_lines, train
 from tests.support.replay import assert_replays, load
@@ -91,7 +92,8 @@ def test_peft_loads_the_checkpoint_which_names_its_base_and_holds_the_tokenizer(
     assert (checkpoint / "tokenizer.json").read_bytes() == (model / "tokenizer.json").read_bytes()
     ids = torch.arange(9)[None]
     expected = PeftModel.from_pretrained(load(model), checkpoint)(ids).logits
-    torch.testing.assert_close(load(checkpoint)(ids).logits, expected)  # transformers finds the base by itself
+    loaded = AutoModelForCausalLM.from_pretrained(checkpoint)  # transformers finds the base by itself
+    torch.testing.assert_close(loaded(ids).logits, expected)
     assert not torch.allclose(load(model)(ids).logits, expected)
 
 

@@ -82,7 +82,7 @@ def test_the_run_folder_holds_what_the_docs_promise(model, tmp_path):
     log, rows = read_lines(run / "logging.jsonl"), read_lines(run / "completions.jsonl")
     assert [line["step"] for line in log] == [1, 3, 5]
     assert set(log[1]) == {
-        *("step", "loss", "grad_norm", "learning_rate", "kl", "entropy", "epoch"),
+        *("step", "loss", "grad_norm", "grad_norm_max", "learning_rate", "kl", "entropy", "epoch"),
         *("clip_ratio/low_mean", "clip_ratio/high_mean", "clip_ratio/region_mean"),
         *("reward", "reward_std", "frac_reward_zero_std", "rewards/checksum/mean", "rewards/checksum/std"),
         *(

@@ -190,7 +190,7 @@ class PackedCoreAttention(nn.Module):
         check_switches(PackedCoreAttention, config, ATTENTION_SWITCHES, attention_dropout=0.0)
         super().__init__()
         self._group, self._rope, self._window, self._scale = pg_collection.cp, rope, window, scale
-        self._frequencies = torch.tensor(rope.frequencies if rope else (), device=device_of(config))
+        self._frequencies = torch.tensor(rope.frequencies if rope else ()).to(device_of(config), non_blocking=True)
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, *_: None, packed_seq_params: MicroBatchParams, **__: Any
