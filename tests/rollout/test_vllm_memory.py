@@ -104,7 +104,7 @@ def start_with_a_fault(world, folder, fault):
 
     def with_scratch(self, *, vllm_config, prefix, original=Qwen3ForCausalLM.__init__):
         original(self, vllm_config=vllm_config, prefix=prefix)
-        self.scratch = torch.empty(3)
+        self.scratch = torch.empty(3, 3)
 
     def repack(self, layer, original=UnquantizedLinearMethod.process_weights_after_loading):
         original(self, layer)
@@ -126,7 +126,7 @@ FAULTS = {
     "shape": f"{NORM} has shape [7], not [128]",
     "dtype": "not a contiguous torch.float32 tensor",
     "meta": "no memory that are not weights: .scratch",
-    "repacked": "qkv_proj.weight at different addresses",
+    "repacked": "_proj.weight at different addresses (4 tensors in all)",
 }
 
 
@@ -145,6 +145,7 @@ def warnings_of_a_compilation():
     said, handler = [], logging.Handler()
     handler.emit = lambda record: said.append(record.getMessage())
     jit_monitor.logger.addHandler(handler)
+    jit_monitor.logger.setLevel(logging.WARNING)  # importing TRL, as other tests do, lowers vLLM's level to errors
     jit_monitor._handle_jit_event(backend="Triton", event="kernel JIT compilation", fn_name="softmax")
     jit_monitor.logger.warning_once("news")
     return said

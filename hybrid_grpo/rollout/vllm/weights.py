@@ -122,8 +122,10 @@ def _check_compatible(placeholders: Mapping[str, torch.Tensor], bound: Mapping[s
     expected, found = ({name: tuple(t.shape) for name, t in tensors.items()} for tensors in (placeholders, bound))
     if difference := describe_difference(expected, found):
         raise RuntimeError(f"vLLM can't share the trainer's weights: {difference}.")
+    is_16_bit = placeholders[EMBEDDING].dtype != torch.float32
     for name, tensor in bound.items():
-        if placeholders[name].dtype not in (tensor.dtype, torch.float32) or not tensor.is_contiguous():
+        is_widened = is_16_bit and placeholders[name].dtype == torch.float32  # such as Qwen3.5's A_log
+        if not (is_widened or placeholders[name].dtype == tensor.dtype) or not tensor.is_contiguous():
             raise RuntimeError(f"vLLM can't share {name}, which is not a contiguous {placeholders[name].dtype} tensor.")
 
 
