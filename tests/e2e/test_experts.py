@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from hybrid_grpo.compat.trl_objects import with_trained_weights
+from hybrid_grpo.compat.trl_models import with_trained_weights
 from hybrid_grpo.errors import UserError
 from hybrid_grpo.models.config import describe, read_config
 from hybrid_grpo.models.lora import Lora

@@ -5,7 +5,6 @@ from datetime import datetime
 from importlib.util import find_spec
 from pathlib import Path
 
-import datasets
 import pytest
 
 from hybrid_grpo.config.inputs import DataSettings
@@ -116,7 +115,7 @@ def test_tools_and_calls_from_arrow_have_no_keys_of_other_rows(tmp_path):
         [row("tide", "harbour"), row("stock", "sku")],
         {"agent_template": "auto", "columns": {"schemas": "tools"}},
     )
-    table = datasets.Dataset.from_list(rows)
+    table = pytest.importorskip("datasets").Dataset.from_list(rows)
     table.to_parquet(tmp_path / "rows.parquet")
     texts, notices = prompts_of(rows, **flags)
     assert json.dumps(rows[0]["schemas"][0]) in texts[0] and not notices
