@@ -85,3 +85,17 @@ def largest_error(model, asked, responses):
         for request, response in zip(asked, responses, strict=True)
     ]
     return torch.cat(errors).abs().max().item()
+
+
+def count_scheduled_tokens(sampler):
+    """Return a list to which each later step of vLLM adds the number of tokens that it computes."""
+    scheduler, counts = sampler._engine.engine_core.engine_core.scheduler, []
+    schedule = scheduler.schedule
+
+    def counting(*args, **kwargs):
+        scheduled = schedule(*args, **kwargs)
+        counts.append(scheduled.total_num_scheduled_tokens)
+        return scheduled
+
+    scheduler.schedule = counting
+    return counts

@@ -9,7 +9,17 @@ from hybrid_grpo.models.config import describe
 from hybrid_grpo.planning.defaults import fill_defaults
 from hybrid_grpo.rollout.generate import complete
 from tests.planning.published import gpus, settings
-from tests.rollout.harness import OPTIONS, PROMPTS, Request, build, largest_error, load, needs_vllm, reference_model
+from tests.rollout.harness import (
+    OPTIONS,
+    PROMPTS,
+    Request,
+    build,
+    count_scheduled_tokens,
+    largest_error,
+    load,
+    needs_vllm,
+    reference_model,
+)
 from tests.support.ranks import run_ranks
 from tests.support.tiny import tiny_config, write_tiny_model
 
@@ -20,15 +30,7 @@ GROUP = [Request(index, PROMPTS[2], index, replace(OPTIONS, max_tokens=2, stop_i
 def sample_a_group(world, model):
     sampler = build(world, "vllm", model)
     load(world, sampler, model)
-    scheduler, counts = sampler._engine.engine_core.engine_core.scheduler, []
-    schedule = scheduler.schedule
-
-    def counting(*args, **kwargs):
-        scheduled = schedule(*args, **kwargs)
-        counts.append(scheduled.total_num_scheduled_tokens)
-        return scheduled
-
-    scheduler.schedule = counting
+    counts = count_scheduled_tokens(sampler)
     responses = complete(sampler, GROUP)
     config = sampler._engine.vllm_config
     cache = config.cache_config

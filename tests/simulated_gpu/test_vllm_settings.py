@@ -99,7 +99,7 @@ def test_attention_needs_no_nvcc_on_any_gpu(model, capability):
 def sample_one_group(world, model):
     from hybrid_grpo.distributed import progress
     from hybrid_grpo.rollout.generate import complete
-    from tests.rollout.harness import OPTIONS, Request, build, load
+    from tests.rollout.harness import OPTIONS, Request, build, count_scheduled_tokens, load
 
     # isort: split
     from vllm.distributed import get_tp_group
@@ -108,15 +108,7 @@ def sample_one_group(world, model):
     with progress.following(places.append):
         sampler = build(world, "vllm", model, tp_size=2, dtype=torch.bfloat16)
     load(world, sampler, model)
-    scheduler, counts = sampler._engine.engine_core.engine_core.scheduler, []
-    schedule = scheduler.schedule
-
-    def counting(*args, **kwargs):
-        scheduled = schedule(*args, **kwargs)
-        counts.append(scheduled.total_num_scheduled_tokens)
-        return scheduled
-
-    scheduler.schedule = counting
+    counts = count_scheduled_tokens(sampler)
     complete(sampler, [Request(i, tuple(range(100, 141)), i, replace(OPTIONS, max_tokens=1)) for i in range(8)])
     has_flashinfer = get_tp_group().device_communicator.fi_ar_comm is not None
     sampler.close()
