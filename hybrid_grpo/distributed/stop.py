@@ -66,7 +66,7 @@ def following_requests(store: Any, is_main: bool) -> Iterator[None]:
     def follow() -> None:
         with suppress(RuntimeError):  # the store has gone with rank 0, which the launcher reports
             # Only one rank polls the stop file, which may be on a shared file system.
-            while not (signalled() or _is_hung or (is_main and _stop_file()) or store.check(["stop"])):
+            while not (_asked_here(check_file=is_main) or store.check(["stop"])):
                 if finished.wait(POLL_SECONDS):
                     return
             _notice_request()
@@ -221,8 +221,8 @@ def _notice_request() -> None:
     _noticed_at = _noticed_at or time.monotonic()
 
 
-def _asked_here() -> bool:
-    return signalled() or _is_hung or _stop_file() is not None
+def _asked_here(check_file: bool = True) -> bool:
+    return signalled() or _is_hung or (check_file and _stop_file() is not None)
 
 
 def _say(line: str) -> None:
