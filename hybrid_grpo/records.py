@@ -70,6 +70,8 @@ class Completion:
     loss_mask: tuple[bool, ...] | None = None  # False for a token that the model didn't write; None if it wrote all
     trajectory: Trajectory | None = None  # then `text` is the model's last message
     routes: Routes | None = field(default=None, repr=False)  # with --router_replay
+    # (first token, version) pairs, only if several versions sampled it. `policy_version` is then the oldest.
+    policy_versions: tuple[tuple[int, int], ...] | None = None
 
     @property
     def length(self) -> int:

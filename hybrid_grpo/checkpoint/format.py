@@ -200,6 +200,7 @@ def _encode_completion(completion: Completion) -> Json:
         "loss_mask": completion.loss_mask,
         "trajectory": trajectory,
         "routes": None if completion.routes is None else b64encode(completion.routes).decode(),
+        **({"policy_versions": completion.policy_versions} if completion.policy_versions else {}),
     }
 
 
@@ -217,6 +218,7 @@ def _decode_completion(values: Json) -> Completion:
         loss_mask=_tuple_or_none(values.get("loss_mask")),
         trajectory=trajectory,
         routes=None if values.get("routes") is None else b64decode(values["routes"]),
+        policy_versions=tuple((first, version) for first, version in values.get("policy_versions", ())) or None,
     )
 
 

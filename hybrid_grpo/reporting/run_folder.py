@@ -205,6 +205,7 @@ def _completion_line(step: int, sample: Sample) -> dict[str, Any]:
         "dataset": prompt.dataset,
         "row": prompt.row,
         "policy_version": completion.policy_version,
+        **({"policy_versions": completion.policy_versions} if completion.policy_versions else {}),
         "group": sample.group,
         "prompt": prompt.text,
         "completion": completion.text,
