@@ -45,6 +45,16 @@ class BatchSettings(SettingsGroup):
     )
     num_iterations: int = Field(1, ge=1, description="number of times that each completion is trained on")
     async_generate: bool = Field(False, description="generate the next batch while the current batch trains")
+    partial_rollouts: bool = Field(
+        False,
+        description="train as soon as enough groups have finished, and continue the unfinished completions under the "
+        "new weights",
+    )
+    max_staleness: int = Field(
+        4,
+        ge=0,
+        description="with --partial_rollouts, the most optimizer steps between sampling a token and training on it",
+    )
     dynamic_sample: bool = Field(
         False, description="DAPO's dynamic sampling: replace each group whose rewards are all equal with a new group"
     )

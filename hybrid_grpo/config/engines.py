@@ -49,6 +49,9 @@ class SamplerSettings(SettingsGroup):
         description="maximum number of tokens in a prompt plus its completion (default: what the data needs, "
         "rounded up)",
     )
+    vllm_max_num_seqs: int | None = Field(
+        None, ge=1, description="maximum number of sequences that each vLLM replica runs at once (default: planned)"
+    )
     vllm_enforce_eager: bool = Field(False, description="skip vLLM's compilation and CUDA graphs")
     router_replay: bool = Field(
         False, description="for MoE models, route each token in training to the experts that vLLM chose"
@@ -153,6 +156,12 @@ class HardwareSettings(SettingsGroup):
     )
     gpus_per_node: int | None = Field(
         None, ge=1, description="GPUs per node, with --gpus (default: 8, or --gpus if that is fewer)"
+    )
+    gpu: str | None = Field(
+        None,
+        min_length=1,
+        description="the name of the card, such as H100 or A100, which sets its speed and memory (default: that of "
+        "the visible GPUs, else H100)",
     )
     gpu_memory_gb: float | None = Field(
         None, gt=0, description="GiB of memory per GPU (default: that of the visible GPUs, else 80)"

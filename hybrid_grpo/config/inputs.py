@@ -30,6 +30,9 @@ class ModelSettings(SettingsGroup):
         description="dtype of the weights; bfloat16 keeps float32 master weights (default: bfloat16 on a GPU, "
         "float32 on a CPU)",
     )
+    quant_method: Literal["fp8"] | None = Field(
+        None, description="with LoRA, store the frozen projections of --model in FP8, quantized by rows as they load"
+    )
     tuner_type: Literal["lora", "full"] = Field(
         "lora",
         validation_alias=AliasChoices("tuner_type", "train_type"),
