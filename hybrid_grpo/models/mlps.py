@@ -128,6 +128,10 @@ class Experts(Block):
         """Return whether vLLM accepts this TP size. It refuses more ranks than experts."""
         return self.allows_tp(size) and size <= self.count
 
+    def whole_in_vllm(self, tp: int) -> bool:
+        """Return whether vLLM's TP ranks hold whole experts (its expert parallelism), or else a slice of each."""
+        return self.allows_ep(tp)
+
     def allows_ep(self, size: int) -> bool:
         return self.count % size == 0
 
@@ -146,7 +150,7 @@ class Experts(Block):
 
     def sampler_workspace(self, hidden: int, tp: int) -> int:
         """Return the number of temporary values that a token needs: two buffers, with a row for each of its experts."""
-        inner = self.intermediate // tp
+        inner = self.intermediate if self.whole_in_vllm(tp) else self.intermediate // tp
         return self.per_token * (max(hidden, inner) + max(hidden, 2 * inner))
 
     def activations(self, shape: PassShape) -> Activations:

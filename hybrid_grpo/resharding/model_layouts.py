@@ -51,7 +51,7 @@ def pipeline_stages(layers: int, stages: int) -> list[range]:
 
 
 def held_experts(spec: ModelSpec, ep_rank: int, ep_size: int) -> range | None:
-    """Return the experts of a trainer rank, or None for a dense model. TP doesn't split the trainer's experts."""
+    """Return the whole experts that a rank of an EP group holds, or None for a dense model."""
     if spec.experts is None:
         return None
     each = spec.experts.count // ep_size
@@ -80,15 +80,22 @@ def trainer_shard_specs(
 
 
 def sampler_shard_specs(spec: ModelSpec, world_size: int, tp_size: int) -> list[ShardSpec]:
-    """Return each sampler rank's part, in vLLM's order: consecutive ranks form a TP group."""
-    return [ShardSpec(rank % tp_size, tp_size, range(len(spec.layers))) for rank in range(world_size)]
+    """Return each sampler rank's part, in vLLM's order: consecutive ranks form a TP group, which is also EP's."""
+    is_whole = spec.experts is not None and spec.experts.whole_in_vllm(tp_size)
+    group = [
+        ShardSpec(
+            rank, tp_size, range(len(spec.layers)), experts=held_experts(spec, rank, tp_size) if is_whole else None
+        )
+        for rank in range(tp_size)
+    ]
+    return [group[rank % tp_size] for rank in range(world_size)]
 
 
 def same_slices(
     tp_size: int, pp_size: int, sampler_tp_size: int, experts: Experts | None = None, ep_size: int = 1
 ) -> bool:
     """Return whether each rank's trainer and sampler hold the same part of the model, and so can share it."""
-    return pp_size == 1 and tp_size == sampler_tp_size and (experts is None or tp_size == ep_size == 1)
+    return pp_size == 1 and tp_size == sampler_tp_size and (experts is None or ep_size == tp_size)
 
 
 def sharded_layout(table: TensorTable, shard_specs: Sequence[ShardSpec]) -> Layout:

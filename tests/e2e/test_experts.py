@@ -23,11 +23,15 @@ LAYOUTS = {
     "ep2-vllm2": (ep(2, 2, vllm_tp=2, sync_bucket_mb=0.03), UNNORMALISED),
     "ep2-tp2-vllm1": (ep(2, 2, tp=2, vllm_tp=1, gradient_checkpointing=False), {}),
     "ep2-pp2-vllm2": (ep(2, 4, pp=2, vllm_tp=2), TIED),
-    "tp2-copies-of-every-expert": (ep(1, 2, tp=2, max_steps=2), UNNORMALISED),
+    "tp2-copies-of-every-expert-vllm2-slices": (
+        ep(1, 2, tp=2, vllm_tp=2, max_steps=2),
+        UNNORMALISED | {"num_experts": 5},
+    ),
     "dp2-shared-with-transformers": (ep(1, 2, max_steps=2), {}),
+    "ep2-tp2-dp2-shared-with-vllm-replayed": (ep(2, 4, tp=2, vllm_tp=2, router_replay=True, max_steps=2), {}),
     "lora-ep2-tp2-vllm2-replayed": (
         ep(2, 2, tp=2, vllm_tp=2, tuner_type="lora", router_replay=True, sleep_level=2),
-        {},
+        {"num_key_value_heads": 1},  # more ranks than KV heads
     ),
 }
 
@@ -39,7 +43,10 @@ def test_each_layout_trains_as_plain_transformers_would(tmp_path, name):
     flags, changes = LAYOUTS[name]
     run = train(write_tiny_model(tmp_path / "model", "qwen3_moe", **changes), tmp_path, **flags)
     assert_replays(run)
-    assert {line["sync/bytes"] == 0 for line in read_lines(run / "logging.jsonl")} == {"shared" in name}
+    sent = [line["sync/bytes"] for line in read_lines(run / "logging.jsonl")]
+    assert {count == 0 for count in sent} == {"shared" in name}
+    if "lora" in name:  # only adapters: a frozen base that wasn't shared would be in the first sync
+        assert len(set(sent)) == 1 and sent[0] < (tmp_path / "model/model.safetensors").stat().st_size / 2
 
 
 def test_a_run_at_ep2_resumes_on_one_rank(tmp_path):

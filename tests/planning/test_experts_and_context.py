@@ -35,8 +35,8 @@ def test_adams_state_is_held_once_by_all_the_ranks_together(sizes):
     assert 8 * training.optimizer == 12 * QWEN_30B_A3B_PARAMETERS
 
 
-@pytest.mark.parametrize(("tp", "ep", "shared"), [(1, 1, True), (1, 2, False), (2, 1, False), (2, 2, False)])
-def test_experts_are_shared_with_the_sampler_only_where_both_hold_them_all(tp, ep, shared):
+@pytest.mark.parametrize(("tp", "ep", "shared"), [(1, 1, True), (1, 2, False), (2, 1, False), (2, 2, True)])
+def test_experts_are_shared_with_the_sampler_only_where_both_hold_the_same(tp, ep, shared):
     sizes = {"tensor_model_parallel_size": tp, "expert_model_parallel_size": ep, "use_vllm": True}
     way = planned(QWEN_30B_A3B, cpus(2), **sizes).estimate.arrangement
     assert (way.shared, way.sequence_parallel) == (shared, tp > 1)

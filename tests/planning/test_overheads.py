@@ -92,8 +92,8 @@ def vllms_own_figures(vocab, hidden, intermediate, per_token):
 
 @pytest.fixture(scope="module")
 def vllm():
-    """For Qwen3-30B-A3B at TP 2."""
-    return in_fresh_process(vllms_own_figures, 151936, 2048, 768 // 2, 8)
+    """For Qwen3-30B-A3B at TP 2, where a rank holds whole experts."""
+    return in_fresh_process(vllms_own_figures, 151936, 2048, 768, 8)
 
 
 def test_vllms_tables_stay_while_it_is_awake_and_only_its_all_reduce_buffers_while_it_sleeps(vllm, monkeypatch):

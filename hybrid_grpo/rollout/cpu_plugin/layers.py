@@ -176,10 +176,13 @@ class PlainExperts(CPUUnquantizedExperts):
         w2: Tensor,
         topk_weights: Tensor,
         topk_ids: Tensor,
+        expert_map: Tensor | None,
         **_: Any,
     ) -> None:
+        if expert_map is not None:  # with expert parallelism: each expert's index on this rank, or -1
+            topk_ids = expert_map[topk_ids]
         total = hidden_states.new_zeros(output.shape, dtype=topk_weights.dtype)  # `output` may be the input's memory
-        for expert in topk_ids.unique().tolist():
+        for expert in topk_ids[topk_ids >= 0].unique().tolist():
             tokens, choices = (topk_ids == expert).nonzero(as_tuple=True)
             gate, up = F.linear(hidden_states[tokens], w1[expert]).chunk(2, dim=-1)
             total.index_add_(0, tokens, F.linear(F.silu(gate) * up, w2[expert]) * topk_weights[tokens, choices, None])

@@ -147,7 +147,7 @@ def common_arguments(
         "use_tqdm_on_load": False,
         **_recurrent_arguments(source.spec, on_gpu),
         **_lora_arguments(lora, dtype, on_gpu),
-        **expert_arguments(source.spec, on_gpu),
+        **expert_arguments(source.spec, tp_size, on_gpu),
         **(_gpu_arguments(dtype) if on_gpu else {}),
     }
 

@@ -11,15 +11,20 @@ from vllm.model_executor.layers.fused_moe.oracle import unquantized
 from hybrid_grpo.models.spec import ModelSpec
 
 
-def expert_arguments(spec: ModelSpec, on_gpu: bool) -> dict[str, Any]:
+def expert_arguments(spec: ModelSpec, tp_size: int, on_gpu: bool) -> dict[str, Any]:
     """Return vLLM's arguments for a model with experts, and patch vLLM to respect them.
 
+    vLLM's expert parallelism gives each TP rank consecutive whole experts, as the trainer's does. It needs no
+    all-to-all: every rank has all tokens, and TP's all-reduce adds the experts' outputs.
     On a GPU, only the Triton backend leaves the weights in place. The others swap, interleave or pad their rows.
     """
-    if spec.experts is None or not on_gpu:
+    if spec.experts is None:
         return {}
-    heed_moe_backend()
-    return {"moe_backend": "triton"}
+    arguments: dict[str, Any] = {"enable_expert_parallel": tp_size > 1 and spec.experts.whole_in_vllm(tp_size)}
+    if on_gpu:
+        heed_moe_backend()
+        arguments["moe_backend"] = "triton"
+    return arguments
 
 
 def heed_moe_backend() -> None:

@@ -108,8 +108,13 @@ def topk_softmax(weights, ids, token_expert_indices, logits, renormalize, *optio
 
 
 @kernel("_moe_C::moe_align_block_size")
-def moe_align_block_size(ids, experts, block, sorted_ids, block_experts, padded_count, *options):
-    """Sort the (token, choice) pairs by expert, and pad each expert's pairs to whole blocks."""
+def moe_align_block_size(ids, experts, block, sorted_ids, block_experts, padded_count, expert_map=None, scatter=None):
+    """Sort the (token, choice) pairs by expert, and pad each expert's pairs to whole blocks.
+
+    With `expert_map`, the experts get their local indices, and the pairs of other ranks' experts are left out.
+    """
+    assert scatter is None
+    ids = ids if expert_map is None else expert_map[ids]
     sorted_ids.fill_(ids.numel())
     block_experts.fill_(-1)
     used = 0
@@ -123,5 +128,7 @@ def moe_align_block_size(ids, experts, block, sorted_ids, block_experts, padded_
 
 
 @kernel("_moe_C::moe_sum")
-def moe_sum(by_expert, out, *options):
+def moe_sum(by_expert, out, ids=None, expert_map=None):
+    if expert_map is not None:  # the other rows were never written
+        by_expert = by_expert.masked_fill(expert_map[ids][..., None] < 0, 0)
     out.copy_(by_expert.float().sum(1))
