@@ -21,7 +21,7 @@ def samples_with_advantages(
     """Return a sample with its advantage for each completion. --kl_in_reward takes the KL off the reward first."""
     samples: Sequence[Sample] = samples_of(groups)
     scores = [sample.score for sample in samples]
-    if settings.batch.async_generate:  # the trainer no longer has the weights that sampled these
+    if settings.batch.async_generate or settings.batch.partial_rollouts:  # the weights that sampled these are gone
         samples = [replace(sample, old_logprobs=rollout_logprobs(sample), old_is_rollout=True) for sample in samples]
     elif settings.loss.kl_in_reward:
         samples = policy.with_old_logprobs(samples)
