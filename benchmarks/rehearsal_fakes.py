@@ -147,6 +147,7 @@ def fake_gpu(case: Case) -> Iterator[LiveBytes]:
         patch("hybrid_grpo_kernels.fused_loss.matmul", _matmul),
         patch("hybrid_grpo_kernels.fused_loss.add_matmul", nothing),
         patch("hybrid_grpo.parallel.model.layers.add_matmul", nothing),
+        patch("hybrid_grpo.parallel.model.linear.add_matmul", nothing),
         patch.object(tuning, "CPU_CHUNK_BYTES", tuning.GPU_CHUNK_BYTES),
         # An offload resizes storages, and its copy on the CPU is not the GPU's.
         patch.object(torch.UntypedStorage, "resize_", counted_resize),

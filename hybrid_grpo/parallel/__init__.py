@@ -23,6 +23,8 @@ _LOG_LINES = {
     "torch.utils.cpp_extension": "No CUDA runtime is found",
 }
 
-warnings.filterwarnings("ignore", message=f"(?s).*({'|'.join(_WARNINGS)})", module=r"megatron|torch\.distributed")
+warnings.filterwarnings(
+    "ignore", message=f"(?s).*({'|'.join(_WARNINGS)})", module=r"megatron|torch\.distributed|hybrid_grpo"
+)
 for _logger in _LOG_LINES:
     logging.getLogger(_logger).addFilter(lambda record: _LOG_LINES[record.name] not in str(record.msg))

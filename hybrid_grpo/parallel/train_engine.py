@@ -14,6 +14,7 @@ from hybrid_grpo.parallel.extensions import TRANSFORMER_ENGINE, extension, keep_
 from hybrid_grpo.parallel.groups import ParallelState
 from hybrid_grpo.parallel.lm_head import FusedLMHead
 from hybrid_grpo.parallel.model.build import PackedGPT
+from hybrid_grpo.parallel.model.linear import freeze_linears
 from hybrid_grpo.parallel.model.lora import Adapters
 from hybrid_grpo.parallel.offload import CpuOffload
 from hybrid_grpo.parallel.optimizer import Optimizer
@@ -106,6 +107,8 @@ class TrainEngine:
         )
         self._load(stored.files, model.weights)
         model.load_constants(stored.files.read_constants())
+        if self.lora:  # the policy and the reference then round alike
+            freeze_linears(model.decoder, self._parallel_state)
         if ref_adapters := self._add_ref_adapters(model, initial_weights):
             ref_adapters.switch(on=True)
         if not self._settings.memory.offload_model:
@@ -120,7 +123,6 @@ class TrainEngine:
             return None
         adapters = Adapters(model, initial_weights.ref_lora, self._parallel_state, seed=0, trainable=False)
         self._load(initial_weights.ref_adapters, adapters.weights)
-        adapters.switch(on=False)
         return adapters
 
     @contextmanager

@@ -43,12 +43,12 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
     return torch.mm(left.float(), right.float(), out=out)
 
 
-def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """Compute `total += left @ right` for an fp32 `total`, like `matmul` and with no temporary of its size."""
+def add_matmul(total: Tensor, left: Tensor, right: Tensor, alpha: float = 1) -> None:
+    """Compute `total += alpha * left @ right` for an fp32 `total`, like `matmul` and with no temporary of its size."""
     if _is_16_bit_on_cuda(left):
-        torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+        torch.addmm(total, left, right, out_dtype=torch.float32, alpha=alpha, out=total)
     else:
-        torch.addmm(total, left.float(), right.float(), out=total)
+        torch.addmm(total, left.float(), right.float(), alpha=alpha, out=total)
 
 
 def _is_16_bit_on_cuda(operand: Tensor) -> bool:

@@ -62,7 +62,7 @@ def scale_the_samplers_adapter_a_fifth_too_little():
 
 
 def lose_a_tenth_of_the_gradient():
-    from hybrid_grpo.parallel.model.lora import _LinearAdapters
+    from hybrid_grpo.parallel.model.linear import FrozenLinear
 
     def add(*args):
         outputs, bias = original(*args)
@@ -70,7 +70,7 @@ def lose_a_tenth_of_the_gradient():
             outputs.register_hook(lambda gradient: 0.9 * gradient)
         return outputs, bias
 
-    original, _LinearAdapters._add_update = _LinearAdapters._add_update, add
+    original, FrozenLinear.__call__ = FrozenLinear.__call__, add
 
 
 @pytest.mark.parametrize(

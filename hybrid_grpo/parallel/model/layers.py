@@ -80,7 +80,7 @@ def splits_inputs(linear: nn.Module) -> bool:
 
 
 def weight_input(linear: Any, inputs: Tensor) -> Tensor:
-    """Return what the linear's weight multiplies. A fused norm doesn't expose its output, so it is recomputed."""
+    """Return what the linear's weight multiplies: the inputs, after the norm that Transformer Engine fuses in."""
     norm = getattr(linear, "layer_norm_weight", None)
     return inputs if norm is None else _rms_norm(inputs, norm, linear.eps, linear.zero_centered_gamma)
 
