@@ -9,7 +9,7 @@ With --offload_model and a --sleep_level, each frees its memory before the other
 
 import os
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 
 from hybrid_grpo.config.engines import ParallelDims, api_key
@@ -25,7 +25,7 @@ from hybrid_grpo.resharding.initial_weights import InitialWeights
 from hybrid_grpo.resharding.layout import Weights
 from hybrid_grpo.resharding.model_layouts import same_slices
 from hybrid_grpo.resharding.plan import plan
-from hybrid_grpo.resharding.transfer import Transfer
+from hybrid_grpo.resharding.transfer import Sliceable, Transfer
 from hybrid_grpo.rollout.base import LocalSampler, Sampler, adopt_engine_stream, check_idle, start_sampler
 from hybrid_grpo.rollout.server.client import (
     Address,
@@ -90,10 +90,10 @@ class ColocatedEngines(Engines):
         self.policy = self.train_engine.policy
         self.train_engine.offload()
         self._sampler = self._start_sampler(initial_weights.model.source, self.policy.model.weights if shared else None)
-        self._model_transfer = self._plan_transfer(
+        self._model_transfers = self._plan_transfers(
             self.policy.model.weights, self._sampler.weights, self._sampler.unshared
         )
-        self._adapter_transfer = self._plan_transfer(self.train_engine.adapters, self._sampler.adapters)
+        self._adapter_transfers = self._plan_transfers(self.train_engine.adapters, self._sampler.adapters)
         self._back_to_training()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -132,27 +132,34 @@ class ColocatedEngines(Engines):
             self._synced_version = None
         if self._synced_version == self.policy.version:
             return
-        if self._model_transfer and (adapters is None or self._synced_version is None):  # a frozen base is sent once
-            self._model_transfer.run(model, self._sampler.weights.tensors)
-            self._sent_bytes += self._model_transfer.total_bytes
-        if self._adapter_transfer and adapters and self._sampler.adapters:
-            self._adapter_transfer.run(adapters.tensors, self._sampler.adapters.tensors)
-            self._sent_bytes += self._adapter_transfer.total_bytes
+        if adapters is None or self._synced_version is None:  # a frozen base is sent once
+            self._send(self._model_transfers, model, self._sampler.weights)
+        if adapters and self._sampler.adapters:
+            self._send(self._adapter_transfers, adapters.tensors, self._sampler.adapters)
         self._sampler.weights_changed(self.policy.version)
         self._synced_version = self.policy.version
+
+    def _send(self, transfers: list[Transfer], source: Mapping[str, Sliceable], target: Weights) -> None:
+        for transfer in transfers:
+            transfer.run(source, target.tensors)
+            self._sent_bytes += transfer.total_bytes
 
     def _back_to_training(self) -> None:
         self._sampler.sleep()
         self.train_engine.onload()
 
-    def _plan_transfer(
+    def _plan_transfers(
         self, source: Weights | None, target: Weights | None, only: set[str] | None = None
-    ) -> Transfer | None:
+    ) -> list[Transfer]:
         """Plan the copies into `target`, or into those of its local tensors that `only` names."""
         if source is None or target is None or only == set():
-            return None
-        copies = [copy for copy in plan(source.layout, target.layout) if only is None or copy.target.name in only]
-        return Transfer(copies, self._world, source.dtype, self._settings.sampler.bucket_bytes)
+            return []
+        transfers = []
+        for dtype, layout in source.layout.by_dtype(source.dtype).items():
+            copies = plan(layout, target.layout.only(layout.shapes))
+            copies = [copy for copy in copies if only is None or copy.target.name in only]
+            transfers.append(Transfer(copies, self._world, dtype, self._settings.sampler.bucket_bytes))
+        return transfers
 
     @explain_oom(Phase.START_SAMPLER)
     def _start_sampler(self, source: ModelSource, shared: Weights | None) -> LocalSampler:

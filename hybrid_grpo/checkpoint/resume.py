@@ -42,7 +42,7 @@ BATCH_FLAGS = (
     "chord_sft_global_batch_size",
 )
 BATCH_SIZES = ("global_batch_size", "chord_sft_global_batch_size")
-ADAPTER_FLAGS = ("lora_rank", "lora_alpha", "use_rslora")  # other targets show as other tensors
+ADAPTER_FLAGS = ("lora_rank", "lora_alpha", "use_rslora", "quant_method")  # other targets show as other tensors
 
 
 @dataclass(frozen=True)
@@ -200,8 +200,14 @@ def changes_since(start: ResumePoint, now: RunRecord) -> Changes:
     if start.checkpoint is None:
         return {}
     earlier = start.checkpoint.record
-    changes = _changes({"use_rslora": False} | earlier.args, now.args)  # the first release had no such flag
+    changes = _changes({"use_rslora": False, "quant_method": None} | earlier.args, now.args)  # newer than format 1
     for name in ("tuner_type", *(ADAPTER_FLAGS if now.args["tuner_type"] == "lora" else ())):
+        if name == "quant_method" and name in changes:
+            then, fix = ("with", "Pass") if changes[name]["from"] else ("without", "Leave out")
+            raise UserError(
+                f"{FLAG}: {start.checkpoint.path} was trained {then} --quant_method fp8, which changes the base "
+                f"weights. {fix} that flag, or start anew with --adapters {start.checkpoint.path}."
+            )
         if name in changes:
             raise UserError(
                 f"{FLAG}: {start.checkpoint.path} was trained with --{name} {changes[name]['from']}, not "

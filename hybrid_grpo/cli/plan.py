@@ -39,6 +39,7 @@ def run(words: Sequence[str], command: Command[PlanFlags] = COMMAND) -> None:
     from hybrid_grpo.planning.resolve import resolve_without_data
 
     cluster, source = _cluster(flags.settings), ModelSource.open(flags.settings.model.model)
+    source = source.quantized(flags.settings.model.quant_method)
     positions = source.config.max_position_embeddings
     with collect_notices() as notices:
         settings, prompt_tokens = resolve_without_data(flags.settings, source.spec, positions, cluster)

@@ -223,7 +223,7 @@ def _open_model(settings: Settings, commits: Mapping[str, str]) -> ModelSource:
             f"--model {name} is a LoRA adapter. To start from it, pass --model {base} --adapters {name}. "
             "To continue its run, use --resume_from_checkpoint."
         )
-    source = ModelSource.open(name, commits.get(name))
+    source = ModelSource.open(name, commits.get(name)).quantized(settings.model.quant_method)
     Lora.of(settings.model, source.spec)  # raises for a wrong --target_modules
     return source
 

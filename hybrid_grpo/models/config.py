@@ -12,6 +12,7 @@ from transformers import AutoConfig, PreTrainedConfig
 
 from hybrid_grpo.errors import UserError
 from hybrid_grpo.models import families
+from hybrid_grpo.models.fp8 import Fp8, find_format_problem
 from hybrid_grpo.models.spec import ModelSpec
 
 SINGLE_FILE = "model.safetensors"
@@ -48,9 +49,17 @@ def describe(config: PreTrainedConfig) -> ModelSpec:
     """Return the spec of the model, or of its text model, as its family builds it."""
     text = config.get_text_config()
     spec = family_of(config).build_spec(text)
+    if quantization_config(config):
+        spec = replace(spec, quantization=Fp8.with_blocks(spec.tensors))
     if text is config:
         return spec
     return replace(spec, is_multimodal=True, head=replace(spec.head, tied=config.tie_word_embeddings))
+
+
+def quantization_config(config: PreTrainedConfig) -> dict[str, Any]:
+    """Return how the model's files are quantised. The result is empty if they are not."""
+    found = (getattr(part, "quantization_config", None) for part in (config, config.get_text_config()))
+    return dict(next(filter(None, found), {}))
 
 
 def family_of(config: PreTrainedConfig) -> ModuleType:
@@ -78,14 +87,14 @@ def _find_unsupported(config: PreTrainedConfig, family: ModuleType) -> str | Non
     kind = "ForCausalLM" if text is config else "ForConditionalGeneration"
     if not all(name.endswith(kind) for name in config.architectures or ()):
         return f"describes a {config.architectures[0]}, which generates no text. Use a ...{kind} model."
-    if getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None):
-        return "describes quantised weights, which can't be trained. Use the unquantised model."
     for rope in [text.rope_parameters] if "rope_type" in text.rope_parameters else text.rope_parameters.values():
         if rope["rope_type"] not in ROPE_TYPES:
             return f"has RoPE of type {rope['rope_type']!r}. Use a model with one of: {', '.join(ROPE_TYPES)}."
         if rope.get("partial_rotary_factor", 1) != 1 and not getattr(family, "PARTIAL_ROPE", False):
             return "has a partial_rotary_factor, which is not supported. Use a model that rotates whole heads."
     spec = describe(config)
+    if spec.quantization and (problem := find_format_problem(quantization_config(config), spec.unquantized.tensors)):
+        return problem
     has_window = any(getattr(layer.mixer, "window", None) for layer in spec.distinct_layers)
     if "sliding_attention" in (getattr(text, "layer_types", None) or ()) and not has_window:
         return 'has sliding-window attention, unsupported in this family. Use a model with "use_sliding_window": false.'

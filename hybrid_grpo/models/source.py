@@ -6,7 +6,7 @@ which a mirror may lack, and offline it needs every matching file.
 
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from transformers.dynamic_module_utils import get_relative_imports
 
 from hybrid_grpo.errors import UserError, first_line, hub_error, may_pass, notify, remote_code_fix
 from hybrid_grpo.models.config import INDEX_FILE, SINGLE_FILE, describe, read_config, read_json_object
+from hybrid_grpo.models.fp8 import Fp8
 from hybrid_grpo.models.spec import ModelSpec
 
 # The files that describe a model, without its weights. Each checkpoint has copies of them.
@@ -160,6 +161,14 @@ class ModelSource:
             raise UserError(f"--model: {name} has no config.json. Give a model in the Hugging Face format.")
         config = read_config(folder)
         return cls(name, folder, config.get_text_config(), describe(config), folder.name if is_hub_id(name) else None)
+
+    def quantized(self, method: str | None) -> "ModelSource":
+        """Return the model with --quant_method applied. A checkpoint that is in FP8 already stays as it is."""
+        return (
+            replace(self, spec=replace(self.spec, quantization=Fp8()))
+            if method and not self.spec.quantization
+            else self
+        )
 
     @property
     def portable_name(self) -> str:

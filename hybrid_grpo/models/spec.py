@@ -6,7 +6,10 @@ from functools import cached_property
 from math import prod
 from typing import Protocol
 
+import torch
+
 from hybrid_grpo.models.blocks import Activations, Block, Embedding, Head, Norm, PassShape, TensorSpec
+from hybrid_grpo.models.fp8 import SCALES, Fp8
 from hybrid_grpo.models.mixers import Attention, GatedDeltaNet
 from hybrid_grpo.models.mlps import DenseMLP, Experts
 
@@ -77,6 +80,7 @@ class ModelSpec:
     head: Head
     is_multimodal: bool = False  # the checkpoint is of a vision-language model, and this is its `model.language_model`
     carried: tuple[str, ...] = ()  # prefixes of tensors that are not used, but are copied into each saved model
+    quantization: Fp8 | None = None
 
     @property
     def vocab(self) -> int:
@@ -85,6 +89,16 @@ class ModelSpec:
     @property
     def tied(self) -> bool:
         return self.head.tied
+
+    @cached_property
+    def unquantized(self) -> "ModelSpec":
+        """The same model with all weights in the run's dtype."""
+        return replace(self, quantization=None) if self.quantization else self
+
+    @property
+    def as_stored(self) -> "ModelSpec":
+        """The model as its files hold it, which is before --quant_method."""
+        return self if self.quantization and self.quantization.in_blocks else self.unquantized
 
     @cached_property
     def distinct_layers(self) -> dict[Layer, list[int]]:
@@ -97,8 +111,9 @@ class ModelSpec:
     @cached_property
     def blocks(self) -> tuple[Block, ...]:
         """Each distinct block."""
+        quantization = [self.quantization] if self.quantization else []
         in_layers = [block for layer in self.distinct_layers for block in layer.blocks]
-        return tuple(dict.fromkeys([*in_layers, self.embedding, self.final_norm, self.head]))
+        return tuple(dict.fromkeys([*in_layers, self.embedding, self.final_norm, self.head, *quantization]))
 
     @cached_property
     def experts(self) -> Experts | None:
@@ -117,9 +132,11 @@ class ModelSpec:
 
     @cached_property
     def tensors(self) -> tuple[TensorSpec, ...]:
-        """Every weight of the model's Hugging Face checkpoint."""
+        """Every weight of the model's Hugging Face checkpoint, and in FP8 also the scales."""
         tensors = self.embedding.tensors(self.hidden, self.tied)
         relative = {layer: [*map(self._limit_lora, layer.tensors(self.hidden))] for layer in self.distinct_layers}
+        if self.quantization:
+            relative = {layer: [*self.quantization.quantize(own)] for layer, own in relative.items()}
         for index, layer in enumerate(self.layers):
             tensors += [_place_in_layer(tensor, index) for tensor in relative[layer]]
         after_layers = [
@@ -152,7 +169,12 @@ class ModelSpec:
 
 
 def parameter_count(table: TensorTable) -> int:
-    return sum(prod(tensor.shape) for tensor in table.tensors)
+    return sum(prod(tensor.shape) for tensor in table.tensors if not tensor.name.endswith(SCALES))
+
+
+def local_dtypes(table: TensorTable, dtype: torch.dtype) -> dict[str, torch.dtype]:
+    """Return the dtype of each of the trainer's and vLLM's tensors, by local name. `dtype` is the run's."""
+    return {name: each.dtype or dtype for each in table.tensors for name in (each.fused_name, each.tied_name) if name}
 
 
 def _place_in_layer(tensor: TensorSpec, index: int) -> TensorSpec:

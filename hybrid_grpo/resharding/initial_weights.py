@@ -63,8 +63,14 @@ def reference_source(name: str, model: ModelSource, commit: str | None = None) -
         reference = ModelSource.open(name, commit)
     except UserError as error:
         raise UserError(str(error).replace("--model", "--ref_model")) from error
-    if (reference.spec.tensors, reference.spec.experts) != (model.spec.tensors, model.spec.experts):
-        difference = describe_difference(checkpoint_shapes(model.spec), checkpoint_shapes(reference.spec))
+    spec = model.spec.as_stored  # --quant_method doesn't apply to the reference
+    if bool(reference.spec.quantization) != bool(spec.quantization):
+        raise UserError(
+            f"Only one of --model and --ref_model {name} is an FP8 checkpoint. Give two FP8 checkpoints or two "
+            "unquantised ones, or remove --ref_model."
+        )
+    if (reference.spec.tensors, reference.spec.experts) != (spec.tensors, spec.experts):
+        difference = describe_difference(checkpoint_shapes(spec), checkpoint_shapes(reference.spec))
         raise UserError(
             f"--ref_model {name} has another shape than --model: {difference or 'its heads or its routing differ'}. "
             "Use a model of the same family and size, or remove the flag."

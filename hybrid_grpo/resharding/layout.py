@@ -1,7 +1,8 @@
 """A layout says which rank holds which slice of each checkpoint tensor, and where in which local tensor."""
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from math import prod
 
 import torch
@@ -79,16 +80,24 @@ class Layout:
     shapes: Mapping[str, Shape]  # by checkpoint name
     shards: Mapping[str, tuple[Shard, ...]]  # by checkpoint name
     local_shapes: Mapping[int, Mapping[str, Shape]]  # by rank, then local name
+    dtypes: Mapping[str, torch.dtype] = field(default_factory=dict)  # by checkpoint name, if it is not the run's
 
     def only(self, names: Collection[str]) -> "Layout":
         """Return the layout of only these checkpoint tensors."""
         shapes = {name: self.shapes[name] for name in names}
-        return Layout(shapes, {name: self.shards[name] for name in names}, self.local_shapes)
+        return replace(self, shapes=shapes, shards={name: self.shards[name] for name in names})
+
+    def by_dtype(self, default: torch.dtype) -> dict[torch.dtype, "Layout"]:
+        """Split the layout into one for each dtype, since a transfer sends all its values as one dtype."""
+        names = defaultdict(list)
+        for name in self.shapes:
+            names[self.dtypes.get(name, default)].append(name)
+        return {dtype: self.only(same) for dtype, same in names.items()}
 
     def on_rank(self, rank: int) -> "Layout":
         """Return the layout with only this rank's shards."""
         shards = {name: tuple(shard for shard in held if shard.rank == rank) for name, held in self.shards.items()}
-        return Layout(self.shapes, shards, self.local_shapes)
+        return replace(self, shards=shards)
 
     def shard_of(self, name: str, rank: int) -> Shard:
         """Return the rank's first shard of a checkpoint tensor."""
@@ -130,5 +139,8 @@ class Weights:
 
     @property
     def dtype(self) -> torch.dtype:
-        """The tensors' dtype. A rank may hold no part of the optimizer state; then this is that state's float32."""
+        """The first tensor's dtype, which is the run's: no model starts with a quantised tensor.
+
+        A rank may hold no part of the optimizer state; then this is that state's float32.
+        """
         return next((tensor.dtype for tensor in self.tensors.values()), torch.float32)

@@ -117,7 +117,8 @@ def _sharded_layout(tensors: Sequence[TensorSpec], shard_specs: Sequence[ShardSp
         for tensor, box, start in parts:
             shards[tensor.name].append(Shard(rank, box, tensor.fused_name, start))
     shapes = {tensor.name: tensor.shape for tensor in tensors}
-    return Layout(shapes, {name: tuple(found) for name, found in shards.items()}, local_shapes)
+    dtypes = {tensor.name: tensor.dtype for tensor in tensors if tensor.dtype}
+    return Layout(shapes, {name: tuple(found) for name, found in shards.items()}, local_shapes, dtypes)
 
 
 def transformers_layout(table: TensorTable, ranks: int) -> Layout:

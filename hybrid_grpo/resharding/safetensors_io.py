@@ -18,12 +18,14 @@ from hybrid_grpo.distributed.world import World
 from hybrid_grpo.errors import UserError
 from hybrid_grpo.models.blocks import EMBEDDING, HEAD
 from hybrid_grpo.models.config import INDEX_FILE, SINGLE_FILE, read_json_object
+from hybrid_grpo.models.fp8 import FP8, SCALES
 from hybrid_grpo.models.spec import ModelSpec
 from hybrid_grpo.resharding.file_format import FileFormat, Place, Places, stored_shapes
 from hybrid_grpo.resharding.layout import EVERY_RANK, Layout, Shape, Weights, describe_difference
 from hybrid_grpo.resharding.model_layouts import checkpoint_shapes, unsharded_layout
 from hybrid_grpo.resharding.plan import plan
-from hybrid_grpo.resharding.transfer import Transfer
+from hybrid_grpo.resharding.quantize import QUANTIZE_BUCKET_BYTES, QuantizedRows, RowScales
+from hybrid_grpo.resharding.transfer import Sliceable, Transfer
 
 TIE_CHECK_ROWS = 256
 DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
@@ -84,6 +86,7 @@ class WeightFiles:
 
         `misfit` and `fix` replace the start and the end of the message for files that don't match.
         """
+        spec = spec.as_stored
         # Older checkpoints store RoPE's frequencies, which follow from the config.
         stored = {t.name: t for t in tensors_in(folder) if not t.name.endswith("rotary_emb.inv_freq")}
         file_format = FileFormat.of(stored)
@@ -100,6 +103,12 @@ class WeightFiles:
             name: StoredTensor(stored[place.name].path, name, shapes[name], place)
             for name, place in sorted(places.items(), key=lambda item: order[item[1].name])
         }
+        first_fp8 = next((tensors[tensor.name] for tensor in spec.tensors if tensor.dtype == FP8), None)
+        if first_fp8 and first_fp8.dtype != FP8:
+            raise UserError(
+                f"--model: {folder / 'config.json'} describes {FP8} weights, but {first_fp8.name} is "
+                f"{first_fp8.dtype}. Use the config that was saved with these weights."
+            )
         sample = (slice(0, min(TIE_CHECK_ROWS, spec.vocab)),)
         if stored_head and not torch.equal(stored_head[sample], tensors[EMBEDDING][sample]):
             raise UserError(
@@ -130,9 +139,17 @@ class WeightFiles:
         return tensors
 
     def load_into(self, weights: Weights, world: World, bucket_bytes: int) -> None:
-        """Read this rank's slices, and no others, into `weights`."""
-        copies = plan(self.layout, weights.layout.on_rank(world.rank))
-        Transfer(copies, world, torch.float32, bucket_bytes).run(self.tensors, weights.tensors)
+        """Read this rank's slices, and no others, into `weights`. Quantise those that only `weights` has in FP8."""
+        layout, wanted, tensors = self.layout, weights.layout, dict[str, Sliceable](self.tensors)
+        if unscaled := [name for name, dtype in wanted.dtypes.items() if dtype == FP8 and name + SCALES not in tensors]:
+            for name in unscaled:
+                tensors[name] = QuantizedRows(self.tensors[name], world.device)
+                tensors[name + SCALES] = RowScales(self.tensors[name], world.device)
+            shapes = {**layout.shapes, **{name + SCALES: wanted.shapes[name + SCALES] for name in unscaled}}
+            layout = unsharded_layout(shapes, {EVERY_RANK: shapes})
+            bucket_bytes = min(bucket_bytes, QUANTIZE_BUCKET_BYTES)
+        copies = plan(layout, wanted.on_rank(world.rank))
+        Transfer(copies, world, torch.float32, bucket_bytes).run(tensors, weights.tensors)
 
 
 def tensors_in(folder: Path) -> Iterator[StoredTensor]:

@@ -70,9 +70,14 @@ class Transfer:
         outgoing, incoming = bucket[: sum(to_rank) + sum(from_rank)].split([sum(to_rank), sum(from_rank)])
         for copy, slot in _bucket_views(round_.sends, outgoing):
             slot.copy_(source[copy.source.name][copy.source.box.index])
-        dist.all_to_all_single(incoming, outgoing, from_rank, to_rank)
+        dist.all_to_all_single(sendable(incoming), sendable(outgoing), from_rank, to_rank)
         for copy, slot in _bucket_views(round_.receives, incoming):
             target[copy.target.name][copy.target.box.index].copy_(slot)
+
+
+def sendable(flat: torch.Tensor) -> torch.Tensor:
+    """Return a view that every backend can send. gloo has no FP8 type."""
+    return flat.view(torch.uint8) if flat.element_size() == 1 else flat
 
 
 def rounds(copies: Iterable[Copy], capacity: int) -> list[list[Copy]]:

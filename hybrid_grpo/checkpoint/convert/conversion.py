@@ -75,13 +75,13 @@ def convert(settings: ConvertSettings) -> list[str]:
     weights, dtype = found.weights, found.weights.dtypes[EMBEDDING]
     dtype_name = str(dtype).removeprefix("torch.")
     if settings.to == "megatron":
-        check_stock_layout(found.model.spec)
+        check_stock_layout(found.model.spec.unquantized)
     with atomic_folder(target, weights.total_bytes) as temporary:
         _write_metadata(temporary, found, dtype_name)
         if settings.to == "megatron":
-            write_megatron(temporary, weights, found.model.spec)
+            write_megatron(temporary, weights, found.model.spec.unquantized)
         else:
-            places, carried = (weights.files.places, weights.files.map_carried()) if weights.files else (None, None)
+            places, carried = weights.files.places if weights.files else None, weights.carried()
             files = model_files(weights.layout.shapes, dtype, FILE_BYTES, places, alone=not carried)
             _write_safetensors(temporary, weights, files, places)
             finish_model(temporary, files, weights.dtypes, places, carried)
@@ -109,7 +109,7 @@ def _open_full_model(folder: Path, settings: ConvertSettings, dtype: torch.dtype
         )
     if iteration := find_checkpoint(folder):
         model = _open_model_of(iteration, settings.model)
-        weights, rows = read_megatron(iteration, model.spec)
+        weights, rows = read_megatron(iteration, model.spec.unquantized)
         note = f"Read {iteration}, and kept {model.spec.vocab:,} of its vocabulary's {rows:,} rows."
         return Input(model, weights.cast(dtype), model.folder, (note,))
     if settings.model:
@@ -159,7 +159,8 @@ def _merge(adapter: AdapterFolder, base: str | None, dtype: torch.dtype | None) 
 
 
 def _open_hf_weights(model: ModelSource) -> WeightSource:
-    return WeightSource.of(StoredModel.open(model).files)
+    weights = WeightSource.of(StoredModel.open(model).files)
+    return weights.widened() if model.spec.quantization else weights
 
 
 def _check_adapter_flags(settings: ConvertSettings) -> None:
@@ -196,9 +197,12 @@ def _write_metadata(folder: Path, found: Input, dtype_name: str) -> None:
             shutil.copyfile(found.model.folder / name, folder / name)
     config = read_json_object(folder / "config.json")
     parts = config, config.get("text_config") or {}
-    if stale := [(part, key) for part in parts for key in DTYPE_KEYS if part.get(key) not in (None, dtype_name)]:
-        for part, key in stale:
-            part[key] = dtype_name
+    stale = [(part, key) for part in parts for key in DTYPE_KEYS if part.get(key) not in (None, dtype_name)]
+    for part, key in stale:
+        part[key] = dtype_name
+    for part in parts:
+        part.pop("quantization_config", None)
+    if stale or found.model.spec.quantization:
         (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
 
 

@@ -11,9 +11,12 @@ from tqdm import tqdm
 
 from hybrid_grpo.distributed.world import World
 from hybrid_grpo.errors import UserError
+from hybrid_grpo.models.blocks import EMBEDDING
+from hybrid_grpo.models.fp8 import SCALES
 from hybrid_grpo.models.lora import Lora
 from hybrid_grpo.resharding.layout import Layout
 from hybrid_grpo.resharding.plan import Copy, plan
+from hybrid_grpo.resharding.quantize import WidenedBlocks
 from hybrid_grpo.resharding.safetensors_io import StoredTensor, WeightFiles
 from hybrid_grpo.resharding.transfer import Sliceable, Transfer
 
@@ -35,6 +38,25 @@ class WeightSource:
     @classmethod
     def of(cls, files: WeightFiles) -> "WeightSource":
         return cls(files.layout, files.tensors, {name: tensor.dtype for name, tensor in files.tensors.items()}, files)
+
+    def widened(self) -> "WeightSource":
+        """Return an FP8 model's weights without their scales, to be written in bfloat16."""
+        assert self.files
+        stored = self.files.tensors
+        tensors: dict[str, Sliceable] = {name: _widened(name, stored) for name in stored if not name.endswith(SCALES)}
+        places = {name: place for name, place in self.files.places.items() if name in tensors}
+        dtypes = dict.fromkeys(tensors, torch.bfloat16)
+        return WeightSource(self.layout.only(tensors), tensors, dtypes, replace(self.files, places=places))
+
+    def carried(self) -> dict[str, torch.Tensor]:
+        """Return the files' tensors that the model doesn't use. Those in FP8, as in a draft head, are widened."""
+        if not self.files:
+            return {}
+        stored = {tensor.name: tensor for tensor in self.files.carried}
+        in_fp8 = [name for name in stored if name + SCALES in stored]
+        plain = tuple(each for name, each in stored.items() if name.removesuffix(SCALES) not in in_fp8)
+        wide = {name: _widened(name, stored)[ALL, ALL].to(self.dtypes[EMBEDDING]) for name in in_fp8}
+        return replace(self.files, carried=plain).map_carried() | wide
 
     def cast(self, dtype: torch.dtype | None) -> "WeightSource":
         return replace(self, dtypes=dict.fromkeys(self.dtypes, dtype)) if dtype else self
@@ -60,6 +82,11 @@ class WeightSource:
                     raise UserError(f"{name} has values too large for float16. Use --torch_dtype bfloat16.")
                 yield name, tensor
                 bar.update(sum(copy.numel for copy in copies[name]))
+
+
+def _widened(name: str, stored: Mapping[str, StoredTensor]) -> Sliceable:
+    scales = stored.get(name + SCALES)
+    return WidenedBlocks(stored[name], scales, stored[name].shape) if scales else stored[name]
 
 
 @dataclass

@@ -20,6 +20,7 @@ from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
 from megatron.core.transformer.spec_utils import ModuleSpec
 
 from hybrid_grpo.models.blocks import Block, Embedding, Head, Norm
+from hybrid_grpo.models.fp8 import Fp8
 from hybrid_grpo.models.mixers import Attention, GatedDeltaNet, Rope
 from hybrid_grpo.models.mlps import DenseMLP, Experts, SharedExpert
 from hybrid_grpo.models.spec import Layer
@@ -203,6 +204,11 @@ def _build_experts(
     return BuiltBlock(partial(ExpertLayer, submodules=parts), config)
 
 
+def _build_fp8(context: BuildContext, *, in_blocks: bool, split_widths: object, experts: int) -> BuiltBlock:
+    """Build nothing: `PackedGPT` allocates each tensor with the dtype and the shape that the spec lists."""
+    return BuiltBlock()
+
+
 BUILDERS: dict[type[Block], Callable[..., BuiltBlock]] = {
     Embedding: _build_embedding,
     Norm: _build_norm,
@@ -211,4 +217,5 @@ BUILDERS: dict[type[Block], Callable[..., BuiltBlock]] = {
     DenseMLP: _build_dense_mlp,
     Experts: _build_experts,
     Head: _build_head,
+    Fp8: _build_fp8,
 }

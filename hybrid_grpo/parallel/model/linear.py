@@ -14,15 +14,16 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from hybrid_grpo.parallel.groups import ParallelState
+from hybrid_grpo.parallel.model.fp8 import widened
 from hybrid_grpo.parallel.model.layers import is_linear, splits_inputs, weight_input
 from hybrid_grpo_kernels.backend import add_matmul
 
 type Pending[T] = Callable[[], T]  # waits for a collective, and returns its result
 
 
-def frozen_weight(linear: nn.Module) -> Tensor:
+def frozen_weight(linear: Any) -> Tensor:
     """Return the matrix that a frozen linear multiplies by, [outputs, inputs]. Each pass asks, and none saves it."""
-    return linear.get_parameter("weight")
+    return widened(linear.weight, linear.config.params_dtype)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from vllm.forward_context import get_forward_context
 from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
 from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
+from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoeBackend
 from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoeBackend
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
@@ -18,10 +19,12 @@ from vllm.v1.attention.backend import AttentionMetadataBuilder, CommonAttentionM
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend, CPUAttentionBackendImpl
 
 from hybrid_grpo.rollout.delta_net import DeltaState, continue_delta_net
+from hybrid_grpo.rollout.vllm import fp8
+from hybrid_grpo_kernels.widen import widen
 
 
 def install() -> None:
-    """Replace the kernels of the experts and of the gated delta net. Call this before the model is built.
+    """Replace the kernels of the experts, the gated delta net and FP8. Call this before the model is built.
 
     Relies on MoE layers asking `select_unquantized_moe_backend`, which with LoRA would choose Triton even on a CPU.
     """
@@ -31,6 +34,13 @@ def install() -> None:
     )
     # The first layer that is built registers this function as a torch operator.
     gdn_attention.cpu_gdn_attention_core = _delta_net_core
+    # Unlike a GPU's kernels, these don't round the activations to FP8.
+    fp8.choose_product = lambda shape, dtype, in_blocks: _fp8_linear
+    fp8.Fp8Experts.fp8_backend, fp8.Fp8Experts.experts_cls = Fp8MoeBackend.CPU, PlainExperts
+
+
+def _fp8_linear(layer: Any, x: Tensor, bias: Tensor | None) -> Tensor:
+    return F.linear(x, widen(layer.weight, layer.weight_scale_inv, x.dtype), bias)
 
 
 def _delta_net_core(
@@ -184,8 +194,12 @@ class PlainExperts(CPUUnquantizedExperts):
         total = hidden_states.new_zeros(output.shape, dtype=topk_weights.dtype)  # `output` may be the input's memory
         for expert in topk_ids[topk_ids >= 0].unique().tolist():
             tokens, choices = (topk_ids == expert).nonzero(as_tuple=True)
-            gate, up = F.linear(hidden_states[tokens], w1[expert]).chunk(2, dim=-1)
-            total.index_add_(0, tokens, F.linear(F.silu(gate) * up, w2[expert]) * topk_weights[tokens, choices, None])
+            gate_up, down = w1[expert], w2[expert]
+            if self.w1_scale is not None:
+                gate_up = widen(gate_up, self.w1_scale[expert], output.dtype)
+                down = widen(down, self.w2_scale[expert], output.dtype)
+            gate, up = F.linear(hidden_states[tokens], gate_up).chunk(2, dim=-1)
+            total.index_add_(0, tokens, F.linear(F.silu(gate) * up, down) * topk_weights[tokens, choices, None])
         output.copy_(total)
 
 

@@ -38,10 +38,13 @@ class PlainCpuPlatform(CpuPlatform):
         The parent's method is not called: it tunes the compiled kernels, and overwrites LOCAL_WORLD_SIZE and
         LD_PRELOAD.
         """
+        from hybrid_grpo.rollout.vllm.fp8 import METHOD  # it needs the platform that is being loaded here
+
         model, cache = config.model_config, config.cache_config
         unsupported = {
             "compilation": model is not None and not model.enforce_eager,
-            "quantisation": model is not None and (model.quantization is not None or cache.cache_dtype != "auto"),
+            "quantisation": model is not None
+            and (model.quantization not in (None, METHOD) or cache.cache_dtype != "auto"),
             "speculative decoding": config.speculative_config is not None,
             "a KV cache of no given size": model is not None and cache.kv_cache_memory_bytes is None,
         }

@@ -1,0 +1,56 @@
+"""Refuses the flags and the GPUs that don't work with an FP8 model, and sets the default that it changes."""
+
+import torch
+
+from hybrid_grpo.config.settings import Settings
+from hybrid_grpo.distributed.world import gpu_count
+from hybrid_grpo.errors import UserError, notify
+from hybrid_grpo.models.fp8 import Fp8
+from hybrid_grpo.models.spec import ModelSpec
+
+MIN_CAPABILITY = (8, 9)  # Ada and Hopper have the first FP8 tensor cores
+DEFAULT_CORRECTION = "token_truncate"
+
+
+def resolve_fp8(asked: Settings, spec: ModelSpec, vllm_on_gpu: bool) -> Settings:
+    """Check the training flags against an FP8 model, and resolve --rollout_importance_sampling_mode."""
+    mode = asked.loss.rollout_importance_sampling_mode
+    if spec.quantization:
+        _check_training(asked, spec.quantization)
+        # With these two flags, the loss's ratios are to the sampler already.
+        if vllm_on_gpu and mode is None and not (asked.batch.async_generate or asked.batch.partial_rollouts):
+            notify(
+                f"--rollout_importance_sampling_mode is {DEFAULT_CORRECTION}, because vLLM's FP8 kernels also round "
+                "the activations and the trainer doesn't. Pass none to turn it off."
+            )
+            return asked.changed(rollout_importance_sampling_mode=DEFAULT_CORRECTION)
+    return asked.changed(rollout_importance_sampling_mode=None) if mode == "none" else asked
+
+
+def check_vllm_fp8(quantization: Fp8, dtype: str, *, on_these_gpus: bool) -> None:
+    """Raise a UserError unless vLLM has GPU kernels that read the FP8 weights as they are stored."""
+    if dtype == "float32":
+        raise UserError(
+            "vLLM's FP8 kernels for GPUs don't take float32. Pass --torch_dtype bfloat16, or --use_vllm false."
+        )
+    for card in map(torch.cuda.get_device_properties, range(gpu_count() if on_these_gpus else 0)):
+        if (card.major, card.minor) < MIN_CAPABILITY:
+            raise UserError(
+                f"vLLM needs compute capability 8.9 or more for an FP8 model, and the {card.name} has "
+                f"{card.major}.{card.minor}. There it has only kernels that repack the weights, which the trainer "
+                f"could then neither share nor write. Pass --use_vllm false, or {_use_16_bits(quantization)}."
+            )
+
+
+def _check_training(asked: Settings, quantization: Fp8) -> None:
+    if asked.model.tuner_type != "lora":
+        raise UserError(
+            "FP8 weights are frozen, so they need --tuner_type lora. "
+            f"To train all weights, {_use_16_bits(quantization)}."
+        )
+    if asked.parallel.transformer_impl != "local":
+        raise UserError("Transformer Engine's layers can't hold frozen FP8 weights. Pass --transformer_impl local.")
+
+
+def _use_16_bits(quantization: Fp8) -> str:
+    return "give --model the unquantised model" if quantization.in_blocks else "leave out --quant_method"
