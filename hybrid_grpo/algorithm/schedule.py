@@ -31,6 +31,11 @@ def prompts_per_generation(settings: BatchSettings, processes: int) -> int:
     return prompts_per_step(settings, processes) * batches_per_generation(settings, processes)
 
 
+def groups_in_flight(settings: BatchSettings, processes: int) -> int:
+    """Return the most unfinished groups that the sampler holds in training, over all of its replicas."""
+    return (2 if settings.partial_rollouts else 1) * prompts_per_generation(settings, processes)
+
+
 def sft_examples_per_step(settings: BatchSettings, processes: int) -> int:
     per_process = (settings.chord_sft_per_device_train_batch_size or 0) * settings.gradient_accumulation_steps
     return settings.chord_sft_global_batch_size or per_process * processes or prompts_per_step(settings, processes)

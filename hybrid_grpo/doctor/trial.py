@@ -60,8 +60,8 @@ KEPT = (
     *("torch_dtype", "tuner_type", "lora_rank", "lora_alpha", "target_modules", "transformer_impl", "loss_backend"),
     *("use_rslora", "use_vllm", "vllm_enforce_eager", "router_replay", "sync_bucket_mb"),
 )
-# The plan's choices that follow from the lengths of the real data.
-SIZES = ("micro_batch_tokens", "vllm_kv_cache_gb", "vllm_gpu_memory_utilization")
+# The plan's choices that follow from the real batch and its lengths.
+SIZES = ("micro_batch_tokens", "vllm_kv_cache_gb", "vllm_gpu_memory_utilization", "vllm_max_num_seqs")
 
 
 @dataclass(frozen=True)

@@ -106,7 +106,7 @@ def prepare(
 
     with collect_notices() as notices:
         has_rows = own.train is not None or own.validation is not None
-        settings, inputs = resolve_eval(asked, source, cluster, load_data, has_lora=lora is not None, has_rows=has_rows)
+        settings, inputs = resolve_eval(asked, source, cluster, load_data, has_rows=has_rows)
     validation = inputs.validation(settings, settings.sampling.seed, TRANSFORMERS_EVAL_BATCH)
     sources = {each.source.folder: each.source for each in opened}
     files = {path: StoredModel.open(each).files for path, each in sources.items()}

@@ -15,7 +15,13 @@ from hybrid_grpo.planning.layouts import check_sampler_layout, check_trainer_lay
 
 LEARNING_RATES = {"full": 1e-5, "lora": 1e-4}
 # An external server takes these from its own command line.
-SERVER_FLAGS = ("vllm_tensor_parallel_size", "vllm_gpu_memory_utilization", "vllm_kv_cache_gb", "vllm_enforce_eager")
+SERVER_FLAGS = (
+    "vllm_tensor_parallel_size",
+    "vllm_gpu_memory_utilization",
+    "vllm_kv_cache_gb",
+    "vllm_max_num_seqs",
+    "vllm_enforce_eager",
+)
 
 
 def fill_defaults(asked: Settings, spec: ModelSpec, cluster: Cluster) -> Settings:

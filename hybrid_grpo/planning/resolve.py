@@ -141,7 +141,6 @@ def resolve_eval[Data: DataSizes](
     cluster: Cluster,
     load_data: Callable[[EvalSettings], Data],
     *,
-    has_lora: bool,
     has_rows: bool = False,
 ) -> tuple[ResolvedEvalSettings, Data]:
     """Resolve the settings of `hybrid-grpo eval`, and return them with the result of `load_data`.
@@ -178,7 +177,6 @@ def resolve_eval[Data: DataSizes](
         completion_tokens=settings.episodes.length(settings.sampling.max_completion_length),
         groups=min(data.validation_rows, ceil(at_once / evaluation.num_generations_eval) * cluster.ranks),
         group_size=evaluation.num_generations_eval,
-        has_lora=has_lora,
     )
     rewards = settings.rewards
     sampler = plan_sampler(load, source.spec, rewards.reward_model, rewards.trust_remote_code, positions)

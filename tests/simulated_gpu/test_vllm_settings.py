@@ -43,7 +43,7 @@ def model(tmp_path_factory):
     return write_tiny_model(tmp_path_factory.mktemp("model"), "qwen3", num_hidden_layers=1, head_dim=64)
 
 
-def resolve(model, has_toolkit=False, capability=(9, 0)):
+def resolve(model, has_toolkit=False, capability=(9, 0), sequences=None):
     """Return vLLM's configuration for LoRA at TP 2, without starting an engine."""
     from hybrid_grpo.config.engines import SamplerSettings
     from hybrid_grpo.distributed.world import World
@@ -63,7 +63,10 @@ def resolve(model, has_toolkit=False, capability=(9, 0)):
     type(current_platform).get_device_capability = classmethod(lambda *_, **__: DeviceCapability(*capability))
     vllm_engine.LLMEngine.from_engine_args = lambda arguments, usage: arguments.create_engine_config(usage)
     source, world = ModelSource.open(str(model)), World(0, 2, 2, torch.device("cuda", 0), None)
-    settings, lora = SamplerSettings(vllm_tensor_parallel_size=2), Lora.on(source.spec, 8, 32.0)
+    settings, lora = (
+        SamplerSettings(vllm_tensor_parallel_size=2, vllm_max_num_seqs=sequences),
+        Lora.on(source.spec, 8, 32.0),
+    )
     return vllm_engine.start_engine(
         source, torch.bfloat16, world, settings, 512, 2**30, shared=None, lora=lora, sleeps=True
     )
@@ -76,6 +79,31 @@ def values_of(names, *args):
 
 def test_the_settings_that_we_rely_on(model):
     assert on_simulated_gpus(values_of, list(RELIED_ON), model) == RELIED_ON
+
+
+@pytest.mark.parametrize("sequences", [12, 1000])
+def test_every_decode_batch_has_a_cuda_graph_and_no_larger_one_does(model, sequences):
+    names = ["compilation_config.decode_cudagraph_capture_request_sizes", "scheduler_config.max_num_batched_tokens"]
+    sizes, tokens = on_simulated_gpus(values_of, names, model, False, (9, 0), sequences).values()
+    assert (min(sizes), max(sizes), tokens) == (1, sequences, min(8192, 512 * sequences))
+
+
+def adapters_of_each_graph(world, model):
+    from hybrid_grpo.models.lora import Lora
+    from hybrid_grpo.models.source import ModelSource
+    from tests.rollout.harness import build
+
+    sampler = build(
+        world, "vllm", model, dtype=torch.bfloat16, lora=Lora.on(ModelSource.open(str(model)).spec, 8, 32.0)
+    )
+    (graphs,) = sampler._engine.collective_rpc(lambda worker: list(worker.model_runner.cudagraph_manager.graphs))
+    sampler.close()
+    return [graph.num_active_loras for graph in graphs]
+
+
+def test_a_colocated_engine_with_lora_captures_no_graph_without_the_adapter(model):
+    (adapters,) = run_on_ranks(1, adapters_of_each_graph, model)
+    assert adapters and all(adapters)
 
 
 def test_flashinfer_compiles_nothing_on_a_host_that_has_a_toolkit(model):

@@ -154,7 +154,8 @@ _ROLLOUT = table(
         "max_completion_length temperature top_k top_p stop_words num_generations num_generations_eval "
         "generation_batch_size steps_per_generation use_vllm vllm_mode vllm_gpu_memory_utilization "
         "vllm_tensor_parallel_size vllm_max_model_len vllm_enforce_eager vllm_server_timeout sleep_level offload_model "
-        "offload_optimizer async_generate multi_turn_scheduler max_turns completion_length_limit_scope"
+        "offload_optimizer async_generate multi_turn_scheduler max_turns completion_length_limit_scope "
+        "vllm_max_num_seqs"
     ),
     _one("vllm_server_host", ONE_SERVER),
     _one("vllm_server_port", ONE_SERVER),
@@ -163,7 +164,7 @@ _ROLLOUT = table(
     ),
     no_effect(
         SAMPLER_RUNS,
-        "move_model_batches vllm_disable_cascade_attn vllm_enable_lora vllm_enable_prefix_caching vllm_max_num_seqs "
+        "move_model_batches vllm_disable_cascade_attn vllm_enable_lora vllm_enable_prefix_caching "
         "vllm_server_group_port",
     ),
     no_effect("Schedulers run in the trainer, and always get the row's columns", "vllm_server_pass_dataset"),

@@ -35,6 +35,8 @@ from vllm.utils.torch_utils import current_stream  # noqa: E402
 from hybrid_grpo.rollout.vllm.patches import expert_arguments, keep_routes_on_every_rank  # noqa: E402
 from hybrid_grpo.rollout.vllm.weights import SHARED_FORMAT, sharing_weights  # noqa: E402
 
+DEFAULT_GRAPH_SEQUENCES = 512  # by default, vLLM captures decode graphs for `max_num_seqs` sequences, up to this many
+
 
 @contextmanager
 def process_state_kept(device: torch.device) -> Iterator[None]:
@@ -92,8 +94,10 @@ def start_engine(
         )
     keep_routes_on_every_rank()
     all_reduce = _all_reduce_arguments(world)  # first, because it sets variables that the other arguments follow
+    on_gpu = world.device.type == "cuda"
+    common = common_arguments(source, dtype, lora, on_gpu, tp_size, kv_cache_bytes, settings.vllm_max_num_seqs)
     arguments = EngineArgs(
-        **common_arguments(source, dtype, lora, world.device.type == "cuda", tp_size, kv_cache_bytes),
+        **common,
         # With either format a tied model stays tied, even if its files hold an lm_head.
         load_format=SHARED_FORMAT if shared else "dummy",
         enable_sleep_mode=sleeps,  # without it even the KV cache is outside the pools that vLLM can release
@@ -101,7 +105,8 @@ def start_engine(
         enable_return_routed_experts=settings.router_replay,
         distributed_executor_backend="external_launcher",  # the ranks beyond a TP group become independent replicas
         max_model_len=max_model_len,
-        max_num_batched_tokens=VLLM_MAX_BATCHED_TOKENS,
+        # vLLM warms up with this many tokens, which its sequences must be able to hold.
+        max_num_batched_tokens=min(VLLM_MAX_BATCHED_TOKENS, common["max_num_seqs"] * max_model_len),
         **all_reduce,
         **_device_arguments(world, settings, kv_cache_bytes),
     )
@@ -116,7 +121,13 @@ def start_engine(
 
 
 def common_arguments(
-    source: ModelSource, dtype: torch.dtype, lora: Lora | None, on_gpu: bool, tp_size: int, kv_cache_bytes: int | None
+    source: ModelSource,
+    dtype: torch.dtype,
+    lora: Lora | None,
+    on_gpu: bool,
+    tp_size: int,
+    kv_cache_bytes: int | None,
+    max_num_seqs: int | None = None,
 ) -> dict[str, Any]:
     """Return the engine arguments that colocated engines and servers share, so that they sample the same way."""
     if dtype == torch.float32 and on_gpu:
@@ -128,6 +139,7 @@ def common_arguments(
     has_window = any(getattr(layer.mixer, "window", None) for layer in source.spec.distinct_layers)
     if getattr(source.config, "sliding_window", None) and not has_window:
         overrides["sliding_window"] = None  # transformers ignores it in this family, and vLLM would apply it
+    sequences = _max_sequences(max_num_seqs or VLLM_MAX_SEQUENCES, source.spec, tp_size, dtype.itemsize, kv_cache_bytes)
     return {
         "model": str(source.folder),
         "config_format": "hf",  # Mistral's folders also have a params.json and a tokenizer, which vLLM would prefer
@@ -138,7 +150,7 @@ def common_arguments(
         "logprobs_mode": "raw_logprobs",
         "tensor_parallel_size": tp_size,
         "kv_cache_memory_bytes": kv_cache_bytes,
-        "max_num_seqs": _max_sequences(source.spec, tp_size, dtype.itemsize, kv_cache_bytes),
+        "max_num_seqs": sequences,
         "enable_chunked_prefill": True,
         "enable_prefix_caching": True,
         "block_size": VLLM_BLOCK_TOKENS,
@@ -148,7 +160,7 @@ def common_arguments(
         **_recurrent_arguments(source.spec, on_gpu),
         **_lora_arguments(lora, dtype, on_gpu),
         **expert_arguments(source.spec, tp_size, on_gpu),
-        **(_gpu_arguments(dtype) if on_gpu else {}),
+        **(_gpu_arguments(dtype, sequences) if on_gpu else {}),
     }
 
 
@@ -159,16 +171,16 @@ def _text_config(overrides: dict[str, Any], config: PreTrainedConfig) -> PreTrai
     return text
 
 
-def _max_sequences(spec: ModelSpec, tp_size: int, itemsize: int, kv_cache_bytes: int | None) -> int:
+def _max_sequences(wanted: int, spec: ModelSpec, tp_size: int, itemsize: int, kv_cache_bytes: int | None) -> int:
     """Return vLLM's `max_num_seqs`, which is no more than the recurrent states that the cache can hold.
 
     vLLM refuses to capture CUDA graphs for more sequences than such a model's cache has blocks.
     """
     state = spec.state_bytes(tp_size, itemsize)
     if not state or kv_cache_bytes is None:
-        return VLLM_MAX_SEQUENCES
+        return wanted
     padding = VLLM_BLOCK_TOKENS * spec.cache_bytes_per_token(tp_size, itemsize)
-    return min(VLLM_MAX_SEQUENCES, max(kv_cache_bytes // (state + padding), 1))
+    return min(wanted, max(kv_cache_bytes // (state + padding), 1))
 
 
 def _recurrent_arguments(spec: ModelSpec, on_gpu: bool) -> dict[str, Any]:
@@ -183,14 +195,18 @@ def _recurrent_arguments(spec: ModelSpec, on_gpu: bool) -> dict[str, Any]:
     return {"prefix_match_unit": VLLM_BLOCK_TOKENS, "mamba_ssm_cache_dtype": "float32", **kernel}
 
 
-def _gpu_arguments(dtype: torch.dtype) -> dict[str, Any]:
+def _gpu_arguments(dtype: torch.dtype, sequences: int) -> dict[str, Any]:
     """Choose our worker, and avoid FlashInfer's kernels, which need nvcc and take minutes to compile at first use."""
+    compilation: dict[str, Any] = {}
+    if sequences > DEFAULT_GRAPH_SEQUENCES:
+        compilation["max_decode_cudagraph_capture_requests"] = sequences
+    if not envs.VLLM_ALLREDUCE_USE_FLASHINFER:
+        compilation["pass_config"] = {"fuse_allreduce_rms": False}
     arguments: dict[str, Any] = {
         "worker_cls": "hybrid_grpo.rollout.vllm.worker.ReportingWorker",
         "enable_flashinfer_autotune": False,
+        "compilation_config": compilation,
     }
-    if not envs.VLLM_ALLREDUCE_USE_FLASHINFER:
-        arguments["compilation_config"] = {"pass_config": {"fuse_allreduce_rms": False}}
     # On Blackwell, vLLM takes FlashInfer's attention for 16-bit types even where it can't be compiled.
     if current_platform.is_device_capability_family(100) and dtype != torch.float32 and not has_flashinfer():
         arguments["attention_backend"] = "FLASH_ATTN"

@@ -31,13 +31,13 @@ class ReportingWorker(Worker):
             return super().determine_available_memory()
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:
-        """Refuse a cache that is too small for CUDA graphs. vLLM's own message asks for a setting that has no flag."""
+        """Refuse a cache that is too small for CUDA graphs. vLLM's own message names none of our flags."""
         blocks, needed = kv_cache_config.num_blocks, self.scheduler_config.max_num_seqs
         if kv_cache_config.has_mamba_layers and not self.model_config.enforce_eager and blocks < needed:
             raise UserError(
                 f"vLLM's cache has {blocks} blocks, and CUDA graphs need {needed} for a model with linear attention. "
-                "Raise --vllm_gpu_memory_utilization, give --vllm_kv_cache_gb in its place, or pass "
-                "--vllm_enforce_eager true."
+                "Raise --vllm_gpu_memory_utilization, give --vllm_kv_cache_gb in its place, lower --vllm_max_num_seqs, "
+                "or pass --vllm_enforce_eager true."
             )
         super().initialize_from_config(kv_cache_config)
 
@@ -56,6 +56,10 @@ class ReportingWorker(Worker):
             # name being None where FlashInfer is missing.
             fused_allreduce_gemma_rms_norm.get_fi_ar_workspace = None
         super().init_device()
+        if self.lora_config and self.parallel_config.distributed_executor_backend == "external_launcher":
+            # A colocated engine's requests all have the adapter. Relies on the runner's list of the numbers of
+            # adapters to capture each graph with.
+            self.model_runner.lora_capture_cases.remove(0)
 
     @contextmanager
     def _stage(self, name: str) -> Iterator[None]:
