@@ -8,7 +8,6 @@ from math import ceil
 from typing import Any
 from unittest.mock import patch
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from megatron.core.optimizer.optimizer import ChainedOptimizer
@@ -127,11 +126,9 @@ def fake_gpu(case: Case) -> Iterator[LiveBytes]:
     def nothing(*args: Any, **kwargs: Any) -> None:
         return None
 
-    def evenly_routed(counts: Any, as_numpy: bool = False, **options: Any) -> Any:
-        """Return even split sizes for Megatron's dispatcher."""
-        if not isinstance(counts, Tensor) or (counts.dim() == 1 and not as_numpy):
-            return counts
-        return np.full(counts.shape, tokens * getattr(spec.experts, "per_token", 0) // counts.numel())
+    def evenly_routed(*counts: Tensor) -> list[list[int]]:
+        """Return the rows that an expert layer sends to each EP rank, and those that it receives."""
+        return [[tokens * getattr(spec.experts, "per_token", 0) // case.ep] * case.ep] * 2
 
     spec, tokens = case.source().spec, case.row_tokens // (case.tp * case.cp)
     received = [tokens, 1, spec.hidden]
@@ -141,7 +138,8 @@ def fake_gpu(case: Case) -> Iterator[LiveBytes]:
         # Fake parameters can't be swapped, and are in place already.
         patch.object(Router, "to", nothing),
         patch.object(ExpertLayer, "to", nothing),
-        # The head's Triton kernels write only into buffers that their callers have made.
+        # The head's and the experts' Triton kernels write only into buffers that their callers have made.
+        patch("hybrid_grpo_kernels.experts.resolve_backend", lambda backend, device: "triton"),
         patch("hybrid_grpo_kernels.interpreter.interpret", nothing),
         patch("hybrid_grpo_kernels.softmax_triton.choose_tiling", lambda device, dtype: PORTABLE),
         patch("hybrid_grpo_kernels.fused_loss.matmul", _matmul),
@@ -158,7 +156,7 @@ def fake_gpu(case: Case) -> Iterator[LiveBytes]:
         # What would be read from a tensor.
         patch.object(ChainedOptimizer, "get_grad_norm", lambda optimizer: 1.0),
         patch.object(P2PCommunicator, "_communicate_shapes", lambda *args: (received, received)),
-        patch("hybrid_grpo.parallel.cpu_shim._on_host", evenly_routed),
+        patch("hybrid_grpo.parallel.model.moe._split_sizes", evenly_routed),
         patch.object(FakeTensor, "data_ptr", lambda tensor: 0),
         patch.object(FakeTensor, "tolist", lambda tensor: [0] * len(tensor)),
     ]

@@ -8,6 +8,7 @@ from torch import Tensor
 from hybrid_grpo.doctor.checks import CheckContext, CheckResult
 from hybrid_grpo.parallel.context_parallel import Segment, plan_attention, zigzag_split
 from hybrid_grpo.parallel.model.attention import packed_attention
+from hybrid_grpo_kernels.experts import permute, sort_by_expert, unpermute, weighted_swiglu
 from hybrid_grpo_kernels.fused_loss import Head, fused_linear_loss, token_stats
 from hybrid_grpo_kernels.objectives import ClippedLoss
 from hybrid_grpo_kernels.rope import rotate
@@ -79,12 +80,19 @@ def _compare_attention(device: torch.device, dtype: torch.dtype) -> dict[str, tu
 
 
 def _compare_layers(device: torch.device, dtype: torch.dtype) -> dict[str, tuple[Tensor, Tensor]]:
-    """Return the output and input gradient of SwiGLU and of RoPE, each paired with its reference."""
+    """Return the output and input gradient of SwiGLU, RoPE and the experts' kernels, each paired with its reference."""
     values, angles = torch.randn(TOKENS, HEADS, HEAD_DIM).to(dtype), 9 * torch.rand(TOKENS, HEAD_DIM // 2)
     inputs, exact = values.to(device, copy=True).requires_grad_(), values.double().requires_grad_()
     (first, second), cos, sin = exact.chunk(2, dim=-1), angles.cos()[:, None], angles.sin()[:, None]
+    token_rows, _ = sort_by_expert(torch.randint(5, (TOKENS, 2), device=device), experts=5)
+    weights = torch.rand(TOKENS, 2)
+    rows = permute(inputs[:, 0], weights.to(device), token_rows, "triton")
     outputs = {
         "SwiGLU": (swiglu(inputs, "triton"), first * first.sigmoid() * second),
+        "experts": (
+            unpermute(weighted_swiglu(*rows, "triton"), token_rows, "triton")[:, None],
+            (first * first.sigmoid() * second)[:, :1] * weights.sum(1).view(-1, 1, 1),
+        ),
         "rotary": (
             rotate(inputs, torch.cat([cos, sin], dim=-1)[:, 0].to(device), "triton"),
             torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1),
@@ -92,7 +100,7 @@ def _compare_layers(device: torch.device, dtype: torch.dtype) -> dict[str, tuple
     }
 
     def with_gradient(output: Tensor, leaf: Tensor) -> Tensor:
-        upstream = values.flip(0)[..., : output.shape[-1]].to(output)
+        upstream = values.flip(0)[:, : output.shape[1], : output.shape[2]].to(output)
         return _flatten([output, *torch.autograd.grad(output, leaf, upstream)])
 
     return {name: (with_gradient(ours, inputs), with_gradient(plain, exact)) for name, (ours, plain) in outputs.items()}

@@ -10,7 +10,8 @@ ROUTER, GATE_UP_STACK, DOWN_STACK = "mlp.gate.weight", "mlp.experts.gate_up_proj
 ROUTER_BIAS = "mlp.gate.e_score_correction_bias"
 
 GROUPED_MM_MULTIPLE = 8  # a grouped matrix product needs widths that are multiples of this
-ROUTER_BYTES = 10  # for each token and expert: the logit and the weight in float32, and the choice twice
+ROUTER_BYTES = 4  # for each token and expert: the logit in float32
+ROW_BYTES = 40  # for each token and chosen expert: indices of the choice and of its rows, and copies of its weight
 
 
 @dataclass(frozen=True)
@@ -158,14 +159,16 @@ class Experts(Block):
         own_tokens = shape.tokens // shape.tp
         rows = int(own_tokens * self.per_token * (shape.expert_imbalance if shape.ep > 1 else 1))
         inputs, inner = rows * shape.hidden * shape.itemsize, rows * self.intermediate * shape.itemsize
-        router = own_tokens * self.count * ROUTER_BYTES
-        # Gate and up, the activation and its product with up are always saved. Frozen experts don't save their inputs.
-        saved = router + (4 * inner if shape.frozen else inputs + 5 * inner)
+        router = own_tokens * self.count * ROUTER_BYTES + rows * ROW_BYTES
+        # Gate and up are always saved. Only trained experts also save the inputs of their two products.
+        saved = router + (2 * inner if shape.frozen else inputs + 3 * inner)
         if self.shared:  # gate, up, the activation and the product; and for its gate, its output
             saved += 4 * shape.tokens * self.shared.intermediate // shape.tp * shape.itemsize
             saved += shape.hidden_values * shape.itemsize if self.shared.gated else 0
-        # Rows are copied as they are sorted by rank, sent, and sorted by expert; and again on their way back.
-        dispatch = (4 if shape.ep > 1 else 3) * inputs
-        stack_gradient = self.count // shape.ep * 2 * self.intermediate * shape.hidden * shape.itemsize
-        backward = dispatch if shape.frozen else max(dispatch, 2 * stack_gradient)
-        return Activations(saved, dropout_masks=0, forward=router + dispatch + 4 * inner, backward=backward)
+        # With EP, the rows are copied as they are sent and as they are sorted by expert; and again on their way back.
+        exchange = 2 * inputs if shape.ep > 1 else 0
+        forward = router + inputs + inner + max(inputs, 2 * inner)
+        matrices = 0 if shape.frozen else self.count // shape.ep * self.intermediate * shape.hidden * shape.itemsize
+        # The gradients that are alive at the down projection, at SwiGLU, and at the gate and up projections.
+        backward = max(exchange, inputs + inner + matrices, 3 * inner, inputs + 2 * matrices)
+        return Activations(saved, dropout_masks=0, forward=forward, backward=backward)

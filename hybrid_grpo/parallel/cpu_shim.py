@@ -14,7 +14,6 @@ from typing import Any
 import torch
 from megatron.core.optimizer.cpu_offloading import HybridDeviceOptimizer
 from megatron.core.tensor_parallel import random as megatron_random
-from megatron.core.transformer.moe import token_dispatcher
 
 
 class _Overlay:
@@ -74,11 +73,6 @@ def _offload_all_parameters(sort: Callable[..., Any]) -> Callable[..., Any]:
     return sort_as_on_a_gpu
 
 
-def _on_host(tensor: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:
-    """Return split sizes as NumPy. Megatron converts only GPU tensors, and an all-to-all takes no tensor of sizes."""
-    return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
-
-
 @cache
 def install() -> None:
     """Patch Megatron's modules for the CPU. Call it after they are imported."""
@@ -105,7 +99,6 @@ def install() -> None:
     megatron_random._set_cuda_rng_state = lambda state, *args, **kwargs: generator.set_state(state)
     sort = HybridDeviceOptimizer._get_sub_optimizer_param_groups  # private
     HybridDeviceOptimizer._get_sub_optimizer_param_groups = _offload_all_parameters(sort)
-    token_dispatcher.maybe_move_tensor_to_cpu = _on_host
     # Methods can't be replaced for Megatron alone.
     torch.Tensor.cuda = lambda tensor: tensor  # type: ignore[method-assign, assignment, misc]
     torch.Tensor.type = _tensor_type  # type: ignore[method-assign, assignment]

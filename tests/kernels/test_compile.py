@@ -12,7 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import hybrid_grpo_kernels
-from hybrid_grpo_kernels import clipped_loss, rope, softmax_triton, swiglu, token_logprobs
+from hybrid_grpo_kernels import clipped_loss, experts, rope, softmax_triton, swiglu, token_logprobs
 from hybrid_grpo_kernels.fused_loss import Head, fused_linear_loss, token_stats
 from hybrid_grpo_kernels.objectives import ClippedLoss
 from hybrid_grpo_kernels.tuning import choose_tiling
@@ -51,7 +51,7 @@ def compile_sweep(monkeypatch, tmp_path):
             patch.setattr(torch.cuda, "get_device_capability", lambda device: divmod(capability, 10))
             patch.setattr(softmax_triton, "choose_tiling", lambda _, dtype: choose_tiling(torch.device("cuda"), dtype))
             patch.setattr("hybrid_grpo_kernels.fused_loss.matmul", lambda left, right: 0)  # would read gigabytes
-            for module in (softmax_triton, clipped_loss, rope, swiglu):
+            for module in (softmax_triton, clipped_loss, experts, rope, swiglu):
                 patch.setattr(module, "launch", warm_up)
             hidden, weight = (torch.empty(count, shape[0], dtype=dtype) for count in (tokens, shape[1]))
             arguments = hidden, Head(weight, backend="triton"), torch.zeros(tokens, dtype=torch.int64)
@@ -60,6 +60,12 @@ def compile_sweep(monkeypatch, tmp_path):
             heads = torch.empty(tokens, 16, 128, dtype=dtype, requires_grad=True)
             output = swiglu.swiglu(rope.rotate(heads[:, :12], torch.empty(tokens, 128), "triton"), "triton")
             output.backward(torch.empty_like(output))
+            token_rows, ends = experts.sort_by_expert(torch.zeros(tokens, 8), 16)
+            states = torch.empty(tokens, 1536, dtype=dtype, requires_grad=True)
+            rows = experts.permute(states, torch.empty(tokens, 8), token_rows, "triton")
+            output = experts.unpermute(experts.weighted_swiglu(*rows, "triton"), token_rows, "triton")
+            output.backward(torch.empty_like(output))
+            experts.zero_idle_experts(torch.empty(16, 32, 32, dtype=dtype), ends, "triton")
         return kernels
 
     return run

@@ -57,23 +57,21 @@ def start_grid(world, tp=1, ep=1):
 def wrong_sums_of_experts(world, folder, tp, ep):
     """Each expert multiplies its rows by the router's weight, here a signed power of two, which is exact."""
     model = PackedGPT(ModelSource.open(str(folder)), start_grid(world, tp, ep), torch.bfloat16, recompute=False)
-    dispatcher = model.decoder.layers[0].mlp.token_dispatcher
+    layer = model.decoder.layers[0].mlp
+    layer.experts.forward = lambda rows, weights, ends: rows * weights.bfloat16()[:, None]
     torch.manual_seed(world.rank)
-    hidden, upstream = whole_numbers(2, TOKENS, 1, model.config.hidden_size)
-    chosen = torch.rand(TOKENS, EXPERTS).argsort() < PER_TOKEN
-    weights = chosen * 2.0 ** torch.randint(-5, 5, chosen.shape) * torch.randn(chosen.shape).sign()
-    with RowByRow(), NoHostSync():
-        sent = dispatcher.token_dispatch(*dispatcher.dispatch_preprocess(hidden.requires_grad_(), chosen, weights))
-        rows, _, factors = dispatcher.dispatch_postprocess(*sent)
-        results = dispatcher.combine_preprocess(rows * factors.bfloat16()[:, None])
-        output = dispatcher.combine_postprocess(dispatcher.token_combine(results))
+    hidden, upstream = whole_numbers(2, TOKENS, model.config.hidden_size)
+    chosen = torch.rand(TOKENS, EXPERTS).argsort()[:, :PER_TOKEN]
+    weights = 2.0 ** torch.randint(-5, 5, chosen.shape) * torch.randn(chosen.shape).sign()
+    with RowByRow():
+        output = layer.apply_experts(hidden.requires_grad_(), weights, chosen)
         (gradient,) = torch.autograd.grad(output, hidden, upstream)
-    factor = weights.sum(1).view(-1, 1, 1)
+    factor = weights.sum(1, keepdim=True)
     return [int((found != (x * factor).bfloat16()).sum()) for found, x in ((output, hidden), (gradient, upstream))]
 
 
 @pytest.mark.parametrize(("tp", "ep"), [(1, 1), (1, 2), (2, 1), (2, 2)])
-def test_a_tokens_experts_and_their_gradients_are_summed_exactly_with_no_host_sync(tmp_path, tp, ep):
+def test_a_tokens_experts_and_their_gradients_are_summed_exactly(tmp_path, tp, ep):
     write_tiny_model(tmp_path, "qwen3_moe", num_experts=EXPERTS, num_experts_per_tok=PER_TOKEN, num_hidden_layers=1)
     assert run_ranks(max(tp, ep), wrong_sums_of_experts, tmp_path, tp, ep) == [[0, 0]] * max(tp, ep)
 

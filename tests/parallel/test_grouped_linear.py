@@ -15,6 +15,6 @@ def test_it_equals_a_loop_over_the_experts_even_where_some_have_no_rows(device, 
         for shape in [(sum(counts), 16), (4 * 24, 16), (sum(counts), 24)]
     )
     expected = torch.cat([part @ matrix.T for part, matrix in zip(rows.split(counts), stack.chunk(4), strict=True)])
-    found = grouped_linear(rows, stack, torch.tensor(counts))
+    found = grouped_linear(rows, stack, torch.tensor(counts, device=device).cumsum(0, dtype=torch.int32))
     results = [(output, *torch.autograd.grad(output, (rows, stack), upstream)) for output in (found, expected)]
     torch.testing.assert_close(*results, atol=0, rtol=0)

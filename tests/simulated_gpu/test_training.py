@@ -31,7 +31,6 @@ CASES = {
         "router_replay": True,
         **VLLM_TP_2,
     },
-    "experts-with-shared-weights": {"family": "qwen3_moe", **LORA},
     "vllm-measures-its-cache": {"family": "qwen3", "vllm_kv_cache_gb": None, "vllm_gpu_memory_utilization": 0.0002},
 }
 

@@ -66,18 +66,20 @@ def _watch_vllm(note):
 
 def _watch_megatron(note):
     import torch
-    from megatron.core.transformer.moe.moe_layer import MoELayer
 
-    preprocess = MoELayer.preprocess
+    from hybrid_grpo.parallel.model.moe import Router
 
-    def spied(self, hidden, probs, routing_map, padding_mask, packed_seq_params):
+    route = Router.forward
+
+    def spied(self, hidden, packed_seq_params):
+        weights, chosen = route(self, hidden, packed_seq_params=packed_seq_params)
         spans, start = packed_seq_params.packed.spans, self.tp_group.rank() * len(hidden)
         texts = [example and (example.prompt_ids + example.ids)[: at + 1] for example, span in spans for at in span]
-        preferred = (hidden[:, 0].float() @ self.router.weight.float().T).topk(self.router.topk).indices.tolist()
-        used = [frozenset(flags.nonzero()[:, 0].tolist()) for flags in routing_map]
+        preferred = (hidden[:, 0].float() @ self.weight.float().T).topk(self.topk).indices.tolist()
+        used = map(frozenset, chosen.tolist())
         rows = zip(texts[start : start + len(hidden)], used, map(frozenset, preferred), strict=True)
         kind = "reference" if not self.training else "backward" if torch.is_grad_enabled() else "forward"
         note(kind, [((self.layer_number - 1, text), *experts) for text, *experts in rows if text])
-        return preprocess(self, hidden, probs, routing_map, padding_mask, packed_seq_params)
+        return weights, chosen
 
-    MoELayer.preprocess = spied
+    Router.forward = spied

@@ -1,22 +1,25 @@
-"""Megatron's mixture-of-experts layer, with stacked experts, and a router that can replay the sampler's routes.
+"""Megatron's mixture-of-experts layer, with stacked experts, fused kernels, and a router that can replay routes.
 
-Without Transformer Engine, Megatron's own experts are a Python loop with two parameters for each expert.
+Without Transformer Engine, Megatron's own experts are a Python loop with two parameters for each expert, and its
+dispatcher sorts a tokens x experts mask and cuts the rows into chunks on the host.
 """
 
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from megatron.core import tensor_parallel
+from megatron.core.tensor_parallel import all_to_all
 from megatron.core.transformer.moe.moe_layer import MoELayer
-from megatron.core.transformer.moe.moe_utils import topk_routing_with_score_function
 from megatron.core.transformer.moe.router import TopKRouter
-from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
 from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor, nn
 
+from hybrid_grpo.parallel.model.fp8 import widened
 from hybrid_grpo.parallel.model.layers import ACTIVATION_SWITCHES, SWIGLU, MicroBatchParams, check_switches, device_of
 from hybrid_grpo.parallel.router_replay import OWN_CHOICE
+from hybrid_grpo_kernels.experts import permute, sort_by_expert, unpermute, weighted_swiglu, zero_idle_experts
 
 # Megatron's modules read these switches, and the modules below that replace them don't. Each must keep its default.
 ROUTER_SWITCHES = (
@@ -28,72 +31,50 @@ ROUTER_SWITCHES = (
     "moe_expert_capacity_factor",
     "moe_z_loss_coeff",
 )
-DISPATCHER_SWITCHES = ("moe_shared_expert_overlap", "moe_latent_size")
+LAYER_SWITCHES = ("moe_shared_expert_overlap", "moe_latent_size")
 EXPERT_SWITCHES = (*ACTIVATION_SWITCHES, "moe_apply_probs_on_input", "moe_mlp_glu_interleave_size")
 
 
-class Dispatcher(MoEAlltoAllTokenDispatcher):
-    """Megatron's all-to-all dispatcher, but each token's rows are summed in float32, in the order of their experts.
-
-    Megatron sums them in the model's dtype, with atomics on a GPU: in `unpermute`, and in the backward pass of
-    `permute`. This class is for layers that drop no token, and don't overlap a shared expert with the exchange.
-
-    Relies on `dispatch_preprocess` leaving each permuted row's token in `reversed_local_input_permutation_mapping`, the
-    input's shape in `hidden_shape`, and the router's output in `probs`.
-    """
-
-    def dispatch_preprocess(self, hidden_states: Tensor, routing_map: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
-        rows, weights = super().dispatch_preprocess(hidden_states.detach(), routing_map, probs)
-        token_of_row = self.reversed_local_input_permutation_mapping
-        self._rows_of_token = token_of_row.argsort(stable=True).view(-1, self.config.moe_router_topk)
-        return _Permute.apply(hidden_states.flatten(0, -2), rows, self._rows_of_token), weights
-
-    def combine_postprocess(self, rows: Tensor) -> Tensor:
-        self.probs = None  # or the pass's autograd graph would live until the next pass
-        tokens = _Unpermute.apply(rows, self.reversed_local_input_permutation_mapping, self._rows_of_token)
-        return tokens.view(self.hidden_shape)
-
-
-def _sum_by_token(rows: Tensor, rows_of_token: Tensor) -> Tensor:
-    """Sum [tokens * k, hidden] to [tokens, hidden]. On a GPU, this makes no float32 copy of its input."""
-    return rows[rows_of_token].sum(1, dtype=torch.float32).to(rows.dtype)
-
-
-class _Permute(torch.autograd.Function):
-    """Returns `rows`, which Megatron has copied from `tokens`, and gives `tokens` their gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, tokens: Tensor, rows: Tensor, rows_of_token: Tensor) -> Tensor:
-        ctx.save_for_backward(rows_of_token)
-        return rows
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _sum_by_token(grad, *ctx.saved_tensors), None, None
-
-
-class _Unpermute(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, token_of_row: Tensor, rows_of_token: Tensor) -> Tensor:
-        ctx.save_for_backward(token_of_row)
-        return _sum_by_token(rows, rows_of_token)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return grad.index_select(0, *ctx.saved_tensors), None, None
-
-
 class ExpertLayer(MoELayer):
-    """Megatron's MoELayer with our dispatcher."""
+    """Megatron's MoELayer, which builds the router and the experts, with our own dispatch. It drops no token."""
 
     def __init__(self, config: TransformerConfig, pg_collection: Any, **megatron_options: Any) -> None:
-        check_switches(ExpertLayer, config, DISPATCHER_SWITCHES)
+        check_switches(ExpertLayer, config, LAYER_SWITCHES)
         super().__init__(config, pg_collection=pg_collection, **megatron_options)
         self.to(device_of(config))  # Megatron creates a shared expert's gate on the CPU
-        # MoESubmodules has no entry for the dispatcher. Relies on MoELayer looking it up by this name in each pass.
-        self.token_dispatcher = Dispatcher(
-            self.num_local_experts, self.local_expert_indices, self.config, pg_collection
-        )
+
+    def forward(self, hidden_states: Tensor, *, packed_seq_params: MicroBatchParams, **_: Any) -> tuple[Tensor, None]:
+        weights, chosen = self.router(hidden_states, packed_seq_params=packed_seq_params)
+        output = self.apply_experts(hidden_states.flatten(0, -2), weights, chosen).view_as(hidden_states)
+        return (output + self.shared_experts(hidden_states) if self.use_shared_expert else output), None
+
+    def apply_experts(self, tokens: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
+        """Return the weighted sum of each token's experts. `weights` and `chosen` are [tokens, experts per token]."""
+        group, own = self.ep_group, self.num_local_experts
+        token_rows, ends = sort_by_expert(chosen, self.config.num_moe_experts)
+        rows, weights = permute(tokens, weights, token_rows)
+        if group.size() == 1:
+            return unpermute(self.experts(rows, weights, ends), token_rows)
+
+        sent_counts = ends.diff(prepend=ends.new_zeros(1)).view(-1, own)  # [EP ranks, a rank's experts]
+        received_counts = torch.empty_like(sent_counts)
+        dist.all_to_all_single(received_counts, sent_counts, group=group)
+        sent, received = _split_sizes(sent_counts, received_counts)
+        rows, weights = all_to_all(group, rows, received, sent), all_to_all(group, weights, received, sent)
+
+        # The rows arrive sorted by sender, and then by expert. The grouped product needs them sorted by expert.
+        expert_of_row = torch.repeat_interleave(received_counts.flatten(), output_size=len(rows)) % own
+        sorted_rows, ends = sort_by_expert(expert_of_row[:, None], own)
+        rows, weights = permute(rows, weights, sorted_rows)
+        rows = self.experts(rows, weights, ends)  # each step rebinds `rows`, which frees its input
+        rows = unpermute(rows, sorted_rows)
+        rows = all_to_all(group, rows, sent, received)
+        return unpermute(rows, token_rows)
+
+
+def _split_sizes(sent_counts: Tensor, received_counts: Tensor) -> list[list[int]]:
+    """Return how many rows go to each EP rank, and how many come from each. This is the layer's only host sync."""
+    return torch.stack([sent_counts, received_counts]).sum(2).tolist()
 
 
 class Router(TopKRouter):
@@ -110,25 +91,25 @@ class Router(TopKRouter):
         self.selection_bias = torch.zeros(self.num_experts, device=device_of(config)) if sigmoid else None
 
     def routing(self, logits: Tensor, *, packed_seq_params: MicroBatchParams, **_: Any) -> tuple[Tensor, Tensor]:
-        """Return each token's weights, and whether it goes to each expert. Both are [tokens, experts].
+        """Return each token's weights and its experts. Both are [tokens, experts per token].
 
         Replayed routes come with the packed sequence. Megatron's own replay queues them in global state, by pass order.
+        Relies on Megatron's `forward` returning these as they are; its own are [tokens, experts].
         """
         logits, routes = logits.flatten(0, 1), packed_seq_params.routes
-        ranking = logits if self.selection_bias is None else logits.sigmoid() + self.selection_bias
-        chosen = ranking.detach().topk(self.topk).indices
+        ranking = logits.detach() if self.selection_bias is None else logits.detach().sigmoid() + self.selection_bias
+        chosen = ranking.topk(self.topk).indices
         if routes is not None:
             given = routes[:, self.layer_number - 1]
             chosen = torch.where(given == OWN_CHOICE, chosen, given)
         renormalized = not self.config.moe_router_pre_softmax
         if self.selection_bias is None:
-            options = {"use_pre_softmax": not renormalized, "scaling_factor": None if self._scale == 1 else self._scale}
-            return topk_routing_with_score_function(logits, self.topk, precomputed_indices=chosen, **options)
-        is_chosen = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, chosen, True)
-        weights = logits.sigmoid() * is_chosen
-        if renormalized:
-            weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
-        return self._scale * weights, is_chosen
+            weights = logits.gather(1, chosen).softmax(1) if renormalized else logits.softmax(1).gather(1, chosen)
+        else:
+            weights = logits.gather(1, chosen).sigmoid()
+            if renormalized:
+                weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+        return (weights if self._scale == 1 else self._scale * weights), chosen
 
 
 class StackedExperts(nn.Module):
@@ -141,24 +122,45 @@ class StackedExperts(nn.Module):
         self.gate_up_proj = _stack(count * 2 * inner, hidden, config)
         self.down_proj = _stack(count * hidden, inner, config)
 
-    def forward(self, tokens: Tensor, counts: Tensor, weights: Tensor) -> tuple[Tensor, None]:
-        """Apply the experts to `tokens`, which are sorted by expert. `counts`, on the CPU, has each one's number."""
-        gate, up = grouped_linear(tokens, self.gate_up_proj, counts).chunk(2, dim=-1)
-        inner = F.silu(gate) * up * weights.to(tokens.dtype)[:, None]
-        return grouped_linear(inner, self.down_proj, counts), None
+    def forward(self, rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+        """Apply the experts to `rows`, which are sorted by expert, and multiply each result by its row's weight."""
+        inner = weighted_swiglu(grouped_linear(rows, self.gate_up_proj, ends), weights)
+        return grouped_linear(inner, self.down_proj, ends)
 
 
-def grouped_linear(rows: Tensor, stack: Tensor, counts: Tensor) -> Tensor:
-    """Multiply each group of `counts[i]` rows by the transpose of the stack's i-th matrix."""
-    matrices = stack.unflatten(0, (len(counts), -1))
-    if not len(rows):  # the kernel takes no empty operand, and the stack still needs its gradient
-        return F.linear(rows, matrices[0])
-    if matrices.requires_grad and not counts.all():
-        # On some GPUs the kernel leaves the gradient of an expert without rows unwritten.
-        unused = (counts == 0).nonzero().view(-1).to(rows.device, non_blocking=True)
-        matrices.register_hook(lambda gradient: gradient.index_fill_(0, unused, 0))
-    ends = counts.cumsum(0, dtype=torch.int32).to(rows.device, non_blocking=True)
-    return F.grouped_mm(rows, matrices.mT, offs=ends)
+def grouped_linear(rows: Tensor, stack: Tensor, ends: Tensor) -> Tensor:
+    """Multiply the i-th group of rows by the transpose of the stack's i-th matrix. `ends` is int32, on the device."""
+    return _GroupedLinear.apply(rows, stack, ends)
+
+
+class _GroupedLinear(torch.autograd.Function):
+    """torch's `grouped_mm`, also where an expert, or every expert, has no rows.
+
+    An FP8 stack is widened in each direction, so that no wide copy waits for the backward pass.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, stack: Tensor, ends: Tensor) -> Tensor:
+        ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, ends)
+        ctx.stack = stack  # the parameter itself, which has the scales
+        return _grouped_mm(rows, widened(stack, rows.dtype).unflatten(0, (len(ends), -1)).mT, ends)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        (rows, ends), stack, grad = ctx.saved_tensors, ctx.stack, grad.contiguous()
+        rows_grad = _grouped_mm(grad, widened(stack, grad.dtype).unflatten(0, (len(ends), -1)), ends)
+        if rows is None:
+            return rows_grad, None, None
+        if not len(rows):  # DDP still waits for this gradient
+            return rows_grad, torch.zeros_like(stack), None
+        stack_grad = F.grouped_mm(grad.T, rows, offs=ends).contiguous()
+        zero_idle_experts(stack_grad, ends)  # on some GPUs the product leaves their gradients unwritten
+        return rows_grad, stack_grad.view_as(stack), None
+
+
+def _grouped_mm(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    """The kernel takes no empty operand, and a rank's experts may get no rows."""
+    return F.grouped_mm(rows, matrices, offs=ends) if len(rows) else rows.new_empty(0, matrices.shape[2])
 
 
 def _stack(rows: int, columns: int, config: TransformerConfig) -> nn.Parameter:
