@@ -9,11 +9,13 @@ from typing import Any
 from hybrid_grpo.algorithm.advantages import reward_std
 from hybrid_grpo.algorithm.schedule import chord_mu
 from hybrid_grpo.batches import reward_metrics
-from hybrid_grpo.checkpoint.format import BufferState
+from hybrid_grpo.checkpoint.format import BufferState, OpenGroup
 from hybrid_grpo.config.resolved import ResolvedSettings
 from hybrid_grpo.data.dataset import ShuffledOrder
-from hybrid_grpo.errors import CollectiveError, Stopped
+from hybrid_grpo.distributed.world import World
+from hybrid_grpo.errors import CollectiveError, Stopped, notify
 from hybrid_grpo.records import Batch, Prompt, Sample, ScoredGroup, SFTExample
+from hybrid_grpo.rollout.carried import CarriedGroups, PartialGroups
 
 type NumberedPrompts = list[tuple[int, Prompt]]  # each prompt with the id that its group will have
 
@@ -26,6 +28,10 @@ ALWAYS_HASHED = (
     *("cosine_max_len_value_correct", "cosine_min_len_value_wrong", "cosine_max_len_value_wrong"),
     *("cosine_max_len", "repetition_n_grams", "repetition_max_penalty", "soft_max_length", "soft_cache_length"),
 )
+CARRIED_DEPENDS_ON = (
+    *("max_completion_length", "temperature", "top_p", "top_k", "stop_words", "router_replay", "num_generations"),
+    *("global_batch_size", "generation_batch_size", "num_iterations", "partial_rollouts", "max_staleness"),
+)
 
 
 class RolloutBuffer:
@@ -34,6 +40,9 @@ class RolloutBuffer:
     A generation is all that is sampled at once: `--generation_batch_size` completions, for one step or for several.
     Every rank holds the same state, and that state does not depend on the layout. The position in the data moves only
     in `add`, so a run whose rollout fails can still be saved.
+
+    With --partial_rollouts, a group is *open* from its start until it is trained on. Twice a generation's groups are
+    open in each rollout. Their tokens are in `carried`, which differs between the ranks.
     """
 
     def __init__(
@@ -48,23 +57,37 @@ class RolloutBuffer:
         self._prompts_taken = self._resampled_prompts_taken = self._sft_examples_taken = 0
         self._batches: list[Batch] = []  # in the order of their next steps
         self._prefetched: PrefetchedRollout | None = None
+        self._open: Mapping[int, OpenGroup] = {}  # by id, as the last generation left them
+        self._opened: dict[int, OpenGroup] = {}  # by id, for the generation under way
+        self.carried = CarriedGroups()
+        self._all_carried: PartialGroups = {}  # on the main rank, from `prepare_state` until `state`
 
     def is_empty(self) -> bool:
         return not self._batches
 
-    def next_prompts(self, sampled: Sequence[ScoredGroup] = ()) -> NumberedPrompts:
+    def next_prompts(self, sampled: Sequence[ScoredGroup] = (), step: int = 1) -> NumberedPrompts:
         """Return the prompts to sample next, given this generation's groups so far. Empty once there are enough.
 
         With --dynamic_sample, rounds are added until enough groups have rewards that differ, or the tries run out.
+        `step` is the first one that will train on this generation.
         """
         count, settings = self._groups_per_generation, self._settings.batch
+        resampled = len(sampled) - count
+        useful = sum(not _has_zero_variance(group) for group in sampled)
+        if sampled and (
+            not settings.dynamic_sample or useful >= count or resampled >= settings.max_resample_times * count
+        ):
+            return []
+        if settings.partial_rollouts:
+            # The run's last generation starts no group that it would not train on.
+            steps = settings.generation_batch_size // settings.global_batch_size * settings.num_iterations
+            is_last = not sampled and step + steps > settings.max_steps
+            return self._open_prompts(count if is_last else 2 * count - useful, sampled)
+        if self._open:  # from a checkpoint with --partial_rollouts
+            return self._open_prompts(count, sampled)
         first_id = self._prompts_taken + self._resampled_prompts_taken + len(sampled)
         if not sampled:
             return list(enumerate(self._prompts.take(self._prompts_taken, count), first_id))
-        resampled = len(sampled) - count
-        useful = sum(not _has_zero_variance(group) for group in sampled)
-        if not settings.dynamic_sample or useful >= count or resampled >= settings.max_resample_times * count:
-            return []
         return list(enumerate(self._resampled_prompts.take(self._resampled_prompts_taken + resampled, count), first_id))
 
     def groups_to_train_on(self, sampled: Sequence[ScoredGroup]) -> list[ScoredGroup]:
@@ -75,9 +98,13 @@ class RolloutBuffer:
     def add(self, batches: Sequence[Batch], sampled: Sequence[ScoredGroup]) -> None:
         """Store a generation's batches, and move past the prompts of all the groups that were `sampled` for it."""
         count = self._groups_per_generation
-        self._prompts_taken += count
-        self._resampled_prompts_taken += len(sampled) - count
-        metrics = {"epoch": self._prompts_taken / len(self._prompts.rows)}
+        if self._open or self._opened:
+            self._close_groups(sampled)
+        else:
+            self._prompts_taken += count
+            self._resampled_prompts_taken += len(sampled) - count
+        still_open = sum(not place.is_resampled for place in self._open.values())
+        metrics = {"epoch": (self._prompts_taken - still_open) / len(self._prompts.rows)}
         if self._settings.batch.dynamic_sample:
             metrics |= reward_metrics(sampled, self._settings)  # before filtering
             metrics["dynamic_sample/rounds"] = len(sampled) / count
@@ -133,32 +160,87 @@ class RolloutBuffer:
         return list(result)
 
     def wait_for_prefetch(self) -> None:
-        """Call on all ranks before `state`. No checkpoint holds the weights that a prefetched rollout samples from."""
+        """Finish a prefetched rollout. No checkpoint holds the weights that it samples from."""
         if self._prefetched:
             self._prefetched.wait()
+
+    def prepare_state(self, world: World) -> None:
+        """Bring to the main rank what `state` needs. All ranks call this together."""
+        self.wait_for_prefetch()
+        if self._open:
+            parts = world.gather(self.carried.committed)
+            self._all_carried = {group: completions for part in parts for group, completions in part.items()}
 
     def state(self) -> dict[str, Any]:
         """Return the state as JSON values, between two steps. A failed or abandoned prefetch is sampled again."""
         state = BufferState(self._prompts_taken, self._resampled_prompts_taken, self._sft_examples_taken, self._batches)
         if prefetched := self._prefetched:
-            assert prefetched.result is not None, "wait_for_prefetch() comes first"
+            assert prefetched.result is not None, "prepare_state() comes first"
             if not isinstance(prefetched.result, Exception):
                 state = replace(state, prefetched=prefetched.result, prefetched_fingerprint=prefetched.fingerprint)
+        if self._open:
+            state = replace(state, open_groups=self._open, carried_fingerprint=self._carried_fingerprint())
+            state, self._all_carried = replace(state, carried=self._all_carried), {}
         return state.to_json()
 
     def restore(self, values: Mapping[str, Any]) -> None:
         """Load a saved state. Its batches are trained on as planned, even if the data or the batch size has changed.
 
-        Its prefetched groups are dropped if the prompts or the sampling settings have changed.
+        Its prefetched and open groups are sampled again if the prompts or the sampling settings have changed.
         """
         state = BufferState.from_json(values)
         self._prompts_taken, self._resampled_prompts_taken = state.prompts_taken, state.resampled_prompts_taken
         self._sft_examples_taken, self._batches = state.sft_examples_taken, list(state.batches)
+        self._open = state.open_groups
+        if state.carried and state.carried_fingerprint != self._carried_fingerprint():
+            notify(
+                f"The checkpoint's {len(state.carried)} open groups from --partial_rollouts are sampled again from "
+                "their prompts, because the data, the batch or the sampling settings have changed."
+            )
+        else:
+            self.carried.restore(state.carried)
         if self._settings.batch.async_generate and state.prefetched:
             prompts = self.next_prompts()
             if state.prefetched_fingerprint == request_fingerprint(prompts, self._settings):
                 self.prefetch(prompts, lambda: list(state.prefetched))
                 self.wait_for_prefetch()
+
+    def _open_prompts(self, count: int, sampled: Sequence[ScoredGroup]) -> NumberedPrompts:
+        """Return the `count` oldest open groups that are not among the `sampled`. Opens new ones if there are fewer."""
+        is_resampled, scored = bool(sampled), {each.group.id for each in sampled}
+        position = self._resampled_prompts_taken if is_resampled else self._prompts_taken
+        position += sum(place.is_resampled == is_resampled for place in self._opened.values())
+        first_id = self._prompts_taken + self._resampled_prompts_taken + len(self._opened)
+        for index in range(count - (len(self._open) + len(self._opened) - len(scored))):
+            self._opened[first_id + index] = OpenGroup(is_resampled, position + index)
+        waiting = [(group, place) for group, place in {**self._open, **self._opened}.items() if group not in scored]
+        return [(group, self._prompt_at(place)) for group, place in waiting[:count]]
+
+    def _prompt_at(self, place: OpenGroup) -> Prompt:
+        return (self._resampled_prompts if place.is_resampled else self._prompts).take(place.position, 1)[0]
+
+    def _close_groups(self, sampled: Sequence[ScoredGroup]) -> None:
+        """Move past the prompts of the groups that this generation opened, and close those that it has used.
+
+        A useful group for which --dynamic_sample had no room stays open, so that no length of answer is favoured.
+        """
+        resampled = sum(place.is_resampled for place in self._opened.values())
+        self._prompts_taken += len(self._opened) - resampled
+        self._resampled_prompts_taken += resampled
+        used = sampled
+        if self._settings.batch.partial_rollouts:
+            used = [*self.groups_to_train_on(sampled), *filter(_has_zero_variance, sampled)]
+        closed = {each.group.id for each in used}
+        self._open = {group: place for group, place in {**self._open, **self._opened}.items() if group not in closed}
+        self._opened = {}
+        self.carried.commit(self._open)
+
+    def _carried_fingerprint(self) -> str:
+        """Hash the open groups' prompts, and the settings that their tokens and their staleness depend on."""
+        settings, rows = self._settings, [self._prompt_at(place).ids for place in self._open.values()]
+        flags = settings.flat()
+        values = {name: flags[name] for name in CARRIED_DEPENDS_ON}
+        return hashlib.sha256(json.dumps([rows, values], sort_keys=True).encode()).hexdigest()
 
 
 class PrefetchedRollout:

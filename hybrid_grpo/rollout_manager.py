@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 
+from hybrid_grpo.algorithm.validate import max_carried_age
 from hybrid_grpo.distributed import stop
 from hybrid_grpo.distributed.background import in_background
 from hybrid_grpo.distributed.world import World
@@ -17,7 +18,11 @@ from hybrid_grpo.records import Group, Metrics, Prompt, ScoredGroup
 from hybrid_grpo.reporting.logger import RunLogger
 from hybrid_grpo.rewards.manager import PendingRewards, RewardManager, RewardStats, RewardWarnings
 from hybrid_grpo.rollout.base import Sampler
-from hybrid_grpo.rollout.generate import RolloutStats, rollout_metrics, sample_groups
+from hybrid_grpo.rollout.carried import CarriedGroups
+from hybrid_grpo.rollout.driver import SamplingContext
+from hybrid_grpo.rollout.generate import sample_groups
+from hybrid_grpo.rollout.partial import PartialRollout, PartialRolloutLimits
+from hybrid_grpo.rollout.stats import RolloutStats, rollout_metrics
 
 
 @dataclass(frozen=True)
@@ -52,10 +57,16 @@ class RolloutManager:
     """All ranks make the same calls. A user's error in one rank's reward or sampler raises CollectiveError on all."""
 
     def __init__(
-        self, world: World, job: Job, engines: Engines, reward_manager: RewardManager, logger: RunLogger
+        self,
+        world: World,
+        job: Job,
+        engines: Engines,
+        reward_manager: RewardManager,
+        logger: RunLogger,
+        carried: CarriedGroups,
     ) -> None:
         self._world, self._job, self._engines = world, job, engines
-        self._reward_manager, self._logger = reward_manager, logger
+        self._reward_manager, self._logger, self._carried = reward_manager, logger, carried
         self._reward_warnings = RewardWarnings()
         self._in_flight: Future[LocalRollout] | None = None
         # Since the last `take_metrics`:
@@ -74,8 +85,13 @@ class RolloutManager:
             self._synced_bytes += self._engines.sync_weights()
 
     def generate(self, prompts: Sequence[tuple[int, Prompt]]) -> LocalRollout:
-        """Sample a group for each (group id, prompt) pair, and return this rank's groups."""
+        """Sample a group for each (group id, prompt) pair, and return this rank's groups.
+
+        With --partial_rollouts, only one generation's number of groups is finished and returned.
+        """
         with self._logger.timed("sample"), self._engines.sampling() as sampler, self._world.sync_errors():
+            if self._job.settings.batch.partial_rollouts:
+                return self._sample_partially(sampler, prompts)
             return self._sample(sampler, prompts)
 
     def score(self, rollout: LocalRollout) -> list[ScoredGroup]:
@@ -133,6 +149,21 @@ class RolloutManager:
             stats=stats,
         )
         return LocalRollout(groups, pending_rewards, stats)
+
+    def _sample_partially(self, sampler: Sampler, prompts: Sequence[tuple[int, Prompt]]) -> LocalRollout:
+        job, pending_rewards, stats = (
+            self._job,
+            self._reward_manager.pending_rewards(),
+            RolloutStats(recomputed_tokens=0),
+        )
+        batch = job.settings.batch
+        groups = batch.generation_batch_size // batch.num_generations
+        limits = PartialRolloutLimits(groups, batch.num_generations, max_carried_age(batch, self._world.size))
+        context = SamplingContext(job.sampling, batch.seed, job.tokenizer, sampler.policy_version)
+        rollout = PartialRollout(
+            sampler, self._world, dict(prompts), self._carried, limits, context, pending_rewards.add, stats
+        )
+        return LocalRollout(rollout.run(), pending_rewards, stats)
 
     def _wait_until_idle(self) -> None:
         """Wait until no rank has a request in flight. `_wait_and_score` raises a UserError or a stop."""

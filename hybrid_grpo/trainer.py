@@ -38,7 +38,7 @@ def run_steps(
     for step in steps:
         if buffer.is_empty():
             groups = buffer.prefetched_groups()  # empty without --async_generate
-            while prompts := buffer.next_prompts(groups):  # runs once, or with --dynamic_sample until rewards differ
+            while prompts := buffer.next_prompts(groups, step):  # once, or with --dynamic_sample until rewards differ
                 rollout.sync_weights()
                 groups += rollout.score(rollout.generate(prompts))
             with logger.timed("train"):  # these may compute old-policy or reference log-probabilities
@@ -106,7 +106,7 @@ def _start_and_run(world: World, job: Job, callbacks: Callbacks | None) -> None:
             logger.start_over(steps_done, job.claim_folder)
         world.limit_waits(settings.health.ddp_timeout, watched=bool(settings.health.watchdog_minutes))
         buffer = RolloutBuffer(settings, job.prompts, job.sft_examples)
-        rollout = RolloutManager(world, job, engines, reward_manager, logger)
+        rollout = RolloutManager(world, job, engines, reward_manager, logger, buffer.carried)
         evaluator = Evaluator(world, job, rollout.sampling, reward_manager, logger)
         checkpointer = Checkpointer(world, settings, job.source, job.record, engines.train_engine, buffer, logger)
         for notice in notices:

@@ -36,6 +36,8 @@ def resolve_algorithm(asked: Settings, processes: int) -> Settings:
         "scale_rewards": loss.scale_rewards or estimator.scale_rewards,
         "kl_in_reward": kl_in_reward and loss.beta > 0,
     }
+    if batch.partial_rollouts:
+        values["partial_rollouts"] = _check_partial_rollouts(asked, processes)
     if loss.epsilon_high is None and "epsilon_high" in term.flags:
         values["epsilon_high"] = term.default_epsilon_high or loss.epsilon
     if batch.chord_sft_dataset:
@@ -61,6 +63,40 @@ def describe_algorithm(asked: BatchSettings, chosen: Settings, processes: int) -
         mu = f"mu from {loss.chord_mu_peak:g} to {loss.chord_mu_valley:g} over {loss.chord_mu_decay_steps} steps"
         lines.append(("chord", f"{sft_examples_per_step(asked, processes)} supervised rows a step, {mu}"))
     return lines
+
+
+def max_carried_age(batch: BatchSettings, processes: int) -> int:
+    """Return how many optimizer steps old a token may be in a rollout, and still wait for the next generation.
+
+    That generation's last update comes two generations' steps later, less one.
+    """
+    return batch.max_staleness - (2 * _steps_per_generation(batch, processes) - 1)
+
+
+def _steps_per_generation(batch: BatchSettings, processes: int) -> int:
+    return batches_per_generation(batch, processes) * batch.num_iterations
+
+
+def _check_partial_rollouts(asked: Settings, processes: int) -> bool:
+    """Refuse what --partial_rollouts can't work with, and return whether --max_staleness lets it carry anything."""
+    batch, steps = asked.batch, _steps_per_generation(asked.batch, processes)
+    if asked.episodes.name:
+        raise UserError(
+            f"--partial_rollouts can't pause the episodes of the {asked.episodes.subject}, because a checkpoint can't "
+            "hold the state of your code. Leave --partial_rollouts out."
+        )
+    if batch.async_generate:
+        raise UserError("--partial_rollouts can't be combined with --async_generate. Leave one of the two out.")
+    advice = f"To carry completions, give --max_staleness {2 * steps - 1} or more"
+    if batch.max_staleness < steps - 1:
+        raise UserError(
+            f"--max_staleness {batch.max_staleness} can't be kept, because each generation is trained on for {steps} "
+            f"steps. {advice}, or lower --num_iterations or --steps_per_generation."
+        )
+    if max_carried_age(batch, processes) < 0:
+        notify_no_effect(["partial_rollouts"], f"with --max_staleness {batch.max_staleness}. {advice}")
+        return False
+    return True
 
 
 def _check(loss: LossSettings) -> None:
@@ -112,8 +148,11 @@ def _unused_flags(settings: Settings, kl_in_reward: bool) -> UnusedFlags:
         yield ["gdpo_epsilon"], "without --scale_rewards gdpo"
     if not loss.rollout_importance_sampling_mode:
         yield [name for name in FLAGS if name.startswith("rollout_")], "without --rollout_importance_sampling_mode"
-    elif batch.async_generate:
-        yield ["rollout_importance_sampling_mode"], "with --async_generate, whose ratios are to the sampler already"
+    elif batch.async_generate or batch.partial_rollouts:
+        flag = "--async_generate" if batch.async_generate else "--partial_rollouts"
+        yield ["rollout_importance_sampling_mode"], f"with {flag}, whose ratios are to the sampler already"
+    if not batch.partial_rollouts and batch.max_staleness != BatchSettings().max_staleness:
+        yield ["max_staleness"], "without --partial_rollouts true"
     if not batch.dynamic_sample:
         yield ["max_resample_times"], "without --dynamic_sample true"
     if batch.max_steps:
@@ -164,6 +203,8 @@ def _generation_arithmetic(asked: BatchSettings, processes: int) -> str:
         text += f" ({asked.steps_per_generation} per generation / {accumulated} accumulated{rounded})"
     if asked.async_generate:
         text += ", one update ahead"
+    if asked.partial_rollouts and max_carried_age(asked, processes) >= 0:
+        text += f", the first to finish of {2 * completions} and at most {asked.max_staleness} steps stale"
     steps = batches * asked.num_iterations
     return (
         f"{text}, for {steps} steps with num_iterations {asked.num_iterations}" if steps > 1 else f"{text}, for 1 step"

@@ -6,6 +6,7 @@ of the logger, the health checks and the skipped steps, which are saved under "p
 """
 
 import json
+from array import array
 from base64 import b64decode, b64encode
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -25,6 +26,7 @@ from hybrid_grpo.records import (
     Trajectory,
     samples_of,
 )
+from hybrid_grpo.rollout.carried import PartialCompletion, PartialGroups
 
 RECORD = f"{TRAINING_STATE}/run.json"
 
@@ -81,6 +83,14 @@ class RunRecord:
 
 
 @dataclass(frozen=True)
+class OpenGroup:
+    """Where the prompt of a group comes from that --partial_rollouts has started, and not yet trained on."""
+
+    is_resampled: bool  # whether it is from --dynamic_sample's order of the prompts
+    position: int  # in that order
+
+
+@dataclass(frozen=True)
 class BufferState:
     """The position in the data, and all that has been sampled but not yet trained on."""
 
@@ -90,22 +100,37 @@ class BufferState:
     batches: Sequence[Batch]
     prefetched: Sequence[ScoredGroup] = ()  # with --async_generate
     prefetched_fingerprint: str = ""  # of the prompts and settings that they were sampled for
+    open_groups: Mapping[int, OpenGroup] = field(default_factory=dict)  # with --partial_rollouts, by group id
+    carried: PartialGroups = field(default_factory=dict)  # the tokens that these groups have so far
+    carried_fingerprint: str = ""
 
     def to_json(self) -> Json:
         prefetched = None
         if self.prefetched:
             prefetched = encode_batch(Batch(samples_of(self.prefetched), {})) | {"order": self.prefetched_fingerprint}
-        return {
+        values = {
             "prompts_taken": self.prompts_taken,
             "spares_taken": self.resampled_prompts_taken,
             "demonstrations_taken": self.sft_examples_taken,
             "pending": [encode_batch(batch) for batch in self.batches],
             "ahead": prefetched,
         }
+        if self.open_groups:
+            values["open_groups_fingerprint"] = self.carried_fingerprint
+            values["open_groups"] = [
+                {
+                    "group": group,
+                    "resampled": place.is_resampled,
+                    "position": place.position,
+                    "completions": list(map(_encode_partial, self.carried.get(group, ()))),
+                }
+                for group, place in self.open_groups.items()
+            ]
+        return values
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> "BufferState":
-        prefetched = values.get("ahead")
+        prefetched, open_groups = values.get("ahead"), values.get("open_groups", ())
         return cls(
             prompts_taken=values["prompts_taken"],
             resampled_prompts_taken=values["spares_taken"],
@@ -113,6 +138,13 @@ class BufferState:
             batches=[decode_batch(batch) for batch in values["pending"]],
             prefetched=_regroup(decode_batch(prefetched).samples) if prefetched else (),
             prefetched_fingerprint=prefetched["order"] if prefetched else "",
+            open_groups={each["group"]: OpenGroup(each["resampled"], each["position"]) for each in open_groups},
+            carried={
+                each["group"]: tuple(map(_decode_partial, each["completions"]))
+                for each in open_groups
+                if each["completions"]
+            },
+            carried_fingerprint=values.get("open_groups_fingerprint", ""),
         )
 
 
@@ -219,6 +251,27 @@ def _decode_completion(values: Json) -> Completion:
         trajectory=trajectory,
         routes=None if values.get("routes") is None else b64decode(values["routes"]),
         policy_versions=tuple((first, version) for first, version in values.get("policy_versions", ())) or None,
+    )
+
+
+def _encode_partial(completion: PartialCompletion) -> Json:
+    """The ids are little-endian int32 and the log-probabilities float32, both in base64."""
+    return {
+        "ids": b64encode(array("i", completion.ids)).decode(),
+        "logprobs": b64encode(array("f", completion.logprobs)).decode(),
+        "policy_versions": completion.policy_versions,
+        "finish_reason": completion.finish_reason,
+        "routes": None if completion.routes is None else b64encode(completion.routes).decode(),
+    }
+
+
+def _decode_partial(values: Json) -> PartialCompletion:
+    return PartialCompletion(
+        ids=array("i", b64decode(values["ids"])),
+        logprobs=array("f", b64decode(values["logprobs"])),
+        policy_versions=tuple((token, version) for token, version in values["policy_versions"]),
+        finish_reason=values["finish_reason"],
+        routes=None if values["routes"] is None else b64decode(values["routes"]),
     )
 
 

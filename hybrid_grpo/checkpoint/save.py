@@ -100,8 +100,8 @@ class Stateful(Protocol):
 
 
 class Buffer(Stateful, Protocol):
-    def wait_for_prefetch(self) -> None:
-        """Finish any rollout in flight, so that the state is complete. All ranks call this together."""
+    def prepare_state(self, world: World) -> None:
+        """Finish any rollout in flight, and bring the state to the main rank. All ranks call this together."""
 
 
 @dataclass
@@ -271,7 +271,7 @@ class Checkpointer:
         if with_weights:
             checksums |= write_model(staging, self.train_engine, self._metadata, self._base_model, world, bucket_bytes)
         if with_state:
-            self.buffer.wait_for_prefetch()
+            self.buffer.prepare_state(world)
             states = {name: part.state() for name, part in self._parts.items()} if world.is_main else {}
             record = replace(self.record, progress=states)
             checksums |= write_training_state(staging, self.train_engine, record, world, bucket_bytes)

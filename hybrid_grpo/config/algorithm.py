@@ -126,7 +126,8 @@ class LossSettings(SettingsGroup):
     rollout_importance_sampling_mode: str | None = Field(
         None,
         description="correct for the mismatch between the sampler's and the trainer's probabilities, such as "
-        "token_truncate or sequence_mask",
+        "token_truncate or sequence_mask, or none (default: token_truncate where vLLM runs an FP8 model on a GPU, "
+        "else none)",
     )
     rollout_importance_sampling_threshold: float = Field(
         2.0, gt=0, description="largest importance weight of that correction"

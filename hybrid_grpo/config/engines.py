@@ -50,7 +50,10 @@ class SamplerSettings(SettingsGroup):
         "rounded up)",
     )
     vllm_max_num_seqs: int | None = Field(
-        None, ge=1, description="maximum number of sequences that each vLLM replica runs at once (default: planned)"
+        None,
+        ge=1,
+        le=VLLM_MAX_BATCHED_TOKENS,
+        description="maximum number of sequences that each vLLM replica runs at once (default: planned)",
     )
     vllm_enforce_eager: bool = Field(False, description="skip vLLM's compilation and CUDA graphs")
     router_replay: bool = Field(

@@ -12,6 +12,7 @@ MAX_TRUNCATED, MAX_ZERO_VARIANCE = 0.5, 0.7
 GAP_GROWTH = 3
 GAP_FLOOR, ASYNC_GAP_FLOOR = 0.05, 0.15  # well above bfloat16's rounding, and above the gap of one update
 MIN_ENTROPY_FRACTION = 0.2
+MAX_LOW_OCCUPANCY = 0.5  # the share of decode steps
 
 
 @dataclass
@@ -51,15 +52,18 @@ def _check_zero_variance(window: MetricWindow, settings: Settings) -> str | None
 
 
 def _check_logprob_gap(window: MetricWindow, settings: Settings) -> str | None:
-    is_async, before = settings.batch.async_generate, median(window.first)
-    if window.recent <= max(GAP_GROWTH * before, ASYNC_GAP_FLOOR if is_async else GAP_FLOOR):
+    batch, before = settings.batch, median(window.first)
+    floor = ASYNC_GAP_FLOOR if batch.async_generate or batch.partial_rollouts else GAP_FLOOR
+    if window.recent <= max(GAP_GROWTH * before, floor):
         return None
-    disable_async = "turn --async_generate off, " if is_async else ""
+    disable_async = "turn --async_generate off, " if batch.async_generate else ""
+    fix = "correct for the gap with --rollout_importance_sampling_mode"
+    if batch.partial_rollouts:
+        fix = "lower --max_staleness"
     return (
         f"the gap between the sampler's and the trainer's log-probabilities has grown from {before:.2g} to "
         f"{window.recent:.2g} a token, so the model is trained on text that it would not write, which often ends in "
-        f"a collapse. Lower --learning_rate, {disable_async}or correct for the gap with "
-        "--rollout_importance_sampling_mode."
+        f"a collapse. Lower --learning_rate, {disable_async}or {fix}."
     )
 
 
@@ -72,6 +76,16 @@ def _check_entropy(window: MetricWindow, settings: Settings) -> str | None:
     )
 
 
+def _check_occupancy(window: MetricWindow, settings: Settings) -> str | None:
+    batch = settings.batch
+    if window.recent <= MAX_LOW_OCCUPANCY or batch.partial_rollouts or batch.async_generate or settings.episodes.name:
+        return None
+    return (
+        f"in {window.recent:.0%} of the decode steps the sampler is under a quarter full, because it waits for the "
+        "longest completions. With --partial_rollouts true, training starts without them."
+    )
+
+
 # By topic: the candidate metrics, of which the first that a step has is used, and the check that returns a warning.
 # The topics are saved in checkpoints and in warnings.jsonl.
 HEALTH_CHECKS: dict[str, tuple[Sequence[str], Callable[[MetricWindow, Settings], str | None]]] = {
@@ -79,6 +93,7 @@ HEALTH_CHECKS: dict[str, tuple[Sequence[str], Callable[[MetricWindow, Settings],
     "flat_groups": (["dynamic_sample/frac_flat_kept", "frac_reward_zero_std"], _check_zero_variance),
     "sampler_gap": (["rollout/logprob_gap"], _check_logprob_gap),
     "entropy": (["entropy"], _check_entropy),
+    "low_occupancy": (["rollout/frac_low_occupancy"], _check_occupancy),
 }
 
 

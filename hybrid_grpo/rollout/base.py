@@ -37,6 +37,7 @@ class Replica:
     group: dist.ProcessGroup | None  # None for a replica of one rank
     capacity: int | None = None  # requests that it runs at once; None if there is no limit
     store: dist.Store | None = None
+    is_remote: bool = False  # whether a server runs the engine, so that `Sampler.step` only collects responses
 
     @classmethod
     def form(cls, world: World, size: int, capacity: int | None = None) -> "Replica":
@@ -105,6 +106,12 @@ class Sampler(Protocol):
 
     def use_tokenizer(self, tokenizer: PreTrainedTokenizerBase) -> None:
         """Give the sampler the tokenizer with which it finds stop words."""
+
+    def pause(self) -> list[Response]:
+        """End all requests in flight, and return the tokens that each has so far.
+
+        An unfinished request's `finish_reason` is "length", though it has fewer tokens than it asked for, or none.
+        """
 
     def abort(self) -> None:
         """Drop all requests in flight."""

@@ -11,50 +11,21 @@ from contextlib import closing
 from dataclasses import dataclass
 from itertools import batched, count
 from math import ceil
-from statistics import fmean
 
 from transformers import PreTrainedTokenizerBase
 
 from hybrid_grpo.distributed import progress, stop
 from hybrid_grpo.errors import UserError
-from hybrid_grpo.records import Completion, Group, Metrics, Prompt
+from hybrid_grpo.records import Completion, Group, Prompt
 from hybrid_grpo.rollout.base import Replica, Request, Response, Sampler, SamplingOptions
 from hybrid_grpo.rollout.driver import RolloutDriver, SamplingContext, SingleTurnDriver
 from hybrid_grpo.rollout.multi_turn.driver import MultiTurnDriver
 from hybrid_grpo.rollout.multi_turn.scheduler import MultiTurnContext
+from hybrid_grpo.rollout.stats import RolloutStats
 
 type NewRequests = tuple[list[Request], bool]  # to submit before the next engine step, and whether more may follow
 
 STOP_CHECK_STEPS = 4  # engine steps between the leader's broadcasts, once it has no more requests to send
-
-
-@dataclass
-class RolloutStats:
-    """Statistics of one replica in one call of `sample_groups`, which fills them in on the leader."""
-
-    seconds: float = 0.0
-    waited: float = 0.0  # the seconds spent waiting for a multi-turn scheduler, with no request in flight
-    preemptions: int | None = 0  # None if the sampler can't tell
-
-    def add_preemptions(self, responses: Sequence[Response]) -> None:
-        self.preemptions = _sum_if_known([self.preemptions, *(response.preemptions for response in responses)])
-
-
-def rollout_metrics(calls: Sequence[Sequence[RolloutStats]]) -> Metrics:
-    """Return the idle time and the preemptions, given every rank's stats for each call of `sample_groups`.
-
-    A replica is idle while it waits for a multi-turn scheduler, and from its own end until the slowest replica's end.
-    """
-    idle = 0.0
-    for replica_stats in calls:
-        leaders = [stats for stats in replica_stats if stats.seconds]
-        idle += max(stats.seconds for stats in leaders) - fmean(stats.seconds - stats.waited for stats in leaders)
-    preemptions = _sum_if_known([stats.preemptions for replica_stats in calls for stats in replica_stats])
-    return {"rollout/idle_time": idle} | ({} if preemptions is None else {"rollout/preemptions": preemptions})
-
-
-def _sum_if_known(counts: Sequence[int | None]) -> int | None:
-    return None if None in counts else sum(filter(None, counts))
 
 
 def sample_groups(
@@ -115,9 +86,10 @@ def _run_engine(sampler: Sampler, feeder: "_RequestFeeder | None") -> None:
         responses = sampler.step() if in_flight else []
         if in_flight:  # waiting for a scheduler or a tool is no progress
             progress.advance()
-        in_flight -= len(responses)
         if feeder:
-            new_requests = feeder.schedule(responses, idle=not in_flight)
+            feeder.stats.add_step(sampler.replica, in_flight, responses)
+            new_requests = feeder.schedule(responses, idle=in_flight == len(responses))
+        in_flight -= len(responses)
 
 
 class PromptQueue:
@@ -185,7 +157,6 @@ class _RequestFeeder:
 
         `idle` means that no request is in flight. After a UserError, nothing more is submitted.
         """
-        self.stats.add_preemptions(responses)
         try:
             if not self.error:
                 self.driver.add_responses(responses)

@@ -128,6 +128,12 @@ class TransformersSampler:
     def wake_cache(self) -> None:
         self._sleep_state.wake_cache()
 
+    def pause(self) -> list[Response]:
+        sequences = [*self._running, *map(_Sequence, self._waiting)]
+        self.abort()
+        responses = (Response(each.request.id, tuple(each.ids), tuple(each.logprobs), "length") for each in sequences)
+        return list(map(check_finite, responses))
+
     def abort(self) -> None:
         self._waiting, self._running, self._cache = [], [], None
 

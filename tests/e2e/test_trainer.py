@@ -92,7 +92,7 @@ def test_the_run_folder_holds_what_the_docs_promise(model, tmp_path):
             "completions/max_length",
         ),
         *("completions/mean_length", "completions/clipped_ratio", "rollout/logprob_gap", "sync/bytes", "train/tokens"),
-        *("rollout/idle_time", "rollout/preemptions"),
+        *("rollout/idle_time", "rollout/preemptions", "rollout/decode_steps", "rollout/frac_low_occupancy"),
         *("time/step", "time/sync", "time/sample", "time/reward", "time/train", "memory/peak_gib"),
     }
     window = [row for row in rows if row["step"] in (2, 3)]

@@ -13,7 +13,7 @@ from hybrid_grpo.checkpoint.format import decode_batch, encode_batch
 from hybrid_grpo.errors import UserError
 from hybrid_grpo.plugins.swift import MultiTurnScheduler, RolloutOutput
 from hybrid_grpo.records import Batch, Sample, Score
-from hybrid_grpo.rollout.generate import RolloutStats
+from hybrid_grpo.rollout.stats import RolloutStats
 from tests.multi_turn.scripted import END, NEXT, STOP_WORD, TOKENIZER, Reciter, play, spelt
 
 AGAIN = f"\n<|im_start|>user\nAgain{END}\n{NEXT}"

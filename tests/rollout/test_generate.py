@@ -5,7 +5,8 @@ import pytest
 
 from hybrid_grpo.errors import UserError
 from hybrid_grpo.records import Prompt
-from hybrid_grpo.rollout.generate import RolloutStats, assign_to_replicas, rollout_metrics, sample_groups
+from hybrid_grpo.rollout.generate import assign_to_replicas, sample_groups
+from hybrid_grpo.rollout.stats import RolloutStats, rollout_metrics
 from tests.rollout.harness import OPTIONS, PROMPTS, build, error_of, load, needs_vllm
 from tests.support.ranks import run_ranks
 from tests.support.tiny import VOCAB, tiny_tokenizer, write_tiny_model
@@ -119,7 +120,11 @@ def test_prompts_are_dealt_out_evenly_in_number_and_in_length():
 
 def test_idle_time_is_the_mean_wait_for_the_slowest_replica_and_for_tools():
     call = [RolloutStats(10, waited=1, preemptions=2), RolloutStats(), RolloutStats(6), RolloutStats()]
-    assert rollout_metrics([call, call]) == {"rollout/idle_time": 2 * (1 + 4) / 2, "rollout/preemptions": 4}
+    assert rollout_metrics([call, call]) == {
+        "rollout/idle_time": 2 * (1 + 4) / 2,
+        "rollout/decode_steps": 0,
+        "rollout/preemptions": 4,
+    }
 
 
 def count_work(world, folder):

@@ -3,6 +3,7 @@
 It shares no code with the trainer.
 """
 
+import copy
 import json
 import math
 from collections import defaultdict
@@ -120,13 +121,18 @@ def assert_replays(run):
     def sampled_at(first):
         return max(first - 1, 0) if args.get("async_generate") else first
 
+    versions = {}  # the policy after each number of steps
     for done, line in enumerate(log):
+        versions[done] = copy.deepcopy(policy) if args.get("partial_rollouts") else policy
         for first, generation in generations.items():
             if sampled_at(first) == done:
-                _check_generation(generation, policy, reference, args)
+                _check_generation(generation, versions, reference, args)
         rows = [row for row in completions if line["step"] in row.get("steps", [row["step"]])]
         assert len(rows) == args["global_batch_size"]
-        assert {row["policy_version"] for row in rows} == {sampled_at(done - done % lifetime)}
+        if args.get("partial_rollouts"):
+            assert all(0 <= done - row["policy_version"] <= args["max_staleness"] for row in rows)
+        else:
+            assert {row["policy_version"] for row in rows} == {sampled_at(done - done % lifetime)}
 
         optimizer.zero_grad(set_to_none=False)
         mu = _mu(done, args)
@@ -156,10 +162,12 @@ def _adamw(model, args):
     return torch.optim.AdamW(groups, args["learning_rate"], betas, args["adam_epsilon"])
 
 
-def _check_generation(rows, policy, reference, args):
-    """`policy` has the weights that sampled the rows. Gives each row its "old" and "drift"."""
+def _check_generation(rows, versions, reference, args):
+    """`versions` has the weights that sampled the rows. Gives each row its "old" and "drift"."""
     for row in rows:
-        row["old"] = measure(policy, row, args)
+        row["old"] = torch.empty(len(row["completion_ids"]))
+        for first, version in row.get("policy_versions") or [(0, row["policy_version"])]:
+            row["old"][first:] = measure(versions[version], row, args)[first:]
         written = _mask(row, args) if "messages" in row else slice(None)  # an episode's tool text has no KL
         drift = (row["old"] - measure(reference, row, args))[written] if args["kl_in_reward"] else torch.zeros(())
         row["drift"] = drift.sum().item()
@@ -193,7 +201,7 @@ def _advantages(rows, args):
 
 
 def _check_metrics(line, rows, tokens, args):
-    if args.get("async_generate"):
+    if args.get("async_generate") or args.get("partial_rollouts"):
         assert line["rollout/logprob_gap"] == pytest.approx(tokens["change"].abs().mean().item(), abs=1e-3)
     else:
         assert line["rollout/logprob_gap"] < 1e-3

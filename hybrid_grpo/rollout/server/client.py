@@ -185,7 +185,7 @@ class ServerSampler:
 
     def __init__(self, connection: Connection, session: str, world: World) -> None:
         self._connection, self._session = connection, session
-        self.replica = Replica(world.rank, world.size, is_leader=True, group=None)
+        self.replica = Replica(world.rank, world.size, is_leader=True, group=None, is_remote=True)
         self.policy_version = 0
         self.in_flight = 0
         self.failure: UserError | None = None
@@ -200,12 +200,13 @@ class ServerSampler:
 
     def step(self) -> list[Response]:
         """Return the finished requests. If there are none, the server waits a moment before it replies."""
-        if not self.in_flight:
-            return []
-        answer = self._post("collect", CollectRequest(session=self._session, rank=self.replica.index))
-        responses = CollectResponse.model_validate_json(answer).responses
-        self.in_flight -= len(responses)
-        return [check_finite(response) for response in responses]
+        return self._collect("collect")
+
+    def pause(self) -> list[Response]:
+        responses = []
+        while self.in_flight:
+            responses += self._collect("pause")
+        return responses
 
     def use_tokenizer(self, tokenizer: PreTrainedTokenizerBase) -> None:
         """Do nothing: the server finds stop words with the tokenizer of its own --model."""
@@ -213,6 +214,14 @@ class ServerSampler:
     def abort(self) -> None:
         """Forget the requests in flight. The server cancels them when the session ends, which must come next."""
         self.in_flight = 0
+
+    def _collect(self, route: str) -> list[Response]:
+        if not self.in_flight:
+            return []
+        answer = self._post(route, CollectRequest(session=self._session, rank=self.replica.index))
+        responses = CollectResponse.model_validate_json(answer).responses
+        self.in_flight -= len(responses)
+        return [check_finite(response) for response in responses]
 
     def _post(self, route: str, message: Message) -> bytes:
         try:

@@ -31,7 +31,7 @@ POLL_SECONDS = 0.1
 # short. It doubles while nothing finishes, because every poll takes time from a trainer that is in its update.
 MIN_POLL_WAIT, MAX_POLL_WAIT = 0.05, 0.8
 ROUTES = (
-    *("hello", "heartbeat", "goodbye", "submit", "collect", "store"),
+    *("hello", "heartbeat", "goodbye", "submit", "collect", "pause", "store"),
     *("init_weight_transfer_engine", "start_weight_update", "update_weights", "finish_weight_update"),
 )
 PROBE_SECONDS = 1.0
@@ -87,16 +87,24 @@ class RequestTracker:
         self._engine = engine
         self._numbers = count()
         self._poll_waits: dict[int, float] = {}  # by rank, in seconds
-        self._running: set[asyncio.Task[None]] = set()
+        self._running: dict[asyncio.Task[None], tuple[int, str]] = {}  # each with its rank, and its name in vLLM
+        self._paused: set[str] = set()
         self._done: defaultdict[int, asyncio.Queue[Response | Exception]] = defaultdict(asyncio.Queue)
         self._probe: asyncio.Task[Any] | None = None
         self._probed_at = 0.0
 
     def submit(self, rank: int, requests: Sequence[Request], with_adapter: bool) -> None:
         for request in requests:
-            task = asyncio.create_task(self._generate(request, with_adapter, self._done[rank]))
-            self._running.add(task)
-            task.add_done_callback(self._running.discard)
+            name = str(next(self._numbers))
+            task = asyncio.create_task(self._generate(request, name, with_adapter, self._done[rank]))
+            self._running[task] = rank, name
+            task.add_done_callback(self._running.pop)
+
+    async def pause(self, rank: int) -> None:
+        """Make the rank's requests respond with the tokens that they have. One that vLLM has yet to accept runs on."""
+        names = [name for owner, name in self._running.values() if owner == rank]
+        self._paused.update(names)
+        await self._engine.abort(names)
 
     async def collect(self, rank: int, step_timeout: float) -> list[Response]:
         """Return the rank's finished responses, waiting briefly if there are none yet."""
@@ -119,15 +127,19 @@ class RequestTracker:
         await asyncio.gather(*self._running, return_exceptions=True)
         self._done.clear()
 
-    async def _generate(self, request: Request, with_adapter: bool, done: asyncio.Queue[Response | Exception]) -> None:
+    async def _generate(
+        self, request: Request, name: str, with_adapter: bool, done: asyncio.Queue[Response | Exception]
+    ) -> None:
         prompt, adapter = tokens_input(list(request.prompt_ids)), POLICY_ADAPTER if with_adapter else None
         try:
-            parameters, name = sampling_parameters(request), str(next(self._numbers))
-            outputs = self._engine.generate(prompt, parameters, name, lora_request=adapter)
+            outputs = self._engine.generate(prompt, sampling_parameters(request), name, lora_request=adapter)
             (output,) = [output async for output in outputs]
-            done.put_nowait(replace(response_of(output, output.metrics.num_preemptions), request_id=request.id))
+            response = response_of(output, output.metrics.num_preemptions, paused=name in self._paused)
+            done.put_nowait(replace(response, request_id=request.id))
         except Exception as error:
             done.put_nowait(error)
+        finally:
+            self._paused.discard(name)
 
     def _check_engine_responds(self, step_timeout: float) -> None:
         """Raise Unavailable if vLLM has hung. A completion may take long, but vLLM answers a probe between steps."""
@@ -279,6 +291,11 @@ class TrainerRoutes:
         finished = protocol.CollectResponse(responses=tuple(responses))
         # Encoded here, because FastAPI's encoder refuses NaN.
         return fastapi.Response(finished.model_dump_json(), media_type="application/json")
+
+    async def pause(self, collection: protocol.CollectRequest) -> fastapi.Response:
+        self._lease.renew(collection.session)
+        await self._requests.pause(collection.rank)
+        return await self.collect(collection)
 
     async def store(self, entry: protocol.StoreEntry) -> protocol.StoreEntry:
         self._lease.renew(entry.session)

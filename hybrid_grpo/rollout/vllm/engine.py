@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from hybrid_grpo.config.engines import VLLM_MAX_SEQUENCES, SamplerSettings
+from hybrid_grpo.config.engines import SamplerSettings
 from hybrid_grpo.distributed.memory import count_unmapped
 from hybrid_grpo.distributed.world import World
 from hybrid_grpo.models.lora import Lora
@@ -36,6 +36,7 @@ from hybrid_grpo.rollout.vllm.patches import temper_raw_logprobs
 from vllm import RequestOutput, SamplingParams
 from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind
+from vllm.v1.engine import FinishReason
 
 from hybrid_grpo.rollout.vllm.weights import AdapterSlot, constants_of, parameters_of
 
@@ -140,7 +141,7 @@ class VllmSampler:
         spec = source.spec
         shard_specs = sampler_shard_specs(spec, world.size, tp_size)
         self._slot = AdapterSlot(runner, spec, lora, shard_specs, world.rank) if lora else None
-        self.replica = Replica.form(world, tp_size, VLLM_MAX_SEQUENCES)
+        self.replica = Replica.form(world, tp_size, self._engine.vllm_config.scheduler_config.max_num_seqs)
         self._scheduled: dict[str, Any] = {}  # the scheduler's own record of each request in flight
         self.weights = Weights(sharded_layout(spec, shard_specs), world.rank, parameters_of(runner.get_model()))
         self.adapters = self._slot.factors if self._slot else None
@@ -148,7 +149,7 @@ class VllmSampler:
         self._constants = constants_of(runner.get_model()), read_constants(source, torch.device("cpu"))
         # The few small weights that vLLM holds in float32, whatever the run's dtype.
         own = self.weights.tensors
-        self.unshared = {name for name in own if own[name].dtype != shared.dtype} if shared else set(own)
+        self.unshared = {name for name in own if not shared or own[name].dtype != shared.tensors[name].dtype}
         self._check_shared()  # some platforms repack weights once they are loaded
 
     def use_tokenizer(self, tokenizer: PreTrainedTokenizerBase) -> None:
@@ -174,6 +175,14 @@ class VllmSampler:
         responses = (response_of(output, self._scheduled.pop(output.request_id).num_preemptions) for output in outputs)
         # Sorted, since vLLM adds a random suffix to each id, and the ranks of a replica must see one order.
         return sorted(map(check_finite, responses), key=lambda done: done.request_id)
+
+    def pause(self) -> list[Response]:
+        """Relies on the output processor's `request_states`. Only vLLM's asynchronous engine reports an abort."""
+        states = self._engine.output_processor.request_states.values()
+        outputs = [state.make_request_output([], None, FinishReason.ABORT, None) for state in states]
+        responses = [response_of(each, self._scheduled[each.request_id].num_preemptions, True) for each in outputs]
+        self.abort()
+        return sorted(map(check_finite, responses), key=lambda paused: paused.request_id)
 
     def abort(self) -> None:
         self._engine.abort_request(list(self._scheduled))
@@ -256,12 +265,13 @@ def sampling_parameters(request: Request) -> SamplingParams:
     )
 
 
-def response_of(output: RequestOutput, preemptions: int | None = None) -> Response:
-    """Convert a finished request's output to a Response."""
+def response_of(output: RequestOutput, preemptions: int | None = None, paused: bool = False) -> Response:
+    """Convert a request's last output to a Response. An abort is an error, unless we have `paused` the request."""
     (completion,) = output.outputs
-    if completion.finish_reason not in ("stop", "length"):
+    finish_reason = "length" if paused and completion.finish_reason == "abort" else completion.finish_reason
+    if finish_reason not in ("stop", "length"):
         raise RuntimeError(f"vLLM ended request {output.request_id} with {completion.finish_reason!r}.")
     ids = tuple(completion.token_ids)
     logprobs = tuple(entry[token].logprob for token, entry in zip(ids, completion.logprobs, strict=True))
     routes = None if completion.routed_experts is None else completion.routed_experts.tobytes()
-    return Response(int(output.request_id), ids, logprobs, completion.finish_reason, preemptions, routes)
+    return Response(int(output.request_id), ids, logprobs, finish_reason, preemptions, routes)
