@@ -2,9 +2,9 @@
 
 import os
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field, SecretStr
+from pydantic import BeforeValidator, Field, SecretStr
 
 from hybrid_grpo.config.group import SettingsGroup
 from hybrid_grpo.errors import UserError
@@ -115,6 +115,11 @@ class ParallelSettings(SettingsGroup):
     transformer_impl: Literal["local", "transformer_engine"] = Field(
         "local",
         description="use Megatron's own linear layers, or Transformer Engine's, which have not run on a GPU yet",
+    )
+    flash_attention_version: Annotated[Literal[2, 4], BeforeValidator(int)] | None = Field(
+        None,
+        description="FlashAttention's version for training on a GPU (default: 4 on Hopper and Blackwell if it passes a "
+        "check at start-up, else 2)",
     )
     deepspeed: Literal["zero0", "zero1", "zero2", "zero3", "zero1_offload", "zero2_offload", "zero3_offload"] | None = (
         Field(

@@ -38,10 +38,10 @@ def messages():
         parts = {"request": methods["post"]["requestBody"], "reply": methods["post"]["responses"]["200"]}
         schemas = {name: part["content"]["application/json"]["schema"] for name, part in parts.items()}
         found[path] = _without_names(schemas, api["components"]["schemas"])
-    finished = TypeAdapter(protocol.CollectResponse).json_schema(
-        mode="serialization"
-    )  # this route encodes its own reply
-    found["/trainer/collect"]["reply"] = _without_names(finished, finished.pop("$defs"))
+    finished = TypeAdapter(protocol.CollectResponse).json_schema(mode="serialization")
+    definitions = finished.pop("$defs")
+    for route in ("collect", "pause"):  # these encode their own replies
+        found[f"/trainer/{route}"]["reply"] = _without_names(finished, definitions)
     return found
 
 

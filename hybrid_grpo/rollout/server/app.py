@@ -160,10 +160,13 @@ def _vllm_arguments(settings: ResolvedRolloutSettings, source: ModelSource) -> N
     sampler, rank, on_gpu = settings.sampler, settings.vllm_max_lora_rank, gpu_count() > 0
     lora = Lora.on(source.spec, rank, 1.0) if rank else None
     dtype = getattr(torch, settings.torch_dtype)
-    values: dict[str, Any] = common_arguments(source, dtype, lora, on_gpu, sampler.tp_size, sampler.kv_cache_bytes) | {
+    sizes = sampler.tp_size, sampler.kv_cache_bytes, sampler.vllm_max_num_seqs
+    common = common_arguments(source, dtype, lora, on_gpu, *sizes)
+    cpu_tokens = max(CPU_BATCHED_TOKENS, sampler.vllm_max_num_seqs or 0)
+    values: dict[str, Any] = common | {
         "served_model_name": [settings.model],
         "max_model_len": sampler.vllm_max_model_len or FIT_TO_CACHE,
-        "max_num_batched_tokens": VLLM_MAX_BATCHED_TOKENS if on_gpu else CPU_BATCHED_TOKENS,
+        "max_num_batched_tokens": VLLM_MAX_BATCHED_TOKENS if on_gpu else cpu_tokens,
         "enforce_eager": sampler.vllm_enforce_eager or not on_gpu,
         "weight_transfer_config": WeightTransferConfig(backend=BACKEND),
         "worker_extension_cls": f"{WorkerCalls.__module__}.{WorkerCalls.__name__}",
