@@ -11,6 +11,7 @@ from hybrid_grpo.models.mlps import Experts
 from hybrid_grpo.parallel.packing import pack
 from hybrid_grpo.parallel.router_replay import OWN_CHOICE, packed_routes, with_routes
 from hybrid_grpo.records import Completion, Prompt, Sample, Score, SFTExample, merge_routes
+from tests.e2e.test_partial_rollouts import PARTIAL
 from tests.multi_turn.test_training import EPISODES
 from tests.support.command import hybrid_grpo, layout, read_lines, train, train_words
 from tests.support.ranks import in_fresh_process
@@ -69,6 +70,15 @@ def test_episodes_from_a_server_keep_their_routes_and_train_as_plain_transformer
     samples = decode_batch(batch).samples
     assert any(not all(each.loss_mask) for each in samples)
     assert all(len(each.completion.routes) == (len(each.prompt_ids + each.ids) - 1) * 3 * 2 for each in samples)
+
+
+def test_every_token_of_a_paused_completion_is_trained_on_the_samplers_experts(tmp_path):
+    model = write_tiny_model(tmp_path / "model", "qwen3_moe", **MANY_EXPERTS)
+    flags = PARTIAL | {"max_steps": 2, "global_batch_size": 8, "learning_rate": 1}
+    spied = watch(model, tmp_path, "spied", **layout(1, vllm_tp=1), **flags)
+    by_vllm, completions = sampled(spied), read_lines(tmp_path / "run/completions.jsonl")
+    assert any("policy_versions" in row for row in completions)
+    assert_replayed(spied, by_vllm, completions)
 
 
 def sample(prompt, ids, routes):
