@@ -23,7 +23,7 @@ def run(words: Sequence[str]) -> None:
 
     if gpu_count():
         check_compiler()
-    source = ModelSource.open(asked.model)
+    source = ModelSource.open(asked.model).quantized(asked.quant_method)
     settings = resolve_server(asked, source)
     if asked.dry_run:
         print(json.dumps(settings.flat(), indent=2))

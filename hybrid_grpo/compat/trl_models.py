@@ -19,7 +19,7 @@ from hybrid_grpo.checkpoint.folder import TRAINING_STATE, checkpoints_in
 from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.errors import UserError, notify, show
 from hybrid_grpo.files import publish, temporary_path
-from hybrid_grpo.models.config import describe, read_config
+from hybrid_grpo.models.config import describe, quantization_config, read_config
 from hybrid_grpo.models.lora import LANGUAGE_MODEL, PEFT_PREFIX
 from hybrid_grpo.models.mixers import CONV_WEIGHT
 from hybrid_grpo.models.source import ModelSource
@@ -50,6 +50,8 @@ def check_trainable(model: Any, lora: bool) -> None:
         )
     if not isinstance(model, PreTrainedModel):
         raise UserError(f"model is {model!r:.60}. Give a name, a folder or a transformers ...ForCausalLM model.")
+    if quantization_config(model.config):
+        raise UserError("The model is quantised. Give the name or the folder of an FP8 or unquantised model instead.")
     devices = sorted({str(parameter.device) for parameter in model.parameters()})
     if len(devices) > 1 or devices == ["meta"]:
         raise UserError(f"The model is on {' and '.join(devices)}. Load it with no device_map, or give its name.")

@@ -50,7 +50,7 @@ TRL_HOOKS = (
 )
 INSTEAD_OF_ARGUMENTS = {
     "tokenizer": "Call it processing_class",
-    "quantization_config": "Models are trained unquantised, so leave it out",
+    "quantization_config": "Give GRPOConfig(quant_method='fp8') or an FP8 checkpoint's name",
     "optimizers": "Megatron-Core's AdamW trains, so set its values in GRPOConfig",
     "rollout_func": "Use tools, environment_factory, or a multi_turn_scheduler",
 }

@@ -137,7 +137,10 @@ class Translation(translation.Translation):
         if uses_vllm and self.choice("vllm_importance_sampling_correction") is not False:
             self.defaults[MODE] = "sequence_product_mask"
             self.defaults.setdefault(LIMIT, LARGEST_IMPORTANCE_WEIGHT)
-        elif self.choice("vllm_importance_sampling_mode"):
+            return
+        if uses_vllm:
+            self.defaults[MODE] = "none"  # unset, it would be turned on for an FP8 model
+        if self.choice("vllm_importance_sampling_mode"):
             self.drop(MODE, "without use_vllm=True and vllm_importance_sampling_correction=True")
 
     def _combine_intervals(self) -> None:

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, FineGrainedFP8Config
 
 from hybrid_grpo.compat import trl_models
 from hybrid_grpo.config.settings import Settings
@@ -64,4 +64,5 @@ class ScriptWeights:
             name, self._is_stale = str(self.checkpoint), False
         dtype = self._job.settings.model.torch_dtype if self._job else "auto"
         auto = AutoModelForImageTextToText if source.spec.is_multimodal else AutoModelForCausalLM
-        return auto.from_pretrained(name, revision=source.commit, dtype=dtype, trust_remote_code=False)
+        widened = {"quantization_config": FineGrainedFP8Config(dequantize=True)} if source.spec.quantization else {}
+        return auto.from_pretrained(name, revision=source.commit, dtype=dtype, trust_remote_code=False, **widened)

@@ -94,6 +94,9 @@ class EvalSettings(SettingsGroup):
     torch_dtype: Literal["bfloat16", "float32"] | None = Field(
         None, description="dtype of the weights (default: bfloat16 on a GPU, float32 on a CPU)"
     )
+    quant_method: Literal["fp8"] | None = Field(
+        None, description="store the model's projections in FP8, quantized by rows as they load"
+    )
     log_completions: bool = Field(False, description="include the prompt and its completions in each row's output line")
     output_dir: str | None = Field(None, min_length=1, description="also write the output to a new file in this folder")
     data: DataSettings
@@ -128,6 +131,9 @@ class RolloutSettings(SettingsGroup):
     model: str = Field(min_length=1, description="a Hugging Face model id, or a folder")
     torch_dtype: Literal["bfloat16", "float32"] | None = Field(
         None, description="must match the trainer's dtype (default: bfloat16 on a GPU, float32 on a CPU)"
+    )
+    quant_method: Literal["fp8"] | None = Field(
+        None, description="store the model's projections in FP8; must match the trainer's flag"
     )
     host: str = Field(
         LOOPBACK, min_length=1, description="the address to listen on; any address but loopback needs an API key"

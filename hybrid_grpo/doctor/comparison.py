@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from hybrid_grpo.models.config import describe, read_config
+from hybrid_grpo.models.fp8 import FP8, QUANTIZED_MODULE
 from hybrid_grpo.models.lora import LANGUAGE_MODEL, PEFT_PREFIX, factor_name
 from hybrid_grpo.models.spec import ModelSpec, parameter_count
 from hybrid_grpo.reporting.run_folder import LOG
@@ -27,6 +28,8 @@ LIMITS = {
 }
 # Rounding sends some tokens to another expert than float32 does.
 BFLOAT16_EXPERT_LIMITS = {SAMPLER: 2.0, SAMPLER_MEAN: 0.1, MISSED: 0.3, NORM: 0.1, UPDATE: 0.5}
+# vLLM's GPU kernels round the activations to FP8, and transformers doesn't.
+FP8_SAMPLER_LIMITS = {SAMPLER: 2.0, SAMPLER_MEAN: 0.2, MISSED: 0.3}
 COMPARED_STEPS = 2  # the second samples from updated weights, and has a KL term and a gradient for LoRA's A
 BATCH_TOKENS = 1024
 LARGEST_KL = 10  # of a token, as in the trainer's loss
@@ -43,7 +46,10 @@ def limits_for(run: Path) -> dict[str, float]:
     """Return the largest errors that are acceptable for the run's dtype and model."""
     args = _args(run)
     has_experts = _spec(args).experts is not None
-    return BFLOAT16_EXPERT_LIMITS if has_experts and args["torch_dtype"] == "bfloat16" else LIMITS[args["torch_dtype"]]
+    if args["torch_dtype"] == "float32":
+        return LIMITS["float32"]
+    limits = BFLOAT16_EXPERT_LIMITS if has_experts else LIMITS["bfloat16"]
+    return limits | FP8_SAMPLER_LIMITS if args["quant_method"] and args["use_vllm"] else limits
 
 
 def comparison_bytes(spec: ModelSpec, tuner_type: str) -> int:
@@ -81,8 +87,9 @@ def against_transformers(run: Path, device: torch.device = CPU) -> dict[str, flo
             for row, logprobs, reference in zip(batch, policy, batch_references, strict=True):
                 drift = reference - logprobs
                 kl = (drift.exp() - drift - 1).clamp(max=LARGEST_KL)
-                loss = loss + (args["beta"] * kl - row["advantage"] * logprobs).mean() / args["global_batch_size"]
                 gaps.append(torch.tensor(row["rollout_logprobs"]) - logprobs.detach().cpu())
+                weights = row["advantage"] * _importance_weights(gaps[-1], args).to(device)
+                loss = loss + (args["beta"] * kl - weights * logprobs).mean() / args["global_batch_size"]
                 moves.append(drift.detach().cpu())
             loss.backward()
         norm = torch.stack([_norm(tensor.grad) for tensor in trained.values() if tensor.grad is not None]).norm()
@@ -105,6 +112,13 @@ def against_transformers(run: Path, device: torch.device = CPU) -> dict[str, flo
         NORM: torch.tensor(norm_errors).abs().max().item(),
         UPDATE: torch.tensor(update_errors).max().item(),
     }
+
+
+def _importance_weights(gap: Tensor, args: Mapping[str, Any]) -> Tensor:
+    """Return the weights of `token_truncate`, which is the default for an FP8 model, or ones for a run without it."""
+    if args["rollout_importance_sampling_mode"] is None:
+        return torch.ones_like(gap)
+    return (-gap).exp().clamp(max=args["rollout_importance_sampling_threshold"])
 
 
 def against_run(run: Path, other: Path) -> dict[str, float]:
@@ -170,7 +184,13 @@ def _load_model(args: Mapping[str, Any], device: torch.device) -> Any:
     """Load the weights in float32, rounded as the run rounded them."""
     auto = AutoModelForImageTextToText if _spec(args).is_multimodal else AutoModelForCausalLM
     model = auto.from_pretrained(args["model"], dtype=args["torch_dtype"], trust_remote_code=False)
-    return model.to(device).float()
+    model = model.to(device).float()
+    for name, weight in model.named_parameters():
+        if args["quant_method"] and QUANTIZED_MODULE.search(name.removesuffix(".weight")):
+            largest = weight.data.abs().amax(-1, keepdim=True)
+            scales = largest / torch.full_like(largest, torch.finfo(FP8).max)
+            weight.data.copy_((weight.data / scales).to(FP8).float() * scales)
+    return model
 
 
 def _add_adapters(model: Any, start: Mapping[str, Tensor], args: Mapping[str, Any]) -> dict[str, Tensor]:

@@ -150,7 +150,7 @@ def choose_default(settings: DoctorSettings, local_ranks: int) -> Choice:
 def choose_for_recipe(settings: DoctorSettings, ranks: int, local_ranks: int) -> Choice:
     """Plan the full model for these ranks, as `train` would, and return that layout with a few of its layers."""
     asked = _read_recipe(settings)
-    source = ModelSource.open(asked.model.model)
+    source = ModelSource.open(asked.model.model).quantized(asked.model.quant_method)
     layers, findings = len(source.spec.layers), []
     kept = {name: value for name, value in asked.flat().items() if name in KEPT}
     try:
@@ -174,6 +174,10 @@ def choose_for_recipe(settings: DoctorSettings, ranks: int, local_ranks: int) ->
         )
     flags = kept | {name: value for name, value in plan.flags.items() if name not in SIZES}
     flags["torch_dtype"] = plan.settings.model.torch_dtype
+    if quantization := source.spec.quantization:
+        flags["quant_method"] = "fp8"
+        if quantization.in_blocks:
+            findings.append(CheckResult("the random weights have FP8 scales by row, not by block", "note"))
     if not asked.loss.beta:
         flags["beta"] = 0
     if asked.model.tuner_type == "full":  # a checkpoint takes 14 bytes per weight
@@ -208,7 +212,7 @@ def _plan(asked: Settings, source: ModelSource, spec: ModelSpec, cluster: Cluste
 
 
 def _with_layers(source: ModelSource, layers: int) -> dict[str, Any]:
-    """Return the model's config.json with at most that many layers, a tiny vision tower, and no custom code.
+    """Return the model's config.json with at most that many layers, a tiny vision tower, and no custom code or FP8.
 
     The model's kinds of layer take turns, so that even two layers have both kinds.
     """
@@ -216,6 +220,8 @@ def _with_layers(source: ModelSource, layers: int) -> dict[str, Any]:
     values.pop("auto_map", None)
     text = values["text_config"] if source.spec.is_multimodal else values
     text["num_hidden_layers"] = layers
+    for part in (values, text):
+        part.pop("quantization_config", None)
     for name in ("layer_types", "no_rope_layers"):
         if kinds := getattr(source.config, name, None):
             text[name] = list(islice(cycle(dict.fromkeys(kinds)), layers))

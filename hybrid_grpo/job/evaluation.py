@@ -64,6 +64,7 @@ class _Opened:
     @classmethod
     def of(cls, settings: EvalSettings) -> "_Opened":
         source, adapter = _open_model(settings)
+        source = source.quantized(settings.quant_method)
         # An adapter's folder has the tokenizer that it was trained with, or none.
         tokenizer_source = (
             replace(source, folder=adapter.path) if adapter and any(adapter.path.glob("tokenizer*")) else source

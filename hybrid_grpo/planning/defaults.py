@@ -10,6 +10,7 @@ from hybrid_grpo.distributed.world import gpu_count
 from hybrid_grpo.errors import UserError, notify, notify_no_effect
 from hybrid_grpo.models.lora import check_vllm_lora
 from hybrid_grpo.models.spec import ModelSpec
+from hybrid_grpo.planning.fp8 import check_vllm_fp8
 from hybrid_grpo.planning.hardware import Cluster
 from hybrid_grpo.planning.layouts import check_sampler_layout, check_trainer_layout
 
@@ -28,7 +29,7 @@ def fill_defaults(asked: Settings, spec: ModelSpec, cluster: Cluster) -> Setting
     """Check the layout flags and fill in the defaults. The flags that the planner chooses stay None."""
     check_trainer_layout(spec, cluster.ranks, asked.parallel)
     sampler = asked.sampler
-    if _uses_vllm(sampler, cluster):
+    if uses_vllm(sampler, cluster):
         sampler = place_sampler(sampler, cluster, gpu_count())
     dtype, learning_rate = default_dtype(asked.model.torch_dtype, cluster), asked.optimizer.learning_rate
     sampler = fill_sampler_defaults(sampler, asked.sampling.temperature, spec, cluster, dtype)
@@ -57,9 +58,9 @@ def fill_sampler_defaults(
     """Choose between vLLM and transformers, and check the sampler's flags against that choice."""
     if asked.router_replay and not spec.experts:
         raise UserError("--router_replay is for a mixture of experts, and this model has none. Leave it out.")
-    if asked.router_replay and not _uses_vllm(asked, cluster):
+    if asked.router_replay and not uses_vllm(asked, cluster):
         raise UserError("--router_replay needs vLLM, which reports the experts that it chose. Pass --use_vllm true.")
-    if not _uses_vllm(asked, cluster):
+    if not uses_vllm(asked, cluster):
         unset = {"vllm_gpu_memory_utilization": None, "vllm_kv_cache_gb": None, "vllm_tensor_parallel_size": 1}
         given = [name for name in asked.non_default_flags() if name.startswith("vllm_")]
         notify_no_effect([name for name in given if getattr(asked, name) != unset.get(name)], "without --use_vllm true")
@@ -72,6 +73,8 @@ def fill_sampler_defaults(
             "vLLM's GPU kernel for this model's linear attention doesn't take float32. Pass --torch_dtype bfloat16, "
             "or --use_vllm false."
         )
+    if cluster.on_gpu and spec.quantization:
+        check_vllm_fp8(spec.quantization, dtype, on_these_gpus=True)
     if asked.vllm_gpu_memory_utilization and asked.vllm_kv_cache_gb:
         raise UserError("--vllm_gpu_memory_utilization and --vllm_kv_cache_gb both size the KV cache. Give only one.")
     check_sampler_layout(spec, asked.tp_size if asked.uses_server else cluster.ranks, asked.tp_size)
@@ -170,7 +173,7 @@ def _server_device(asked: SamplerSettings, cluster: Cluster, visible_gpus: int) 
     return f"cuda:{first}", None
 
 
-def _uses_vllm(asked: SamplerSettings, cluster: Cluster) -> bool:
+def uses_vllm(asked: SamplerSettings, cluster: Cluster) -> bool:
     if asked.use_vllm is not None:
         return asked.use_vllm
     return asked.uses_server or asked.vllm_device == "cpu" or (cluster.on_gpu and find_spec("vllm") is not None)

@@ -36,7 +36,9 @@ from hybrid_grpo.planning.defaults import (
     fill_sampler_defaults,
     longest_completion,
     prompt_limit,
+    uses_vllm,
 )
+from hybrid_grpo.planning.fp8 import resolve_fp8
 from hybrid_grpo.planning.hardware import Cluster
 from hybrid_grpo.planning.layouts import may_split
 from hybrid_grpo.planning.planner import Plan, plan_run, plan_sampler, plan_server_cache
@@ -112,6 +114,7 @@ def resolve_flags(
 ) -> Settings:
     """Run the steps of `resolve` that need no data. `positions` is the model's max_position_embeddings."""
     settings = _resolve_adapters(_resolve_common(asked, positions), spec)
+    settings = resolve_fp8(settings, spec, vllm_on_gpu=cluster.on_gpu and uses_vllm(settings.sampler, cluster))
     settings = resolve_algorithm(settings, cluster.ranks)
     settings = settings.changed(reward_weights=asked.rewards.reward_weights or [1.0] * len(asked.rewards.names))
     settings = fill_defaults(settings, spec, cluster)

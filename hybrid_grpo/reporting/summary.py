@@ -24,9 +24,10 @@ def describe_ranks(settings: ResolvedSettings, spec: ModelSpec, ranks: int, on_g
     model, parallel = settings.model, settings.parallel
     parameters = parameter_count(spec)
     tuning = f"LoRA of rank {model.lora_rank}" if model.tuner_type == "lora" else "full fine-tuning"
+    stored = " with the projections in FP8" if spec.quantization else ""
     split = " with sequence parallelism" if parallel.sequence_parallel else ""
     return [
-        ("model", f"{model.model}, {parameters:,} parameters, {model.torch_dtype}, {tuning}"),
+        ("model", f"{model.model}, {parameters:,} parameters, {model.torch_dtype}{stored}, {tuning}"),
         ("ranks", f"{ranks}, on {'GPUs' if on_gpu else 'the CPU'}"),
         ("trainer", f"Megatron-Core at {ParallelDims.given(parallel).in_words(ranks, split)}"),
         _server(settings) if settings.sampler.uses_server else describe_sampler(settings.sampler, ranks),

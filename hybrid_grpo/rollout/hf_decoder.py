@@ -10,12 +10,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.utils.parametrize import register_parametrization
 from transformers import AttentionInterface, AutoModel
 
 from hybrid_grpo.models.blocks import EMBEDDING
+from hybrid_grpo.models.fp8 import FP8, SCALES
 from hybrid_grpo.models.lora import Lora
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.rollout.delta_net import DeltaState, continue_delta_net
+from hybrid_grpo_kernels.widen import widen
 
 ATTENTION = "hybrid_grpo"  # the `attn_implementation` that the decoder must have
 CACHE_GROWTH = 64  # positions that are added when the cache is full
@@ -178,6 +181,17 @@ def add_lora_hooks(decoder: torch.nn.Module, lora: Lora, factors: Mapping[str, t
         decoder.get_submodule(module.removeprefix("model.")).register_forward_hook(partial(add_update, module))
 
 
+class _Widening(torch.nn.Module):
+    """Widens an FP8 matrix, or a stack of them, each time that its module reads it."""
+
+    def __init__(self, scales: Tensor, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._scales, self._dtype = scales, dtype
+
+    def forward(self, weight: Tensor) -> Tensor:
+        return widen(weight.flatten(0, -2), self._scales, self._dtype).view(weight.shape)
+
+
 def build_decoder(tensors: Mapping[str, torch.Tensor], source: ModelSource) -> torch.nn.Module:
     """Build the model without its lm_head, with `tensors` themselves as its parameters."""
     embedding = tensors[EMBEDDING]
@@ -185,6 +199,10 @@ def build_decoder(tensors: Mapping[str, torch.Tensor], source: ModelSource) -> t
         decoder = AutoModel.from_config(deepcopy(source.config), dtype=embedding.dtype, attn_implementation=ATTENTION)
     own = {name: tensors[f"model.{name}"].view_as(parameter) for name, parameter in decoder.state_dict().items()}
     decoder.load_state_dict(own, assign=True)
+    for name in [name for name, tensor in own.items() if tensor.dtype == FP8]:
+        module, _, leaf = name.rpartition(".")
+        widening = _Widening(tensors[f"model.{name}{SCALES}"], embedding.dtype)
+        register_parametrization(decoder.get_submodule(module), leaf, widening, unsafe=True)
     # RoPE's float32 frequencies are computed, not stored, so on meta they were lost.
     decoder.rotary_emb = type(decoder.rotary_emb)(decoder.config).to(embedding.device)
     if (scale := source.spec.embedding.scale) != 1:

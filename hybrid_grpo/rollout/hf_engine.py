@@ -170,7 +170,10 @@ def _replicated_weights(table: TensorTable, tensors: Mapping[str, torch.Tensor],
 
 def _allocate_nan(table: TensorTable, dtype: torch.dtype, world: World) -> dict[str, torch.Tensor]:
     shapes = transformers_layout(table, 1).local_shapes[0]
-    return {name: torch.full(shape, torch.nan, dtype=dtype, device=world.device) for name, shape in shapes.items()}
+    dtypes = {name: tensor.dtype or dtype for tensor in table.tensors for name in (tensor.name, tensor.fused_name)}
+    return {
+        name: torch.full(shape, torch.nan, dtype=dtypes[name], device=world.device) for name, shape in shapes.items()
+    }
 
 
 def _views_of_trainer(trainer: Weights, spec: ModelSpec) -> dict[str, torch.Tensor]:

@@ -51,7 +51,7 @@ def test_the_package_and_its_help_import_no_torch():
         ({"beta": 0.1}, {"use_bias_correction_kl": True}),
         ({"beta": 0.1, "use_bias_correction_kl": False}, {"use_bias_correction_kl": False}),
         ({"use_vllm": True}, {MODE: "sequence_product_mask", LIMIT: 3}),
-        ({"use_vllm": True, "vllm_importance_sampling_correction": False}, {MODE: None}),
+        ({"use_vllm": True, "vllm_importance_sampling_correction": False}, {MODE: "none"}),
         (
             {"use_vllm": True, "vllm_importance_sampling_mode": "sequence_truncate", "vllm_importance_sampling_cap": 4},
             {MODE: "sequence_product_truncate", LIMIT: 4},

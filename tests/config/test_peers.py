@@ -92,7 +92,7 @@ def test_one_message_names_every_problem():
         parse(SWIFT, f"{words} --hub_token SECRET --vllm_server_host a b")
     starts = [
         "--teacher_model is not supported: there is no distillation",
-        "--quant_method, --quant_bits are not supported: there is no quantization",
+        "--quant_method bnb, --quant_bits 4 are not supported: the only quantization",
         "--loss_type fipo is not supported: that loss is not implemented",
         "--hub_token is not supported",
         "--vllm_server_host a b is not supported: there is one rollout server",

@@ -15,19 +15,30 @@ from peft import PeftModel
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, get_scheduler
 
 from tests.support.command import read_lines
+from tests.support.fp8 import PROJECTION, round_rows, widened_tensors
 
 
-def load(folder):
-    """Loads the class that the model was published as."""
-    has_tower = hasattr(AutoConfig.from_pretrained(folder), "vision_config")
-    return (AutoModelForImageTextToText if has_tower else AutoModelForCausalLM).from_pretrained(
-        folder, dtype=torch.float32
-    )
+def load(folder, quant_method=None):
+    """Loads the class that the model was published as. FP8 weights are widened to float32."""
+    config = AutoConfig.from_pretrained(folder)
+    auto = AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
+    if vars(config).pop("quantization_config", None):
+        model_class, tensors = type(auto.from_config(config)), widened_tensors(Path(folder))
+        return model_class.from_pretrained(None, config=config, state_dict=tensors, dtype=torch.float32)
+    model = auto.from_pretrained(folder, dtype=torch.float32)
+    for name, weight in model.named_parameters():
+        if quant_method and PROJECTION.search(name):
+            weight.data = round_rows(weight.data)
+    return model
+
+
+def load_base(args):
+    return load(args["model"], args.get("quant_method"))
 
 
 def load_checkpoint(args, folder):
     if args["tuner_type"] == "lora":
-        return PeftModel.from_pretrained(load(args["model"]), folder, is_trainable=True).eval()
+        return PeftModel.from_pretrained(load_base(args), folder, is_trainable=True).eval()
     return load(folder)
 
 
@@ -106,7 +117,7 @@ def assert_replays(run):
     assert [line["step"] for line in log] == list(range(1, args["max_steps"] + 1))
     assert any(row["advantage"] for row in completions), "the run learnt nothing, so it shows nothing"
     start, policy = load_start(args, run), load_start(args, run)
-    reference = load(args["ref_model"] or args["model"])
+    reference = load(args["ref_model"]) if args["ref_model"] else load_base(args)
     if args.get("ref_adapters"):
         reference = PeftModel.from_pretrained(reference, args["ref_adapters"])
     optimizer = _adamw(policy, args)

@@ -43,7 +43,7 @@ OTHER_ALGORITHMS = "Only other algorithms than GRPO read them"
 SAMPLER_RUNS = "The planner configures vLLM, and the weights are synced in buckets of `sync_bucket_mb`"
 ONLY_PLAIN_LORA = "only plain LoRA on the projections is implemented. Use --target_modules, or --tuner_type full"
 NO_TEACHER = "there is no distillation from a teacher"
-NO_QUANTIZATION = "there is no quantization. For a large model, split it with --tensor_model_parallel_size"
+NO_QUANTIZATION = "the only quantization is a frozen FP8 base under LoRA. Use --quant_method fp8, or an FP8 checkpoint"
 NO_SFT_LOSSES = "the only supervised loss is CHORD's cross-entropy"
 OWN_TEMPLATE = "only the tokenizer's own chat template is used. Set its variables with --chat_template_kwargs"
 ONE_SERVER = "there is one rollout server. Give it more GPUs with --vllm_tensor_parallel_size"
@@ -101,7 +101,8 @@ _MODEL = table(
         "bnb_4bit_compute_dtype bnb_4bit_quant_storage bnb_4bit_quant_type bnb_4bit_use_double_quant hqq_axis "
         "num_labels problem_type mrl_dims",
     ),
-    unsupported(NO_QUANTIZATION, "quant_method quant_bits"),
+    same_except("quant_method", NO_QUANTIZATION, "bnb", "hqq", "eetq", "quanto"),
+    unsupported(NO_QUANTIZATION, quant_bits=(8, "float8")),
     unsupported(ONLY_PLAIN_LORA, "target_regex modules_to_save", lora_bias="none"),
     unsupported(
         "single parameters can't be frozen or unfrozen. Use --tuner_type lora with --target_modules",

@@ -13,6 +13,7 @@ HybridModel's advantage is a config for each layer. Move when a family needs lay
 """
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -27,10 +28,11 @@ from torch import Tensor, nn
 from hybrid_grpo.distributed.memory import leave_room_for_nccl
 from hybrid_grpo.models.blocks import HEAD, MEGATRON_HEAD
 from hybrid_grpo.models.source import ModelSource
-from hybrid_grpo.models.spec import ModelSpec
+from hybrid_grpo.models.spec import ModelSpec, local_dtypes
 from hybrid_grpo.parallel.extensions import import_attention_variants_without_fla
 from hybrid_grpo.parallel.groups import ParallelState
 from hybrid_grpo.parallel.megatron_names import unfused
+from hybrid_grpo.parallel.model import fp8
 from hybrid_grpo.parallel.model.builders import BuildContext, build_block, build_layer, merge_arguments
 from hybrid_grpo.parallel.router_replay import packed_routes
 from hybrid_grpo.resharding.layout import Weights
@@ -53,23 +55,30 @@ class PackedGPT(GPTModel):
         )
         arguments = merge_arguments(block.model_arguments for block in blocks)
         embedding_scale = arguments.pop("embedding_scale")
-        super().__init__(
-            _megatron_config(spec, merge_arguments(block.config for block in blocks), grid, dtype, recompute),
-            decoder,
-            **arguments,
-            max_sequence_length=source.config.max_position_embeddings,
-            pre_process=grid.is_first_stage,
-            post_process=grid.is_last_stage,
-            position_embedding_type="none",
-            pg_collection=grid.groups,
-        )
+        with fp8.without_matrices() if spec.quantization else nullcontext():
+            super().__init__(
+                _megatron_config(spec, merge_arguments(block.config for block in blocks), grid, dtype, recompute),
+                decoder,
+                **arguments,
+                max_sequence_length=source.config.max_position_embeddings,
+                pre_process=grid.is_first_stage,
+                post_process=grid.is_last_stage,
+                position_embedding_type="none",
+                pg_collection=grid.groups,
+            )
         pad_id = source.config.pad_token_id
         self.pad_id = None if pad_id is None else pad_id % spec.vocab  # negative ids count from the end
         self._embedding_scale = float(torch.tensor(embedding_scale, dtype=dtype))  # rounded, as in transformers
+        self.shard_specs, self._spec = shard_specs, spec
+        layout, tensors = sharded_layout(spec, shard_specs), self._local_parameters()
+        if spec.quantization:
+            tensors |= fp8.allocate(tensors, layout.local_shapes[grid.world.rank], local_dtypes(spec, dtype))
+        for tensor in spec.tensors:
+            if tensor.dtype and (built := tensors.get(tensor.fused_name)) is not None and built.dtype != tensor.dtype:
+                raise NotImplementedError(f"{tensor.name} must be {tensor.dtype}, but its builder made {built.dtype}.")
         for parameter in self.parameters():
             nn.init.zeros_(parameter)  # no file fills the vocabulary's padding
-        self.shard_specs, self._spec = shard_specs, spec
-        self.weights = Weights(sharded_layout(spec, shard_specs), grid.world.rank, self._local_parameters())
+        self.weights = Weights(layout, grid.world.rank, tensors)
 
     def projections_in(self, weight: Tensor) -> list[tuple[str, int]]:
         """Return the Hugging Face modules that a linear's weight stacks, in order, each with its rows on this rank."""
@@ -108,7 +117,7 @@ class PackedGPT(GPTModel):
         return by_token.chunk(self.tp_group.size())[self.tp_group.rank()] if self.config.sequence_parallel else by_token
 
     def _local_parameters(self) -> dict[str, Tensor]:
-        """Return the parameters under the layouts' local names. Raise if one has another dtype than its block wants.
+        """Return the parameters under the layouts' local names.
 
         These are the parameters and not their data, which DDP moves into its own buffer.
         """
@@ -124,13 +133,6 @@ class PackedGPT(GPTModel):
             # A parameter that stock Megatron lacks, such as a stack of experts, already has its local name.
             own_name = f"model.layers.{index}.{rest}"
             parameters[fused_names.get(f"decoder.layers.{index}.{unfused(rest)}", own_name)] = parameter
-        for tensor in self._spec.tensors:
-            if (
-                tensor.dtype
-                and (built := parameters.get(tensor.fused_name)) is not None
-                and built.dtype != tensor.dtype
-            ):
-                raise NotImplementedError(f"{tensor.name} must be {tensor.dtype}, but its builder made {built.dtype}.")
         return parameters
 
 

@@ -175,8 +175,8 @@ def _vllm_arguments(settings: ResolvedRolloutSettings, source: ModelSource) -> N
         "shutdown_timeout": SHUTDOWN_SECONDS,
         "allowed_origins": [],
     }
-    # `WeightReceiver.prepare` loads a vision-language checkpoint's text model.
-    values["load_format"] = "dummy" if source.spec.is_multimodal else "hf"
+    # `WeightReceiver.prepare` loads a vision-language checkpoint's text model, and an FP8 model.
+    values["load_format"] = "dummy" if source.spec.is_multimodal or source.spec.quantization else "hf"
     if sampler.vllm_gpu_memory_utilization:
         values["gpu_memory_utilization"] = sampler.vllm_gpu_memory_utilization
     values["enable_return_routed_experts"] = sampler.router_replay

@@ -20,6 +20,7 @@ HEARTBEAT_SECONDS = 1.0
 LEASE_SECONDS = 10.0  # a trainer that has been silent for this long loses the server to the next one that asks
 
 # Keys of config.json that don't affect the logits. A checkpoint's may differ from its base model's.
+QUANTIZATION = "FP8 scales"  # a key that is added to the config
 IGNORED_CONFIG_KEYS = (
     *("_name_or_path", "architectures", "transformers_version", "dtype", "use_cache", "initializer_range"),
     *("bos_token_id", "eos_token_id", "pad_token_id"),
@@ -100,6 +101,8 @@ class CollectResponse(Message):
 def comparable_config(source: ModelSource) -> dict[str, Any]:
     """Return the values of config.json that must be equal on the trainer and on the server."""
     values = json.loads(source.config.to_json_string(use_diff=False))
+    values.pop("quantization_config", None)
+    values[QUANTIZATION] = source.spec.quantization and ("blocks" if source.spec.quantization.in_blocks else "rows")
     if constants := read_constants(source, torch.device("cpu")):  # no weight update sends them
         values["the router biases' checksum"] = xxh3_64_hexdigest(torch.cat([*constants.values()]).numpy().data)
     return {key: value for key, value in values.items() if key not in IGNORED_CONFIG_KEYS}
@@ -125,6 +128,10 @@ class ServerInfo:
         """
         if request.protocol != PROTOCOL:
             raise UserError("runs another version of hybrid-grpo. Install the same one on both sides.")
+        if request.config.get(QUANTIZATION) != self.config.get(QUANTIZATION):
+            raise UserError(
+                f"and this trainer don't quantise {self.model} alike. Give both the same --model and --quant_method."
+            )
         # A key that one side lacks comes from another version of transformers. Another family shows in model_type.
         differences = [
             f"{key} is {value!r} there and {request.config[key]!r} here"

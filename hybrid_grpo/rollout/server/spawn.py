@@ -31,6 +31,7 @@ class SpawnedServer:
         rollout: dict[str, object] = {
             "model": str(source.folder),
             "torch_dtype": model.torch_dtype,
+            "quant_method": model.quant_method,
             "vllm_max_lora_rank": model.lora_rank if model.tuner_type == "lora" else 0,
             "sampler": settings.sampler,
             "compatibility": {},
@@ -79,7 +80,7 @@ def _run(settings: str, descriptor: str, trainer: str) -> None:
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # a scheduler's warning to the whole job is for the trainer
     exit_with_parent(int(trainer), kill_group=True)
     asked = RolloutSettings.model_validate_json(settings)
-    source = ModelSource.open(asked.model)
+    source = ModelSource.open(asked.model).quantized(asked.quant_method)
     with collect_notices():  # discarded: the trainer has shown its own
         planned = resolve_server(asked, source)
     from hybrid_grpo.rollout.server.app import serve

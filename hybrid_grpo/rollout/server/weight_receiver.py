@@ -23,6 +23,7 @@ from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.resharding.layout import Weights
 from hybrid_grpo.resharding.model_layouts import sampler_shard_specs, sharded_layout
 from hybrid_grpo.resharding.safetensors_io import WeightFiles
+from hybrid_grpo.resharding.transfer import sendable
 from hybrid_grpo.rollout.server.protocol import Adapter, TensorRows
 from hybrid_grpo.rollout.server.transport import Channel, GlooChannel, bucket_layout, bucket_numel, bucket_views
 from hybrid_grpo.rollout.vllm.setup import import_vllm
@@ -66,7 +67,7 @@ class WeightReceiver(WeightTransferEngine):
     def prepare(self, runner: Any, lora_rank: int) -> None:
         """Find this worker's parameters and LoRA buffers. Called once, when the server starts."""
         self._runner, self._rank, self._size = runner, self.parallel_config.rank, self.parallel_config.world_size
-        self._spec = spec = ModelSource.open(self.model_config.model).spec
+        self._spec = spec = ModelSource.open(self.model_config.model).quantized(self.model_config.quantization).spec
         parameters, shard_specs = (
             parameters_of(self.model),
             sampler_shard_specs(spec, self._size, self._size),
@@ -75,7 +76,7 @@ class WeightReceiver(WeightTransferEngine):
         self._shard_specs = [replace(shard_spec, separate_head=HEAD in parameters) for shard_spec in shard_specs]
         self._base = Weights(sharded_layout(spec, self._shard_specs), self._rank, parameters)
         self._widest_slot = self._slot_for(Lora.on(spec, lora_rank, 1.0)) if lora_rank else None
-        if spec.is_multimodal:  # vLLM's text-only class can't read such files
+        if spec.is_multimodal or spec.quantization:  # vLLM's text-only class and our FP8 layers can't read such files
             WeightFiles.open(Path(self.model_config.model), spec).load_into(self._base, self._world(), LOAD_BYTES)
 
     @torch.no_grad()
@@ -116,8 +117,9 @@ class WeightReceiver(WeightTransferEngine):
                 raise ValueError(f"{rows} rows from {first} of {name} were not expected")
             self._rows_written[name] += rows
         bucket = bucket_layout(update.pieces, self._shapes)
-        flat = torch.empty(bucket_numel(bucket), dtype=self._base.dtype, device=self.device)
-        self._channel.broadcast(flat)
+        (dtype,) = {self._base.layout.dtypes.get(name, self._base.dtype) for name in bucket.shapes}
+        flat = torch.empty(bucket_numel(bucket), dtype=dtype, device=self.device)
+        self._channel.broadcast(sendable(flat))
         for name, values in bucket_views(bucket, flat):
             (sent,), owner = bucket.shards[name], self._weights_by_name[name]
             for shard in owner.layout.shards[name]:

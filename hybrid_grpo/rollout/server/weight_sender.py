@@ -12,7 +12,7 @@ from hybrid_grpo.distributed.world import World
 from hybrid_grpo.errors import first_line
 from hybrid_grpo.resharding.layout import Weights
 from hybrid_grpo.resharding.plan import plan
-from hybrid_grpo.resharding.transfer import Transfer
+from hybrid_grpo.resharding.transfer import Transfer, sendable
 from hybrid_grpo.rollout.server.client import Connection, ServerLost
 from hybrid_grpo.rollout.server.protocol import (
     TIMEOUT_SECONDS,
@@ -84,8 +84,11 @@ class WeightBucket:
 def weight_buckets(weights: Weights, dtype: torch.dtype, world: World, bucket_bytes: int) -> list[WeightBucket]:
     """Plan the buckets in which `weights` are sent, using at most `bucket_bytes` of extra memory."""
     half = bucket_bytes // 2  # the main rank holds both the bucket that it broadcasts and the transfer's buffer
-    buckets = split_into_buckets(weights.layout.shapes, half // dtype.itemsize)
-    return [WeightBucket(weights, pieces, dtype, world, half) for pieces in buckets]
+    return [
+        WeightBucket(weights, pieces, own, world, half)
+        for own, layout in weights.layout.by_dtype(dtype).items()
+        for pieces in split_into_buckets(layout.shapes, half // own.itemsize)
+    ]
 
 
 class WeightSender:
@@ -108,7 +111,7 @@ class WeightSender:
             with self._sync_channel_errors():
                 if self._channel:
                     self._connection.post("update_weights", Bucket(session=self._session, pieces=bucket.pieces))
-                    self._channel.broadcast(flat)
+                    self._channel.broadcast(sendable(flat))
             del flat
             progress.advance()
         with self._sync_channel_errors():

@@ -32,6 +32,7 @@ from vllm.usage.usage_lib import UsageContext  # noqa: E402
 from vllm.utils.flashinfer import has_flashinfer  # noqa: E402
 from vllm.utils.torch_utils import current_stream  # noqa: E402
 
+from hybrid_grpo.rollout.vllm import fp8  # noqa: E402
 from hybrid_grpo.rollout.vllm.patches import expert_arguments, keep_routes_on_every_rank  # noqa: E402
 from hybrid_grpo.rollout.vllm.weights import SHARED_FORMAT, sharing_weights  # noqa: E402
 
@@ -116,6 +117,7 @@ def start_engine(
         process_state_kept(world.device),
         non_expandable_allocations(),
         sharing_weights(shared.tensors if shared else {}),
+        fp8.checking_unchanged(shared),
     ):
         return LLMEngine.from_engine_args(arguments, UsageContext.LLM_CLASS)
 
@@ -134,6 +136,7 @@ def common_arguments(
         # vLLM's float32 attention is a Triton kernel, whose products default to TF32.
         os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")
     overrides: dict[str, Any] = {"architectures": [_register_model(source)], "head_dtype": "float32"}
+    overrides |= fp8.config_overrides(source.spec.quantization)
     if source.spec.is_multimodal:
         overrides["tie_word_embeddings"] = source.spec.tied
     has_window = any(getattr(layer.mixer, "window", None) for layer in source.spec.distinct_layers)

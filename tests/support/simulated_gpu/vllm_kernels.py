@@ -63,6 +63,36 @@ def vocab_parallel_embedding(out, ids, weight, start, end, *added_vocabulary):
     out.copy_(torch.where(is_here[..., None], weight[((ids - start) * is_here).long()], 0).view(out.shape))
 
 
+@kernel("_C::per_token_group_fp8_quant")
+def quantize_groups(x, out, scales, group_size, eps=1e-10, *options):
+    groups = x.float().unflatten(-1, (-1, group_size))
+    scales.copy_(groups.abs().amax(-1).clamp(min=eps) / 448)
+    out.copy_((groups / scales[..., None]).clamp(-448, 448).flatten(-2))
+
+
+@kernel("_C::dynamic_per_token_scaled_fp8_quant")
+def quantize_tokens(out, x, scales, upper_bound):
+    quantize_groups(x, out, scales, x.shape[-1])
+
+
+@kernel("_C::cutlass_scaled_mm")
+def scaled_mm(out, a, b, a_scales, b_scales, bias):
+    """Checks the layouts that CUTLASS demands: `b` by columns, and with blocks also both scales."""
+    assert a.dtype == b.dtype == torch.float8_e4m3fn and a_scales.dtype == b_scales.dtype == torch.float32
+    assert a.stride(1) == b.stride(0) == 1 and b.stride(1) % 16 == out.stride(0) % 16 == 0
+    if (a_scales.numel(), b_scales.numel()) == (len(a), b.shape[1]):
+        assert a_scales.is_contiguous() and b_scales.is_contiguous()
+        b_scales = b_scales.view(1, -1)
+    else:
+        assert a_scales.T.is_contiguous() and b_scales.T.is_contiguous() and bias is None
+        assert a_scales.shape == (len(a), len(b) // 128) and b_scales.shape == (len(b) // 128, b.shape[1] // 128)
+    a, b = (
+        x.float() * torch.kron(scales.contiguous(), torch.ones(len(x) // len(scales), x.shape[1] // scales.shape[1]))
+        for x, scales in ((a, a_scales), (b, b_scales))
+    )
+    out.copy_(a @ b + (0 if bias is None else bias))
+
+
 @kernel("_C_cache_ops::reshape_and_cache_flash")
 def write_kv_cache(key, value, key_cache, value_cache, slots, cache_dtype, *scales):
     assert cache_dtype == "auto"
