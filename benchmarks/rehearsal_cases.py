@@ -31,10 +31,13 @@ KEYS = (
 MODELS = {
     "Qwen2.5-72B": ("qwen2", 80, 8192, 29568, 64, 8, 128, 152064, False),
     "Llama-3.1-70B": ("llama", 80, 8192, 28672, 64, 8, 128, 128256, False),
+    "Llama-3.1-8B": ("llama", 32, 4096, 14336, 32, 8, 128, 128256, False),
     "Qwen2.5-7B": ("qwen2", 28, 3584, 18944, 28, 4, 128, 152064, False),
     "Qwen3-8B": ("qwen3", 36, 4096, 12288, 32, 8, 128, 151936, False),
+    "Qwen3-32B": ("qwen3", 64, 5120, 25600, 64, 8, 128, 151936, False),
     "Qwen3-0.6B": ("qwen3", 28, 1024, 3072, 16, 8, 128, 151936, True),
     "Qwen3-30B-A3B": ("qwen3_moe", 48, 2048, 6144, 32, 4, 128, 151936, False),
+    "Qwen3-235B-A22B": ("qwen3_moe", 94, 4096, 12288, 64, 4, 128, 151936, False),
     "Qwen3.5-9B": ("qwen3_5_text", 32, 4096, 12288, 16, 4, 256, 248320, False),
     "Qwen3.5-27B": ("qwen3_5_text", 64, 5120, 17408, 24, 4, 256, 248320, False),
     "Qwen3.5-35B-A3B": ("qwen3_5_moe_text", 40, 2048, 512, 16, 2, 256, 248320, False),
@@ -46,6 +49,7 @@ MODELS = {
 QWEN3_5_EXPERTS = {"num_experts": 256, "num_experts_per_tok": 8}
 OTHER_KEYS: dict[str, dict[str, int]] = {
     "Qwen3-30B-A3B": {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+    "Qwen3-235B-A22B": {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 1536},
     "Qwen3.5-9B": {"linear_num_value_heads": 32},
     "Qwen3.5-27B": {"linear_num_value_heads": 48},
     "Qwen3.5-35B-A3B": QWEN3_5_EXPERTS

@@ -1,4 +1,4 @@
-"""`hybrid-grpo plan`: memory per GPU in each phase, and the layout to use, from config.json alone."""
+"""`hybrid-grpo plan`: the layout to use, its memory per GPU and its estimated step time, from config.json alone."""
 
 import json
 import os
@@ -44,9 +44,11 @@ def run(words: Sequence[str], command: Command[PlanFlags] = COMMAND) -> None:
     with collect_notices() as notices:
         settings, prompt_tokens = resolve_without_data(flags.settings, source.spec, positions, cluster)
     plan = best_effort(settings, source.spec, cluster, prompt_tokens)
-    print(
-        json.dumps(_figures(plan), indent=2) if flags.as_json else printable(full(plan.work, plan.estimate, plan.flags))
-    )
+    runners_up = plan.runners_up()
+    if flags.as_json:
+        print(json.dumps(_figures(plan) | {"runners_up": [*map(_figures, runners_up)]}, indent=2))
+    else:
+        print(printable(full(plan.work, plan.estimate, plan.flags, [other.estimate for other in runners_up])))
     if plan.fits:
         notices += plan.notices
     for notice in notices:
@@ -79,7 +81,7 @@ def _figures(plan: "Plan") -> dict[str, Any]:
     def gib(size: int) -> float:
         return round(size / GIB, 3)
 
-    found = plan.estimate
+    found, seconds = plan.estimate, plan.seconds
     return {
         "fits": plan.fits,
         "flags": plan.flags,
@@ -92,4 +94,7 @@ def _figures(plan: "Plan") -> dict[str, Any]:
         "kv_cache_tokens": kv_cache_tokens(plan.work, found),
         "host_gib": gib(found.host),
         "checkpoint_gib": gib(checkpoint_bytes(plan.work)),
+        "gpu": plan.work.card.name,
+        "estimated_step_seconds": round(seconds.total, 2),
+        "estimated_seconds": {part: round(value, 2) for part, value in vars(seconds).items()},
     }

@@ -15,6 +15,8 @@ from hybrid_grpo.planning.workload import Candidate, Workload
 from hybrid_grpo.resharding.model_layouts import padded_vocab, pipeline_stages
 from hybrid_grpo_kernels.tuning import scratch_bytes
 
+PACKED_TOKEN_BYTES = 68  # a token's id, position, indices and the loss's inputs
+
 
 @dataclass(frozen=True)
 class Peak:
@@ -59,7 +61,9 @@ class Passes:
                 self._layers.append((layer.activations(shape), count))
         self._vocab_rows = padded_vocab(spec.vocab, candidate.tp) // candidate.tp
         # Megatron's trainable linear layers gather the sequence in one buffer, which is never freed.
-        self._gather_buffer = self._full_hidden if candidate.sequence_parallel and not work.lora else 0
+        gather_buffer = self._full_hidden if candidate.sequence_parallel and not work.lora else 0
+        # All of a step's micro-batches are packed before the first one runs.
+        self._throughout = gather_buffer + PACKED_TOKEN_BYTES * work.replica_tokens(candidate) // candidate.cp
 
     def training(self) -> Peak:
         """Return the highest of three peaks: the head, a layer's backward pass, and the embedding's backward pass."""
@@ -69,7 +73,7 @@ class Passes:
         else:
             micro_batch = sum(count * self._saved(layer) for layer, count in self._layers)
             one_layer = max(layer.backward for layer, _ in self._layers)
-        others = (self._in_flight - 1) * micro_batch + self._gather_buffer
+        others = (self._in_flight - 1) * micro_batch + self._throughout
         peaks = [Peak(others + micro_batch + one_layer)]
         if self._is_last:
             peaks.append(self._head(others + micro_batch, gradients=True))
@@ -80,8 +84,8 @@ class Passes:
 
     def forward_only(self) -> Peak:
         """Return the peak of a pass that computes no gradients."""
-        in_layers = Peak(self._gather_buffer + max(layer.forward for layer, _ in self._layers))
-        return _highest([in_layers, self._head(self._gather_buffer, gradients=False)]) if self._is_last else in_layers
+        in_layers = Peak(self._throughout + max(layer.forward for layer, _ in self._layers))
+        return _highest([in_layers, self._head(self._throughout, gradients=False)]) if self._is_last else in_layers
 
     def _saved(self, layer: Activations) -> int:
         """Return what one layer saves for its backward pass."""

@@ -1,6 +1,6 @@
 """Describes a plan, or why a job doesn't fit and the smallest changes with which it would."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from itertools import chain, combinations, islice
 from math import ceil
@@ -12,6 +12,7 @@ from hybrid_grpo.planning.defaults import fill_defaults
 from hybrid_grpo.planning.hardware import GIB, USUAL_GPUS_PER_NODE, usable_bytes
 from hybrid_grpo.planning.layouts import may_split
 from hybrid_grpo.planning.memory import Estimate, Parts, checkpoint_bytes
+from hybrid_grpo.planning.step_time import StepTime
 from hybrid_grpo.planning.workload import Workload
 
 MAX_GPU_GROWTH = 32  # no more than this multiple of the current GPUs is suggested
@@ -50,13 +51,13 @@ def brief(work: Workload, found: Estimate, flags: Mapping[str, Any]) -> list[tup
         *([("chosen", as_words(chosen))] if chosen else []),
         ("memory", f"planned GiB per GPU, of {work.cluster.gpu_bytes / GIB:g}: {peaks}; per node {gib(found.host)}"),
         ("cache", _describe_cache(work, found)),
+        ("step", _describe_time(work, found)),
     ]
 
 
-def full(work: Workload, found: Estimate, flags: Mapping[str, Any]) -> str:
+def full(work: Workload, found: Estimate, flags: Mapping[str, Any], runners_up: Sequence[Estimate]) -> str:
     """Return the report that `plan` prints."""
     cluster, candidate = work.cluster, found.arrangement
-    sampler = f"vLLM at TP {candidate.sampler_tp}" if work.settings.sampler.use_vllm else "transformers"
     tuner = f"LoRA of rank {work.lora.rank}" if work.lora else "full fine-tuning"
     lengths = f"{work.prompt_tokens:,} + {work.settings.completion_tokens:,} tokens"
     carried = ", plus any untrained tensors in the model's files" if work.spec.carried and not work.lora else ""
@@ -65,7 +66,7 @@ def full(work: Workload, found: Estimate, flags: Mapping[str, Any]) -> str:
         ("batch", f"{work.groups * work.settings.batch.num_generations} completions a step, of up to {lengths}"),
         ("GPUs", f"{cluster.ranks} x {cluster.gpu_bytes / GIB:g} GiB, {cluster.ranks_per_node} per node"),
         ("trainer", candidate.in_words(cluster.ranks)),
-        ("sampler", "a server" if candidate.remote else f"{cluster.ranks // candidate.sampler_tp} x {sampler}"),
+        ("sampler", _describe_sampler(work, found)),
         ("weights", _describe_weights(work, found)),
     ]
     below = [
@@ -74,7 +75,30 @@ def full(work: Workload, found: Estimate, flags: Mapping[str, Any]) -> str:
         ("disk", f"{gib(checkpoint_bytes(work))} GiB per checkpoint{carried}"),
         ("flags", as_words(flags)),
     ]
-    return "\n\n".join([labelled(above), _format_table(work, found), labelled(below)])
+    sections = [labelled(above), _format_table(work, found), labelled(below)]
+    if search.fits_gpus(work, found):
+        others = [
+            ("" if index else "next", f"{_seconds(work, other)}: {_describe_layout(work, other)}")
+            for index, other in enumerate(runners_up)
+        ]
+        sections.append(labelled([("step", _describe_time(work, found)), *others]))
+    return "\n\n".join(sections)
+
+
+def why_the_cpu_optimizer(work: Workload, found: Estimate) -> str:
+    """Return the notice for a plan that resorts to the CPU optimizer: what the best plan without it lacks."""
+    resort = f"Adam runs on the CPU (--offload_optimizer), and a node needs {gib(found.host)} GiB of RAM."
+    without = replace(work, settings=work.settings.changed(offload_optimizer=False))
+    if other := search.best(without):
+        return (
+            f"{resort} A step takes an estimated {_seconds(work, found)}. --offload_optimizer false also fits, at "
+            f"{_seconds(work, other.estimate)}: {_describe_layout(work, other.estimate)}."
+        )
+    peak, usable = search.leanest(without).peak, usable_bytes(work.cluster)
+    return (
+        f"{resort} With Adam on the GPUs, the job misses by {gib(peak - usable)} GiB: at best a GPU needs {gib(peak)}, "
+        f"and {gib(usable)} are usable."
+    )
 
 
 def labelled(lines: list[tuple[str, str]]) -> str:
@@ -90,6 +114,38 @@ def _format_table(work: Workload, found: Estimate) -> str:
         ["usable", *[gib(usable_bytes(work.cluster))] * len(columns)],
     ]
     return "\n".join(f"{label:16}" + "".join(f"{cell:>11}" for cell in cells) for label, *cells in rows)
+
+
+def _describe_time(work: Workload, found: Estimate) -> str:
+    seconds = StepTime(work).of(found.arrangement, found.kv_cache)
+    parts = ", ".join(f"{name} {_rounded(part)}" for name, part in vars(seconds).items() if round(part, 1))
+    server = ", without the server's sampling" if found.arrangement.remote else ""
+    return f"an estimated {_rounded(seconds.total)} s on {work.card.name} GPUs{server} ({parts})"
+
+
+def _seconds(work: Workload, found: Estimate) -> str:
+    return f"{_rounded(StepTime(work).of(found.arrangement, found.kv_cache).total)} s"
+
+
+def _rounded(seconds: float) -> str:
+    return f"{seconds:,.{0 if seconds >= 10 else 1}f}"
+
+
+def _describe_layout(work: Workload, found: Estimate) -> str:
+    candidate = found.arrangement
+    parts = [candidate.in_words(work.cluster.ranks), _describe_sampler(work, found)]
+    if not candidate.shared:
+        parts.append("two copies")
+    if candidate.offload_optimizer:
+        parts.append("Adam on the CPU")
+    return "; ".join(parts)
+
+
+def _describe_sampler(work: Workload, found: Estimate) -> str:
+    if found.arrangement.remote:
+        return "a server"
+    tp = found.arrangement.sampler_tp
+    return f"{work.cluster.ranks // tp} x {f'vLLM at TP {tp}' if work.settings.sampler.use_vllm else 'transformers'}"
 
 
 def _describe_weights(work: Workload, found: Estimate) -> str:
@@ -166,7 +222,7 @@ def _fits(work: Workload, **flags: object) -> bool:
         return False
     work = replace(work, settings=settings)
     found = search.best(work)
-    return found is not None and search.fits_host(work, found)
+    return found is not None and search.fits_host(work, found.estimate)
 
 
 def _suggest_fewer_flags(work: Workload, nearest: Estimate) -> Iterator[str]:

@@ -12,6 +12,7 @@ from hybrid_grpo.distributed.requirements import check_driver, start_cuda
 from hybrid_grpo.distributed.world import gpu_count
 from hybrid_grpo.errors import UserError
 from hybrid_grpo.models.spec import ModelSpec
+from hybrid_grpo.planning.cards import USUAL_CARD, Card, find_card, named_card
 
 GIB = 2**30
 USUAL_GPU_GIB = 80.0
@@ -41,6 +42,10 @@ class Cluster:
     def on_gpu(self) -> bool:
         return self.gpu_bytes > 0
 
+    def in_a_node(self, size: int) -> bool:
+        """Return whether groups of this many consecutive ranks don't span nodes."""
+        return self.ranks_per_node % size == 0
+
     @classmethod
     def of(cls, hardware: HardwareSettings, ranks: int, ranks_per_node: int, *, dry_run: bool) -> "Cluster":
         """Return the launched ranks, on nodes assumed to be like this one. A dry run with --gpus uses the flags."""
@@ -55,18 +60,19 @@ class Cluster:
                     "hardware to `plan` and to --dry_run true --gpus N; NPROC_PER_NODE and NNODES start the ranks."
                 )
         if not gpu_count():
-            if hardware.gpu_memory_gb or hardware.host_memory_gb:
-                raise UserError("--gpu_memory_gb and --host_memory_gb need a GPU, or --dry_run true --gpus N.")
+            if hardware.gpu or hardware.gpu_memory_gb or hardware.host_memory_gb:
+                raise UserError("--gpu, --gpu_memory_gb and --host_memory_gb need a GPU, or --dry_run true --gpus N.")
             return cls(ranks, ranks_per_node)
         check_driver()
-        return cls(ranks, ranks_per_node, _gpu_bytes(hardware), _host_bytes(hardware) or node_memory())
+        return cls(ranks, ranks_per_node, _gpu_bytes(hardware.gpu_memory_gb), _host_bytes(hardware) or node_memory())
 
     @classmethod
     def _from_flags(cls, hardware: HardwareSettings, gpus: int) -> "Cluster":
         per_node = min(hardware.gpus_per_node or USUAL_GPUS_PER_NODE, gpus)
         if gpus % per_node:
             raise UserError(f"--gpus {gpus} doesn't fill nodes of {per_node}. Give a --gpus_per_node that divides it.")
-        return cls(gpus, per_node, _gpu_bytes(hardware), _host_bytes(hardware))
+        named_gib = named_card(hardware.gpu).gib if hardware.gpu else None
+        return cls(gpus, per_node, _gpu_bytes(hardware.gpu_memory_gb or named_gib), _host_bytes(hardware))
 
 
 def node_memory(root: Path = Path("/")) -> int:
@@ -81,8 +87,15 @@ def node_memory(root: Path = Path("/")) -> int:
     return min(limits)
 
 
-def _gpu_bytes(hardware: HardwareSettings) -> int:
-    return max(int((hardware.gpu_memory_gb or _visible_gib() or USUAL_GPU_GIB) * GIB), 1)
+def card_of(hardware: HardwareSettings) -> Card:
+    """Return the card to estimate times for: the one that --gpu names, else the visible one if known, else an H100."""
+    if hardware.gpu:
+        return named_card(hardware.gpu)
+    return (find_card(torch.cuda.get_device_name(0)) if gpu_count() else None) or USUAL_CARD
+
+
+def _gpu_bytes(given_gib: float | None) -> int:
+    return max(int((given_gib or _visible_gib() or USUAL_GPU_GIB) * GIB), 1)
 
 
 def _host_bytes(hardware: HardwareSettings) -> int | None:
@@ -123,11 +136,15 @@ def trainer_communication_bytes(cluster: Cluster, spec: ModelSpec, mesh: Paralle
 
 
 def vllm_communication_bytes(spec: ModelSpec, tp: int) -> int:
-    """Return the memory of vLLM's communicators. With experts it makes one for EP too, although EP is off."""
+    """Return the memory of vLLM's communicators. With experts it makes one for EP too."""
     communicators = 2 if spec.experts else 1
     return communicators * COMMUNICATOR_BYTES + ALL_REDUCE_BYTES if tp > 1 else 0
 
 
 def usable_bytes(cluster: Cluster) -> int:
-    """Return how much of a GPU a plan may use."""
-    return int(cluster.gpu_bytes * (1 - MARGIN))
+    """Return how much of a GPU a plan may use. Its flags must also fit a run, which rounds the GPU's size down.
+
+    A card that is sold as 80 GB reports a little over 79 GiB.
+    """
+    gib = cluster.gpu_bytes / GIB
+    return int((USUAL_CARD.gib if gib == USUAL_GPU_GIB else floor(2 * gib) / 2) * GIB * (1 - MARGIN))

@@ -1,5 +1,6 @@
 """Lists and checks the parallel sizes that a model and a cluster allow."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from itertools import product, starmap
 
@@ -9,7 +10,9 @@ from hybrid_grpo.errors import UserError
 from hybrid_grpo.models.spec import ModelSpec
 from hybrid_grpo.planning.hardware import Cluster
 
-MIN_TOKENS_PER_CP_RANK = 4096  # the planner never chooses a CP size that leaves a rank less of a sequence
+MIN_TOKENS_PER_CP_RANK = 4096  # the planner leaves a rank less of a sequence only if nothing else fits
+
+type Layout = tuple[ParallelDims, int]  # the trainer's mesh, and the sampler's TP size
 
 
 def tensor_parallel_sizes(spec: ModelSpec) -> list[int]:
@@ -27,13 +30,12 @@ def expert_parallel_sizes(spec: ModelSpec, stage_ranks: int) -> list[int]:
     """Return the EP sizes that divide a pipeline stage's ranks, and that every block allows."""
     if spec.experts is None:
         return [1]
-    divisors = [size for size in range(1, stage_ranks + 1) if stage_ranks % size == 0]
-    return [size for size in divisors if all(block.allows_ep(size) for block in spec.blocks)]
+    return [size for size in _divisors(stage_ranks) if all(block.allows_ep(size) for block in spec.blocks)]
 
 
 def inside_a_node(sizes: Iterable[int], cluster: Cluster) -> list[int]:
     """Return the sizes whose groups don't span nodes."""
-    return [size for size in sizes if cluster.ranks_per_node % size == 0]
+    return [size for size in sizes if cluster.in_a_node(size)]
 
 
 def may_split(settings: Settings) -> bool:
@@ -41,12 +43,10 @@ def may_split(settings: Settings) -> bool:
     return (settings.parallel.deepspeed or "zero3").startswith("zero3")
 
 
-def layouts(
-    settings: Settings, spec: ModelSpec, cluster: Cluster, sequence_tokens: int
-) -> list[tuple[ParallelDims, int]]:
-    """Return every pair of trainer mesh and sampler TP size that agrees with the given flags.
+def layouts(settings: Settings, spec: ModelSpec, cluster: Cluster, sequence_tokens: int) -> list[list[Layout]]:
+    """Return every layout that agrees with the given flags, in tiers. A tier is used only if no earlier one fits.
 
-    TP spans nodes only if a flag asks for that.
+    EP across nodes comes last. Before it come the trainer's TP across nodes, and CP that leaves a rank few tokens.
     """
     parallel = settings.parallel
     sampler_tp = 1 if settings.sampler.uses_server else settings.sampler.vllm_tensor_parallel_size
@@ -55,24 +55,21 @@ def layouts(
         return [given] if given else sizes if allowed else [1]
 
     splits, tp_is_ruled_out = may_split(settings), spec.needs_sequence_parallel and parallel.sequence_parallel is False
-    allows_cp = all(block.allows_cp for block in spec.blocks)
-    tp_sizes = inside_a_node(tensor_parallel_sizes(spec), cluster)
-    sampler_tp_sizes = [sampler_tp] if sampler_tp else sampler_sizes(spec)
+    divisors = _divisors(cluster.ranks)
     sizes = product(
-        choices(parallel.tensor_model_parallel_size, tp_sizes, splits and not tp_is_ruled_out),
-        choices(parallel.pipeline_model_parallel_size, range(1, min(len(spec.layers), cluster.ranks) + 1), splits),
-        choices(
-            parallel.context_parallel_size, range(1, max(sequence_tokens // MIN_TOKENS_PER_CP_RANK, 1) + 1), allows_cp
-        ),
+        choices(parallel.tensor_model_parallel_size, tensor_parallel_sizes(spec), splits and not tp_is_ruled_out),
+        choices(parallel.pipeline_model_parallel_size, [size for size in divisors if size <= len(spec.layers)], splits),
+        choices(parallel.context_parallel_size, divisors, all(block.allows_cp for block in spec.blocks)),
         choices(parallel.expert_model_parallel_size, expert_parallel_sizes(spec, cluster.ranks), splits),
     )
-    return [
-        (mesh, size)
-        for mesh in starmap(ParallelDims, sizes)
-        if mesh.divides(cluster.ranks)
-        for size in sampler_tp_sizes
-        if cluster.ranks % size == 0 and (sampler_tp or size == mesh.tp or cluster.ranks_per_node % size == 0)
-    ]
+    sampler_tp_sizes = [size for size in choices(sampler_tp, sampler_sizes(spec), True) if size in divisors]
+    most_cp = max(sequence_tokens // MIN_TOKENS_PER_CP_RANK, 1)
+    tiers = defaultdict[tuple[bool, ...], list[Layout]](list)
+    for mesh in starmap(ParallelDims, sizes):
+        if mesh.divides(cluster.ranks):
+            tier = not cluster.in_a_node(mesh.ep), not cluster.in_a_node(mesh.tp), mesh.cp > most_cp
+            tiers[tier] += [(mesh, size) for size in sampler_tp_sizes]
+    return [tiers[tier] for tier in sorted(tiers)]
 
 
 def check_trainer_layout(spec: ModelSpec, world_size: int, settings: ParallelSettings) -> None:
@@ -131,6 +128,10 @@ def _check_expert_parallel(spec: ModelSpec, stage_ranks: int, size: int) -> None
         f"{stage_ranks} processes of a pipeline stage. Use one of: {_join(sizes)}; or change NPROC_PER_NODE (in a "
         "plan, --gpus)."
     )
+
+
+def _divisors(number: int) -> list[int]:
+    return [size for size in range(1, number + 1) if number % size == 0]
 
 
 def _join(sizes: Iterable[int]) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from math import ceil
 
+from hybrid_grpo.config.engines import ParallelDims
 from hybrid_grpo.planning.activations import Passes
 from hybrid_grpo.planning.hardware import (
     FRAGMENTATION,
@@ -15,6 +16,12 @@ from hybrid_grpo.planning.hardware import (
 from hybrid_grpo.planning.workload import Candidate, Workload
 
 FLOAT32 = 4
+
+# A batch in CPU RAM, in bytes.
+SUMMARY_BYTES = 3000  # for a completion, on every rank
+PROMPT_TOKEN_BYTES = 40  # on every rank
+SAMPLED_TOKEN_BYTES = 16
+HELD_TOKEN_BYTES = 24  # with the old and the reference's log-probabilities
 
 
 @dataclass(frozen=True)
@@ -70,6 +77,15 @@ def estimate(work: Workload, candidate: Candidate) -> Estimate:
     return Estimate(candidate, peaks, weights, cache, host)
 
 
+def least_bytes(work: Workload, mesh: ParallelDims, sampler_tp: int) -> int:
+    """Return a peak that no candidate of the layout is under. It is much faster to compute than an estimate."""
+    training = work.base.on_trainer(mesh, 0) * work.itemsize + FLOAT32 * work.trained.on_trainer(mesh, 0)
+    sampling = 0 if work.settings.sampler.uses_server else work.base.on_sampler(sampler_tp) * work.itemsize
+    if work.settings.memory.offload_optimizer is False:
+        return max(training, sampling) + _optimizer_bytes_per_parameter(work) * optimizer_share(work, mesh, 0)
+    return max(training, sampling)
+
+
 def checkpoint_bytes(work: Workload) -> int:
     """Return a checkpoint's size: the trained tensors, and the optimizer state that a resume needs."""
     return work.trained.whole * (work.itemsize + _optimizer_bytes_per_parameter(work))
@@ -83,7 +99,7 @@ class Stage:
         self._trained = work.trained.on_trainer(candidate, index)
         self._trained_experts = work.trained.experts(candidate, index)
         self._base = work.base.on_trainer(candidate, index) * work.itemsize
-        self._optimizer_share = _optimizer_share(work, candidate, index)
+        self._optimizer_share = optimizer_share(work, candidate, index)
         self._sampler_base = 0 if candidate.shared else work.base.on_sampler(candidate.sampler_tp) * work.itemsize
         adapters = work.served.on_sampler(candidate.sampler_tp) * work.itemsize if work.served else 0
         self.sampler_weights = self._sampler_base + adapters
@@ -123,7 +139,7 @@ class Stage:
 
     def host(self) -> int:
         """Return the rank's CPU RAM."""
-        candidate, held = self._way, HOST_BYTES_PER_RANK
+        candidate, held = self._way, HOST_BYTES_PER_RANK + batch_bytes(self._work, self._way)
         if candidate.offload_optimizer:
             # Masters, two moments and the gradients. At start-up, Megatron briefly makes masters of the full shard.
             held += FLOAT32 * max(4 * self._optimizer_share, self._trained + self._optimizer_share)
@@ -159,6 +175,25 @@ class Stage:
         return replace(resident, weights=self._weights - self._offloaded, activations=scratch)
 
 
+def batch_bytes(work: Workload, candidate: Candidate) -> int:
+    """Return a rank's CPU RAM for the batches at full length.
+
+    One rank keeps each group. A rank also has what its sampler has generated, and later what its replica trains on.
+    """
+    batch, spec, ranks = work.settings.batch, work.spec, work.cluster.ranks
+    groups = work.sampler.groups * (1 + batch.async_generate + batch.dynamic_sample * batch.max_resample_times)
+    routes = 0
+    if work.settings.sampler.router_replay and spec.experts:
+        routes = work.sequence_tokens * len(spec.layers) * spec.experts.per_token * (1 + (spec.experts.count > 256))
+    held, sampled = (
+        batch.num_generations * (size * work.settings.completion_tokens + routes)
+        for size in (HELD_TOKEN_BYTES, SAMPLED_TOKEN_BYTES)
+    )
+    everywhere = groups * (batch.num_generations * SUMMARY_BYTES + work.prompt_tokens * PROMPT_TOKEN_BYTES)
+    passing = max(ceil(groups * candidate.sampler_tp / ranks) * sampled, work.replica_groups(candidate) * held)
+    return everywhere + ceil(groups / ranks) * held + passing
+
+
 def _permanent_overheads(work: Workload, candidate: Candidate) -> int:
     """Return the overheads that stay while vLLM sleeps."""
     trainer = trainer_communication_bytes(work.cluster, work.spec, candidate, candidate.remote)
@@ -167,12 +202,10 @@ def _permanent_overheads(work: Workload, candidate: Candidate) -> int:
     )
 
 
-def _optimizer_share(work: Workload, candidate: Candidate, stage: int) -> int:
+def optimizer_share(work: Workload, mesh: ParallelDims, stage: int) -> int:
     """Return how many parameters a rank's optimizer owns. The ranks that hold the same parameters divide them."""
-    ranks, trained = work.cluster.ranks // candidate.pp, work.trained
-    return ceil(trained.dense(candidate, stage) * candidate.tp / ranks) + ceil(
-        trained.experts(candidate, stage) * candidate.ep / ranks
-    )
+    ranks, trained = work.cluster.ranks // mesh.pp, work.trained
+    return ceil(trained.dense(mesh, stage) * mesh.tp / ranks) + ceil(trained.experts(mesh, stage) * mesh.ep / ranks)
 
 
 def _add_fragmentation(parts: Parts) -> Parts:

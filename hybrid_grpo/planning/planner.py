@@ -12,15 +12,17 @@ from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.models.spec import ModelSpec
 from hybrid_grpo.planning import search
 from hybrid_grpo.planning.defaults import prompt_limit
-from hybrid_grpo.planning.explain import brief, refusal
+from hybrid_grpo.planning.explain import brief, refusal, why_the_cpu_optimizer
 from hybrid_grpo.planning.hardware import GIB, Cluster, process_bytes, usable_bytes
 from hybrid_grpo.planning.layouts import inside_a_node, sampler_sizes
 from hybrid_grpo.planning.memory import Estimate
 from hybrid_grpo.planning.reward_models import RewardModels
 from hybrid_grpo.planning.rollout_memory import CPU_CACHE_BYTES, SamplerLoad
+from hybrid_grpo.planning.step_time import Seconds, StepTime
 from hybrid_grpo.planning.workload import ITEMSIZES, Workload, shards_of
 
-WORTH_A_LOWER_SHARE = 15  # the gain in `search.points` for which --vllm_gpu_memory_utilization is lowered
+WORTH_A_LOWER_SHARE = 1.15  # the speed-up for which --vllm_gpu_memory_utilization is lowered
+RUNNERS_UP = 3
 SERVER_GPU_UTILIZATION = 0.9  # the rest is for receiving weights
 
 
@@ -52,6 +54,20 @@ class Plan:
         return settings.changed(**self.flags, vllm_max_model_len=longest if settings.sampler.use_vllm else None)
 
     @property
+    def seconds(self) -> Seconds:
+        """The estimated time of a step on GPUs."""
+        return StepTime(self.work).of(self.estimate.arrangement, self.estimate.kv_cache)
+
+    def runners_up(self) -> list["Plan"]:
+        """Return the plans of the next best layouts that agree with the given flags and fit on the GPUs."""
+        others = [choice.estimate for choice in search.ranked(self.work, 1 + RUNNERS_UP)]
+        return [
+            Plan(self.work, found, search.fits_host(self.work, found))
+            for found in others
+            if found.arrangement != self.estimate.arrangement
+        ][:RUNNERS_UP]
+
+    @property
     def lines(self) -> list[tuple[str, str]]:
         """The plan's (label, text) lines for the start-up summary."""
         return brief(self.work, self.estimate, self.flags)
@@ -69,8 +85,11 @@ class Plan:
             reference = ", and keeps the reference on the host" if self.work.has_reference else ""
             cause = "A server samples" if way.remote else "The weights are shared"
             notices.append(f"{cause}, so --offload_model releases only the gradients{reference}.")
-        if self.work.cluster.on_gpu and any(self.work.cluster.ranks_per_node % tp for tp in (way.tp, way.sampler_tp)):
-            notices.append("A tensor-parallel group spans nodes, so every layer waits for the network.")
+        for kind, size in (("A tensor", way.tp), ("An expert", way.ep), ("vLLM's tensor", way.sampler_tp)):
+            if self.work.cluster.on_gpu and not self.work.cluster.in_a_node(size):
+                notices.append(f"{kind}-parallel group spans nodes, so every layer waits for the network.")
+        if self.fits and way.offload_optimizer and asked.memory.offload_optimizer is None:
+            notices.append(why_the_cpu_optimizer(self.work, self.estimate))
         if self.share_lowered_from:
             notices.append(
                 f"--vllm_gpu_memory_utilization {self.share_lowered_from:g} leaves the trainer too little, so vLLM "
@@ -127,11 +146,11 @@ def best_effort(
     if lower := _with_a_lower_share(work, chosen):
         return lower
     if chosen:
-        return Plan(work, chosen, search.fits_host(work, chosen))
+        return Plan(work, chosen.estimate, search.fits_host(work, chosen.estimate))
     return Plan(work, search.leanest(work), fits=False)
 
 
-def _with_a_lower_share(work: Workload, chosen: Estimate | None) -> Plan | None:
+def _with_a_lower_share(work: Workload, chosen: search.Choice | None) -> Plan | None:
     """Return a plan with a lower --vllm_gpu_memory_utilization, if that allows a much better layout.
 
     The values in other trainers' guides assume that vLLM has its own GPU, or a second copy of the weights.
@@ -141,15 +160,16 @@ def _with_a_lower_share(work: Workload, chosen: Estimate | None) -> Plan | None:
         return replace(work, settings=work.settings.changed(vllm_gpu_memory_utilization=share))
 
     asked = work.settings.sampler.vllm_gpu_memory_utilization
-    if not asked or work.settings.sampler.uses_server or not (free := search.best(with_share(None))):
+    if not asked or work.settings.sampler.uses_server or not (unlimited := search.best(with_share(None))):
         return None
+    free = unlimited.estimate
     own = work.sampler.own_bytes(free.arrangement.sampler_tp, free.phases["sampling"].sampler_weights)
     share = 100 * (own + free.kv_cache) // work.cluster.gpu_bytes / 100
     if not 0 < share < asked or not (found := search.best(lower := with_share(share))):
         return None
-    if chosen and search.points(work, chosen) - search.points(lower, found) <= WORTH_A_LOWER_SHARE:
+    if chosen and chosen.cost <= WORTH_A_LOWER_SHARE * found.cost:
         return None
-    return Plan(lower, found, search.fits_host(lower, found), asked)
+    return Plan(lower, found.estimate, search.fits_host(lower, found.estimate), asked)
 
 
 def plan_sampler(

@@ -1,60 +1,76 @@
-"""Chooses a candidate: of those that agree with the given flags and fit on the GPUs, the one with the fewest points."""
+"""Chooses a candidate: of those that agree with the given flags and fit on the GPUs, the one with the fastest step."""
 
-from collections.abc import Sequence
-from functools import partial
-from itertools import product
-from math import inf, log2
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import count, product
+from math import ceil, inf
 
 from hybrid_grpo.config.engines import MICRO_BATCHES_PER_STAGE, ParallelDims
 from hybrid_grpo.planning.hardware import usable_bytes
-from hybrid_grpo.planning.layouts import layouts
-from hybrid_grpo.planning.memory import Estimate, estimate
+from hybrid_grpo.planning.layouts import Layout, layouts
+from hybrid_grpo.planning.memory import Estimate, estimate, least_bytes
+from hybrid_grpo.planning.step_time import Seconds, StepTime
 from hybrid_grpo.planning.workload import Candidate, Workload
 
-# A point stands for about a hundredth of a step's time. They are judgements, not measurements.
-PER_TP_DOUBLING = 8
-PER_PP_DOUBLING = 15
-PER_CP_DOUBLING = 10
-PER_EP_DOUBLING = 3
-EXPERTS_ACROSS_NODES = 20
-PER_SAMPLER_TP_DOUBLING = 1
-PER_MICRO_BATCH_HALVING = 2
-PER_KV_CACHE_HALVING = 15  # below its wanted size
-RECOMPUTE = 13
-SLEEP = 1
-SMALL_RESIDENT_CACHE = 2  # a cache that stays through training, and is smaller than it could use
-TWO_COPIES = 40
-OFFLOAD_MODEL = {True: 10, False: 20}  # by whether the weights are shared, and so stay
-OFFLOAD_OPTIMIZER = 100
+# These two need CPU RAM that the search doesn't check, so each is chosen only for this much more speed.
+TWO_COPIES_SPEEDUP = 1.15
+CPU_OPTIMIZER_SPEEDUP = 2.0
 
-MICRO_BATCH_TOKENS = (16384, 8192, 4096, 2048)  # on a rank
+FULL_SPEED_TOKENS = 16384  # on a rank; a longer micro-batch only takes more memory
+TOKENS_MULTIPLE = 128
 
 
-def best(work: Workload) -> Estimate | None:
-    """Return the estimate of the best candidate that fits on the GPUs, or None.
+@dataclass(frozen=True)
+class Choice:
+    """A candidate that fits, with its memory and its time."""
+
+    estimate: Estimate
+    seconds: Seconds
+
+    @property
+    def cost(self) -> float:
+        """What the search minimises."""
+        return self.seconds.total * _required_speedup(self.estimate.arrangement)
+
+
+def best(work: Workload) -> Choice | None:
+    """Return the best candidate that fits on the GPUs, or None.
 
     CPU RAM is not considered: it may differ between nodes, and every node must make the same choice.
     """
-    chosen, fewest = None, inf
-    for layout in sorted(_layouts(work), key=lambda layout: _layout_points(work, *layout)):
-        if _layout_points(work, *layout) >= fewest:
-            break
-        candidates = _candidates(work, *layout)
-        if not fits_gpus(work, estimate(work, candidates[-1])):  # if the smallest doesn't fit, none does
-            continue
-        for candidate in sorted(candidates, key=partial(_points, work)):
-            if _points(work, candidate) >= fewest:
+    return next(iter(ranked(work, 1)), None)
+
+
+def ranked(work: Workload, most: int) -> list[Choice]:
+    """Return the best candidate of each of the `most` best layouts, from the first tier of `layouts` that has any."""
+    time, usable = StepTime(work), usable_bytes(work.cluster)
+    for tier in _layouts(work):
+        possible = [layout for layout in tier if least_bytes(work, *layout) <= usable]
+        chosen: list[Choice] = []
+        for bound, _, layout in sorted((_least_cost(work, time, *one), n, one) for n, one in enumerate(possible)):
+            to_beat = chosen[-1].cost if len(chosen) == most else inf
+            if bound >= to_beat:
                 break
-            found = estimate(work, candidate)
-            if fits_gpus(work, found) and (total := points(work, found)) < fewest:
-                chosen, fewest = found, total
-    return chosen
+            if found := _best_of_layout(work, time, layout, to_beat):
+                chosen = sorted([*chosen, found], key=lambda choice: choice.cost)[:most]
+        if chosen:
+            return chosen
+    return []
 
 
 def leanest(work: Workload) -> Estimate:
     """Return the estimate of the candidate that comes nearest to fitting."""
-    found = [estimate(work, _candidates(work, *layout)[-1]) for layout in _layouts(work)]
-    return min(found, key=lambda one: (not holds_a_sequence(work, one), one.peak, _points(work, one.arrangement)))
+
+    def distance(found: Estimate) -> tuple[bool, int, int]:
+        return not holds_a_sequence(work, found), found.peak, found.weights
+
+    every = sorted((layout for tier in _layouts(work) for layout in tier), key=lambda one: least_bytes(work, *one))
+    nearest = estimate(work, _memory_options(work, *every[0])[-1])
+    for layout in every[1:]:
+        if (False, least_bytes(work, *layout), 0) > distance(nearest):
+            break
+        nearest = min(nearest, estimate(work, _memory_options(work, *layout)[-1]), key=distance)
+    return nearest
 
 
 def plain(work: Workload) -> Estimate:
@@ -91,32 +107,65 @@ def holds_a_sequence(work: Workload, found: Estimate) -> bool:
     return found.kv_cache >= work.sampler.least_cache(found.arrangement.sampler_tp)
 
 
-def points(work: Workload, found: Estimate) -> float:
-    """Return the candidate's estimated cost in time. Fewer points are better."""
-    candidate, sampler = found.arrangement, work.sampler
-    if candidate.remote or not sampler.settings.use_vllm:
-        return _points(work, candidate)
-    halvings = log2(max(sampler.wanted_cache(candidate.sampler_tp) / found.kv_cache, 1))
-    is_small_and_resident = candidate.sleep_level == 0 and found.kv_cache < sampler.most_cache(candidate.sampler_tp)
-    return _points(work, candidate) + PER_KV_CACHE_HALVING * halvings + SMALL_RESIDENT_CACHE * is_small_and_resident
-
-
-def _layouts(work: Workload) -> list[tuple[ParallelDims, int]]:
+def _layouts(work: Workload) -> list[list[Layout]]:
     return layouts(work.settings, work.spec, work.cluster, work.sequence_tokens)
 
 
-def _candidates(work: Workload, mesh: ParallelDims, sampler_tp: int) -> list[Candidate]:
-    """Return the candidates for one layout. The last one needs the least GPU memory."""
+def _required_speedup(candidate: Candidate) -> float:
+    return (1 if candidate.shared else TWO_COPIES_SPEEDUP) * CPU_OPTIMIZER_SPEEDUP**candidate.offload_optimizer
+
+
+def _least_cost(work: Workload, time: StepTime, mesh: ParallelDims, sampler_tp: int) -> float:
+    """Return a cost that no candidate of the layout is under, without estimating its memory."""
+    passes = min(sum(time.passes(mesh, *option)) for option in _pass_options(work, mesh))
+    seconds = time.sampling(sampler_tp, work.cluster.gpu_bytes) + passes + time.optimizer(mesh, False)
+    return seconds * (1 if work.shares(mesh, sampler_tp) else TWO_COPIES_SPEEDUP)
+
+
+def _best_of_layout(work: Workload, time: StepTime, layout: Layout, to_beat: float) -> Choice | None:
+    """Return the layout's best candidate that fits and costs less than `to_beat`, or None."""
+    mesh, chosen = layout[0], None
+    memory_options = _memory_options(work, *layout)
+    if not fits_gpus(work, smallest := estimate(work, memory_options[-1])):
+        return None
+    passes = sorted(_pass_options(work, mesh), key=lambda option: sum(time.passes(mesh, *option)))
+    for lean in memory_options:
+        candidates = [replace(lean, recompute=recompute, micro_batch_tokens=tokens) for recompute, tokens in passes]
+        if time.of(candidates[0], smallest.kv_cache).total * _required_speedup(lean) >= to_beat:
+            continue
+        if not _is_acceptable(work, roomiest := estimate(work, lean)):
+            continue
+        for candidate in candidates:
+            if time.of(candidate, roomiest.kv_cache).total * _required_speedup(lean) >= to_beat:
+                break
+            if _is_acceptable(work, found := estimate(work, candidate)):
+                choice = Choice(found, time.of(candidate, found.kv_cache))
+                if choice.cost < to_beat:
+                    chosen, to_beat = choice, choice.cost
+    return chosen
+
+
+def _is_acceptable(work: Workload, found: Estimate) -> bool:
+    """Return whether the candidate fits. vLLM stays awake only if its planned cache has its full size anyway."""
+    candidate, sampler = found.arrangement, work.settings.sampler
+    could_sleep = work.settings.memory.sleep_level is None and candidate.sleep_level == 0
+    is_planned = not (sampler.vllm_kv_cache_gb or sampler.vllm_gpu_memory_utilization)
+    if could_sleep and is_planned and found.kv_cache < work.sampler.most_cache(candidate.sampler_tp):
+        return False
+    return fits_gpus(work, found)
+
+
+def _memory_options(work: Workload, mesh: ParallelDims, sampler_tp: int) -> list[Candidate]:
+    """Return a candidate for each way to sleep and offload, with the smallest passes. The last needs least memory."""
     parallel, memory, shared = work.settings.parallel, work.settings.memory, work.shares(mesh, sampler_tp)
     # Level 1 keeps frozen weights from being sent again. Trained ones are sent anyway, so level 2 drops them.
     sleep_level_to_try = 1 if work.lora or shared else 2
     choices = product(
-        _given_or(parallel.gradient_checkpointing, [False, True]),
-        _given_or(parallel.micro_batch_tokens, _micro_batch_sizes(work, mesh)),
-        _given_or(memory.sleep_level, [0, sleep_level_to_try]),
-        _given_or(memory.offload_model, [False, True]),
         _given_or(memory.offload_optimizer, [False, True]),
+        _given_or(memory.offload_model, [False, True]),
+        _given_or(memory.sleep_level, [0, sleep_level_to_try]),
     )
+    recompute, tokens = _pass_options(work, mesh)[-1]
     return [
         Candidate(
             **vars(mesh),
@@ -130,39 +179,27 @@ def _candidates(work: Workload, mesh: ParallelDims, sampler_tp: int) -> list[Can
             offload_optimizer=offload_optimizer,
             remote=work.settings.sampler.uses_server,
         )
-        for recompute, tokens, sleep_level, offload_model, offload_optimizer in choices
+        for offload_optimizer, offload_model, sleep_level in choices
     ]
 
 
-def _layout_points(work: Workload, mesh: ParallelDims, sampler_tp: int) -> float:
-    return (
-        PER_TP_DOUBLING * log2(mesh.tp)
-        + PER_PP_DOUBLING * log2(mesh.pp)
-        + PER_CP_DOUBLING * log2(mesh.cp)
-        + PER_EP_DOUBLING * log2(mesh.ep)
-        + EXPERTS_ACROSS_NODES * (work.cluster.ranks_per_node % mesh.ep > 0)
-        + PER_SAMPLER_TP_DOUBLING * log2(sampler_tp)
-        + TWO_COPIES * (not work.shares(mesh, sampler_tp))
-    )
+def _pass_options(work: Workload, mesh: ParallelDims) -> list[tuple[bool, int]]:
+    """Return the pairs of recomputation and micro-batch size to try. The last needs the least memory."""
+    parallel = work.settings.parallel
+    sizes = _given_or(parallel.micro_batch_tokens, [*_micro_batch_sizes(work, mesh)][::-1])
+    return list(product(_given_or(parallel.gradient_checkpointing, [False, True]), sizes))
 
 
-def _points(work: Workload, candidate: Candidate) -> float:
-    """Return the candidate's points, without those for the size of its KV cache."""
-    halvings = log2(_micro_batch_sizes(work, candidate)[0] / candidate.micro_batch_tokens)
-    return (
-        _layout_points(work, candidate, candidate.sampler_tp)
-        + PER_MICRO_BATCH_HALVING * max(halvings, 0)
-        + RECOMPUTE * candidate.recompute
-        + SLEEP * (candidate.sleep_level > 0)
-        + OFFLOAD_MODEL[candidate.shared] * candidate.offload_model
-        + OFFLOAD_OPTIMIZER * candidate.offload_optimizer
-    )
-
-
-def _micro_batch_sizes(work: Workload, mesh: ParallelDims) -> list[int]:
-    """Return the micro-batch sizes to try, in tokens, largest first."""
+def _micro_batch_sizes(work: Workload, mesh: ParallelDims) -> Iterator[int]:
+    """Yield sizes in tokens that hold 1, 2, 3, 4, 6, 8, 12, ... completions of full length, with their prompts."""
     useful = work.replica_tokens(mesh) // (MICRO_BATCHES_PER_STAGE * mesh.pp if mesh.pp > 1 else 1)
-    return list(dict.fromkeys(max(min(size * mesh.cp, useful), work.sequence_tokens) for size in MICRO_BATCH_TOKENS))
+    enough, group_size = min(useful, FULL_SPEED_TOKENS * mesh.cp), work.settings.batch.num_generations
+    for step in count():
+        completions = 1 if step == 0 else (3 - step % 2) << (step - 1) // 2
+        tokens = ceil(completions / group_size) * work.prompt_tokens + completions * work.settings.completion_tokens
+        yield ceil(tokens / TOKENS_MULTIPLE) * TOKENS_MULTIPLE
+        if tokens >= enough and completions >= min(2, group_size):
+            return
 
 
 def _given_or[T](given: T | None, options: Sequence[T]) -> Sequence[T]:

@@ -9,8 +9,9 @@ from hybrid_grpo.config.engines import ParallelDims
 from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.models.lora import ALL_LINEAR, Lora, slot_rank
 from hybrid_grpo.models.spec import ModelSpec, TensorTable, parameter_count
+from hybrid_grpo.planning.cards import Card
 from hybrid_grpo.planning.defaults import longest_completion
-from hybrid_grpo.planning.hardware import Cluster
+from hybrid_grpo.planning.hardware import Cluster, card_of
 from hybrid_grpo.planning.reward_models import RewardModels
 from hybrid_grpo.planning.rollout_memory import NoLoad, SamplerLoad
 from hybrid_grpo.resharding.model_layouts import ShardSpec, local_shapes_of, pipeline_stages, same_slices
@@ -114,6 +115,10 @@ class Workload:
     def has_reference(self) -> bool:
         """Whether the KL term needs its own weights. With LoRA, the reference is the model without adapters."""
         return self.settings.loss.beta > 0 and (self.lora is None or self.settings.model.ref_model is not None)
+
+    @cached_property
+    def card(self) -> Card:
+        return card_of(self.settings.hardware)
 
     @cached_property
     def lora(self) -> Lora | None:

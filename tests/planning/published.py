@@ -15,6 +15,9 @@ QWEN_7B = make_spec(28, 3584, 18944, 28, 4, 128, vocab=152064, tied=False, qkv_b
 QWEN_30B_A3B = make_spec(
     48, 2048, 6144, 32, 4, 128, vocab=151936, tied=False, experts=Experts(128, 8, 768), qk_norm=True
 )
+QWEN_235B_A22B = make_spec(
+    94, 4096, 12288, 64, 4, 128, vocab=151936, tied=False, experts=Experts(128, 8, 1536), qk_norm=True
+)
 QWEN_30B_A3B_PARAMETERS = 30_532_122_624
 QWEN_72B_PARAMETERS, QWEN_7B_PARAMETERS = 72_706_203_648, 7_615_616_512
 
