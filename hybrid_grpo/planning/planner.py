@@ -15,7 +15,7 @@ from hybrid_grpo.planning.defaults import prompt_limit
 from hybrid_grpo.planning.explain import brief, refusal, why_the_cpu_optimizer
 from hybrid_grpo.planning.hardware import GIB, Cluster, process_bytes, usable_bytes
 from hybrid_grpo.planning.layouts import inside_a_node, sampler_sizes
-from hybrid_grpo.planning.memory import Estimate
+from hybrid_grpo.planning.memory import Estimate, estimate
 from hybrid_grpo.planning.reward_models import RewardModels
 from hybrid_grpo.planning.rollout_memory import CPU_CACHE_BYTES, SamplerLoad
 from hybrid_grpo.planning.step_time import Seconds, StepTime
@@ -44,6 +44,8 @@ class Plan:
             flags["vllm_gpu_memory_utilization"] = sampler.vllm_gpu_memory_utilization
         elif sampler.use_vllm and not sampler.uses_server:
             flags["vllm_kv_cache_gb"] = sampler.vllm_kv_cache_gb or self.estimate.kv_cache / GIB
+        if sampler.use_vllm and not sampler.uses_server:
+            flags["vllm_max_num_seqs"] = self.work.sampler.max_num_seqs(self.estimate.arrangement.sampler_tp)
         return flags
 
     @property
@@ -141,13 +143,25 @@ def best_effort(
     work = Workload(settings, spec, cluster, prompt_tokens, rewards)
     if not cluster.on_gpu:
         found = search.plain(work)
-        return Plan(work, found, search.holds_a_sequence(work, found))
+        return _with_more_sequences(Plan(work, found, search.holds_a_sequence(work, found)))
     chosen = search.best(work)
     if lower := _with_a_lower_share(work, chosen):
-        return lower
+        return _with_more_sequences(lower)
     if chosen:
-        return Plan(work, chosen.estimate, search.fits_host(work, chosen.estimate))
+        return _with_more_sequences(Plan(work, chosen.estimate, search.fits_host(work, chosen.estimate)))
     return Plan(work, search.leanest(work), fits=False)
+
+
+def _with_more_sequences(plan: Plan) -> Plan:
+    """Return the plan with a higher --vllm_max_num_seqs, if its layout has room for those sequences at full length."""
+    way = plan.estimate.arrangement
+    for limit in plan.work.sampler.higher_limits(way.sampler_tp):
+        work = replace(plan.work, sequence_limit=limit)
+        found = estimate(work, way)
+        has_room = not work.cluster.on_gpu or search.fits_gpus(work, found)
+        if has_room and found.kv_cache >= work.sampler.batch_cache(way.sampler_tp):
+            return replace(plan, work=work, estimate=found)
+    return plan
 
 
 def _with_a_lower_share(work: Workload, chosen: search.Choice | None) -> Plan | None:
@@ -190,10 +204,14 @@ def plan_sampler(
     reward_bytes = load.itemsize * (rewards.parameters + rewards.scoring(load.sequence_tokens))
     given = settings.vllm_tensor_parallel_size
     sizes = [given] if given else inside_a_node(sampler_sizes(load.spec), cluster) if cluster.on_gpu else [1]
-    for tp in sizes:
+
+    def own_room_and_cache(load: SamplerLoad, tp: int) -> tuple[int, int, int]:
         own = load.own_bytes(tp, shards_of(spec).on_sampler(tp) * load.itemsize)
         room = usable_bytes(cluster) - process_bytes(cluster) - load.communication(tp) - reward_bytes - own
-        cache = load.cache(tp, room, own)
+        return own, room, load.cache(tp, room, own)
+
+    for tp in sizes:
+        own, room, cache = own_room_and_cache(load, tp)
         if room >= max(cache, load.batch_cache(tp) // 2):
             break
     if cache < load.least_cache(tp) or (cluster.on_gpu and room < load.least_cache(tp)):
@@ -202,8 +220,15 @@ def plan_sampler(
             f"cache for one sequence ({load.least_cache(tp) / GIB:.3g} GiB). Split it over more GPUs, and raise or "
             "leave out --vllm_kv_cache_gb and --vllm_gpu_memory_utilization."
         )
+    for limit in load.higher_limits(tp):
+        larger = replace(load, sequence_limit=limit)
+        _, room, larger_cache = own_room_and_cache(larger, tp)
+        if larger_cache >= larger.batch_cache(tp) and (room >= larger_cache or not cluster.on_gpu):
+            load, cache = larger, larger_cache
+            break
     return settings.model_copy(
         update={
+            "vllm_max_num_seqs": load.max_num_seqs(tp),
             "vllm_tensor_parallel_size": tp,
             "vllm_kv_cache_gb": None if settings.vllm_gpu_memory_utilization else cache / GIB,
             "vllm_max_model_len": load.max_model_len(tp, cache, positions),
@@ -214,6 +239,8 @@ def plan_sampler(
 def plan_server_cache(settings: RolloutSettings, source: ModelSource, cluster: Cluster) -> SamplerSettings:
     """Size a rollout server's KV cache. Without --vllm_max_model_len, vLLM later fits that length to the cache."""
     sampler, spec, itemsize = settings.sampler, source.spec, ITEMSIZES[str(settings.torch_dtype)]
+    sequences = sampler.vllm_max_num_seqs or VLLM_MAX_SEQUENCES  # a server knows no batch
+    sampler = sampler.changed(vllm_max_num_seqs=sequences)
     longest = prompt_limit(source.config.max_position_embeddings, sampler, 1, None) + 1
     if cluster.on_gpu:
         if not (sampler.vllm_kv_cache_gb or sampler.vllm_gpu_memory_utilization):
@@ -222,7 +249,7 @@ def plan_server_cache(settings: RolloutSettings, source: ModelSource, cluster: C
             load = SamplerLoad(sampler, spec, cluster, itemsize, 1, 1, 1, 1, settings.vllm_max_lora_rank > 0)
             plan_sampler(load, source.spec)
     elif not sampler.vllm_kv_cache_gb:
-        load = SamplerLoad(sampler, spec, cluster, itemsize, 0, longest, VLLM_MAX_SEQUENCES, 1)
+        load = SamplerLoad(sampler, spec, cluster, itemsize, 0, longest, sequences, 1)
         least = load.least_cache(sampler.tp_size) if sampler.vllm_max_model_len else 0
         cache = max(min(load.batch_cache(sampler.tp_size), CPU_CACHE_BYTES), least)
         sampler = sampler.changed(vllm_kv_cache_gb=cache / GIB)

@@ -16,6 +16,7 @@ WANTED_SEQUENCES, EVAL_SEQUENCES = 16, 128
 CACHE_STEP = GIB // 4
 CPU_CACHE_BYTES = 2 * GIB  # per rank at most, unless one sequence needs more
 SHORTEST_ROUND_LENGTH = 1024
+HIGHER_SEQUENCE_LIMITS = (1024, 768, 512, 384)  # the first is vLLM's own default on an H100
 
 
 @dataclass(frozen=True)
@@ -30,16 +31,27 @@ class SamplerLoad:
     completion_tokens: int
     groups: int
     group_size: int
-    has_lora: bool = False
+    is_lora_server: bool = False  # its requests may come with an adapter or without
+    evaluates: bool = False  # besides this batch, it samples validation rows, however many they are
+    sequence_limit: int = VLLM_MAX_SEQUENCES  # for a planned --vllm_max_num_seqs
 
     @property
     def sequence_tokens(self) -> int:
         return self.prompt_tokens + self.completion_tokens
 
     def sequences(self, tp: int) -> int:
-        """Return the number of sequences in flight on one sampler."""
-        waiting = ceil(self.groups * tp / self.cluster.ranks) * self.group_size
-        return min(waiting, VLLM_MAX_SEQUENCES) if self.settings.use_vllm else waiting
+        """Return the number of the batch's sequences that one sampler runs at once."""
+        return min(self._submitted(tp), self.max_num_seqs(tp)) if self.settings.use_vllm else self._submitted(tp)
+
+    def max_num_seqs(self, tp: int) -> int:
+        """Return --vllm_max_num_seqs, which sizes vLLM's tables and logits, and decides which graphs it captures."""
+        wanted = max(self._submitted(tp), VLLM_MAX_SEQUENCES if self.evaluates else 1)
+        return self.settings.vllm_max_num_seqs or min(wanted, self.sequence_limit)
+
+    def higher_limits(self, tp: int) -> list[int]:
+        """Return the values of `sequence_limit` with which more of the batch would run at once, highest first."""
+        is_planned = self.settings.use_vllm and not (self.settings.vllm_max_num_seqs or self.settings.uses_server)
+        return list(HIGHER_SEQUENCE_LIMITS) if is_planned and self._submitted(tp) > self.sequence_limit else []
 
     def cache_tokens(self, tp: int, cache: int) -> int:
         """Return how many tokens `cache` bytes hold, as sequences of full length with their recurrent states."""
@@ -102,7 +114,7 @@ class SamplerLoad:
     def workspace(self, tp: int) -> int:
         """Return the size of one layer's activations in an engine step, plus the full logits that every rank holds."""
         if self.settings.use_vllm:
-            tokens, sequences = VLLM_MAX_BATCHED_TOKENS, VLLM_MAX_SEQUENCES
+            tokens, sequences = VLLM_MAX_BATCHED_TOKENS, self.max_num_seqs(tp)
         else:
             tokens, sequences = self.prompt_tokens, self.sequences(tp)
         mlp = tokens * self._mlp_workspace(tp, reserved=False) * self.itemsize
@@ -113,14 +125,16 @@ class SamplerLoad:
         """Return the size of vLLM's penalty tables and reserved workspace. They sleep with its weights."""
         if not self.settings.use_vllm:
             return 0
-        penalties = 4 * VLLM_MAX_SEQUENCES * (self.spec.vocab + ceil(self.spec.vocab / 32))  # int32 counts, and bits
+        sequences = self.max_num_seqs(tp)
+        penalties = 4 * sequences * (self.spec.vocab + ceil(self.spec.vocab / 32))  # int32 counts, and bits
         experts = VLLM_MAX_BATCHED_TOKENS * self._mlp_workspace(tp, reserved=True) * self.itemsize
         state = max(layer.mixer.state_bytes(tp, self.itemsize) for layer in self.spec.distinct_layers)
-        return penalties + max(experts, VLLM_MAX_SEQUENCES * state)  # one buffer also takes a layer's prefilled states
+        return penalties + max(experts, sequences * state)  # one buffer also takes a layer's prefilled states
 
     def graphs(self) -> int:
-        """Return the size of vLLM's CUDA graphs. With LoRA it captures each with an adapter and without."""
-        return (2 if self.has_lora else 1) * len(self.spec.layers) * GRAPH_BYTES_PER_LAYER if self._compiles else 0
+        """Return the size of vLLM's CUDA graphs. A server captures each with an adapter and without."""
+        sets = 2 if self.is_lora_server else 1
+        return sets * len(self.spec.layers) * GRAPH_BYTES_PER_LAYER if self._compiles else 0
 
     def communication(self, tp: int) -> int:
         """Return the size of vLLM's communicators."""
@@ -135,6 +149,10 @@ class SamplerLoad:
         settings = self.settings
         runs_here = bool(settings.use_vllm) and not settings.uses_server
         return runs_here and self.cluster.on_gpu and not settings.vllm_enforce_eager
+
+    def _submitted(self, tp: int) -> int:
+        """Return the number of the batch's sequences that one sampler is given."""
+        return ceil(self.groups * tp / self.cluster.ranks) * self.group_size
 
     def _paged(self, tp: int) -> PagedCache:
         return paged_cache(self.spec, tp, self.itemsize, self.cluster.on_gpu)

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from math import ceil, prod
 
-from hybrid_grpo.algorithm.schedule import prompts_per_generation, prompts_per_step
-from hybrid_grpo.config.engines import ParallelDims
+from hybrid_grpo.algorithm.schedule import groups_in_flight, prompts_per_step
+from hybrid_grpo.config.engines import VLLM_MAX_SEQUENCES, ParallelDims
 from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.models.lora import ALL_LINEAR, Lora, slot_rank
 from hybrid_grpo.models.spec import ModelSpec, TensorTable, parameter_count
@@ -102,6 +102,7 @@ class Workload:
     cluster: Cluster
     prompt_tokens: int  # of the longest prompt
     rewards: RewardModels
+    sequence_limit: int = VLLM_MAX_SEQUENCES  # for a planned --vllm_max_num_seqs
 
     @property
     def itemsize(self) -> int:
@@ -147,9 +148,17 @@ class Workload:
     def sampler(self) -> SamplerLoad:
         settings, cluster = self.settings, self.cluster
         completion, group_size = longest_completion(settings)[0], settings.batch.num_generations
-        sizes = self.prompt_tokens, completion, prompts_per_generation(settings.batch, cluster.ranks), group_size
+        sizes = self.prompt_tokens, completion, groups_in_flight(settings.batch, cluster.ranks), group_size
         load = NoLoad if settings.sampler.uses_server else SamplerLoad
-        return load(settings.sampler, self.spec, cluster, self.itemsize, *sizes, has_lora=self.lora is not None)
+        return load(
+            settings.sampler,
+            self.spec,
+            cluster,
+            self.itemsize,
+            *sizes,
+            evaluates=settings.evaluation.eval_temperature is not None,  # filled in for a run that evaluates
+            sequence_limit=self.sequence_limit,
+        )
 
     @cached_property
     def groups(self) -> int:

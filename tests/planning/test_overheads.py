@@ -8,10 +8,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from hybrid_grpo.config.engines import VLLM_MAX_BATCHED_TOKENS, VLLM_MAX_SEQUENCES
+from hybrid_grpo.config.engines import VLLM_MAX_BATCHED_TOKENS, VLLM_MAX_SEQUENCES, SamplerSettings
 from hybrid_grpo.models.config import describe, read_config
 from hybrid_grpo.planning import hardware
 from hybrid_grpo.planning.hardware import GIB
+from hybrid_grpo.planning.rollout_memory import SamplerLoad
 from tests.planning.published import QWEN_7B, QWEN_30B_A3B, QWEN_72B, gpus, planned
 from tests.support.command import layout, train
 from tests.support.ranks import in_fresh_process
@@ -98,7 +99,11 @@ def vllm():
 
 def test_vllms_tables_stay_while_it_is_awake_and_only_its_all_reduce_buffers_while_it_sleeps(vllm, monkeypatch):
     monkeypatch.setattr(hardware, "COMMUNICATOR_BYTES", 0)
-    flags = AWAKE | {"vllm_tensor_parallel_size": 2, "vllm_enforce_eager": True}
+    flags = AWAKE | {
+        "vllm_tensor_parallel_size": 2,
+        "vllm_enforce_eager": True,
+        "vllm_max_num_seqs": VLLM_MAX_SEQUENCES,
+    }
     awake, asleep = (
         overhead(QWEN_30B_A3B, gpus(2, 900), "training", **flags | {"sleep_level": level}) for level in (0, 1)
     )
@@ -106,23 +111,24 @@ def test_vllms_tables_stay_while_it_is_awake_and_only_its_all_reduce_buffers_whi
 
 
 def test_with_shared_weights_vllms_tables_stay_while_it_sleeps():
-    flags = {"tuner_type": "lora", "vllm_enforce_eager": True, "sleep_level": 1}
+    flags = {"tuner_type": "lora", "vllm_enforce_eager": True, "sleep_level": 1, "vllm_max_num_seqs": 256}
     assert overhead(QWEN_7B, gpus(1), "training", **flags) - GIB == pytest.approx(153 * MIB, rel=0.01)
 
 
-def test_lora_doubles_the_cuda_graphs(vllm):
+def test_lora_doubles_the_cuda_graphs_of_a_server_alone(vllm):
     def graphs(tuner):
         flags = {"tuner_type": tuner, **AWAKE}
         captured, eager = (overhead(QWEN_7B, gpus(1, 900), **flags, vllm_enforce_eager=x) for x in (False, True))
         return captured - eager
 
-    assert graphs("lora") == vllm["graphs with LoRA"] * graphs("full") > 0
+    server = SamplerLoad(SamplerSettings(use_vllm=True), QWEN_7B, gpus(1), 2, 1, 1, 1, 1, is_lora_server=True)
+    assert graphs("lora") == graphs("full") == server.graphs() / vllm["graphs with LoRA"] > 0
 
 
 def test_the_cuda_graphs_and_the_tables_come_out_of_vllms_share():
-    flags = {"tuner_type": "lora", "vllm_gpu_memory_utilization": 0.3}
+    flags = {"tuner_type": "lora", "vllm_gpu_memory_utilization": 0.3, "vllm_max_num_seqs": 256}
     captured, eager = (planned(QWEN_72B, gpus(4), **flags, vllm_enforce_eager=x).estimate for x in (False, True))
-    assert eager.kv_cache - captured.kv_cache == 2 * 80 * hardware.GRAPH_BYTES_PER_LAYER
+    assert eager.kv_cache - captured.kv_cache == 80 * hardware.GRAPH_BYTES_PER_LAYER
     sampling = eager.phases["sampling"]
     rest = 24 * GIB - sampling.kv_cache - sampling.sampler_weights - sampling.activations
     assert rest == pytest.approx(153 * MIB, rel=0.01)

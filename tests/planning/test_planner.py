@@ -107,6 +107,7 @@ def test_a_cpu_run_is_plain_and_never_too_large():
         "offload_model": False,
         "offload_optimizer": False,
         "vllm_kv_cache_gb": (16 + 1) * 128 * 8 * TOKEN_BYTES_70B_TP4 / GIB,  # a spare block; 8 heads in float32
+        "vllm_max_num_seqs": 16,
     }
 
 
