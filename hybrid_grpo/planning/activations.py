@@ -59,6 +59,7 @@ class Passes:
         for layer, indices in spec.distinct_layers.items():
             if count := len(set(indices).intersection(on_stage)):
                 self._layers.append((layer.activations(shape), count))
+        self._widened = work.widened_bytes(candidate)
         self._vocab_rows = padded_vocab(spec.vocab, candidate.tp) // candidate.tp
         # Megatron's trainable linear layers gather the sequence in one buffer, which is never freed.
         gather_buffer = self._full_hidden if candidate.sequence_parallel and not work.lora else 0
@@ -74,7 +75,7 @@ class Passes:
             micro_batch = sum(count * self._saved(layer) for layer, count in self._layers)
             one_layer = max(layer.backward for layer, _ in self._layers)
         others = (self._in_flight - 1) * micro_batch + self._throughout
-        peaks = [Peak(others + micro_batch + one_layer)]
+        peaks = [Peak(others + micro_batch + one_layer + self._widened)]
         if self._is_last:
             peaks.append(self._head(others + micro_batch, gradients=True))
         if self._is_first and not self._work.lora:
@@ -84,7 +85,7 @@ class Passes:
 
     def forward_only(self) -> Peak:
         """Return the peak of a pass that computes no gradients."""
-        in_layers = Peak(self._throughout + max(layer.forward for layer, _ in self._layers))
+        in_layers = Peak(self._throughout + self._widened + max(layer.forward for layer, _ in self._layers))
         return _highest([in_layers, self._head(self._throughout, gradients=False)]) if self._is_last else in_layers
 
     def _saved(self, layer: Activations) -> int:

@@ -11,6 +11,7 @@ class Card:
     """A GPU in its usual server. Rates are nominal peaks for one GPU, in GB/s in one direction unless noted."""
 
     name: str
+    capability: tuple[int, int]
     gib: float  # as CUDA reports it, rounded down
     tflops: float  # dense bfloat16
     memory: float
@@ -20,17 +21,17 @@ class Card:
 
 
 CARDS = (
-    Card("H100", 79, 989, 3350, 450, 50, 64),
-    Card("H100-PCIe", 79, 756, 2000, 64, 12.5, 64),
-    Card("H100-NVL", 93, 835, 3900, 64, 12.5, 64),  # NVLink joins only pairs
-    Card("H200", 139.5, 989, 4800, 450, 50, 64),
-    Card("H800", 79, 989, 3350, 200, 50, 64),
-    Card("H20", 95, 148, 4000, 450, 25, 64),
-    Card("B200", 178, 2250, 8000, 900, 50, 64),
-    Card("A100", 79, 312, 2039, 300, 25, 32),
-    Card("A100-40GB", 39, 312, 1555, 300, 25, 32),
-    Card("L40S", 44, 362, 864, 32, 12.5, 32),
-    Card("RTX-4090", 23.5, 165, 1008, 32, 1.25, 32),
+    Card("H100", (9, 0), 79, 989, 3350, 450, 50, 64),
+    Card("H100-PCIe", (9, 0), 79, 756, 2000, 64, 12.5, 64),
+    Card("H100-NVL", (9, 0), 93, 835, 3900, 64, 12.5, 64),  # NVLink joins only pairs
+    Card("H200", (9, 0), 139.5, 989, 4800, 450, 50, 64),
+    Card("H800", (9, 0), 79, 989, 3350, 200, 50, 64),
+    Card("H20", (9, 0), 95, 148, 4000, 450, 25, 64),
+    Card("B200", (10, 0), 178, 2250, 8000, 900, 50, 64),
+    Card("A100", (8, 0), 79, 312, 2039, 300, 25, 32),
+    Card("A100-40GB", (8, 0), 39, 312, 1555, 300, 25, 32),
+    Card("L40S", (8, 9), 44, 362, 864, 32, 12.5, 32),
+    Card("RTX-4090", (8, 9), 23.5, 165, 1008, 32, 1.25, 32),
 )
 USUAL_CARD = CARDS[0]
 

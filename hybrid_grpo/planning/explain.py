@@ -7,6 +7,7 @@ from math import ceil
 from typing import Any
 
 from hybrid_grpo.errors import UserError, collect_notices
+from hybrid_grpo.models.fp8 import Fp8
 from hybrid_grpo.planning import search
 from hybrid_grpo.planning.defaults import fill_defaults
 from hybrid_grpo.planning.hardware import GIB, USUAL_GPUS_PER_NODE, usable_bytes
@@ -59,10 +60,11 @@ def full(work: Workload, found: Estimate, flags: Mapping[str, Any], runners_up: 
     """Return the report that `plan` prints."""
     cluster, candidate = work.cluster, found.arrangement
     tuner = f"LoRA of rank {work.lora.rank}" if work.lora else "full fine-tuning"
+    base = " in FP8" if work.spec.quantization else ""
     lengths = f"{work.prompt_tokens:,} + {work.settings.completion_tokens:,} tokens"
     carried = ", plus any untrained tensors in the model's files" if work.spec.carried and not work.lora else ""
     above = [
-        ("model", f"{work.settings.model.model}, {work.base.whole:,} parameters, {tuner}"),
+        ("model", f"{work.settings.model.model}, {work.base.whole:,} parameters{base}, {tuner}"),
         ("batch", f"{work.groups * work.settings.batch.num_generations} completions a step, of up to {lengths}"),
         ("GPUs", f"{cluster.ranks} x {cluster.gpu_bytes / GIB:g} GiB, {cluster.ranks_per_node} per node"),
         ("trainer", candidate.in_words(cluster.ranks)),
@@ -279,3 +281,7 @@ def _suggest_other_training(work: Workload) -> Iterator[str]:
         unset = {"vllm_tensor_parallel_size": None, "sleep_level": None} if name == "use_vllm" else {}
         if settings.flat()[name] != value and _fits(work, **{name: value}, **unset):
             yield f"--{name} {str(value).lower()}{effect}"
+    if work.lora and not work.spec.quantization:
+        in_fp8 = replace(work, spec=replace(work.spec, quantization=Fp8()))
+        if _fits(in_fp8, quant_method="fp8"):
+            yield "--quant_method fp8, which stores the frozen weights in 8 bits"

@@ -79,8 +79,8 @@ def estimate(work: Workload, candidate: Candidate) -> Estimate:
 
 def least_bytes(work: Workload, mesh: ParallelDims, sampler_tp: int) -> int:
     """Return a peak that no candidate of the layout is under. It is much faster to compute than an estimate."""
-    training = work.base.on_trainer(mesh, 0) * work.itemsize + FLOAT32 * work.trained.on_trainer(mesh, 0)
-    sampling = 0 if work.settings.sampler.uses_server else work.base.on_sampler(sampler_tp) * work.itemsize
+    training = work.base_bytes.on_trainer(mesh, 0) + FLOAT32 * work.trained.on_trainer(mesh, 0)
+    sampling = 0 if work.settings.sampler.uses_server else work.base_bytes.on_sampler(sampler_tp)
     if work.settings.memory.offload_optimizer is False:
         return max(training, sampling) + _optimizer_bytes_per_parameter(work) * optimizer_share(work, mesh, 0)
     return max(training, sampling)
@@ -98,16 +98,16 @@ class Stage:
         self._work, self._way, self._passes = work, candidate, Passes(work, candidate, index)
         self._trained = work.trained.on_trainer(candidate, index)
         self._trained_experts = work.trained.experts(candidate, index)
-        self._base = work.base.on_trainer(candidate, index) * work.itemsize
+        self._base = work.base_bytes.on_trainer(candidate, index)
         self._optimizer_share = optimizer_share(work, candidate, index)
-        self._sampler_base = 0 if candidate.shared else work.base.on_sampler(candidate.sampler_tp) * work.itemsize
+        self._sampler_base = 0 if candidate.shared else work.base_bytes.on_sampler(candidate.sampler_tp)
         adapters = work.served.on_sampler(candidate.sampler_tp) * work.itemsize if work.served else 0
         self.sampler_weights = self._sampler_base + adapters
         self._weights = self._base + (self._trained * work.itemsize if work.lora else 0)
         self._offloaded = self._base if candidate.offload_model and not candidate.shared else 0
         if work.lora and work.settings.loss.beta and work.settings.model.ref_adapters:
             self._weights += self._trained * work.itemsize  # taken to be as large as the policy's adapters
-        self._reference = self._base if work.has_reference else 0
+        self._reference = work.reference_bytes.on_trainer(candidate, index) if work.has_reference else 0
 
     def phases(self) -> dict[str, Parts]:
         """Return the memory in each phase, without the KV cache. Start-up comes first."""
@@ -171,7 +171,8 @@ class Stage:
     def _sampling(self, resident: Parts) -> Parts:
         """Return the peak of sampling and of the weight sync before it."""
         work, candidate = self._work, self._way
-        scratch = max(work.settings.sampler.bucket_bytes, work.sampler.workspace(candidate.sampler_tp))
+        widened = 0 if work.settings.sampler.use_vllm else work.widened_bytes(ParallelDims())
+        scratch = max(work.settings.sampler.bucket_bytes, work.sampler.workspace(candidate.sampler_tp) + widened)
         return replace(resident, weights=self._weights - self._offloaded, activations=scratch)
 
 

@@ -19,7 +19,7 @@ from hybrid_grpo.planning.memory import Estimate, estimate
 from hybrid_grpo.planning.reward_models import RewardModels
 from hybrid_grpo.planning.rollout_memory import CPU_CACHE_BYTES, SamplerLoad
 from hybrid_grpo.planning.step_time import Seconds, StepTime
-from hybrid_grpo.planning.workload import ITEMSIZES, Workload, shards_of
+from hybrid_grpo.planning.workload import ITEMSIZES, Workload, bytes_of
 
 WORTH_A_LOWER_SHARE = 1.15  # the speed-up for which --vllm_gpu_memory_utilization is lowered
 RUNNERS_UP = 3
@@ -62,12 +62,8 @@ class Plan:
 
     def runners_up(self) -> list["Plan"]:
         """Return the plans of the next best layouts that agree with the given flags and fit on the GPUs."""
-        others = [choice.estimate for choice in search.ranked(self.work, 1 + RUNNERS_UP)]
-        return [
-            Plan(self.work, found, search.fits_host(self.work, found))
-            for found in others
-            if found.arrangement != self.estimate.arrangement
-        ][:RUNNERS_UP]
+        work = replace(self.work, sequence_limit=VLLM_MAX_SEQUENCES)  # as in the search that chose this plan
+        return [_plan_of(work, choice) for choice in search.ranked(work, 1 + RUNNERS_UP)[1:]]
 
     @property
     def lines(self) -> list[tuple[str, str]]:
@@ -146,10 +142,12 @@ def best_effort(
         return _with_more_sequences(Plan(work, found, search.holds_a_sequence(work, found)))
     chosen = search.best(work)
     if lower := _with_a_lower_share(work, chosen):
-        return _with_more_sequences(lower)
-    if chosen:
-        return _with_more_sequences(Plan(work, chosen.estimate, search.fits_host(work, chosen.estimate)))
-    return Plan(work, search.leanest(work), fits=False)
+        return lower
+    return _plan_of(work, chosen) if chosen else Plan(work, search.leanest(work), fits=False)
+
+
+def _plan_of(work: Workload, choice: search.Choice) -> Plan:
+    return _with_more_sequences(Plan(work, choice.estimate, search.fits_host(work, choice.estimate)))
 
 
 def _with_more_sequences(plan: Plan) -> Plan:
@@ -183,7 +181,7 @@ def _with_a_lower_share(work: Workload, chosen: search.Choice | None) -> Plan | 
         return None
     if chosen and chosen.cost <= WORTH_A_LOWER_SHARE * found.cost:
         return None
-    return Plan(lower, found.estimate, search.fits_host(lower, found.estimate), asked)
+    return replace(_plan_of(lower, found), share_lowered_from=asked)
 
 
 def plan_sampler(
@@ -206,7 +204,7 @@ def plan_sampler(
     sizes = [given] if given else inside_a_node(sampler_sizes(load.spec), cluster) if cluster.on_gpu else [1]
 
     def own_room_and_cache(load: SamplerLoad, tp: int) -> tuple[int, int, int]:
-        own = load.own_bytes(tp, shards_of(spec).on_sampler(tp) * load.itemsize)
+        own = load.own_bytes(tp, bytes_of(spec, load.itemsize).on_sampler(tp))
         room = usable_bytes(cluster) - process_bytes(cluster) - load.communication(tp) - reward_bytes - own
         return own, room, load.cache(tp, room, own)
 

@@ -12,7 +12,7 @@ from hybrid_grpo.planning.vllm_cache import PagedCache, paged_cache
 LOGIT_COPIES = 4  # in float32: the logits, their scaled copy, the log-probabilities, and scratch for sampling or top-p
 STATE_COPIES = 3  # of one layer's recurrent states in a step: the old ones, the update, and the new ones
 SPARE_SHARE = 0.9  # of the memory that is left after the batch's cache; the cache takes this too
-WANTED_SEQUENCES, EVAL_SEQUENCES = 16, 128
+EVAL_SEQUENCES = 128
 CACHE_STEP = GIB // 4
 CPU_CACHE_BYTES = 2 * GIB  # per rank at most, unless one sequence needs more
 SHORTEST_ROUND_LENGTH = 1024
@@ -78,10 +78,6 @@ class SamplerLoad:
         """Return the largest useful cache. Evaluation can have more sequences in flight than a small batch."""
         return ceil(max(EVAL_SEQUENCES * self._sequence_bytes(tp), self.batch_cache(tp)) / CACHE_STEP) * CACHE_STEP
 
-    def wanted_cache(self, tp: int) -> int:
-        """Return the cache size below which sampling slows down."""
-        return max(self.batch_cache(tp), WANTED_SEQUENCES * self.least_cache(tp))
-
     def max_model_len(self, tp: int, cache: int, positions: int | None) -> int:
         """Return the length to give vLLM, rounded up to a power of two where the model's `positions` are known.
 
@@ -108,8 +104,8 @@ class SamplerLoad:
         if settings.vllm_gpu_memory_utilization:
             return max(int(settings.vllm_gpu_memory_utilization * self.cluster.gpu_bytes) - own_bytes, 0)
         size = min(room, batch + int(SPARE_SHARE * max(room - batch, 0)))
-        rounded = min(size // CACHE_STEP * CACHE_STEP, self.most_cache(tp))
-        return max(rounded, min(batch, room), self.least_cache(tp))
+        steps = max(size // CACHE_STEP, min(ceil(batch / CACHE_STEP), room // CACHE_STEP))
+        return min(CACHE_STEP * max(steps, ceil(self.least_cache(tp) / CACHE_STEP)), self.most_cache(tp))
 
     def workspace(self, tp: int) -> int:
         """Return the size of one layer's activations in an engine step, plus the full logits that every rank holds."""
@@ -118,6 +114,8 @@ class SamplerLoad:
         else:
             tokens, sequences = self.prompt_tokens, self.sequences(tp)
         mlp = tokens * self._mlp_workspace(tp, reserved=False) * self.itemsize
+        if self.spec.quantization:  # a linear's input is copied to FP8. It is at most a third of the MLP's values
+            mlp += mlp // (3 * self.itemsize)
         layer = 4 * tokens * self.spec.hidden * self.itemsize + max(mlp, self._recurrent_workspace(tp, tokens))
         return layer + LOGIT_COPIES * 4 * sequences * self.spec.vocab
 

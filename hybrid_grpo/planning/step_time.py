@@ -81,7 +81,7 @@ class StepTime:
                 self._attended.append((mixer, keys))
                 self._attention_flops += 4 * mixer.heads * mixer.head_dim * keys
         self._head = spec.vocab * spec.hidden
-        self._weight_bytes = work.itemsize  # of a parameter in the layers
+        self._weight_bytes = 1 if spec.quantization else work.itemsize  # of a parameter in the layers
 
         self.sampling = cache(self._sampling)
         self.passes = cache(self._passes)
@@ -140,7 +140,8 @@ class StepTime:
 
         # One pass of a micro-batch through all layers.
         flops = 2 * (own * self._dense / mesh.tp + routed * self._chosen_share * self._experts)
-        gemms = flops / self._gemm_rate + held * work.itemsize / self._memory_rate
+        widening = 1 + work.itemsize if spec.quantization else 0  # bytes read and written for a weight
+        gemms = flops / self._gemm_rate + held * (work.itemsize + widening) / self._memory_rate
         attention = own * self._attention_flops / mesh.tp / self._attention_rate
         copies = spec.experts.per_token if spec.experts else 0  # of a token, one for each of its experts
         values = own / mesh.tp * (len(spec.layers) * spec.hidden * (1 + copies) + self._inner)
@@ -194,8 +195,8 @@ class StepTime:
     def _switching(self, candidate: Candidate) -> float:
         """Return the seconds to go from training to sampling and back."""
         work = self._work
-        trainers = work.base.on_trainer(candidate, 0) * work.itemsize
-        samplers = work.base.on_sampler(candidate.sampler_tp) * work.itemsize
+        trainers = work.base_bytes.on_trainer(candidate, 0)
+        samplers = work.base_bytes.on_sampler(candidate.sampler_tp)
         seconds = RELEASE * ((candidate.sleep_level > 0) + candidate.offload_model)
         if candidate.offload_model and work.has_reference:
             seconds += trainers / self._pcie_rate

@@ -1,5 +1,6 @@
-"""The planner's inputs: the job (`Workload`), one way to run it (`Candidate`), and parameter counts per rank."""
+"""The planner's inputs: the job (`Workload`), one way to run it (`Candidate`), and what a rank holds of a model."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from math import ceil, prod
@@ -7,6 +8,8 @@ from math import ceil, prod
 from hybrid_grpo.algorithm.schedule import groups_in_flight, prompts_per_step
 from hybrid_grpo.config.engines import VLLM_MAX_SEQUENCES, ParallelDims
 from hybrid_grpo.config.settings import Settings
+from hybrid_grpo.models.blocks import TensorSpec
+from hybrid_grpo.models.fp8 import FP8
 from hybrid_grpo.models.lora import ALL_LINEAR, Lora, slot_rank
 from hybrid_grpo.models.spec import ModelSpec, TensorTable, parameter_count
 from hybrid_grpo.planning.cards import Card
@@ -20,22 +23,27 @@ ITEMSIZES = {"bfloat16": 2, "float32": 4}
 
 
 class Shards:
-    """Counts the parameters of a model, or of its adapters, that one rank holds.
+    """Counts the parameters of a model, or of its adapters, that one rank holds. With `itemsize`, it counts bytes.
 
     Experts are counted separately, for speed: they are most of the tensors, and they divide evenly.
     """
 
-    def __init__(self, table: TensorTable, num_layers: int) -> None:
-        self._dense = [tensor for tensor in table.tensors if tensor.expert is None]
+    def __init__(self, table: TensorTable, num_layers: int, itemsize: int | None = None) -> None:
+        def size_of(tensor: TensorSpec) -> int:
+            return 1 if itemsize is None else tensor.dtype.itemsize if tensor.dtype else itemsize
+
+        self._dense = defaultdict[int, list[TensorSpec]](list)  # by the size of a value
         self._experts_by_layer = [0] * num_layers
         for tensor in table.tensors:
-            if tensor.expert is not None:
-                self._experts_by_layer[tensor.layer] += prod(tensor.shape)
+            if tensor.expert is None:
+                self._dense[size_of(tensor)].append(tensor)
+            else:
+                self._experts_by_layer[tensor.layer] += size_of(tensor) * prod(tensor.shape)
         self._dense_counts: dict[tuple[int, int, int], int] = {}
-        self.whole = parameter_count(table)  # as in a checkpoint: no padding or replicas
+        self.whole = parameter_count(table)  # always in parameters, as in a checkpoint: no padding or replicas
 
     def on_sampler(self, tp: int) -> int:
-        """Return the count on a rank of vLLM, which splits each expert over its TP ranks."""
+        """Return the count on a rank of vLLM, which divides the experts over its TP ranks."""
         return self.dense(ParallelDims(tp), 0) + sum(self._experts_by_layer) // tp
 
     def on_trainer(self, mesh: ParallelDims, stage: int) -> int:
@@ -45,7 +53,10 @@ class Shards:
     def dense(self, mesh: ParallelDims, stage: int) -> int:
         if (key := (mesh.tp, mesh.pp, stage)) not in self._dense_counts:
             shard_spec = ShardSpec(0, mesh.tp, self._layers(mesh, stage), mesh.pp > 1 and stage == mesh.pp - 1)
-            self._dense_counts[key] = sum(map(prod, local_shapes_of(self._dense, shard_spec).values()))
+            self._dense_counts[key] = sum(
+                size * sum(map(prod, local_shapes_of(tensors, shard_spec).values()))
+                for size, tensors in self._dense.items()
+            )
         return self._dense_counts[key]
 
     def experts(self, mesh: ParallelDims, stage: int) -> int:
@@ -60,6 +71,12 @@ class Shards:
 def shards_of(spec: ModelSpec, lora: Lora | None = None) -> Shards:
     """Return the counts for the model, or for `lora` if given. Cached, since a refusal plans one model many times."""
     return Shards(lora or spec, len(spec.layers))
+
+
+@lru_cache(maxsize=8)
+def bytes_of(spec: ModelSpec, itemsize: int) -> Shards:
+    """Return the bytes of the model's weights, with FP8's scales. `itemsize` is that of the run's dtype."""
+    return Shards(spec, len(spec.layers), itemsize)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,6 +147,21 @@ class Workload:
         return shards_of(self.spec)
 
     @cached_property
+    def base_bytes(self) -> Shards:
+        return bytes_of(self.spec, self.itemsize)
+
+    @cached_property
+    def reference_bytes(self) -> Shards:
+        """--quant_method doesn't apply to a separate reference model."""
+        return bytes_of(self.spec.as_stored, self.itemsize)
+
+    @cached_property
+    def _fp8_tensors(self) -> list[TensorSpec]:
+        """The FP8 weights outside the experts, of one layer of each kind."""
+        firsts = {indices[0] for indices in self.spec.distinct_layers.values()}
+        return [one for one in self.spec.tensors if one.dtype == FP8 and one.expert is None and one.layer in firsts]
+
+    @cached_property
     def trained(self) -> Shards:
         return shards_of(self.spec, self.lora) if self.lora else self.base
 
@@ -169,6 +201,17 @@ class Workload:
         """Return whether a GPU holds the weights only once with this layout."""
         remote = self.settings.sampler.uses_server
         return remote or same_slices(mesh.tp, mesh.pp, sampler_tp, self.spec.experts, mesh.ep)
+
+    def widened_bytes(self, mesh: ParallelDims) -> int:
+        """Return the size of a rank's largest FP8 tensor in the run's dtype. One is widened at a time."""
+        spec = self.spec
+        if not spec.quantization:
+            return 0
+        shard_spec = ShardSpec(0, mesh.tp, range(len(spec.layers)), False)
+        sizes = [*map(prod, local_shapes_of(self._fp8_tensors, shard_spec).values())]
+        if spec.experts:  # the gate and up projections of all the rank's experts are one tensor
+            sizes.append(spec.experts.count // mesh.ep * 2 * spec.experts.intermediate * spec.hidden)
+        return max(sizes) * self.itemsize
 
     def replicas(self, mesh: ParallelDims) -> int:
         return self.cluster.ranks // mesh.replica_ranks
