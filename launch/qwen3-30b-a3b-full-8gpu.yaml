@@ -1,5 +1,5 @@
 # Full fine-tuning of a mixture of experts on one node of 8 x 80 GB. The planner divides the experts among all eight
-# GPUs, which leaves room for Adam on them, and vLLM and the trainer take turns. A checkpoint takes 0.4 TiB of disk.
+# GPUs and shares them with vLLM, which leaves room for Adam on the GPUs. A checkpoint takes 0.4 TiB of disk.
 #
 #   hybrid-grpo plan --config launch/qwen3-30b-a3b-full-8gpu.yaml --gpus 8
 #   NPROC_PER_NODE=8 hybrid-grpo train --config launch/qwen3-30b-a3b-full-8gpu.yaml --output_dir output/30b-a3b

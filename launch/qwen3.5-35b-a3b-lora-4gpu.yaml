@@ -1,5 +1,5 @@
-# LoRA on a mixture of experts, on one node of 4 x 80 GB. The experts are divided among the four GPUs. The whole model
-# would fit each GPU, but leave vLLM room for only a few sequences.
+# LoRA on a mixture of experts, on one node of 4 x 80 GB. The planner chooses TP 4 and EP 4, where the trainer and
+# vLLM share one copy of the weights.
 #
 #   hybrid-grpo plan --config launch/qwen3.5-35b-a3b-lora-4gpu.yaml --gpus 4
 #   NPROC_PER_NODE=4 hybrid-grpo train --config launch/qwen3.5-35b-a3b-lora-4gpu.yaml --output_dir output/35b-a3b-lora
@@ -10,7 +10,6 @@ tuner_type: lora
 lora_rank: 16
 dataset: [openai/gsm8k:main]
 reward_funcs: [accuracy]
-expert_model_parallel_size: 4
 use_vllm: true
 max_length: 2048
 max_completion_length: 2048

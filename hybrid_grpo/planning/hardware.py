@@ -91,7 +91,10 @@ def card_of(hardware: HardwareSettings) -> Card:
     """Return the card to estimate times for: the one that --gpu names, else the visible one if known, else an H100."""
     if hardware.gpu:
         return named_card(hardware.gpu)
-    return (find_card(torch.cuda.get_device_name(0)) if gpu_count() else None) or USUAL_CARD
+    if not gpu_count():
+        return USUAL_CARD
+    start_cuda()
+    return find_card(torch.cuda.get_device_properties(0).name) or USUAL_CARD
 
 
 def _gpu_bytes(given_gib: float | None) -> int:
@@ -127,8 +130,7 @@ def trainer_communication_bytes(cluster: Cluster, spec: ModelSpec, mesh: Paralle
         "DP with CP": stage_ranks > mesh.tp,
         "PP": mesh.pp > 1,
         "tied embedding": mesh.pp > 1 and spec.tied,
-        "EP, for tokens": mesh.ep > 1,
-        "EP, for their counts": mesh.ep > 1,
+        "EP": mesh.ep > 1,
         "DP of the experts": spec.experts is not None and stage_ranks > mesh.ep,
         "weights for the server": uses_server,
     }

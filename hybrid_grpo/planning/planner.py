@@ -106,6 +106,7 @@ def plan_run(
     cluster: Cluster,
     prompt_tokens: int,
     *,
+    mean_prompt_tokens: int | None = None,
     positions: int | None = None,
     has_run: bool = False,
     hub_commits: Mapping[str, str] | None = None,
@@ -115,7 +116,7 @@ def plan_run(
     `prompt_tokens` is the longest prompt's length, and `positions` the model's limit. A job that `has_run` with these
     flags on such machines is not refused for its size, since an earlier release may have planned it by other figures.
     """
-    plan = best_effort(settings, spec, cluster, prompt_tokens, hub_commits)
+    plan = best_effort(settings, spec, cluster, prompt_tokens, hub_commits, mean_prompt_tokens)
     must_fit = settings.memory.check_memory and not has_run
     # With --vllm_gpu_memory_utilization, vLLM measures the cache itself and the plan's size is only an estimate.
     cache_size_is_known = not (cluster.on_gpu and settings.sampler.vllm_gpu_memory_utilization)
@@ -131,12 +132,13 @@ def best_effort(
     cluster: Cluster,
     prompt_tokens: int,
     hub_commits: Mapping[str, str] | None = None,
+    mean_prompt_tokens: int | None = None,
 ) -> Plan:
     """Return the best plan that fits, or else the plan that comes closest."""
     rewards = RewardModels.sized(
         settings.rewards.reward_model if cluster.on_gpu else (), settings.rewards.trust_remote_code, hub_commits
     )
-    work = Workload(settings, spec, cluster, prompt_tokens, rewards)
+    work = Workload(settings, spec, cluster, prompt_tokens, rewards, mean_prompt_tokens=mean_prompt_tokens)
     if not cluster.on_gpu:
         found = search.plain(work)
         return _with_more_sequences(Plan(work, found, search.holds_a_sequence(work, found)))

@@ -146,11 +146,10 @@ def _best_of_layout(work: Workload, time: StepTime, layout: Layout, to_beat: flo
 
 
 def _is_acceptable(work: Workload, found: Estimate) -> bool:
-    """Return whether the candidate fits. vLLM stays awake only if its planned cache has its full size anyway."""
-    candidate, sampler = found.arrangement, work.settings.sampler
-    could_sleep = work.settings.memory.sleep_level is None and candidate.sleep_level == 0
-    is_planned = not (sampler.vllm_kv_cache_gb or sampler.vllm_gpu_memory_utilization)
-    if could_sleep and is_planned and found.kv_cache < work.sampler.most_cache(candidate.sampler_tp):
+    """Return whether the candidate fits. Unless a flag says so, vLLM stays awake only with a cache of full size."""
+    tp, sampler = found.arrangement.sampler_tp, work.sampler
+    could_sleep = work.settings.memory.sleep_level is None and found.arrangement.sleep_level == 0
+    if could_sleep and (found.kv_cache < sampler.most_cache(tp) or sampler.higher_limits(tp)):
         return False
     return fits_gpus(work, found)
 
@@ -186,18 +185,19 @@ def _memory_options(work: Workload, mesh: ParallelDims, sampler_tp: int) -> list
 def _pass_options(work: Workload, mesh: ParallelDims) -> list[tuple[bool, int]]:
     """Return the pairs of recomputation and micro-batch size to try. The last needs the least memory."""
     parallel = work.settings.parallel
-    sizes = _given_or(parallel.micro_batch_tokens, [*_micro_batch_sizes(work, mesh)][::-1])
+    sizes = _given_or(parallel.micro_batch_tokens, sorted(set(_micro_batch_sizes(work, mesh)), reverse=True))
     return list(product(_given_or(parallel.gradient_checkpointing, [False, True]), sizes))
 
 
 def _micro_batch_sizes(work: Workload, mesh: ParallelDims) -> Iterator[int]:
-    """Yield sizes in tokens that hold 1, 2, 3, 4, 6, 8, 12, ... completions of full length, with their prompts."""
+    """Yield the tokens of 1, 2, 3, 4, 6, 8, 12, ... completions of full length, with usual or longest prompts."""
     useful = work.replica_tokens(mesh) // (MICRO_BATCHES_PER_STAGE * mesh.pp if mesh.pp > 1 else 1)
     enough, group_size = min(useful, FULL_SPEED_TOKENS * mesh.cp), work.settings.batch.num_generations
     for step in count():
         completions = 1 if step == 0 else (3 - step % 2) << (step - 1) // 2
-        tokens = ceil(completions / group_size) * work.prompt_tokens + completions * work.settings.completion_tokens
-        yield ceil(tokens / TOKENS_MULTIPLE) * TOKENS_MULTIPLE
+        for prompt in (work.usual_prompt_tokens, work.prompt_tokens):
+            tokens = ceil(completions / group_size) * prompt + completions * work.settings.completion_tokens
+            yield ceil(max(tokens, work.sequence_tokens) / TOKENS_MULTIPLE) * TOKENS_MULTIPLE
         if tokens >= enough and completions >= min(2, group_size):
             return
 

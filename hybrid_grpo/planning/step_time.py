@@ -70,7 +70,7 @@ class StepTime:
         # Sums over all layers, for one token.
         self._dense = self._experts = self._inner = self._attention_flops = 0.0
         self._attended: list[tuple[Attention, float]] = []  # with the keys that a token reads in all such layers
-        context = work.prompt_tokens + MEAN_POSITION * work.settings.completion_tokens
+        context = work.usual_prompt_tokens + MEAN_POSITION * work.settings.completion_tokens
         for layer, indices in spec.distinct_layers.items():
             tensors, count = layer.tensors(spec.hidden), len(indices)
             self._dense += count * sum(prod(tensor.shape) for tensor in tensors if tensor.expert is None)
@@ -112,7 +112,9 @@ class StepTime:
         steps = max(sequences - at_once, 0) * MEAN_LENGTH * longest / at_once + longest
         if work.settings.batch.partial_rollouts:  # it stays full, and waits for nothing
             steps = tokens / at_once
-        prefill = prompts * work.prompt_tokens * (self._token_flops / tp / self._gemm_rate + self._token_traffic(tp))
+        prefill = (
+            prompts * work.usual_prompt_tokens * (self._token_flops / tp / self._gemm_rate + self._token_traffic(tp))
+        )
         return (prefill + steps * self._decode_step(tp, tokens / steps)) / self._steps_per_generation
 
     def _decode_step(self, tp: int, sequences: float) -> float:
@@ -171,7 +173,7 @@ class StepTime:
     def _rows(self, mesh: ParallelDims, limit: int) -> tuple[int, float]:
         """Return a replica's micro-batches, and the tokens in each. Each piece of a group repeats its prompt."""
         work, group_size = self._work, self._work.settings.batch.num_generations
-        prompt, completion = work.prompt_tokens, MEAN_LENGTH * work.settings.completion_tokens
+        prompt, completion = work.usual_prompt_tokens, MEAN_LENGTH * work.settings.completion_tokens
         completions = ceil(work.groups * group_size / work.replicas(mesh))
         groups, limit = ceil(completions / group_size), max(limit, work.sequence_tokens)
         pieces = groups * ceil(min(group_size, completions) / ((limit - prompt) // completion))

@@ -120,6 +120,7 @@ class Workload:
     prompt_tokens: int  # of the longest prompt
     rewards: RewardModels
     sequence_limit: int = VLLM_MAX_SEQUENCES  # for a planned --vllm_max_num_seqs
+    mean_prompt_tokens: int | None = None  # known only with the data
 
     @property
     def itemsize(self) -> int:
@@ -128,6 +129,11 @@ class Workload:
     @property
     def sequence_tokens(self) -> int:
         return self.prompt_tokens + self.settings.completion_tokens
+
+    @property
+    def usual_prompt_tokens(self) -> int:
+        """The prompt length that a step's time is estimated for."""
+        return min(self.mean_prompt_tokens or self.prompt_tokens, self.prompt_tokens)
 
     @property
     def has_reference(self) -> bool:

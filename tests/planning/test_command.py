@@ -45,6 +45,16 @@ def test_the_tables_columns_add_up_and_it_states_host_ram_and_disk(command, qwen
     assert "GiB of RAM per node" in out and f"{14 * QWEN_72B_PARAMETERS / 2**30:.1f} GiB per checkpoint" in out
 
 
+def test_a_plan_shows_its_estimated_time_and_the_layouts_that_come_next(command, qwen):
+    words = ["plan", "--model", qwen, "--tuner_type", "lora", "--gpus", 8, "--gpu", "a100", *LENGTHS]
+    plan, text = json.loads(command(*words, "--json")[1]), command(*words)[1]
+    seconds = plan["estimated_step_seconds"]
+    assert sum(plan["estimated_seconds"].values()) == pytest.approx(seconds, abs=0.05) and plan["gpu"] == "A100"
+    assert f"step     an estimated {seconds:.0f} s on A100 GPUs (sampling " in text and "8 x 79 GiB" in text
+    layouts = {tuple(each["flags"][name] for name in SIZES) for each in (plan, *plan["runners_up"])}
+    assert len(layouts) == 4 and f"next     {plan['runners_up'][0]['estimated_step_seconds']:.0f} s: TP " in text
+
+
 def test_what_cannot_fit_exits_with_2_and_still_prints_its_figures(command, qwen):
     status, out, err = command("plan", "--model", qwen, "--tuner_type", "full", "--gpus", 4, *LENGTHS, "--json", "true")
     assert status == 2 and not json.loads(out)["fits"] and "--tuner_type lora" in err
@@ -62,7 +72,7 @@ def test_a_plan_needs_to_know_of_gpus(command, qwen, monkeypatch):
         ("lora-4gpu", 4, [4, 1, 4], False),
         ("lora-8gpu-32k", 8, [8, 1, 8], False),
         ("full-8gpu", 8, [8, 1, 8], True),
-        ("full-32gpu-16k", 32, [8, 2, 8], False),
+        ("full-32gpu-16k", 32, [4, 4, 8], False),
     ],
 )
 def test_the_recipes_fit_as_they_say_on_cards_that_report_79_gib(command, qwen, recipe, gpus, sizes, adam_on_host):
@@ -77,7 +87,7 @@ def test_the_recipes_fit_as_they_say_on_cards_that_report_79_gib(command, qwen, 
 def test_the_recipe_for_experts_divides_them_among_a_nodes_gpus_and_keeps_adam_there(tmp_path, command):
     model, config = write_config(tmp_path, QWEN_30B_A3B, "qwen3_moe"), LAUNCH / "qwen3-30b-a3b-full-8gpu.yaml"
     status, out, _ = command("plan", "--config", config, "--model", model, "--gpus", 8, "--gpu_memory_gb", 79)
-    assert status == 0 and ", EP 8\n" in out and "--offload_optimizer false" in out and "a copy each" in out
+    assert status == 0 and ", EP 8\n" in out and "--offload_optimizer false" in out and "one copy" in out
 
 
 @pytest.mark.parametrize(
@@ -92,8 +102,7 @@ def test_the_recipe_for_experts_divides_them_among_a_nodes_gpus_and_keeps_adam_t
 def test_the_recipes_with_recurrent_states_fit(tmp_path, command, model, recipe, gpus, layout, state_mib):
     published_config(model).save_pretrained(tmp_path)
     config = LAUNCH / f"{recipe}.yaml"
-    flags = ["--gpu_memory_gb", 79, *(["--expert_model_parallel_size", gpus] if "EP" in layout else [])]
-    status, out, _ = command("plan", "--config", config, "--model", tmp_path, "--gpus", gpus, *flags)
+    status, out, _ = command("plan", "--config", config, "--model", tmp_path, "--gpus", gpus, "--gpu_memory_gb", 79)
     assert status == 0 and f"{layout}\n" in out and "--offload_optimizer false" in out
     assert f"recurrent state is {state_mib} MiB" in out
 

@@ -9,7 +9,7 @@ from hybrid_grpo.planning.resolve import resolve_flags
 from hybrid_grpo.planning.rollout_memory import SamplerLoad
 from tests.planning.published import QWEN_7B, QWEN_72B, gpus, planned, settings
 
-SHORT = {"prompt": 128, "max_completion_length": 256, "tuner_type": "lora"}
+SHORT = {"prompt": 128, "max_completion_length": 256, "tuner_type": "lora", "vllm_tensor_parallel_size": 1}
 
 
 @pytest.mark.parametrize(
@@ -21,7 +21,7 @@ SHORT = {"prompt": 128, "max_completion_length": 256, "tuner_type": "lora"}
         ({"global_batch_size": 64, "partial_rollouts": True}, 64),
         ({"global_batch_size": 1200}, 600),
         ({"global_batch_size": 8192}, 1024),
-        ({"global_batch_size": 8192, "vllm_kv_cache_gb": 12}, 512),
+        ({"global_batch_size": 8192, "vllm_kv_cache_gb": 12}, 768),
         ({"global_batch_size": 8192, "vllm_kv_cache_gb": 1}, 256),
         ({"global_batch_size": 8192, "vllm_max_num_seqs": 48}, 48),
         ({"global_batch_size": 64, "vllm_mode": "server"}, None),
@@ -29,7 +29,7 @@ SHORT = {"prompt": 128, "max_completion_length": 256, "tuner_type": "lora"}
     ids=str,
 )
 def test_it_is_a_replicas_share_of_the_batch_as_far_as_the_cache_holds_it(flags, expected):
-    plan = planned(QWEN_7B, gpus(2), **SHORT, **flags)
+    plan = planned(QWEN_7B, gpus(2), **SHORT | flags)
     assert plan.settings.sampler.vllm_max_num_seqs == expected
     assert plan.estimate.peak <= usable_bytes(gpus(2))
     again = planned(QWEN_7B, gpus(2), prompt=128, **plan.settings.flat())

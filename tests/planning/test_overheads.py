@@ -100,6 +100,7 @@ def vllm():
 def test_vllms_tables_stay_while_it_is_awake_and_only_its_all_reduce_buffers_while_it_sleeps(vllm, monkeypatch):
     monkeypatch.setattr(hardware, "COMMUNICATOR_BYTES", 0)
     flags = AWAKE | {
+        "tensor_model_parallel_size": 1,
         "vllm_tensor_parallel_size": 2,
         "vllm_enforce_eager": True,
         "vllm_max_num_seqs": VLLM_MAX_SEQUENCES,
