@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+import sys
 import warnings
 from functools import cache
 from importlib import import_module
@@ -36,6 +37,7 @@ def prepare_environment() -> None:
     """Set vLLM's environment variables. Call before `import vllm`. It creates no CUDA context, and can be repeated."""
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # the engine lives in the trainer's process
     os.environ["VLLM_NO_USAGE_STATS"] = "1"
+    os.environ["VLLM_MAX_STOP_STRINGS"] = str(sys.maxsize)  # its default of 4 would refuse longer --stop_words
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
     if gpu_count():
