@@ -104,6 +104,11 @@ class ParallelSettings(SettingsGroup):
         None, ge=1, description="expert-parallel (EP) size: ranks that split each layer's experts"
     )
     sequence_parallel: bool | None = Field(None, description="split the activations over the TP ranks")
+    tp_comm_overlap: bool = Field(
+        False,
+        description="with LoRA and sequence parallelism, multiply a rank's own tokens while the other ranks' are in "
+        "transit; up to two more GEMMs in each linear",
+    )
     gradient_checkpointing: bool | None = Field(
         None, description="recompute each layer's activations in the backward pass"
     )

@@ -47,7 +47,7 @@ def _eval_iters(value: Any) -> Flags:
 MEGATRON = table(
     same(
         "global_batch_size min_lr tensor_model_parallel_size pipeline_model_parallel_size context_parallel_size "
-        "expert_model_parallel_size sequence_parallel"
+        "expert_model_parallel_size sequence_parallel tp_comm_overlap"
     ),
     renamed(
         adam_eps="adam_epsilon",
@@ -102,7 +102,7 @@ MEGATRON = table(
         "data_parallel_sharding_strategy decoder_first_pipeline_num_layers decoder_last_pipeline_num_layers "
         "microbatch_group_size_per_vp_stage nccl_comm_warmup overlap_grad_reduce overlap_p2p_comm "
         "overlap_param_gather overlap_param_gather_with_optimizer_step pipeline_model_parallel_layout "
-        "skip_megatron_init tp_comm_overlap use_megatron_fsdp virtual_pipeline_model_parallel_size",
+        "skip_megatron_init use_megatron_fsdp virtual_pipeline_model_parallel_size",
         expert_tensor_parallel_size=1,
         optimizer_offload_fraction=1.0,
         use_distributed_optimizer=True,
