@@ -32,7 +32,7 @@ def fill_defaults(asked: Settings, spec: ModelSpec, cluster: Cluster) -> Setting
     if uses_vllm(sampler, cluster):
         sampler = place_sampler(sampler, cluster, gpu_count())
     dtype, learning_rate = default_dtype(asked.model.torch_dtype, cluster), asked.optimizer.learning_rate
-    sampler = fill_sampler_defaults(sampler, asked.sampling.temperature, spec, cluster, dtype)
+    sampler = fill_sampler_defaults(sampler, asked.sampling.temperature, spec, cluster, dtype, asked.hardware.gpu)
     colocated = sampler.use_vllm and not sampler.uses_server
     if colocated and not cluster.on_gpu:
         trainer_tp_size = ParallelDims.given(asked.parallel).tp
@@ -53,7 +53,7 @@ def default_dtype(given: str | None, cluster: Cluster) -> str:
 
 
 def fill_sampler_defaults(
-    asked: SamplerSettings, temperature: float, spec: ModelSpec, cluster: Cluster, dtype: str
+    asked: SamplerSettings, temperature: float, spec: ModelSpec, cluster: Cluster, dtype: str, gpu: str | None = None
 ) -> SamplerSettings:
     """Choose between vLLM and transformers, and check the sampler's flags against that choice."""
     if asked.router_replay and not spec.experts:
@@ -73,8 +73,9 @@ def fill_sampler_defaults(
             "vLLM's GPU kernel for this model's linear attention doesn't take float32. Pass --torch_dtype bfloat16, "
             "or --use_vllm false."
         )
-    if cluster.on_gpu and spec.quantization:
-        check_vllm_fp8(spec.quantization, dtype, on_these_gpus=True)
+    is_elsewhere = asked.uses_server and asked.vllm_device is None  # that server checks its own GPUs
+    if cluster.on_gpu and spec.quantization and not is_elsewhere:
+        check_vllm_fp8(spec.quantization, dtype, gpu)
     if asked.vllm_gpu_memory_utilization and asked.vllm_kv_cache_gb:
         raise UserError("--vllm_gpu_memory_utilization and --vllm_kv_cache_gb both size the KV cache. Give only one.")
     check_sampler_layout(spec, asked.tp_size if asked.uses_server else cluster.ranks, asked.tp_size)

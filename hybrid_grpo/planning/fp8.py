@@ -7,6 +7,7 @@ from hybrid_grpo.distributed.world import gpu_count
 from hybrid_grpo.errors import UserError, notify
 from hybrid_grpo.models.fp8 import Fp8
 from hybrid_grpo.models.spec import ModelSpec
+from hybrid_grpo.planning.cards import named_card
 
 MIN_CAPABILITY = (8, 9)  # Ada and Hopper have the first FP8 tensor cores
 DEFAULT_CORRECTION = "token_truncate"
@@ -27,19 +28,29 @@ def resolve_fp8(asked: Settings, spec: ModelSpec, vllm_on_gpu: bool) -> Settings
     return asked.changed(rollout_importance_sampling_mode=None) if mode == "none" else asked
 
 
-def check_vllm_fp8(quantization: Fp8, dtype: str, *, on_these_gpus: bool) -> None:
-    """Raise a UserError unless vLLM has GPU kernels that read the FP8 weights as they are stored."""
+def check_vllm_fp8(quantization: Fp8, dtype: str, gpu: str | None) -> None:
+    """Raise a UserError unless vLLM has kernels that read the FP8 weights as they are stored.
+
+    The kernels are for the card that `gpu` names, or else for the visible GPUs.
+    """
     if dtype == "float32":
         raise UserError(
             "vLLM's FP8 kernels for GPUs don't take float32. Pass --torch_dtype bfloat16, or --use_vllm false."
         )
-    for card in map(torch.cuda.get_device_properties, range(gpu_count() if on_these_gpus else 0)):
-        if (card.major, card.minor) < MIN_CAPABILITY:
+    for name, (major, minor) in _capabilities(gpu).items():
+        if (major, minor) < MIN_CAPABILITY:
             raise UserError(
-                f"vLLM needs compute capability 8.9 or more for an FP8 model, and the {card.name} has "
-                f"{card.major}.{card.minor}. There it has only kernels that repack the weights, which the trainer "
+                f"vLLM needs compute capability 8.9 or more for an FP8 model, and the {name} has "
+                f"{major}.{minor}. There it has only kernels that repack the weights, which the trainer "
                 f"could then neither share nor write. Pass --use_vllm false, or {_use_16_bits(quantization)}."
             )
+
+
+def _capabilities(gpu: str | None) -> dict[str, tuple[int, int]]:
+    if gpu:
+        return {gpu: named_card(gpu).capability}
+    visible = map(torch.cuda.get_device_properties, range(gpu_count()))
+    return {card.name: (card.major, card.minor) for card in visible}
 
 
 def _check_training(asked: Settings, quantization: Fp8) -> None:

@@ -10,11 +10,14 @@ from safetensors.torch import load_file
 
 from tests.support.command import hybrid_grpo, layout, read_lines, train, train_words
 from tests.support.fp8 import write_fp8_model
+from tests.support.ranks import in_fresh_process
 from tests.support.replay import assert_replays, load
+from tests.support.rewards import checksum
 from tests.support.tiny import write_tiny_model
 
 LORA = {"tuner_type": "lora", "lora_rank": 4, "max_steps": 2, "global_batch_size": 8, "max_completion_length": 6}
 ROWS = {"quant_method": "fp8"}
+TOKENS = torch.arange(8)[None]
 EP_2 = {"expert_model_parallel_size": 2, "sequence_parallel": True}
 # name: (family, flags, whether the weights are shared). Without --quant_method, the model is a block-FP8 checkpoint.
 RUNS = {
@@ -79,3 +82,25 @@ def test_a_server_takes_the_base_in_fp8(tmp_path):
     run = train(write_tiny_model(tmp_path / "model"), tmp_path, **LORA | ROWS, vllm_device="cpu")
     assert_replays(run)
     assert_sends_the_base(run, times=1)
+
+
+def train_in_a_script(folder):
+    from peft import LoraConfig
+
+    from hybrid_grpo import GRPOConfig, GRPOTrainer
+
+    sizes = {"max_steps": 1, "num_generations": 4, "per_device_train_batch_size": 4, "max_completion_length": 4}
+    config = GRPOConfig(str(folder / "run"), learning_rate=0.01, report_to="none", **sizes)
+    rows = [{"prompt": "Row 1"}]
+    trainer = GRPOTrainer(str(folder / "model"), checksum, config, rows, peft_config=LoraConfig(r=4))
+    trainer.train()
+    with torch.no_grad():
+        return trainer.model(TOKENS).logits, trainer.evaluate(rows)
+
+
+def test_a_script_gets_its_adapter_on_the_widened_model(tmp_path):
+    model = write_fp8_model(tmp_path / "model")
+    logits, metrics = in_fresh_process(train_in_a_script, tmp_path)
+    expected = PeftModel.from_pretrained(load(model), tmp_path / "run/checkpoint-1")(TOKENS).logits
+    torch.testing.assert_close(logits, expected)
+    assert "eval_reward" in metrics

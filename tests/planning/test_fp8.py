@@ -51,9 +51,12 @@ def test_importance_sampling_is_the_default_only_where_vllm_rounds_activations(r
         ("--tuner_type full", "need --tuner_type lora. To train all weights, leave out --quant_method"),
         ("--transformer_impl transformer_engine", "Pass --transformer_impl local"),
         ("--torch_dtype float32 --use_vllm true", "Pass --torch_dtype bfloat16"),
+        ("--gpu A100 --use_vllm true", "the A100 has 8.0.*Pass --use_vllm false, or leave out --quant_method"),
         ("--quant_bits 4", "--quant_bits 4 is not supported.*--quant_method fp8"),
     ],
 )
 def test_what_cannot_work_is_refused(resolve, words, message):
+    if "--use_vllm true" in words:
+        pytest.importorskip("vllm")
     with pytest.raises(UserError, match=message):
         resolve(f"--quant_method fp8 {words}")

@@ -6,9 +6,9 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from hybrid_grpo.doctor.comparison import FP8_SAMPLER_LIMITS
+from hybrid_grpo.doctor.comparison import FP8_SAMPLER_LIMITS, LIMITS
 from tests.simulated_gpu import runs
-from tests.simulated_gpu.test_training import BOUNDS, EXPERT_BOUNDS, GRAPHS, LORA, assert_matches_transformers
+from tests.simulated_gpu.test_training import GRAPHS, LORA, assert_matches_transformers
 from tests.support import command
 from tests.support.fp8 import widened_tensors, write_fp8_model
 from tests.support.tiny import write_tiny_model
@@ -23,12 +23,12 @@ CASES = {
 }
 
 
-def assert_matches_the_widened_model(folder, family):
+def assert_matches_the_widened_model(folder):
     config = json.loads((folder / "model/config.json").read_text())
     if config.pop("quantization_config", None):
         save_file(widened_tensors(folder / "model"), folder / "model/model.safetensors", {"format": "pt"})
         (folder / "model/config.json").write_text(json.dumps(config))
-    assert_matches_transformers(folder / "run", (EXPERT_BOUNDS if "moe" in family else BOUNDS) | FP8_SAMPLER_LIMITS)
+    assert_matches_transformers(folder / "run", LIMITS["bfloat16"] | FP8_SAMPLER_LIMITS)
 
 
 @pytest.mark.simulated_gpu
@@ -39,7 +39,7 @@ def test_vllms_kernels_read_the_trainers_weights(tmp_path, case):
     outcome, (counters,) = runs.train(tmp_path, **LORA, **flags)
     assert "one copy, shared" in outcome.output and "sampling_mode is token_truncate, because" in outcome.output
     assert counters["kernels"]["triton::widen_kernel"] and counters["kernels"]["_C::cutlass_scaled_mm"]
-    assert_matches_the_widened_model(tmp_path, family)
+    assert_matches_the_widened_model(tmp_path)
 
 
 @pytest.mark.gpu
@@ -51,7 +51,7 @@ def test_a_cuda_run_trains_as_plain_transformers_would(tmp_path, case):
     write, family, sizes, flags = CASES[case]
     model = write(tmp_path / "model", family, **sizes)
     command.train(model, tmp_path, **runs.SMALL | LORA | flags | {"vllm_kv_cache_gb": 0.05})
-    assert_matches_the_widened_model(tmp_path, family)
+    assert_matches_the_widened_model(tmp_path)
 
 
 def use_an_a100():

@@ -67,6 +67,22 @@ def _compute_bfloat16_in_float32(interpreter):
     builder.get_bf16 = lambda self, value: self.cast_impl(self.get_fp32(value), tl.bfloat16)
 
 
+def _read_fp8_values(interpreter):
+    """The interpreter holds an FP8 value as 8 bits, and its cast before a product would take those as an integer."""
+    import triton.language as tl
+
+    cast = interpreter.InterpreterBuilder.cast_impl
+    with on_plain_cpu():
+        values = torch.arange(256, dtype=torch.uint8, device="cpu").view(torch.float8_e4m3fn).float().numpy()
+
+    def cast_impl(self, source, target_type):
+        if source.dtype.scalar == tl.float8e4nv and target_type.scalar == tl.float32:
+            return interpreter.TensorHandle(values[source.data], tl.float32)
+        return cast(self, source, target_type)
+
+    interpreter.InterpreterBuilder.cast_impl = cast_impl
+
+
 def _skip_needless_work(interpreter):
     interpreter.GridExecutor._restore_args_dev = nothing  # the kernel has written to the arguments' own memory
     builder = interpreter.interpreter_builder
@@ -121,5 +137,6 @@ def install():
     register_post_import_hook(_skip_dependent_launches, "triton.language.extra.cuda")
     register_post_import_hook(_show_fla_the_gpu, "fla.utils.hardware")
     register_post_import_hook(_patch_triton, "triton")
+    register_post_import_hook(_read_fp8_values, "triton.runtime.interpreter")
     for patch in (_compute_bfloat16_in_float32, _allow_bf16x3, _make_loop_variables_tensors, _skip_needless_work):
         register_post_import_hook(patch, "triton.runtime.interpreter")

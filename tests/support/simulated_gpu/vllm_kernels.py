@@ -75,6 +75,12 @@ def quantize_tokens(out, x, scales, upper_bound):
     quantize_groups(x, out, scales, x.shape[-1])
 
 
+@kernel("_C::silu_and_mul_per_block_quant")
+def silu_and_mul_and_quantize(out, x, scales, group_size, *options):
+    gate, up = x.float().chunk(2, dim=-1)
+    quantize_groups(F.silu(gate) * up, out, scales, group_size)
+
+
 @kernel("_C::cutlass_scaled_mm")
 def scaled_mm(out, a, b, a_scales, b_scales, bias):
     """Checks the layouts that CUTLASS demands: `b` by columns, and with blocks also both scales."""
