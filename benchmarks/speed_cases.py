@@ -10,8 +10,6 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast, Qwen2Config
 
-from hybrid_grpo.models.source import ModelSource
-
 GENERATIONS = 8
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
@@ -94,6 +92,8 @@ def write_model(case: Case, folder: Path) -> None:
             AutoModelForCausalLM.from_config(config, dtype=getattr(torch, case.dtype)).save_pretrained(folder)
         tokenizer = _letters()
     else:
+        from hybrid_grpo.models.source import ModelSource  # not at the top: another commit's side imports this file
+
         source = ModelSource.open(case.model)
         source.fetch_weights()
         for name in ("config.json", "model.safetensors"):

@@ -1,7 +1,9 @@
-"""The two trainers, through the same script. Call each in a process of its own."""
+"""TRL, this trainer and another commit of it, through the same script. Call each in a process of its own."""
 
+import runpy
 import sys
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -15,9 +17,12 @@ from benchmarks.speed_meter import Meter
 type Figures = dict[str, float]
 
 
-def run(side: str, case: Case, model: Path, steps: int, cpu_seconds: bool) -> Figures:
-    """`steps` are timed, after one that is not."""
-    meter, lengths = Meter(case.on_gpu, cpu_seconds), set()
+def run(
+    side: str | Path, case: Case, model: Path, steps: int, cpu_seconds: bool, pause: Callable[[], object] = lambda: None
+) -> Figures:
+    """Time `steps` steps, after one that is not timed. `side` is a key of SIDES, or the files of another commit."""
+    train = _ours_from(side) if isinstance(side, Path) else SIDES[side]
+    meter, lengths = Meter(case.on_gpu, cpu_seconds, pause), set()
 
     def reward(completions: list[str], completion_ids: list[list[int]], **_: Any) -> list[float]:
         lengths.update(map(len, completion_ids))
@@ -25,7 +30,7 @@ def run(side: str, case: Case, model: Path, steps: int, cpu_seconds: bool) -> Fi
 
     with TemporaryDirectory() as scratch:
         arguments = shared_arguments(case, Path(scratch), steps + 1)
-        tokens = SIDES[side](case, model, arguments, prompt_rows(case, model, steps + 1), reward, meter)
+        tokens = train(case, model, arguments, prompt_rows(case, model, steps + 1), reward, meter)
     assert lengths == {case.completion_tokens}, f"{side} sampled completions of {sorted(lengths)} tokens"
     return meter.result() | {"computed_tokens": tokens}
 
@@ -48,6 +53,14 @@ def _ours(case: Case, model: Path, arguments: dict[str, Any], rows: list[Any], r
     ):
         trainer.train()
     return trainer.state.log_history[-1]["train/tokens"]
+
+
+def _ours_from(tree: Path) -> Callable[..., float]:
+    """Return another commit's `_ours`, which knows that commit's internals. It gets our case and our meter."""
+    sys.path[:0] = [str(tree), str(tree / "kernels")]
+    for package in ("hybrid_grpo", "hybrid_grpo_kernels"):
+        assert Path(find_spec(package).origin).is_relative_to(tree), f"{package} would not be that of {tree.name}"
+    return runpy.run_path(str(tree / "benchmarks/speed_sides.py"))["SIDES"]["ours"]
 
 
 def _trl(case: Case, model: Path, arguments: dict[str, Any], rows: list[Any], reward: Any, meter: Meter) -> float:
