@@ -3,4 +3,4 @@
 set -euo pipefail
 source "$(dirname "$0")/environment.sh"
 cd "$root"
-exec pytest -n 2 --dist loadfile "$@"
+exec pytest -n 2 --dist loadfile --no-loadscope-reorder "$@"

@@ -45,6 +45,7 @@ SLOW = (
     "slurm/",
     "test_hub.py",
 )
+LONGEST = ("benchmarks/", "cli/test_launchers.py", "simulated_gpu/", "slurm/")  # of these, and so they run first
 
 # Set before torch is imported. Child processes inherit all of it.
 os.environ.update(
@@ -82,10 +83,14 @@ def servers(tmp_path_factory):
         yield lambda tp=1: start(tp)
 
 
+def is_in(item, paths):
+    return item.nodeid.removeprefix("tests/").startswith(paths)
+
+
 def pytest_collection_modifyitems(config, items):
+    items.sort(key=lambda item: (not is_in(item, LONGEST), not is_in(item, SLOW)))  # so that the workers end together
     if config.getoption("quick"):
-        slow = {item for item in items if item.nodeid.removeprefix("tests/").startswith(SLOW)}
-        left_out = {item for item in slow if not item.get_closest_marker("quick")}
+        left_out = {item for item in items if is_in(item, SLOW) and not item.get_closest_marker("quick")}
         config.hook.pytest_deselected(items=list(left_out))
         items[:] = [item for item in items if item not in left_out]
 
