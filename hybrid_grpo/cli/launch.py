@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from hybrid_grpo.config.flags import Command
 from hybrid_grpo.config.group import SettingsGroup
+from hybrid_grpo.distributed.imports import importing
 from hybrid_grpo.distributed.node import Node, started_by_launcher
 from hybrid_grpo.errors import UserError
 
@@ -46,7 +47,8 @@ def launch[F, J: Prepared](
     if not sys.stderr.isatty():  # huggingface_hub reads this on import, and transformers follows it
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if started_by_launcher():
-        from hybrid_grpo.distributed.launch import once_per_node, run_as_rank
+        with importing():
+            from hybrid_grpo.distributed.launch import once_per_node, run_as_rank
 
         def prepare_and_work(world: "World") -> None:
             job = once_per_node(world, lambda: prepare(flags, world.size, world.local_size))
@@ -58,7 +60,8 @@ def launch[F, J: Prepared](
         return
     node = Node.from_environment(os.environ)
 
-    from hybrid_grpo.distributed.launch import one_thread_until_fork, ranks_are_forked, start_ranks
+    with importing():
+        from hybrid_grpo.distributed.launch import one_thread_until_fork, ranks_are_forked, start_ranks
 
     one_thread_until_fork()
     job = prepare(flags, node.world_size, node.ranks)

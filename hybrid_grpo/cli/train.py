@@ -14,6 +14,7 @@ from hybrid_grpo.config.flags import Command
 from hybrid_grpo.config.group import SettingsGroup
 from hybrid_grpo.config.settings import Settings
 from hybrid_grpo.distributed import stop
+from hybrid_grpo.distributed.imports import importing
 from hybrid_grpo.distributed.node import Node, rank_variables, started_by_launcher
 from hybrid_grpo.errors import collect_notices, notify, printable, show
 from hybrid_grpo.records import Prompt
@@ -68,7 +69,8 @@ def run(words: Sequence[str], command: Command[TrainFlags] = COMMAND) -> None:
 
 def _dry_run(settings: Settings, world_size: int, local_ranks: int) -> None:
     with redirect_stdout_to_stderr():
-        from hybrid_grpo.job import InMemory, check
+        with importing():
+            from hybrid_grpo.job import InMemory, check
 
         job = check(settings, world_size, local_ranks, InMemory(), dry_run=True)
     show(job.summary)
@@ -78,20 +80,23 @@ def _dry_run(settings: Settings, world_size: int, local_ranks: int) -> None:
 
 
 def _prepare(settings: Settings, world_size: int, local_ranks: int) -> "Job":
-    from hybrid_grpo.job import prepare
+    with importing():
+        from hybrid_grpo.job import prepare
 
     return prepare(settings, world_size, local_ranks)
 
 
 def _preload(job: "Job") -> None:
     """Import the trainer and the sampler before the ranks are forked, so that they share this work."""
-    import_module("hybrid_grpo.trainer")
+    with importing():
+        import_module("hybrid_grpo.trainer")
     from hybrid_grpo.rollout.base import sampler_class
 
     sampler_class(job.settings.sampler)
 
 
 def _train(world: "World", job: "Job") -> None:
-    from hybrid_grpo.trainer import train
+    with importing():
+        from hybrid_grpo.trainer import train
 
     train(world, job)

@@ -1,10 +1,28 @@
 """Everything that imports Megatron."""
 
 import logging
+import sys
+import traceback
 import warnings
 
 from hybrid_grpo.parallel.extensions import extensions
 
+# Megatron imports these whenever they are installed, which takes each rank about eight seconds. It uses them only for
+# its own inference engine, linear attention and timers, and this trainer uses none of those.
+_NOT_FOR_MEGATRON = ("fla", "flashinfer", "wandb")
+
+
+class _HideFromMegatron:
+    """An import finder that fails Megatron's optional imports of those packages. All other code can import them."""
+
+    def find_spec(self, name: str, *_: object) -> None:
+        if name in _NOT_FOR_MEGATRON:
+            callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1)))
+            if next(caller for caller in callers if not caller.startswith("importlib")).startswith("megatron."):
+                raise ModuleNotFoundError(f"hybrid-grpo hides {name} from Megatron", name=name)
+
+
+sys.meta_path.insert(0, _HideFromMegatron())
 extensions()  # before Megatron looks for them
 
 # Megatron prints these on every rank. Each is deliberate here, or internal to Megatron.

@@ -89,19 +89,6 @@ def keep_float32_exact() -> None:
     os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
 
 
-def import_attention_variants_without_fla() -> None:
-    """Import Megatron's experimental attention layers, as each `TransformerConfig` does, but without fla-core.
-
-    Only those layers, which we don't use, need it. Its import takes every rank several seconds, whatever the model.
-    """
-    is_hidden = sys.modules.setdefault("fla", None) is None  # type: ignore[arg-type]
-    try:
-        import_module("megatron.core.models.gpt.experimental_attention_variant_module_specs")
-    finally:
-        if is_hidden:
-            del sys.modules["fla"]
-
-
 def _examine(name: str, package: _Package) -> Extension:
     title, install = package.title, f"`{package.install}`"
     if (spec := find_spec(name)) is None:

@@ -112,7 +112,16 @@ def test_another_package_called_apex_is_recognised_and_never_imported(tmp_path):
 import hybrid_grpo.parallel, megatron.core.optimizer as optimizer
 from hybrid_grpo.parallel.extensions import extension
 print(extension("apex").state, optimizer.USING_PYTORCH_OPTIMIZER)
+
+import sys
+from importlib.util import find_spec
+from megatron.core.transformer import TransformerConfig
+TransformerConfig(num_layers=1, hidden_size=8, num_attention_heads=1)
+slow = ["fla", "flashinfer", "tilelang", "wandb"]
+assert not set(slow) & set(sys.modules), "Megatron has imported a slow package that nothing needs"
+assert find_spec("fla") and find_spec("wandb"), "these are hidden from other code too"
 """
     variables = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ["PYTHONPATH"]])}
     result = subprocess.run([sys.executable, "-c", script], env=variables, capture_output=True, text=True)
     assert result.stdout == "is an unrelated package of the same name, and is ignored True\n", result.stderr
+    assert result.returncode == 0, result.stderr

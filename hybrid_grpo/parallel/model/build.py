@@ -29,7 +29,6 @@ from hybrid_grpo.distributed.memory import leave_room_for_nccl
 from hybrid_grpo.models.blocks import HEAD, MEGATRON_HEAD
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.models.spec import ModelSpec, local_dtypes
-from hybrid_grpo.parallel.extensions import import_attention_variants_without_fla
 from hybrid_grpo.parallel.groups import ParallelState
 from hybrid_grpo.parallel.megatron_names import unfused
 from hybrid_grpo.parallel.model import fp8
@@ -37,8 +36,6 @@ from hybrid_grpo.parallel.model.builders import BuildContext, build_block, build
 from hybrid_grpo.parallel.router_replay import packed_routes
 from hybrid_grpo.resharding.layout import Weights
 from hybrid_grpo.resharding.model_layouts import pipeline_stages, sharded_layout, trainer_shard_specs
-
-import_attention_variants_without_fla()
 
 
 class PackedGPT(GPTModel):

@@ -1,6 +1,5 @@
 """Sets the variables that vLLM reads, and then imports it quickly and quietly."""
 
-import gc
 import logging
 import os
 import sys
@@ -8,6 +7,7 @@ import warnings
 from functools import cache
 from importlib import import_module
 
+from hybrid_grpo.distributed.imports import importing
 from hybrid_grpo.distributed.world import gpu_count
 from hybrid_grpo.rollout.cpu_plugin import SWITCH
 
@@ -61,9 +61,7 @@ def import_vllm() -> None:
     for name in EXPECTED_WARNINGS:
         logging.getLogger(name).addFilter(_is_unexpected)
     warnings.filterwarnings("ignore", "`torch.distributed.all_gather_into_tensor` is deprecated", FutureWarning)
-    collecting = gc.isenabled()
-    gc.disable()  # the imports make millions of long-lived objects
-    try:
+    with importing():
         from vllm.config.logging import LoggingConfig
         from vllm.logger import configure_logging_if_needed
 
@@ -71,10 +69,6 @@ def import_vllm() -> None:
         configure_logging_if_needed(LoggingConfig())
         for name in ("vllm.v1.engine.llm_engine", *(() if gpu_count() else LATE_CPU_MODULES)):
             import_module(name)
-        gc.freeze()  # an engine collects several times as it starts, and would walk them all each time
-    finally:
-        if collecting:
-            gc.enable()
 
 
 def _is_unexpected(record: logging.LogRecord) -> bool:

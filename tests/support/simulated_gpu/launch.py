@@ -10,12 +10,16 @@ from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from hybrid_grpo.distributed.imports import importing
 from tests.support.simulated_gpu import COUNT_VARIABLE, REPORT_VARIABLE, install
 
 GPUS = 2
 SLOW_IMPORTS = (
     "hybrid_grpo.trainer",
     "hybrid_grpo.rollout.vllm.engine",
+    "megatron.core.models.gpt.experimental_attention_variant_module_specs",
+    "megatron.core.models.mimo",
+    "vllm.vllm_flash_attn.cute.interface",
     "vllm.v1.worker.gpu_worker",
     "vllm.v1.worker.gpu.model_runner",
     "vllm.model_executor.models.transformers",
@@ -73,9 +77,9 @@ def _server():
 def _preload():
     os.environ.update(environment())
     install()
-    for name in SLOW_IMPORTS:
-        import_module(name)
-    gc.freeze()
+    with importing():
+        for name in SLOW_IMPORTS:
+            import_module(name)
     gc.unfreeze = lambda: None  # vLLM would walk all that was imported, several times in every rank
     # Ranks on a GPU are spawned, and would each import all of it again. The simulation survives a fork.
     get_context = multiprocessing.get_context
