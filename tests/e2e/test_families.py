@@ -35,10 +35,10 @@ RUNS = {
         "glm4_moe",
         {},
         {},
-        layout(2, tp=2, vllm_tp=2, sleep_level=2, router_replay=True, **EP),
+        layout(2, tp=2, vllm_tp=2, router_replay=True, **EP),
         layout(3, pp=3),
     ),
-    "glm4_moe-lora": ("glm4_moe", {}, LORA, layout(1, vllm_tp=1), layout(2, **EP)),
+    "glm4_moe-lora": ("glm4_moe", {}, LORA, layout(2, vllm_tp=2, sleep_level=2), layout(2, **EP)),
 }
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.simulated_gpu.runs import train
-from tests.simulated_gpu.test_training import EXPERT_BOUNDS, GRAPHS, LORA, TP_2, VLLM_TP_2, assert_matches_transformers
+from tests.simulated_gpu.test_training import GRAPHS, LORA, TP_2, VLLM_TP_2, assert_matches_transformers
 from tests.support.command import read_lines
 from tests.support.simulated_gpu.launch import run_on_ranks
 from tests.support.tiny import write_tiny_model
@@ -15,12 +15,13 @@ pytestmark = pytest.mark.simulated_gpu
 
 
 def test_lora_at_tp_2_and_ep_2_shares_the_experts_with_vllms_cuda_graphs(tmp_path):
-    """As Qwen3-235B-A22B's recipe has it, with more ranks than KV heads."""
-    write_tiny_model(tmp_path / "model", "qwen3_moe", num_hidden_layers=2, num_key_value_heads=1)
+    """With more ranks than KV heads, like Qwen3-235B-A22B. Tokens take every expert, so rounding changes no route."""
+    sizes = {"num_hidden_layers": 2, "num_key_value_heads": 1, "num_experts": 4, "num_experts_per_tok": 4}
+    write_tiny_model(tmp_path / "model", "qwen3_moe", **sizes)
     outcome, counters = train(tmp_path, expert_model_parallel_size=2, **LORA, **TP_2, **VLLM_TP_2, **GRAPHS)
     first, second = (line["sync/bytes"] for line in read_lines(tmp_path / "run/logging.jsonl"))
     assert "one copy, shared" in outcome.output and first == second  # no frozen base in the first sync
-    assert_matches_transformers(tmp_path / "run", EXPERT_BOUNDS)
+    assert_matches_transformers(tmp_path / "run")
     for rank in counters:
         assert rank["graphs"]["replayed"] and rank["kernels"]["triton::fused_moe_kernel"]
 
