@@ -139,6 +139,7 @@ def fake_gpu(case: Case) -> Iterator[LiveBytes]:
         patch.object(Router, "to", nothing),
         patch.object(ExpertLayer, "to", nothing),
         # The head's and the experts' Triton kernels write only into buffers that their callers have made.
+        patch("hybrid_grpo_kernels.merge.resolve_backend", lambda backend, device: "triton"),
         patch("hybrid_grpo_kernels.experts.resolve_backend", lambda backend, device: "triton"),
         patch("hybrid_grpo_kernels.interpreter.interpret", nothing),
         patch("hybrid_grpo_kernels.softmax_triton.choose_tiling", lambda device, dtype: PORTABLE),

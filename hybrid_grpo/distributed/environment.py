@@ -12,11 +12,12 @@ import torch
 from hybrid_grpo.distributed.world import gpu_count
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "VLLM_HOST_IP": "127.0.0.1"}
-# Jobs on one node can share these: Triton and Inductor rename finished files into place, and FlashInfer takes locks.
+# Jobs on one node can share these: Triton and Inductor rename finished files into place, and the others take locks.
 CACHES = {
     "TRITON_CACHE_DIR": "triton",
     "TORCHINDUCTOR_CACHE_DIR": "inductor",
     "FLASHINFER_WORKSPACE_BASE": "flashinfer",
+    "FLASH_ATTENTION_CUTE_DSL_CACHE_DIR": "flash_attention",
 }
 JOB_VARIABLES = ("SLURM_JOB_ID", "SLURM_STEP_ID", "MASTER_PORT")  # equal for the ranks of one job
 

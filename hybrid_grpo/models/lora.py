@@ -1,6 +1,7 @@
 """Describes LoRA adapters as a table of tensors under PEFT's names, so that they are resharded like a model."""
 
 from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from itertools import chain
 from math import sqrt
 
@@ -8,7 +9,7 @@ from hybrid_grpo.config.inputs import ModelSettings
 from hybrid_grpo.errors import UserError, did_you_mean
 from hybrid_grpo.models.blocks import Split, TensorSpec
 from hybrid_grpo.models.mlps import ROUTER
-from hybrid_grpo.models.spec import ModelSpec
+from hybrid_grpo.models.spec import Layer, ModelSpec
 
 ALL_LINEAR = "all-linear"  # every projection of the layers, but no expert and no router
 PEFT_PREFIX = "base_model.model."
@@ -63,10 +64,29 @@ class Lora:
     def scale(self) -> float:
         return self.alpha / (sqrt(self.rank) if self.rslora else self.rank)
 
-    @property
+    @cached_property
     def projections(self) -> list[str]:
         """The last parts of the modules' names, such as "q_proj". Each is targeted in every layer that has it."""
         return sorted({_projection_name(module) for module in self.modules})
+
+    def stacked_values(self, layer: Layer, hidden: int, tp: int) -> int:
+        """Return the size of the copies in which a rank stacks a layer's factors for a pass, such as q, k and v's."""
+        total, targets = 0, self.projections
+        for outputs in _stacked_projections(layer, hidden):
+            adapted = len(outputs.keys() & targets)
+            total += adapted * self.rank * (sum(outputs.values()) // tp + (hidden if adapted > 1 else 0))
+        return total
+
+
+@cache
+def _stacked_projections(layer: Layer, hidden: int) -> list[dict[str, int]]:
+    """Return the projections' names and outputs, for each of the layer's weights that stacks several."""
+    weights: dict[str, dict[str, int]] = {}
+    for tensor in layer.tensors(hidden):
+        if tensor.allows_lora:
+            name = _projection_name(tensor.name.removesuffix(".weight"))
+            weights.setdefault(tensor.fused_name, {})[name] = tensor.shape[0]
+    return [outputs for outputs in weights.values() if len(outputs) > 1]
 
 
 def _find_targets(spec: ModelSpec, targets: tuple[str, ...]) -> dict[str, TensorSpec]:

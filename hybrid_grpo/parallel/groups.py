@@ -17,6 +17,7 @@ class ParallelState:
     groups: ProcessGroupCollection  # `tp`, `cp`, `ep`, `dp` and `pp` each have a rank() and a size()
     sequence_parallel: bool
     transformer_impl: str
+    tp_comm_overlap: bool
 
     @classmethod
     def start(cls, world: World, settings: ParallelSettings, seed: int) -> "ParallelState":
@@ -34,7 +35,7 @@ class ParallelState:
         )
         model_parallel_cuda_manual_seed(seed)
         groups = ProcessGroupCollection.use_mpu_process_groups()
-        return cls(world, groups, bool(settings.sequence_parallel), settings.transformer_impl)
+        return cls(world, groups, bool(settings.sequence_parallel), settings.transformer_impl, settings.tp_comm_overlap)
 
     @property
     def is_first_stage(self) -> bool:

@@ -14,6 +14,7 @@ from hybrid_grpo.parallel.extensions import TRANSFORMER_ENGINE, extension, keep_
 from hybrid_grpo.parallel.groups import ParallelState
 from hybrid_grpo.parallel.lm_head import FusedLMHead
 from hybrid_grpo.parallel.model.build import PackedGPT
+from hybrid_grpo.parallel.model.flash4 import select_attention
 from hybrid_grpo.parallel.model.linear import freeze_linears
 from hybrid_grpo.parallel.model.lora import Adapters
 from hybrid_grpo.parallel.offload import CpuOffload
@@ -48,6 +49,8 @@ class TrainEngine:
         self.places = initial_weights.model.files.places
         with world.sync_errors():
             self.carried = {} if self.lora else initial_weights.model.files.map_carried()
+            version, tp = settings.parallel.flash_attention_version, self._parallel_state.groups.tp.size()
+            select_attention(version, source.spec, tp, self._dtype, world.device)
         model = PackedGPT(source, self._parallel_state, self._dtype, settings.parallel.gradient_checkpointing)
         model.load_constants(initial_weights.model.files.read_constants())
         if self.lora or not resumed:

@@ -28,6 +28,7 @@ EDGES = {
     "transformers-beside-tp2-sp": ("qwen3", layout(2, tp=2, sequence_parallel=True, loss_backend="triton"), TIED),
     "copied-kv-heads": ("qwen2", layout(4, tp=2, vllm_tp=4), {"num_key_value_heads": 1}),
     "q-v-and-down-alone": ("llama", layout(2, tp=2, vllm_tp=2, target_modules=["q_proj", "v_proj", "down_proj"]), {}),
+    "overlapped-tp": ("qwen2", layout(2, tp=2, sequence_parallel=True, tp_comm_overlap=True), {}),
     "offloaded": ("llama", layout(2, tp=2, vllm_tp=1, sleep_level=2, offload_model=True, offload_optimizer=True), {}),
 }
 

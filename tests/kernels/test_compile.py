@@ -12,7 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import hybrid_grpo_kernels
-from hybrid_grpo_kernels import clipped_loss, experts, rope, softmax_triton, swiglu, token_logprobs
+from hybrid_grpo_kernels import clipped_loss, experts, merge, rope, softmax_triton, swiglu, token_logprobs, widen
 from hybrid_grpo_kernels.fused_loss import Head, fused_linear_loss, token_stats
 from hybrid_grpo_kernels.objectives import ClippedLoss
 from hybrid_grpo_kernels.tuning import choose_tiling
@@ -51,7 +51,7 @@ def compile_sweep(monkeypatch, tmp_path):
             patch.setattr(torch.cuda, "get_device_capability", lambda device: divmod(capability, 10))
             patch.setattr(softmax_triton, "choose_tiling", lambda _, dtype: choose_tiling(torch.device("cuda"), dtype))
             patch.setattr("hybrid_grpo_kernels.fused_loss.matmul", lambda left, right: 0)  # would read gigabytes
-            for module in (softmax_triton, clipped_loss, experts, rope, swiglu):
+            for module in (softmax_triton, clipped_loss, experts, merge, rope, swiglu, widen):
                 patch.setattr(module, "launch", warm_up)
             hidden, weight = (torch.empty(count, shape[0], dtype=dtype) for count in (tokens, shape[1]))
             arguments = hidden, Head(weight, backend="triton"), torch.zeros(tokens, dtype=torch.int64)
@@ -66,6 +66,10 @@ def compile_sweep(monkeypatch, tmp_path):
             output = experts.unpermute(experts.weighted_swiglu(*rows, "triton"), token_rows, "triton")
             output.backward(torch.empty_like(output))
             experts.zero_idle_experts(torch.empty(16, 32, 32, dtype=dtype), ends, "triton")
+            widen.widen(torch.empty(256, 256, dtype=torch.float8_e4m3fn), torch.empty(2, 2), dtype, "triton")
+            lses = torch.empty(16, 2 * tokens), torch.empty(16, tokens)
+            merged = torch.empty(2 * tokens, 16, 128, dtype=dtype)
+            merge.merge_attention(merged, lses[0], torch.arange(tokens), heads.detach(), lses[1], "triton")
         return kernels
 
     return run

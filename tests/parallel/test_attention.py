@@ -9,6 +9,7 @@ from hybrid_grpo.parallel.context_parallel import Segment, plan_attention, plan_
 from hybrid_grpo.parallel.model import attention
 from hybrid_grpo.parallel.model.attention import packed_attention
 from hybrid_grpo.parallel.model.flash import CpuFlash, MemoryEfficient, Result, VariableLengthFlash
+from hybrid_grpo_kernels.merge import merge_attention
 from tests.support.ranks import run_ranks
 
 SEGMENTS = [Segment(70), Segment(1, 0), Segment(147, 0), Segment(33, 0), Segment(1), Segment(9, 4), Segment(3)]
@@ -161,6 +162,22 @@ def test_a_head_that_attends_mostly_to_the_prompt_is_as_exact_as_any_other():
     found = output_and_gradients(packed_attention, mixed, upstream, pattern_of(segments, "cpu"))[0]
     expected = output_and_gradients(dense_attention, mixed.float(), upstream, segments)[0]
     assert ((found - expected).norm(dim=2) / expected.norm(dim=2)).max() < 0.008
+
+
+@pytest.mark.parametrize(("dtype", "width"), [(torch.bfloat16, 128), (torch.bfloat16, 24), (torch.float32, 104)])
+@DEVICES
+def test_the_merge_kernel_equals_a_softmax_over_both_sets_of_keys(device, dtype, width):
+    torch.manual_seed(0)
+    queries, heads = torch.randperm(29, device=device)[:17], 3
+    output, more = (torch.randn(count, heads, width, device=device).to(dtype) for count in (29, 17))
+    lse, more_lse = (30 * torch.randn(heads, count, device=device) + 200 for count in (29, 17))  # exp() would overflow
+    both = torch.stack([lse[:, queries].T, more_lse.T]).double()
+    expected, expected_lse = output.double(), lse.clone()
+    expected[queries] = (both.softmax(0)[..., None] * torch.stack([output[queries], more])).sum(0)
+    expected_lse[:, queries] = both.logsumexp(0).T.float()
+    merge_attention(output, lse, queries, more, more_lse, "triton")
+    torch.testing.assert_close(output, expected.to(dtype))
+    torch.testing.assert_close(lse, expected_lse)
 
 
 class Widened(CpuFlash):

@@ -21,7 +21,7 @@ TP_2, VLLM_TP_2 = {"ranks": 2, "tensor_model_parallel_size": 2}, {"vllm_tensor_p
 OWN_WEIGHTS = {"ranks": 2, "pipeline_model_parallel_size": 2, "vllm_tensor_parallel_size": 1}
 CASES = {
     "dp": {"ranks": 2, **NO_VLLM},
-    "cp": {"ranks": 2, "context_parallel_size": 2, "family": "qwen3", **NO_VLLM},
+    "cp": {"ranks": 2, "context_parallel_size": 2, "family": "qwen3", "flash_attention_version": 2, **NO_VLLM},
     "tp-without-sp": {**TP_2, "sequence_parallel": False, "gradient_checkpointing": True, **NO_VLLM},
     "pp-with-both-offloads": {**OWN_WEIGHTS, "offload_model": True, "offload_optimizer": True, "beta": 0.04},
     "ep-with-router-replay": {
@@ -54,8 +54,16 @@ def test_one_rank(demo):
     assert_matches_transformers(folder / "run")
     assert [line["sync/bytes"] for line in read_lines(folder / "run/logging.jsonl")] == [0, 0]
     assert counters["graphs"]["replayed"]
-    for kernel in ("aten::_flash_attention_backward", "_vllm_fa3_C::fwd", "triton::clipped_loss_kernel"):
+    for kernel in ("triton::merge_kernel", "_vllm_fa3_C::fwd", "triton::clipped_loss_kernel"):
         assert counters["kernels"][kernel]
+
+
+def test_an_h100_trains_with_flash_attention_4_and_says_so(demo):
+    _, output, counters = demo
+    assert "The trainer's attention is FlashAttention-4." in output
+    # Version 2 runs only in the check at start-up.
+    assert counters["kernels"]["flash_attention_4::_flash_attn_bwd"] > 2
+    assert counters["kernels"]["aten::_flash_attention_backward"] == 2
 
 
 def test_vllms_start_shows_its_stages_as_plain_lines(demo):

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from hybrid_grpo.parallel.context_parallel import AttentionPlan
 from hybrid_grpo.parallel.model.flash import HEAD_MULTIPLE, Result, choose_kernel
+from hybrid_grpo_kernels.merge import merge_attention
 
 type Group = dist.ProcessGroup | None
 
@@ -45,13 +46,12 @@ class _Attention(torch.autograd.Function):
     ) -> Tensor:
         kernel, all_kv = choose_kernel(q), _gather_keys_values(k, v, group)
         output, lse = kernel.forward(q, k, v, pattern.causal, scale)
-        output = output.float()
+        output, lse = (output.float() if len(pattern.prefix) > 1 else output).contiguous(), lse.contiguous()
         for launch in pattern.prefix:
-            queries = launch.queries
             keys, values = (x.index_select(0, launch.keys) for x in all_kv)
-            _merge_outputs(
-                output, lse, queries, kernel.forward(q.index_select(0, queries), keys, values, launch.blocks, scale)
-            )
+            more = kernel.forward(q.index_select(0, launch.queries), keys, values, launch.blocks, scale)
+            merge_attention(output, lse, launch.queries, *more)
+            del more  # before the next launch allocates its own
         output = output.to(q.dtype)
         ctx.save_for_backward(q, k, v, output, lse)
         ctx.pattern, ctx.group, ctx.scale = pattern, group, scale
@@ -63,31 +63,21 @@ class _Attention(torch.autograd.Function):
         kernel, all_kv = choose_kernel(q), _gather_keys_values(k, v, ctx.group)
         q_grad, k_grad, v_grad = kernel.backward(upstream, q, k, v, Result(output, lse), ctx.pattern.causal, ctx.scale)
         # On one rank with no window, a gradient has at most two parts, so adding them in their dtype rounds once.
-        total_dtype = q.dtype if ctx.group is None and not ctx.pattern.repeats_keys else torch.float32
-        q_grad, all_kv_grad = q_grad.to(total_dtype), k.new_zeros(len(all_kv[0]), 2, *k.shape[1:], dtype=total_dtype)
+        totals, sums = (q_grad, k_grad, v_grad), None
+        if ctx.group is not None or ctx.pattern.repeats_keys:
+            q_grad, sums = q_grad.float(), k.new_zeros(len(all_kv[0]), 2, *k.shape[1:], dtype=torch.float32)
+            totals = q_grad, sums[:, 0], sums[:, 1]
         for launch in ctx.pattern.prefix:
             part_upstream, part_q, part_output = (x.index_select(0, launch.queries) for x in (upstream, q, output))
             keys, values = (x.index_select(0, launch.keys) for x in all_kv)
             merged = Result(part_output, lse.index_select(1, launch.queries))
-            more, *more_kv = kernel.backward(part_upstream, part_q, keys, values, merged, launch.blocks, ctx.scale)
-            q_grad.index_add_(0, launch.queries, more.to(total_dtype))
-            for total, part in zip(all_kv_grad.unbind(1), more_kv, strict=True):
-                total.index_add_(0, launch.keys, part.to(total_dtype))
-        own = (
-            all_kv_grad
-            if ctx.group is None
-            else reduce_scatter_to_sequence_parallel_region(all_kv_grad, group=ctx.group)
-        )
+            parts = kernel.backward(part_upstream, part_q, keys, values, merged, launch.blocks, ctx.scale)
+            for total, indices, part in zip(totals, (launch.queries, launch.keys, launch.keys), parts, strict=True):
+                total.index_add_(0, indices, part.to(total.dtype))
+        if sums is None:
+            return *totals, None, None, None
+        own = sums if ctx.group is None else reduce_scatter_to_sequence_parallel_region(sums, group=ctx.group)
         return q_grad.to(q.dtype), k_grad.add_(own[:, 0]), v_grad.add_(own[:, 1]), None, None, None
-
-
-def _merge_outputs(output: Tensor, lse: Tensor, queries: Tensor, more: Result) -> None:
-    """Merge the result of `queries` over further keys into the float32 `output` and `lse`, in place."""
-    so_far = lse.index_select(1, queries)
-    joined = torch.logaddexp(so_far, more.lse)
-    weight, more_weight = ((part - joined).exp().T[..., None] for part in (so_far, more.lse))
-    output.index_copy_(0, queries, output.index_select(0, queries).mul_(weight).addcmul_(more.output, more_weight))
-    lse.index_copy_(1, queries, joined)
 
 
 def _gather_keys_values(k: Tensor, v: Tensor, group: Group) -> tuple[Tensor, ...]:

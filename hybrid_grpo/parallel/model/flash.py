@@ -31,6 +31,8 @@ class Result(NamedTuple):
 class Kernel(ABC):
     """An attention kernel that also returns its log-sum-exp."""
 
+    name: str
+
     @abstractmethod
     def forward(self, q: Tensor, k: Tensor, v: Tensor, blocks: VarlenBlocks, scale: float) -> Result: ...
 
@@ -43,6 +45,8 @@ class Kernel(ABC):
 
 class VariableLengthFlash(Kernel):
     """Flash attention on a GPU, with one launch for all the blocks."""
+
+    name = "FlashAttention-2"
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, blocks: VarlenBlocks, scale: float) -> Result:
         output, lse, *_ = aten._flash_attention_forward(q, k, v, *self._options(blocks), False, scale=scale)
@@ -94,6 +98,8 @@ class _BlockByBlock(Kernel):
 
 
 class CpuFlash(_BlockByBlock):
+    name = "torch's flash attention for CPUs"
+
     def _forward(self, q: Tensor, k: Tensor, v: Tensor, is_causal: bool, scale: float) -> tuple[Tensor, Tensor]:
         return aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, is_causal, scale=scale)
 
@@ -103,6 +109,8 @@ class CpuFlash(_BlockByBlock):
 
 class MemoryEfficient(_BlockByBlock):
     """A GPU's only fused kernel for float32. It has no grouped queries."""
+
+    name = "torch's memory-efficient attention"
 
     def _forward(self, q: Tensor, k: Tensor, v: Tensor, is_causal: bool, scale: float) -> tuple[Tensor, Tensor]:
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
@@ -122,11 +130,16 @@ class MemoryEfficient(_BlockByBlock):
         return q_grad, k_grad, v_grad
 
 
+CHECKED_KERNELS: dict[torch.Size, Kernel] = {}  # by a rank's query heads and their size; `flash4.py` fills it
+
+
 def choose_kernel(q: Tensor) -> Kernel:
     """Return the fastest kernel for the queries' device, dtype and head size."""
     if q.device.type == "cpu":
         return CpuFlash()
-    return VariableLengthFlash() if q.dtype != torch.float32 and q.shape[2] <= FLASH_WIDEST_HEAD else MemoryEfficient()
+    if q.dtype == torch.float32 or q.shape[2] > FLASH_WIDEST_HEAD:
+        return MemoryEfficient()
+    return CHECKED_KERNELS.get(q.shape[1:]) or VariableLengthFlash()
 
 
 def _split_blocks(tensor: Tensor, lengths: Sequence[int]) -> Sequence[Tensor]:

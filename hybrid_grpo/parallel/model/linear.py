@@ -3,11 +3,16 @@
 The adapters need no collective of their own in the forward pass. A row-parallel linear adds its part of the update to
 its part of the output, before both are summed. A column-parallel linear gathers A's narrow output along with its input.
 Each TP rank therefore gets only a part of a replicated factor's gradient, and Megatron sums those parts once a step.
+
+The backward pass computes the factors' gradients during a collective. With --tp_comm_overlap, every product with the
+weight is also cut up, so that the rank's own tokens are multiplied during the all-gather or the reduce-scatter.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -24,6 +29,15 @@ type Pending[T] = Callable[[], T]  # waits for a collective, and returns its res
 def frozen_weight(linear: Any) -> Tensor:
     """Return the matrix that a frozen linear multiplies by, [outputs, inputs]. Each pass asks, and none saves it."""
     return widened(linear.weight, linear.config.params_dtype)
+
+
+class Stacks(NamedTuple):
+    """All the factors of one linear as two matrices, and their transposes."""
+
+    a: Tensor
+    b: Tensor
+    a_t: Tensor
+    b_t: Tensor
 
 
 @dataclass(frozen=True)
@@ -43,14 +57,35 @@ class Update:
         kept = self.draw_mask(rows)
         return rows * kept, kept
 
-    def stack_a(self) -> Tensor:
-        return torch.cat(list(self.a)) if len(self.a) > 1 else self.a[0]
+    def stack(self) -> Stacks:
+        """Return the As one above the other, and the Bs as a block-diagonal matrix.
 
-    def stack_b(self) -> Tensor:
-        """Return the Bs as one block-diagonal matrix, with rows of zeros for the projections without an adapter."""
+        A projection without an adapter has rows of zeros there.
+        """
+        if _kept_stacks is not None and (key := id(self.a[0])) in _kept_stacks:
+            return _kept_stacks[key]
         factors = iter(self.b)
         blocks = [next(factors) if adapted else self.b[0].new_empty(rows, 0) for adapted, rows in self.blocks]
-        return torch.block_diag(*blocks) if len(blocks) > 1 else blocks[0]
+        a = torch.cat(list(self.a)) if len(self.a) > 1 else self.a[0]
+        b = torch.block_diag(*blocks) if len(blocks) > 1 else blocks[0]
+        stacks = Stacks(a, b, a.T, b.T)
+        if _kept_stacks is not None:
+            _kept_stacks[key] = stacks
+        return stacks
+
+
+_kept_stacks: dict[int, Stacks] | None = None  # no context variable: recomputation runs on autograd's thread
+
+
+@contextmanager
+def keep_stacked_factors() -> Iterator[None]:
+    """Stack each linear's factors once for all the micro-batches in the block, which must not change them."""
+    global _kept_stacks
+    _kept_stacks = {}
+    try:
+        yield
+    finally:
+        _kept_stacks = None
 
 
 class FrozenLinear:
@@ -59,6 +94,7 @@ class FrozenLinear:
     def __init__(self, linear: nn.Module, grid: ParallelState) -> None:
         self.linear, self.group, self.splits_inputs = linear, grid.groups.tp, splits_inputs(linear)
         self.sequence_parallel = grid.sequence_parallel and self.group.size() > 1
+        self.overlaps = self.sequence_parallel and grid.tp_comm_overlap
         self.make_update: Callable[[], Update] | None = None  # set while adapters are on
 
     def __call__(self, inputs: Tensor) -> tuple[Tensor, None]:
@@ -74,7 +110,43 @@ class FrozenLinear:
         bias: Any = self.linear.bias
         return bias if bias is not None and bias.numel() else None
 
-    def start_gather(self, *parts: Tensor) -> Pending[Sequence[Tensor]]:
+    def gather_and_multiply(self, parts: Sequence[Tensor], is_forward: bool) -> tuple[Tensor, Sequence[Tensor]]:
+        """Gather all the tokens of each part. Return the first part's product with the weight, and the parts."""
+        gather = self.start_gather(parts)
+        matrix, bias = self._matrix(is_forward), self.bias if is_forward else None
+        if not self.overlaps:
+            gathered = gather()
+            return _multiply(gathered[0], matrix, bias), gathered
+        product = parts[0].new_empty(len(parts[0]) * self.group.size(), matrix.shape[1])
+        own, others = self._split_tokens(product)
+        _multiply(parts[0], matrix, bias, out=own)
+        gathered = gather()
+        for rows, out in zip(self._split_tokens(gathered[0])[1], others, strict=True):
+            _multiply(rows, matrix, bias, out=out)
+        return product, gathered
+
+    def multiply_and_start_sum(
+        self, rows: Tensor, is_forward: bool, add_more: Callable[[Tensor], object] | None
+    ) -> Pending[Tensor]:
+        """Multiply `rows` by the weight, let `add_more` add to the product in place, and start to sum it over TP."""
+        matrix, own_rows = self._matrix(is_forward), None
+        if self.overlaps:
+            part = rows.new_empty(len(rows), matrix.shape[1])
+            (own_rows, other_rows), (own, others) = self._split_tokens(rows), self._split_tokens(part)
+            own.zero_()  # the rank multiplies these tokens during the collective, and adds them afterwards
+            for each, out in zip(other_rows, others, strict=True):
+                torch.mm(each, matrix, out=out)
+        else:
+            part = torch.mm(rows, matrix)
+        if add_more:
+            add_more(part)
+        total = self.start_sum(part)
+        if own_rows is None:
+            return total
+        own_part = torch.mm(own_rows, matrix)
+        return lambda: total().add_(own_part)
+
+    def start_gather(self, parts: Sequence[Tensor]) -> Pending[Sequence[Tensor]]:
         """Start to gather all the tokens of each part, in one collective. Only sequence parallelism needs it."""
         if not self.sequence_parallel:
             return lambda: parts
@@ -93,6 +165,16 @@ class FrozenLinear:
         own = part.new_empty(len(part) // self.group.size(), part.shape[1])
         return _after(dist.reduce_scatter_tensor(own, part, group=self.group, async_op=True), own)
 
+    def _matrix(self, is_forward: bool) -> Tensor:
+        weight = frozen_weight(self.linear)
+        return weight.T if is_forward else weight
+
+    def _split_tokens(self, rows: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """Return this rank's rows, and those before and after them if there are any."""
+        size, rank = len(rows) // self.group.size(), self.group.rank()
+        before, own, after = rows.split([rank * size, size, len(rows) - (rank + 1) * size])
+        return own, [each for each in (before, after) if len(each)]
+
 
 def freeze_linears(model: nn.Module, grid: ParallelState) -> list[FrozenLinear]:
     """Freeze every linear under `model`, and return their `FrozenLinear`s. Those that exist already are kept."""
@@ -110,37 +192,35 @@ class _ColumnParallel(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, frozen: FrozenLinear, update: Update | None, *_: Tensor) -> Tensor:
         ctx.frozen, ctx.update, ctx.shape = frozen, update, inputs.shape
-        parts = [_as_matrix(inputs)]
+        rows = _as_matrix(inputs)
         if update:
-            a, (dropped, kept) = update.stack_a(), update.drop(parts[0])
-            parts.append(torch.mm(dropped, a.T))
-        gather = frozen.start_gather(*parts)
-        weight, b = frozen_weight(frozen.linear), update and update.stack_b()
-        rows, *inner = gather()
-        outputs = torch.mm(rows, weight.T) if (bias := frozen.bias) is None else torch.addmm(bias, rows, weight.T)
-        if update and b is not None:
-            outputs.addmm_(inner[0], b.T, alpha=update.scale)
-            ctx.save_for_backward(dropped, kept, inner[0], a, b)
+            stacks, (dropped, kept) = update.stack(), update.drop(rows)
+            outputs, (_rows, inner) = frozen.gather_and_multiply([rows, torch.mm(dropped, stacks.a_t)], is_forward=True)
+            outputs.addmm_(inner, stacks.b_t, alpha=update.scale)
+            ctx.save_for_backward(dropped, kept, inner, stacks.a, stacks.b)
+        else:
+            outputs = frozen.gather_and_multiply([rows], is_forward=True)[0]
         return outputs.view(-1, *inputs.shape[1:-1], outputs.shape[1])
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         frozen, update, upstream = ctx.frozen, ctx.update, _as_matrix(upstream)
         if not update:
-            return frozen.start_sum(torch.mm(upstream, frozen_weight(frozen.linear)))().view(ctx.shape), None, None
+            return frozen.multiply_and_start_sum(upstream, False, None)().view(ctx.shape), None, None
         dropped, kept, inner, a, b = ctx.saved_tensors
         inner_grad, is_split = torch.mm(upstream, b), frozen.sequence_parallel
         # A's gradient needs the inputs. Rather than gather them again, send each rank its own tokens' `inner_grad`.
         own_inner_grad = frozen.start_sum(inner_grad) if is_split else lambda: inner_grad
+
+        def add_through_a(total: Tensor) -> Tensor:
+            return _add_input_gradient(total, own_inner_grad(), a, kept, update.scale)
+
         total = None
         if ctx.needs_input_grad[0]:
-            part = torch.mm(upstream, frozen_weight(frozen.linear))
-            total = frozen.start_sum(part if is_split else _add_input_gradient(part, inner_grad, a, kept, update.scale))
+            total = frozen.multiply_and_start_sum(upstream, False, None if is_split else add_through_a)
         factor_grads = _accumulate_gradients(update, upstream, inner, own_inner_grad(), dropped)
-        if total is None:
-            return None, None, None, *factor_grads
-        input_grad = _add_input_gradient(total(), own_inner_grad(), a, kept, update.scale) if is_split else total()
-        return input_grad.view(ctx.shape), None, None, *factor_grads
+        input_grad = total and (add_through_a(total()) if is_split else total()).view(ctx.shape)
+        return input_grad, None, None, *factor_grads
 
 
 class _RowParallel(torch.autograd.Function):
@@ -149,22 +229,23 @@ class _RowParallel(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, frozen: FrozenLinear, update: Update | None, *_: Tensor) -> Tensor:
         ctx.frozen, ctx.update, ctx.shape = frozen, update, inputs.shape
-        rows = _as_matrix(inputs)
-        part = torch.mm(rows, frozen_weight(frozen.linear).T)
+        rows, add_update = _as_matrix(inputs), None
         if update:
-            a, b, (dropped, kept) = update.stack_a(), update.stack_b(), update.drop(rows)
-            inner = torch.mm(dropped, a.T)
-            part.addmm_(inner, b.T, alpha=update.scale)
-            ctx.save_for_backward(dropped, kept, inner, a, b)
-        return frozen.start_sum(part)().view(-1, *inputs.shape[1:-1], part.shape[1])
+            stacks, (dropped, kept) = update.stack(), update.drop(rows)
+            inner = torch.mm(dropped, stacks.a_t)
+            add_update = partial(Tensor.addmm_, mat1=inner, mat2=stacks.b_t, alpha=update.scale)
+            ctx.save_for_backward(dropped, kept, inner, stacks.a, stacks.b)
+        outputs = frozen.multiply_and_start_sum(rows, True, add_update)()
+        return outputs.view(-1, *inputs.shape[1:-1], outputs.shape[1])
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        frozen, update = ctx.frozen, ctx.update
-        gather = frozen.start_gather(_as_matrix(upstream))
-        weight = frozen_weight(frozen.linear) if ctx.needs_input_grad[0] else None
-        (upstream,) = gather()
-        input_grad, factor_grads = None if weight is None else torch.mm(upstream, weight), []
+        frozen, update, parts = ctx.frozen, ctx.update, [_as_matrix(upstream)]
+        input_grad, factor_grads = None, []
+        if ctx.needs_input_grad[0]:
+            input_grad, (upstream,) = frozen.gather_and_multiply(parts, is_forward=False)
+        else:
+            (upstream,) = frozen.start_gather(parts)()
         if update:
             dropped, kept, inner, a, b = ctx.saved_tensors
             inner_grad = torch.mm(upstream, b)
@@ -172,6 +253,10 @@ class _RowParallel(torch.autograd.Function):
             if input_grad is not None:
                 _add_input_gradient(input_grad, inner_grad, a, kept, update.scale)
         return None if input_grad is None else input_grad.view(ctx.shape), None, None, *factor_grads
+
+
+def _multiply(rows: Tensor, matrix: Tensor, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
+    return torch.mm(rows, matrix, out=out) if bias is None else torch.addmm(bias, rows, matrix, out=out)
 
 
 def _accumulate_gradients(

@@ -4,14 +4,15 @@ The CUDA platform, GPU worker, model runner, sampler, LoRA kernels, graph manage
 """
 
 import ctypes
+import inspect
 import os
 import weakref
 from contextlib import contextmanager
 
 from wrapt import register_post_import_hook
 
-from tests.support.simulated_gpu import vllm_kernels  # noqa: F401
-from tests.support.simulated_gpu.state import state
+from tests.support.simulated_gpu import torch_kernels, vllm_kernels  # noqa: F401
+from tests.support.simulated_gpu.state import check_memory, gpu_of, on_plain_cpu, put_on, state, tensors_in
 
 # vLLM warms up at its largest batch and captures over 50 graphs, which would take the interpreter hours.
 MAX_SEQUENCES, MAX_BATCHED_TOKENS, CAPTURE_SIZES = 8, 64, [8]
@@ -70,6 +71,32 @@ def look_up_builtins_at_each_call(module):
     """The interpreter replaces `tl.exp` and others during a launch, which would miss this module's aliases."""
     for name in ("exp", "exp2", "log", "log2"):
         setattr(module, name, lambda x, name=name: getattr(module.tl, name)(x))
+
+
+@after_import("vllm.vllm_flash_attn.cute.interface")
+def compute_flash_attention_4_in_pytorch(module):
+    """Calls are bound to the real functions' signatures, and then go to the PyTorch form of FlashAttention-2."""
+    blocks = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
+
+    def replace(name, tensors, compute):
+        signature = inspect.signature(getattr(module, name))
+
+        def call(*args, **kwargs):
+            given = signature.bind(*args, **kwargs).arguments
+            inputs = tensors_in(given.values())
+            assert {gpu_of(tensor) for tensor in inputs} == {state.current_device}
+            check_memory(name, inputs)
+            state.kernels[f"flash_attention_4::{name}"] += 1
+            values = [*(given.pop(each) for each in (*tensors, *blocks)), 0.0, given.pop("causal"), False]
+            scale = given.pop("softmax_scale")
+            assert given == ({"return_lse": True} if name == "_flash_attn_fwd" else {})
+            with on_plain_cpu():
+                return tuple(put_on(result, state.current_device) for result in compute(*values, scale=scale))
+
+        setattr(module, name, call)
+
+    replace("_flash_attn_fwd", ("q", "k", "v"), torch_kernels.flash_forward)
+    replace("_flash_attn_bwd", ("dout", "q", "k", "v", "out", "lse"), torch_kernels.flash_backward)
 
 
 class Pool:
