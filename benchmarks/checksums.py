@@ -26,7 +26,7 @@ import torch
 
 from hybrid_grpo.checkpoint.folder import Manifest
 from hybrid_grpo.checkpoint.load import read_files
-from hybrid_grpo.checkpoint.write import write_weights
+from hybrid_grpo.checkpoint.write import TensorFiles
 from hybrid_grpo.distributed.launch import one_thread_until_fork, start_ranks
 from hybrid_grpo.distributed.node import Node
 from hybrid_grpo.distributed.world import World
@@ -81,7 +81,8 @@ def measure(world: World, scratch: Path, gib: float, repeats: int) -> None:
             staging.mkdir()
         hashing = nullcontext() if method == WITH else patch.object(safetensors_io, "xxh3_128", NoChecksum)
         with hashing, timed("save", method):
-            checksums = write_weights(staging, weights, world, BUCKET_BYTES, int(gib * 2**30) // world.size)
+            files = TensorFiles.of_model(staging, weights, int(gib * 2**30) // world.size)
+            checksums = files.write(world, BUCKET_BYTES)
             if world.is_main:
                 Manifest.of(staging, 1, checksums).write(staging)
                 publish(staging, folder)

@@ -1,15 +1,17 @@
 """Decides when to save a checkpoint, and saves it atomically."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from math import prod
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 
+from hybrid_grpo.checkpoint.background import BackgroundWriter
 from hybrid_grpo.checkpoint.folder import (
     BEST,
     TRAINING_STATE,
@@ -22,14 +24,7 @@ from hybrid_grpo.checkpoint.folder import (
     remove_temporary_folders,
 )
 from hybrid_grpo.checkpoint.format import RunRecord
-from hybrid_grpo.checkpoint.write import (
-    check_free_space,
-    read_metadata,
-    write_files,
-    write_metadata,
-    write_weights,
-    writing,
-)
+from hybrid_grpo.checkpoint.write import TensorFiles, check_free_space, read_metadata, write_metadata, writing
 from hybrid_grpo.config.resolved import ResolvedSettings
 from hybrid_grpo.distributed import progress
 from hybrid_grpo.distributed.stop import stop_requested
@@ -44,17 +39,12 @@ from hybrid_grpo.resharding.initial_weights import MASTER, MOMENTS
 from hybrid_grpo.resharding.peft_io import ADAPTER_FILE, write_adapter_config
 
 
-def write_model(
-    folder: Path,
-    train_engine: TrainEngine,
-    metadata: Mapping[str, bytes],
-    base_model: str,
-    world: World,
-    bucket_bytes: int,
-) -> dict[Path, str]:
-    """Write the model or its adapter as transformers or PEFT loads it, and return the checksums of its tensors' files.
+def start_model(
+    folder: Path, train_engine: TrainEngine, metadata: Mapping[str, bytes], base_model: str, world: World
+) -> TensorFiles:
+    """Write the files of the model or its adapter that hold no tensors, and return the rest for writing.
 
-    All ranks call this together.
+    Together they are what transformers or PEFT loads. All ranks call this together.
     """
     lora, trained = train_engine.lora, train_engine.policy.optimizer.trained
     with writing(world, folder):
@@ -64,16 +54,14 @@ def write_model(
             if lora:
                 write_adapter_config(folder, lora, base_model)
     if lora:
-        return write_files(folder, {ADAPTER_FILE: trained.layout.shapes}, trained, world, bucket_bytes)
-    return write_weights(folder, trained, world, bucket_bytes, places=train_engine.places, carried=train_engine.carried)
+        return TensorFiles(folder, {ADAPTER_FILE: trained.layout.shapes}, trained, trained.dtype)
+    return TensorFiles.of_model(folder, trained, places=train_engine.places, carried=train_engine.carried)
 
 
-def write_training_state(
-    folder: Path, train_engine: TrainEngine, record: RunRecord, world: World, bucket_bytes: int
-) -> dict[Path, str]:
-    """Write the optimizer state, and return the checksums of its tensors' files.
+def start_training_state(folder: Path, train_engine: TrainEngine, record: RunRecord, world: World) -> list[TensorFiles]:
+    """Write the run's record, and return the optimizer state for writing.
 
-    The state is unsharded and has the checkpoint's tensor names, so that any layout can load it.
+    The state is saved unsharded and under the checkpoint's tensor names, so that any layout can load it.
     """
     optimizer = train_engine.policy.optimizer
     kinds = optimizer.state.for_saving()
@@ -85,10 +73,7 @@ def write_training_state(
             for kind in kinds:
                 (folder / TRAINING_STATE / kind).mkdir()
             record.write(folder)
-    checksums: dict[Path, str] = {}
-    for kind, state in kinds.items():
-        checksums |= write_weights(folder / TRAINING_STATE / kind, state, world, bucket_bytes)
-    return checksums
+    return [TensorFiles.of_model(folder / TRAINING_STATE / kind, state) for kind, state in kinds.items()]
 
 
 class Stateful(Protocol):
@@ -132,6 +117,7 @@ class Checkpointer:
         self._parts: dict[str, Stateful] = {"batches": self.buffer, "reporter": self.logger, "skips": self._skips}
         for name, state in self.record.progress.items():
             self._parts[name].restore(state)
+        self._background = BackgroundWriter(self.world, self.settings.health)
         self._best: Path | None = None  # as last named on the terminal
         if self.world.is_main:
             try:
@@ -141,7 +127,10 @@ class Checkpointer:
 
     @contextmanager
     def saving_on_error(self) -> Iterator[None]:
-        """Save a checkpoint if all ranks raise together, as for a stop or a failing reward. That is between updates."""
+        """Save a checkpoint if all ranks raise together, as for a stop or a failing reward. That is between updates.
+
+        However the block ends, a checkpoint that is being written is finished first.
+        """
         try:
             yield
         except Diverged:
@@ -155,6 +144,8 @@ class Checkpointer:
             step, last = self.train_engine.policy.version, self.settings.batch.max_steps
             message = f"Stopped on request after step {step} of {last}. Resume with --resume_from_checkpoint auto."
             raise Stopped(message) from stop
+        finally:
+            self.wait_for_save()
 
     def save_if_due(self) -> None:
         """Save a checkpoint if one is due. If a stop was requested, raise Stopped, on which `saving_on_error` saves.
@@ -162,14 +153,28 @@ class Checkpointer:
         Older checkpoints are pruned only after a further step with a finite loss, or if the run ends with such a step.
         """
         step, last = self.train_engine.policy.version, self.settings.batch.max_steps
-        if self._skips.in_a_row:
-            self._skips.check(self.settings.health.max_skipped_steps, step, checkpoints_in(self._folder.path))
-        self._prune_if_healthy()
-        if step != last and stop_requested(self.world):
-            raise Stopped
+        is_stopping = step != last and stop_requested(self.world)
         self._save_is_due |= step % self.settings.output.save_steps == 0 or self._is_time()
-        if step == last or (self._save_is_due and not self._skips.in_a_row):
-            self.save_now(last=step == last)
+        needs_checkpoints = is_stopping or step == last or self._save_is_due or self._skips.in_a_row
+        if needs_checkpoints or not self._background.is_busy():
+            self.wait_for_save()
+            if self._skips.in_a_row:
+                self._skips.check(self.settings.health.max_skipped_steps, step, checkpoints_in(self._folder.path))
+            self._prune_if_healthy()
+        if is_stopping:
+            raise Stopped
+        if step == last:
+            self.save_now(last=True)
+        elif self._save_is_due and not self._skips.in_a_row:
+            self._save(self._is_resumable, may_overlap=True)
+
+    def wait_for_save(self) -> None:
+        """Wait until the checkpoint that is written in the background, if any, is whole. Raise if it failed."""
+        try:
+            self._background.wait()
+        except CollectiveError:
+            self._state_is_missing = self._prune_is_due = False
+            raise
 
     def save_now(self, last: bool = False) -> None:
         """Save this step, whether or not a checkpoint is due. `last` says that the run ends here."""
@@ -181,6 +186,8 @@ class Checkpointer:
         """Write the evaluation's reward into the manifest of this step's checkpoint, if any, and name the best."""
         if reward is None:
             return
+        if self.saved_step == self.train_engine.policy.version:
+            self.wait_for_save()
         path = checkpoint_path(self._folder.path, self.train_engine.policy.version)
         with writing(self.world, path):
             if self.world.is_main and path.is_dir():
@@ -218,27 +225,41 @@ class Checkpointer:
         weights = values * trained.dtype.itemsize + sum(each.nbytes for each in self.train_engine.carried.values())
         return with_weights * weights + values * states * 4
 
-    def _save(self, resumable: bool) -> None:
-        """Save this step, or the part of it that is not saved yet. A save that has failed is not tried again."""
-        step = self.train_engine.policy.version
+    def _save(self, resumable: bool, may_overlap: bool = False) -> None:
+        """Save this step, or the part of it that is not saved yet. A save that has failed is not tried again.
+
+        With `may_overlap`, this can return once the tensors are copied to RAM, and the files follow in the background.
+        """
+        self.wait_for_save()
+        world, step, bucket_bytes = self.world, self.train_engine.policy.version, self.settings.sampler.bucket_bytes
         has_weights = step == self.saved_step
         if has_weights and not (resumable and self._state_is_missing):
             return
         self.saved_step, self._state_is_missing, path = step, False, checkpoint_path(self._folder.path, step)
+        with progress.phase("save", step):
+            with self._undone_on_error(world, path):
+                parts = self._start(path, with_weights=not has_weights, with_state=resumable)
+            if may_overlap and self._background.takes(sum(part.own_bytes(world) for part in parts)):
+                copies = [part.copy_to_writers(world, bucket_bytes) for part in parts]
+                self._background.start(partial(self._finish, path, step, copies, not has_weights))
+            else:
+                self._finish(path, step, parts, not has_weights, world)
+        self._state_is_missing = not resumable
+        self._saved_at, self._save_is_due, self._prune_is_due = time.monotonic(), False, True
+
+    @contextmanager
+    def _undone_on_error(self, world: World, path: Path) -> Iterator[None]:
+        """If saving fails in the block, remove what it wrote, and say so in the error."""
         try:
-            with progress.phase("save", step):
-                self._write(path, step, with_weights=not has_weights, with_state=resumable)
+            yield
         except CollectiveError as error:
-            with self.world.sync_errors():
-                if self.world.is_main:
+            with world.sync_errors():
+                if world.is_main:
                     self._folder.check_still_locked()
                     remove_temporary_folders(self._folder.path)
             raise CollectiveError(
                 f"{path.name} was not saved, and no earlier checkpoint was changed. {error}"
             ) from error
-        self._state_is_missing = not resumable
-        self._saved_at, self._save_is_due, self._prune_is_due = time.monotonic(), False, True
-        self.logger.say(f"saved {path}")
 
     def _prune_if_healthy(self) -> None:
         """Prune older checkpoints, unless the last step was skipped and they may be needed."""
@@ -258,32 +279,46 @@ class Checkpointer:
         minutes = self.settings.checkpoints.save_minutes
         return minutes is not None and any(self.world.gather(time.monotonic() - self._saved_at >= 60 * minutes))
 
-    def _write(self, path: Path, step: int, with_weights: bool, with_state: bool) -> None:
-        """Write a new checkpoint. Without weights, add the training state to the checkpoint at `path`."""
-        world, staging, bucket_bytes = self.world, temporary_path(path), self.settings.sampler.bucket_bytes
+    def _start(self, path: Path, with_weights: bool, with_state: bool) -> list[TensorFiles]:
+        """Write all of a checkpoint but its tensors, under a temporary name, and return the tensors."""
+        world, staging = self.world, temporary_path(path)
         with writing(world, staging):
             if world.is_main:
                 self._folder.check_still_locked()
                 remove_temporary_folders(self._folder.path)
                 check_free_space(self._folder.path, self._checkpoint_bytes(with_weights, with_state))
                 staging.mkdir()
-        checksums: dict[Path, str] = {}
+        parts = []
         if with_weights:
-            checksums |= write_model(staging, self.train_engine, self._metadata, self._base_model, world, bucket_bytes)
+            parts.append(start_model(staging, self.train_engine, self._metadata, self._base_model, world))
         if with_state:
             self.buffer.prepare_state(world)
             states = {name: part.state() for name, part in self._parts.items()} if world.is_main else {}
             record = replace(self.record, progress=states)
-            checksums |= write_training_state(staging, self.train_engine, record, world, bucket_bytes)
+            parts += start_training_state(staging, self.train_engine, record, world)
         with writing(world, staging):
             if world.is_main:
-                self._folder.check_still_locked()
                 self._folder.flush()  # so that no crash leaves a checkpoint whose steps the logs lack
-                manifest = replace(Manifest.of(staging, step, checksums), hub_commits=self.record.hub_commits)
-                if with_weights:
-                    manifest.write(staging)
-                    publish(staging, path)
-                else:
-                    publish(staging / TRAINING_STATE, path / TRAINING_STATE)
-                    Manifest.read(path).with_files_of(manifest).write(path)
-                    staging.rmdir()
+        return parts
+
+    def _finish(self, path: Path, step: int, parts: Sequence[TensorFiles], is_new: bool, world: World) -> None:
+        """Write the tensors and publish the checkpoint. Unless it `is_new`, add the training state to that at `path`.
+
+        This may run on a background thread, so it reads nothing that training changes.
+        """
+        staging, checksums = temporary_path(path), dict[Path, str]()
+        with self._undone_on_error(world, path):
+            for part in parts:
+                checksums |= part.write(world, self.settings.sampler.bucket_bytes)
+            with writing(world, staging):
+                if world.is_main:
+                    self._folder.check_still_locked()
+                    manifest = replace(Manifest.of(staging, step, checksums), hub_commits=self.record.hub_commits)
+                    if is_new:
+                        manifest.write(staging)
+                        publish(staging, path)
+                    else:
+                        publish(staging / TRAINING_STATE, path / TRAINING_STATE)
+                        Manifest.read(path).with_files_of(manifest).write(path)
+                        staging.rmdir()
+        self.logger.say(f"saved {path}")

@@ -1,11 +1,13 @@
-"""Writes the files of one checkpoint. Ranks write in parallel, and each holds a bucket or one tensor at a time."""
+"""Writes the files of one checkpoint. Ranks write in parallel, from the GPUs or from a copy in their RAM."""
 
 import errno
 import os
 import shutil
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from itertools import batched, zip_longest
+from math import prod
 from pathlib import Path
 
 import torch
@@ -39,59 +41,79 @@ def copy_metadata(source: Path, folder: Path, leave_out: Collection[str] = ()) -
     write_metadata(read_metadata(source), folder, leave_out)
 
 
-def write_weights(
-    folder: Path,
-    weights: Weights,
-    world: World,
-    bucket_bytes: int,
-    file_bytes: int = FILE_BYTES,
-    places: Places | None = None,
-    carried: Mapping[str, torch.Tensor] | None = None,
-) -> dict[Path, str]:
-    """Write a Hugging Face model's safetensors files, and return their checksums. All ranks call this together.
+@dataclass(frozen=True)
+class TensorFiles:
+    """The safetensors files of a model, an adapter or a part of the optimizer's state. All ranks make the same calls.
 
-    `places` and `carried` are those of the files that the model was loaded from.
+    The ranks take the files in turn. Each file has one writer, because shared file systems can mix up two nodes' writes
+    to one page.
     """
-    files = model_files(weights.layout.shapes, weights.dtype, file_bytes, places, alone=not carried)
-    checksums = write_files(folder, files, weights, world, bucket_bytes, places)
-    with writing(world, folder):
-        if world.is_main:
-            dtypes = dict.fromkeys(weights.layout.shapes, weights.dtype)
-            checksums |= finish_model(folder, files, dtypes, places, carried)
-    return checksums
 
+    folder: Path
+    files: Mapping[str, Mapping[str, Shape]]  # each file's tensors
+    weights: Weights
+    dtype: torch.dtype  # known even on a rank that holds no tensor
+    places: Places | None = None
+    carried: Mapping[str, torch.Tensor] | None = None
 
-def write_files(
-    folder: Path,
-    files: Mapping[str, Mapping[str, Shape]],
-    weights: Weights,
-    world: World,
-    bucket_bytes: int,
-    places: Places | None = None,
-) -> dict[Path, str]:
-    """Gather the shards, write each tensor to its file in `files`, and return the checksums of all the files.
+    @classmethod
+    def of_model(
+        cls,
+        folder: Path,
+        weights: Weights,
+        file_bytes: int = FILE_BYTES,
+        places: Places | None = None,
+        carried: Mapping[str, torch.Tensor] | None = None,
+    ) -> "TensorFiles":
+        """Return the files of a Hugging Face model. `places` and `carried` are those of the files that it came from."""
+        files = model_files(weights.layout.shapes, weights.dtype, file_bytes, places, alone=not carried)
+        return cls(folder, files, weights, weights.dtype, places, carried)
 
-    Each file has one writer, because shared file systems can mix up two nodes' writes to one page.
-    """
-    dtype, checksums = weights.dtype, {}
-    for round_files in batched(files, world.size):
-        with writing(world, folder):
-            if world.rank < len(round_files):
-                shapes = files[round_files[world.rank]]
-                writer = FileWriter(folder / round_files[world.rank], shapes, dict.fromkeys(shapes, dtype), places)
-        for parts in zip_longest(
-            *(bundles(files[file], bucket_bytes // dtype.itemsize) for file in round_files), fillvalue=()
-        ):
-            target = unsharded_layout(weights.layout.shapes, dict(enumerate(parts)))
-            tensors = {name: torch.empty(s, dtype=dtype) for name, s in target.local_shapes.get(world.rank, {}).items()}
-            copies = plan(weights.layout.only(target.shapes), target)
-            Transfer(copies, world, dtype, bucket_bytes).run(weights.tensors, tensors)
+    def write(self, world: World, bucket_bytes: int) -> dict[Path, str]:
+        """Gather the shards and write the files, a bucket or one tensor at a time. Returns the files' checksums."""
+        folder, files, layout, dtype = self.folder, self.files, self.weights.layout, self.dtype
+        own: dict[Path, str] = {}
+        for round_files in batched(files, world.size):
             with writing(world, folder):
-                for name in list(tensors):
-                    writer.append(name, tensors.pop(name))
-        if world.rank < len(round_files):
-            checksums[folder / round_files[world.rank]] = writer.checksum.hexdigest()
-    return {path: checksum for own in world.gather(checksums) for path, checksum in own.items()}
+                if world.rank < len(round_files):
+                    path, shapes = folder / round_files[world.rank], files[round_files[world.rank]]
+                    writer = FileWriter(path, shapes, dict.fromkeys(shapes, dtype), self.places)
+            for parts in zip_longest(
+                *(bundles(files[file], bucket_bytes // dtype.itemsize) for file in round_files), fillvalue=()
+            ):
+                tensors = dict(self._gather(dict(enumerate(parts)), world, bucket_bytes).tensors)
+                with writing(world, folder):
+                    for name in list(tensors):
+                        writer.append(name, tensors.pop(name))
+            if world.rank < len(round_files):
+                own[path] = writer.checksum.hexdigest()
+        checksums = {path: checksum for found in world.gather(own) for path, checksum in found.items()}
+        with writing(world, folder):
+            if world.is_main:
+                checksums |= finish_model(folder, files, dict.fromkeys(layout.shapes, dtype), self.places, self.carried)
+        return checksums
+
+    def copy_to_writers(self, world: World, bucket_bytes: int) -> "TensorFiles":
+        """Return a copy whose tensors are in the RAM of the ranks that write them. Its `write` moves no tensor."""
+        return replace(self, weights=self._gather(self._by_writer(world), world, bucket_bytes))
+
+    def own_bytes(self, world: World) -> int:
+        """Return the RAM that `copy_to_writers` takes on this rank."""
+        shapes = self.weights.layout.shapes
+        return sum(prod(shapes[name]) for name in self._by_writer(world)[world.rank]) * self.dtype.itemsize
+
+    def _by_writer(self, world: World) -> dict[int, list[str]]:
+        files = list(self.files.values())
+        return {rank: [name for file in files[rank :: world.size] for name in file] for rank in range(world.size)}
+
+    def _gather(self, names: Mapping[int, Iterable[str]], world: World, bucket_bytes: int) -> Weights:
+        """Copy whole tensors into the RAM of the ranks that `names` lists them under."""
+        target = unsharded_layout(self.weights.layout.shapes, names)
+        shapes = target.local_shapes.get(world.rank, {})
+        tensors = {name: torch.empty(shape, dtype=self.dtype) for name, shape in shapes.items()}
+        copies = plan(self.weights.layout.only(target.shapes), target)
+        Transfer(copies, world, self.dtype, bucket_bytes).run(self.weights.tensors, tensors)
+        return Weights(target, world.rank, tensors)
 
 
 def check_free_space(folder: Path, needed_bytes: int) -> None:

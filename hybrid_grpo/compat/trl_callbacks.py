@@ -209,6 +209,7 @@ class ScriptCallbacks:
             if self._evaluation.get("step") == step:
                 self._checkpointer.record_eval_reward(self._evaluation.get("eval_reward"))
         if self._announced_save != step == self._checkpointer.saved_step:
+            self._checkpointer.wait_for_save()
             self._announced_save, best = step, self._find_best_checkpoint()
             self._checkpointer.keep = best if self._best.load_at_end else None
             self._call("on_save")

@@ -14,7 +14,7 @@ from hybrid_grpo.checkpoint import checksums
 from hybrid_grpo.checkpoint.folder import MANIFEST, DamagedCheckpoint, Manifest
 from hybrid_grpo.checkpoint.load import CheckpointLoader, read_files
 from hybrid_grpo.checkpoint.resume import find_resume_point
-from hybrid_grpo.checkpoint.write import write_weights
+from hybrid_grpo.checkpoint.write import TensorFiles
 from hybrid_grpo.distributed.world import World
 from hybrid_grpo.errors import UserError, collect_notices
 from hybrid_grpo.models.lora import Lora
@@ -102,7 +102,7 @@ def write_and_read(world, model, folder):
         specs = trainer_shard_specs(spec, world.size, tp, pp)
         tensors = shard_by_hand(numbered_checkpoint(spec), spec, specs[world.rank])
         layouts.append(Weights(sharded_layout(spec, specs), world.rank, tensors))
-    saved = write_weights(folder, layouts[0], world, bucket_bytes=10_000, file_bytes=50_000)
+    saved = TensorFiles.of_model(folder, layouts[0], file_bytes=50_000).write(world, bucket_bytes=10_000)
     targets = deepcopy(layouts)
     for target in targets:  # everything but the padding
         for shard in chain(*target.layout.on_rank(world.rank).shards.values()):

@@ -7,13 +7,15 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import torch
+import torch.distributed as dist
 from safetensors.torch import load_file
 
 from hybrid_grpo.checkpoint.folder import Manifest, checkpoints_in, prune
-from hybrid_grpo.checkpoint.write import copy_metadata, write_weights
+from hybrid_grpo.checkpoint.write import TensorFiles, copy_metadata
 from hybrid_grpo.config.settings import CheckpointSettings
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.resharding.layout import Weights
@@ -58,7 +60,11 @@ def write_small_files(world, model, folder, file_bytes):
     tensors = shard_by_hand(dict(load(model).named_parameters()), spec, shard_specs[world.rank])
     weights = Weights(sharded_layout(spec, shard_specs), world.rank, tensors)
     with Allocations() as live:
-        write_weights(folder, weights, world, bucket_bytes=10_000, file_bytes=file_bytes)
+        checksums = TensorFiles.of_model(folder, weights, file_bytes).write(world, bucket_bytes=10_000)
+    copy = TensorFiles.of_model(folder, weights, file_bytes).copy_to_writers(world, bucket_bytes=10_000)
+    assert sum(tensor.nbytes for tensor in copy.weights.tensors.values()) == copy.own_bytes(world)
+    with patch.object(dist, "all_to_all_single", None):  # a background thread must not use the training's group
+        assert copy.write(world, bucket_bytes=10_000) == checksums
     return live.peak
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from hybrid_grpo.checkpoint.write import copy_metadata, write_weights
+from hybrid_grpo.checkpoint.write import TensorFiles, copy_metadata
 from hybrid_grpo.cli.train import COMMAND
 from hybrid_grpo.job import prepare
 from tests.support.command import train_words
@@ -41,7 +41,7 @@ def update_once(world, words, batch):
     outcome = policy.train_step(batch, learning_rate=0.1).metrics
     if world.is_main:
         copy_metadata(job.source.folder, job.folder.path)
-    write_weights(job.folder.path, policy.model.weights, world, 2**20)
+    TensorFiles.of_model(job.folder.path, policy.model.weights).write(world, 2**20)
     return outcome
 
 
