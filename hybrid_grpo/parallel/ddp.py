@@ -12,6 +12,7 @@ from megatron.core.tensor_parallel import VocabParallelEmbedding
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from hybrid_grpo.distributed.memory import leave_room_for_nccl
 from hybrid_grpo.distributed.world import COLLECTIVE_TIMEOUT
 from hybrid_grpo.models.blocks import Split
 from hybrid_grpo.models.spec import TensorTable
@@ -121,6 +122,9 @@ class OverlappedDDP(DistributedDataParallel):
             super().__init__(model.config, config, model)
         accumulate_by_row(model)
         model.config.no_sync_func = self.no_sync
+        # With this, a pipeline's later stages reduce after their last send, which would otherwise wait behind it.
+        model.config.grad_sync_func = self.start_grad_sync
+        self._device = grid.world.device
         fuse_gradient_accumulation(model)
 
     def no_sync(self) -> AbstractContextManager[None]:
@@ -129,6 +133,11 @@ class OverlappedDDP(DistributedDataParallel):
         A forward-only pipeline pass never exits this context, and the garbage collector would exit it in a later pass.
         """
         return super().no_sync() if torch.is_grad_enabled() else nullcontext()
+
+    def start_grad_sync(self, *parameters: Any) -> None:
+        if not self._is_alone:
+            leave_room_for_nccl(self._device)
+            super().start_grad_sync()
 
     def finish_grad_sync(self, **options: Any) -> None:
         if not self._is_alone:  # gloo would copy the whole buffer twice, to sum it over one rank

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Iterable
 
 import torch
+from megatron.core.optimizer.cpu_offloading import HybridDeviceOptimizer
 from torch import Tensor
 
 from hybrid_grpo.resharding.layout import Weights
@@ -68,6 +69,22 @@ class CpuOffload:
             self._device.reallocate()
             for storage, buffer in self._cpu.items():
                 storage.copy_(buffer.untyped_storage(), non_blocking=True)
+
+
+class PinnedAdamBuffers:
+    """Moves the master weights and the gradients of Megatron's CPU optimizer into pinned memory, while this lives.
+
+    Only copies to and from pinned memory overlap with Adam. Relies on the optimizer's table of gradient buffers.
+    """
+
+    def __init__(self, optimizer: HybridDeviceOptimizer, device: torch.device) -> None:
+        masters = list(optimizer.cpu_copys_map_gpu_param)
+        sizes = [master.numel() for master in masters]
+        self._buffer = _allocate_pinned(2 * sum(sizes) * torch.float32.itemsize, device)
+        weights, gradients = (half.split(sizes) for half in self._buffer.view(torch.float32).chunk(2))
+        for master, weight, gradient in zip(masters, weights, gradients, strict=True):
+            master.data = weight.copy_(master.detach())
+            optimizer.cpu_copy_map_grad[master] = gradient
 
 
 def _allocate_pinned(size: int, device: torch.device) -> Tensor:

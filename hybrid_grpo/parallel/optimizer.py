@@ -27,17 +27,18 @@ from hybrid_grpo.models.spec import TensorTable
 from hybrid_grpo.parallel.ddp import KvReplicas, OverlappedDDP
 from hybrid_grpo.parallel.groups import ParallelState
 from hybrid_grpo.parallel.model.build import PackedGPT
-from hybrid_grpo.parallel.offload import FreeableStorage
+from hybrid_grpo.parallel.offload import FreeableStorage, PinnedAdamBuffers
 from hybrid_grpo.resharding.initial_weights import MASTER, MOMENTS
 from hybrid_grpo.resharding.layout import Weights
 from hybrid_grpo.resharding.model_layouts import flat_layout, flat_views
 
 CLIP_OFFSET = 1e-6  # as in torch's clip_grad_norm_
-# Not pinned: torch rounds pinned memory up to powers of two, and a 72B model's state is 1.1 TB as it is.
 CPU_OFFLOAD_CONFIG = {
     "optimizer_cpu_offload": True,
     "optimizer_offload_fraction": 1.0,
     "use_precision_aware_optimizer": True,
+    "overlap_cpu_optimizer_d2h_h2d": True,  # each tensor is updated while others are being copied
+    # `PinnedAdamBuffers` pins these. torch would round them up to powers of two, and a 72B model's state is 1.1 TB.
     "pin_cpu_grads": False,
     "pin_cpu_params": False,
 }
@@ -117,6 +118,12 @@ class Optimizer:
         self._megatron = get_megatron_optimizer(config, [self.ddp])
         if on_cpu:
             gc.collect()  # Megatron builds the CPU optimizer twice; a reference cycle keeps the first one's masters
+        offloaded_from_gpu = on_cpu and parallel.world.device.type == "cuda"
+        self._pinned = [
+            PinnedAdamBuffers(each.optimizer, parallel.world.device)
+            for each in self._megatron.chained_optimizers
+            if offloaded_from_gpu and each.optimizer.cpu_optimizers  # a rank may own no shard
+        ]
         self.trained, self.state = trained, AdamState(self._megatron.chained_optimizers, trained, parallel.world)
         self._gradients = FreeableStorage(
             buffer.grad_data for buffer in self.ddp.buffers + self.ddp.expert_parallel_buffers
@@ -124,7 +131,6 @@ class Optimizer:
         self._kv_replicas = KvReplicas(trained, table, parallel)
         self.skips = SkippedSteps()
         self._max_grad_norm = settings.max_grad_norm or math.inf
-        offloaded_from_gpu = on_cpu and parallel.world.device.type == "cuda"
         self._threads = cores_for_rank(parallel.world) if offloaded_from_gpu else torch.get_num_threads()
         for group in self._megatron.param_groups:
             group["weight_decay"] = settings.weight_decay * group["wd_mult"]  # 0 for biases and norms
@@ -245,14 +251,10 @@ def _find_shards(distributed: Any, trained: Weights) -> Iterator[tuple[str, _Opt
     """Yield this rank's shard of each parameter. Relies on the optimizer's private map from parameters to ranges."""
     outer = distributed.optimizer
     offloaded = isinstance(outer, HybridDeviceOptimizer)
-    adam = outer.cpu_optimizers[0] if offloaded and outer.cpu_optimizers else outer
+    cpu_adams = {adam.param_groups[0]["params"][0]: adam for adam in outer.cpu_optimizers} if offloaded else {}
     for name, parameter in trained.tensors.items():
         if place := distributed.model_param_group_index_map.get(parameter):
             span = distributed._get_model_param_range_map(parameter)["param"]
             part = outer.param_groups[place[0]]["params"][place[1]]
-            yield (
-                name,
-                _OptimizerShard(
-                    range(span.start, span.end), outer.param_to_inner_param[part] if offloaded else part, adam
-                ),
-            )
+            master = outer.param_to_inner_param[part] if offloaded else part
+            yield name, _OptimizerShard(range(span.start, span.end), master, cpu_adams[master] if offloaded else outer)
