@@ -13,6 +13,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 from pathlib import Path
@@ -22,7 +23,7 @@ from typing import Any
 ROOT = Path(__file__).resolve().parent.parent
 # In the order in which they run, with their seconds. The first leaves the second time for its main figures within ten
 # minutes. All but the tests are scripts in this folder that take --json FILE and --tiny.
-PARTS = {"main_job": 450, "loss_kernels": 560, "tests": 560, "rehearsal": 560, "speed": 560}
+PARTS = {"main_job": 450, "loss_kernels": 560, "lora_rank": 300, "tests": 560, "rehearsal": 560, "speed": 560}
 NEEDED = (
     "torch",
     "triton",
@@ -41,6 +42,52 @@ NEEDED = (
 )
 TEST_WORKERS = 4  # with pytest-xdist; the tests spend most of their time importing
 POLL_SECONDS = 1
+
+
+@dataclass(frozen=True)
+class Goal:
+    """A speed that the project aims at. Its value is the worst of those that `read` finds in a part's figures."""
+
+    name: str
+    part: str
+    read: Callable[[Any], list[float | None]]
+    target: float
+    is_upper_limit: bool = False
+
+    def judge(self, figures: Any, on_gpu: bool) -> dict[str, Any]:
+        """`met` is None if a value is missing, or was not measured on a GPU."""
+        values, value, met = self.read(figures) if figures else [], None, None
+        if values and None not in values:
+            value = (max if self.is_upper_limit else min)(filter(None, values))
+            if on_gpu:
+                met = value <= self.target if self.is_upper_limit else value >= self.target
+        target = f"at {'most' if self.is_upper_limit else 'least'} {self.target:.2f}"
+        return {"goal": self.name, "target": target, "value": value, "met": met}
+
+
+def head_ratios(figures: Any) -> list[float | None]:
+    """Return the forward and backward time of a 72B model's head at TP 4, or of the tiny head, over its GEMMs."""
+    rows = {(row["part"], row.get("shape"), row.get("mode")): row for row in figures["results"]}
+    shape = "tiny" if figures["device"] == "cpu" else "H8192/TP4"
+    return [rows.get(("ours", shape, mode), {}).get("over_gemms") for mode in ("trainable", "frozen")]
+
+
+GOALS = (
+    Goal("MFU of one rank of 72B LoRA", "lora_rank", lambda figures: [figures["mfu"]], 0.50),
+    Goal(
+        "TRL's training phase with Liger, over ours",
+        "speed",
+        lambda figures: [result["figures"].get("train_ratio") for result in figures["results"]],
+        2.0,
+    ),
+    Goal("the head's time over its bare GEMMs", "loss_kernels", head_ratios, 1.10, is_upper_limit=True),
+)
+
+
+def goal_line(goal: dict[str, Any]) -> str:
+    verdict = {True: "met", False: "MISSED", None: "not measured on a GPU"}[goal["met"]]
+    value = "-" if goal["value"] is None else f"{goal['value']:.3f}"
+    return f"{goal['goal']:44}{value:>8}  target {goal['target']:14} {verdict}"
 
 
 def installed_version(package: str) -> str | None:
@@ -64,12 +111,16 @@ class Report:
         (self._content if part == "tests" else self._content["benchmarks"])[part] = result
         self._write()
 
+    def goals(self) -> list[dict[str, Any]]:
+        parts, on_gpu = self._content["benchmarks"], self._content["device"] is not None
+        return [goal.judge(parts.get(goal.part, {}).get("figures"), on_gpu) for goal in GOALS]
+
     def finish(self, passed: bool) -> None:
         self._content |= {"passed": passed, "finished": True}
         self._write()
 
     def _write(self) -> None:
-        if (text := json.dumps(self._content, indent=2) + "\n") != self._written:
+        if (text := json.dumps(self._content | {"goals": self.goals()}, indent=2) + "\n") != self._written:
             draft = self._path.with_name(self._path.name + ".part")
             draft.write_text(text)
             draft.replace(self._path)
@@ -152,6 +203,7 @@ def main() -> int:
             if part in args.only
         ]
     report.finish(passed := on_gpu and all(results))
+    print("\n".join(map(goal_line, report.goals())))
     print(f"{'Passed' if passed else 'NOT passed'}; see {args.json}")
     return 0 if passed else 1
 

@@ -11,6 +11,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 
+from benchmarks.gpu_check import Report, goal_line
 from benchmarks.main_job import lora_flops
 from hybrid_grpo.models.config import describe
 from tests.support.tiny import tiny_config
@@ -31,8 +32,27 @@ def test_the_check_needs_no_heavy_package_and_does_not_pass_without_a_gpu(tmp_pa
     assert report["benchmarks"]["loss_kernels"]["figures"]["results"]
     assert list(report["benchmarks"]["speed"]["figures"]["results"][0]["runs"]) == ["ours"]  # TRL needs datasets
     statuses = {name: part["status"] for name, part in report["benchmarks"].items()}
-    assert statuses == {"main_job": 2, "loss_kernels": 0, "rehearsal": 0, "speed": 0}
+    assert statuses == {"main_job": 2, "loss_kernels": 0, "lora_rank": 0, "rehearsal": 0, "speed": 0}
     assert "vLLM, which is not installed" in result.stderr
+    assert report["benchmarks"]["lora_rank"]["figures"]["tflops"] > 0
+    assert [goal["met"] for goal in report["goals"]] == [None] * 3 and report["goals"][2]["value"] > 0
+    assert result.stdout.count("not measured on a GPU") == 3
+
+
+@pytest.mark.parametrize(
+    ("mfu", "train_ratio", "frozen", "verdict"),
+    [(0.5, 2.0, 1.1, "met"), (0.49, 1.9, 1.11, "MISSED"), (None, None, None, "not measured on a GPU")],
+)
+def test_each_goal_is_printed_with_its_target_and_whether_it_is_met(tmp_path, mfu, train_ratio, frozen, verdict):
+    head = [("H8192/TP4", "trainable", 1.02), ("H8192/TP4", "frozen", frozen), ("H896", "frozen", 1.4)]
+    rows = [{"part": "ours", "shape": shape, "mode": mode, "over_gemms": ratio} for shape, mode, ratio in head]
+    report = Report(tmp_path / "report.json", "H100", {})
+    report.update("lora_rank", {"figures": {"mfu": mfu}})
+    report.update("speed", {"figures": {"results": [{"figures": {"train_ratio": train_ratio}}]}})
+    report.update("loss_kernels", {"figures": {"device": "H100", "results": rows}})
+    lines = map(goal_line, json.loads((tmp_path / "report.json").read_text())["goals"])
+    for line, target in zip(lines, ["at least 0.50", "at least 2.00", "at most 1.10"], strict=True):
+        assert target in line and line.endswith(verdict)
 
 
 def test_the_main_job_comes_first_and_a_check_that_is_ended_keeps_its_figures(tmp_path):

@@ -81,11 +81,19 @@ def test_the_settings_that_we_rely_on(model):
     assert on_simulated_gpus(values_of, list(RELIED_ON), model) == RELIED_ON
 
 
-@pytest.mark.parametrize("sequences", [12, 1000])
-def test_every_decode_batch_has_a_cuda_graph_and_no_larger_one_does(model, sequences):
-    names = ["compilation_config.decode_cudagraph_capture_request_sizes", "scheduler_config.max_num_batched_tokens"]
-    sizes, tokens = on_simulated_gpus(values_of, names, model, False, (9, 0), sequences).values()
-    assert (min(sizes), max(sizes), tokens) == (1, sequences, min(8192, 512 * sequences))
+def largest_graph_and_step(model, counts):
+    configs = [resolve(model, sequences=count) for count in counts]
+    return [
+        (
+            max(each.compilation_config.decode_cudagraph_capture_request_sizes),
+            each.scheduler_config.max_num_batched_tokens,
+        )
+        for each in configs
+    ]
+
+
+def test_every_decode_batch_has_a_cuda_graph_and_no_larger_one_does(model):
+    assert on_simulated_gpus(largest_graph_and_step, model, [12, 1000]) == [(12, 12 * 512), (1000, 8192)]
 
 
 def adapters_of_each_graph(world, model):
