@@ -18,6 +18,7 @@ from hybrid_grpo.planning.hardware import GIB
 from tests.doctor.test_doctor import failed, lines, only
 from tests.planning.published import QWEN_30B_A3B, QWEN_72B, write_config
 from tests.support.command import run_here
+from tests.support.fp8 import QUANTIZATION, SIZES
 from tests.support.ranks import in_fresh_process
 from tests.support.tiny import tiny_config
 
@@ -146,6 +147,14 @@ def test_a_trials_two_layers_have_both_of_the_models_kinds(tmp_path, family, tun
     assert outcome.status == 0 and lines(outcome.output, "ok", "comparison"), outcome.output
     choice = trial.choose_for_recipe(COMMAND.parse(list(map(str, words))), 1, 1)
     assert len(set(write_description(tmp_path / "trial", choice.config).layers)) == 2
+
+
+def test_an_fp8_checkpoint_is_tried_with_quantised_random_weights(tmp_path):
+    outcome = doctor(
+        tmp_path, "--config", write_recipe(tmp_path, "qwen3", SIZES | {"quantization_config": QUANTIZATION})
+    )
+    assert outcome.status == 0 and lines(outcome.output, "ok", "comparison"), outcome.output
+    assert "scales by row, not by block" in outcome.output
 
 
 def test_a_recipe_with_too_few_ranks_fails_and_its_shape_is_still_tried(tmp_path):
