@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.rehearsal_cases import CASES, TINY_LAYERS, Case
+from benchmarks.rehearsal_cases import CASES, RECIPE_CASES, TINY_LAYERS, Case
 from benchmarks.rehearsal_graph import replay_over_shared_weights
 from benchmarks.rehearsal_rank import rehearse
 from hybrid_grpo.planning.hardware import GIB, MARGIN
@@ -63,13 +63,14 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--fake", action="store_true", help="fake tensors, on the CPU")
     parser.add_argument("--tiny", action="store_true", help=f"--fake, for one case with {TINY_LAYERS} layers")
     parser.add_argument("--layers", type=int, metavar="N", help="layers a stage, in place of each model's own")
+    parser.add_argument("--recipes", action="store_true", help=f"only {', '.join(RECIPE_CASES)}")
     args = parser.parse_args(argv)
     fake = args.fake or args.tiny
     if not fake and not torch.cuda.is_available():
         parser.error("no CUDA device was found; pass --fake or --tiny")
-    cases = (
-        [replace(CASES[0], layers=TINY_LAYERS)] if args.tiny else [replace(case, layers=args.layers) for case in CASES]
-    )
+    cases = [replace(case, layers=args.layers) for case in (RECIPE_CASES.values() if args.recipes else CASES)]
+    if args.tiny:
+        cases = [replace(cases[0], layers=TINY_LAYERS)]
     if not fake:  # fake stages and experts receive nothing, and a GPU would compute on whatever its memory held
         room = torch.cuda.get_device_properties(0).total_memory * (1 - 2 * MARGIN) / GIB
         cases = [case for case in cases if case.pp == case.ep == 1 and max(case.planned_gib().values()) < room]

@@ -35,6 +35,7 @@ MODELS = {
     "Qwen2.5-7B": ("qwen2", 28, 3584, 18944, 28, 4, 128, 152064, False),
     "Qwen3-8B": ("qwen3", 36, 4096, 12288, 32, 8, 128, 151936, False),
     "Qwen3-32B": ("qwen3", 64, 5120, 25600, 64, 8, 128, 151936, False),
+    "Qwen3-32B-FP8": ("qwen3", 64, 5120, 25600, 64, 8, 128, 151936, False),
     "Qwen3-0.6B": ("qwen3", 28, 1024, 3072, 16, 8, 128, 151936, True),
     "Qwen3-30B-A3B": ("qwen3_moe", 48, 2048, 6144, 32, 4, 128, 151936, False),
     "Qwen3-235B-A22B": ("qwen3_moe", 94, 4096, 12288, 64, 4, 128, 151936, False),
@@ -47,7 +48,8 @@ MODELS = {
     "small": ("qwen3", 2, 128, 256, 4, 2, 64, 512, False),
 }
 QWEN3_5_EXPERTS = {"num_experts": 256, "num_experts_per_tok": 8}
-OTHER_KEYS: dict[str, dict[str, int]] = {
+OTHER_KEYS: dict[str, dict[str, Any]] = {
+    "Qwen3-32B-FP8": {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}},
     "Qwen3-30B-A3B": {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
     "Qwen3-235B-A22B": {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 1536},
     "Qwen3.5-9B": {"linear_num_value_heads": 32},
@@ -100,11 +102,12 @@ class Case:
         layout = (
             f"TP{self.tp} PP{self.pp} DP{self.dp}" + f" CP{self.cp}" * (self.cp > 1) + f" EP{self.ep}" * (self.ep > 1)
         )
-        return f"{self.model} {self.tuner} {layout} {self.row_tokens} tokens" + " recompute" * self.recompute
+        model = self.model + (" in FP8" if "quant_method" in self.flags else "")
+        return f"{model} {self.tuner} {layout} {self.row_tokens} tokens" + " recompute" * self.recompute
 
     def source(self) -> ModelSource:
         config = published_config(self.model, self.layers and self.layers * self.pp)
-        return ModelSource(self.model, Path(), config, describe(config))
+        return ModelSource(self.model, Path(), config, describe(config)).quantized(self.flags.get("quant_method"))
 
     def plan(self) -> Plan:
         flags = {
@@ -180,4 +183,14 @@ HELD_OUT_CASES = (
     Case("Gemma-3-27B", "lora", 2, 1, 1, 4096, 28672, 1, recompute=True, flags={"beta": 0}, cp=2),
     Case("Gemma-3-27B", "lora", 8, 1, 1, 768, 3072, 1, recompute=True, flags={"beta": 0}, group_size=32),
 )
-CASES = ATTENTION_CASES + HYBRID_CASES + HELD_OUT_CASES
+# The recipes in launch/ that need the fewest GPUs, as they are planned. A micro-batch is one group at full length.
+RECIPE_CASES = {
+    "qwen2.5-72b-fp8-lora-2gpu": Case(
+        "Qwen2.5-72B", "lora", 2, 1, 1, 2048, 16384, 1, recompute=True, flags={"quant_method": "fp8"}, group_size=8
+    ),
+    "qwen3-32b-fp8-lora-1gpu": Case("Qwen3-32B-FP8", "lora", 1, 1, 1, 2048, 16384, 1, recompute=True, group_size=8),
+    "qwen3-235b-a22b-lora-8gpu": Case(
+        "Qwen3-235B-A22B", "lora", 8, 1, 1, 2048, 16384, 1, recompute=True, ep=8, group_size=8
+    ),
+}
+CASES = (*ATTENTION_CASES, *HYBRID_CASES, *HELD_OUT_CASES, *RECIPE_CASES.values())

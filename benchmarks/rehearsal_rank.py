@@ -15,6 +15,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from benchmarks.rehearsal_cases import Case
 from benchmarks.rehearsal_fakes import fake_gpu
 from hybrid_grpo.distributed.world import World
+from hybrid_grpo.models.fp8 import FP8, SCALES
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.parallel.optimizer import Optimizer
 from hybrid_grpo.parallel.train_engine import TrainEngine
@@ -37,7 +38,12 @@ class RandomFiles(WeightFiles):
     @torch.no_grad()
     def load_into(self, weights: Weights, world: World, bucket_bytes: int) -> None:
         for name, tensor in weights.tensors.items():
-            tensor.normal_(float("norm" in name), 0.02)
+            if tensor.dtype == FP8:
+                tensor.view(torch.uint8).random_(0x7F)  # the next value is NaN
+            elif name.endswith(SCALES):
+                tensor.fill_(1e-6)
+            else:
+                tensor.normal_(float("norm" in name), 0.02)
 
 
 class CudaMeter:

@@ -89,6 +89,10 @@ class Inputs:
         longest = self.episodes.prompt_room if self.episodes else int(self.every_prompt.lengths.max())
         return max(longest, self.sft_examples.longest - (self.episodes or self.sampling).max_tokens)
 
+    @property
+    def mean_prompt(self) -> int:
+        return round(float(self.every_prompt.lengths.mean()))
+
     @cached_property
     def digests(self) -> dict[str, str]:
         """A hash of each dataset's rows, with which a resumed run detects changed data."""

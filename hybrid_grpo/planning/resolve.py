@@ -61,6 +61,9 @@ class DataSizes(Protocol):
     def longest_prompt(self) -> int: ...
 
     @property
+    def mean_prompt(self) -> int: ...
+
+    @property
     def train_rows(self) -> int: ...
 
     @property
@@ -98,6 +101,7 @@ def resolve[Data: DataSizes](
         spec,
         cluster,
         data.longest_prompt,
+        mean_prompt_tokens=data.mean_prompt,
         positions=positions,
         has_run=has_run,
         hub_commits=hub_commits,

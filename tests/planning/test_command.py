@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.rehearsal_cases import published_config
+from benchmarks.rehearsal_cases import RECIPE_CASES, published_config
 from hybrid_grpo.cli.main import main
 from tests.planning.published import LLAMA_70B, QWEN_30B_A3B, QWEN_72B, QWEN_72B_PARAMETERS, write_config
 from tests.support.tiny import tiny_tokenizer
@@ -84,6 +84,26 @@ def test_the_recipes_fit_as_they_say_on_cards_that_report_79_gib(command, qwen, 
     assert status == 0 and [flags[name] for name in SIZES] == sizes and flags["offload_optimizer"] == adam_on_host
 
 
+@pytest.mark.parametrize(("recipe", "weights_gib"), [*zip(RECIPE_CASES, (35.2, 32.2, 54.9), strict=True)])
+def test_the_recipes_for_the_fewest_gpus_share_one_copy_and_are_the_rehearsed_jobs(
+    tmp_path, command, recipe, weights_gib
+):
+    case = RECIPE_CASES[recipe]
+    published_config(case.model).save_pretrained(tmp_path)
+    words = ["--config", LAUNCH / f"{recipe}.yaml", "--model", tmp_path, "--gpus", case.ranks, "--gpu", "H100"]
+    status, out, _ = command("plan", *words, "--json")
+    plan = json.loads(out)
+    assert status == 0 and plan["shared_weights"] and plan["weights_gib"] == pytest.approx(weights_gib, abs=0.2)
+    assert plan["kv_cache_tokens"] >= (150_000 if case.ranks > 1 else 100_000)
+    names = *SIZES, "expert_model_parallel_size", "gradient_checkpointing", "micro_batch_tokens"
+    assert [plan["flags"][name] for name in names] == [case.tp, 1, case.tp, case.ep, case.recompute, case.row_tokens]
+
+
+def test_a_refusal_offers_fp8_for_a_frozen_base(command, qwen):
+    status, _, err = command("plan", "--model", qwen, "--tuner_type", "lora", "--gpus", 2, *LENGTHS)
+    assert status == 2 and "  - --quant_method fp8" in err
+
+
 def test_the_recipe_for_experts_divides_them_among_a_nodes_gpus_and_keeps_adam_there(tmp_path, command):
     model, config = write_config(tmp_path, QWEN_30B_A3B, "qwen3_moe"), LAUNCH / "qwen3-30b-a3b-full-8gpu.yaml"
     status, out, _ = command("plan", "--config", config, "--model", model, "--gpus", 8, "--gpu_memory_gb", 79)
@@ -116,6 +136,6 @@ def test_a_dry_run_plans_a_deepspeed_command_for_its_data_and_refuses_what_canno
     chosen = json.loads(out)
     assert status == 0 and [chosen[name] for name in SIZES] == [4, 1, 4] and not chosen["offload_model"]
     assert chosen["vllm_max_model_len"] == 1024 and chosen["torch_dtype"] == "bfloat16"
-    assert "one copy" in err and "--tensor_model_parallel_size 4" in err
+    assert "an estimated" in err and "one copy" in err and "--tensor_model_parallel_size 4" in err
     status, out, err = command(*words, "--tuner_type", "full")
     assert (status, out) == (2, "") and "doesn't fit on 4 x 80 GiB" in err

@@ -4,13 +4,14 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.rehearsal import agrees, main
-from benchmarks.rehearsal_cases import ATTENTION_CASES, CASES, HYBRID_CASES, TINY_LAYERS
+from benchmarks.rehearsal_cases import ATTENTION_CASES, CASES, HYBRID_CASES, RECIPE_CASES, TINY_LAYERS
 from benchmarks.rehearsal_rank import rehearse
 from tests.support.ranks import in_fresh_process
 
 SMALL_CASES = [
     *(replace(case, layers=TINY_LAYERS) for case in ATTENTION_CASES[1:]),
     *(replace(case, layers=6) for case in HYBRID_CASES[:3]),  # six layers include one with full attention
+    replace(RECIPE_CASES["qwen2.5-72b-fp8-lora-2gpu"], layers=TINY_LAYERS),
 ]
 
 
