@@ -70,12 +70,12 @@ class Passes:
         """Return the highest of three peaks: the head, a layer's backward pass, and the embedding's backward pass."""
         if self._candidate.recompute:
             micro_batch = sum(count * self._hidden for _, count in self._layers)
-            one_layer = max(self._saved(layer) + layer.backward for layer, _ in self._layers)
+            one_layer = max(self._saved(layer) + self._backward(layer) for layer, _ in self._layers)
         else:
             micro_batch = sum(count * self._saved(layer) for layer, count in self._layers)
-            one_layer = max(layer.backward for layer, _ in self._layers)
+            one_layer = max(self._backward(layer) for layer, _ in self._layers)
         others = (self._in_flight - 1) * micro_batch + self._throughout
-        peaks = [Peak(others + micro_batch + one_layer + self._widened)]
+        peaks = [Peak(others + micro_batch + one_layer)]
         if self._is_last:
             peaks.append(self._head(others + micro_batch, gradients=True))
         if self._is_first and not self._work.lora:
@@ -92,6 +92,10 @@ class Passes:
         """Return what one layer saves for its backward pass."""
         lora = self._work.lora
         return layer.saved + (layer.dropout_masks if lora and lora.dropout else 0)
+
+    def _backward(self, layer: Activations) -> int:
+        """Return what one layer's backward pass adds. While an FP8 matrix is wide, half of its gradients are alive."""
+        return max(layer.backward, layer.backward // 2 + self._widened)
 
     def _head(self, held: int, gradients: bool) -> Peak:
         """Return the peak in the head.

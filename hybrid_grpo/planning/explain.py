@@ -17,6 +17,7 @@ from hybrid_grpo.planning.step_time import StepTime
 from hybrid_grpo.planning.workload import Workload
 
 MAX_GPU_GROWTH = 32  # no more than this multiple of the current GPUs is suggested
+LAYOUTS_FOR_LESS_RAM = 16  # the fastest ones are tried when a plan needs too much CPU RAM
 MIN_TOKENS = 256  # no shorter prompts or completions are offered
 
 
@@ -178,6 +179,7 @@ def refusal(work: Workload, nearest: Estimate) -> str:
         return _explain_small_cache(work, nearest)
     changes = islice(
         chain(
+            _suggest_less_host_memory(work, nearest),
             _suggest_fewer_flags(work, nearest),
             _suggest_shorter_sequences(work),
             _suggest_more_gpus(work),
@@ -204,7 +206,7 @@ def _explain_shortage(work: Workload, nearest: Estimate) -> str:
     cluster = work.cluster
     if search.fits_gpus(work, nearest):
         return (
-            f"This job needs {gib(nearest.host)} GiB of host RAM per node, and there are "
+            f"This job's plan needs {gib(nearest.host)} GiB of host RAM per node, and there are "
             f"{gib(cluster.host_bytes or 0)} (--host_memory_gb)."
         )
     phase, parts = max(nearest.phases.items(), key=lambda item: item[1].total)
@@ -225,6 +227,20 @@ def _fits(work: Workload, **flags: object) -> bool:
     work = replace(work, settings=settings)
     found = search.best(work)
     return found is not None and search.fits_host(work, found.estimate)
+
+
+def _suggest_less_host_memory(work: Workload, nearest: Estimate) -> Iterator[str]:
+    """Suggest the flags of a slower plan that fits the host's RAM too, which the search doesn't consider."""
+    if not search.fits_gpus(work, nearest):
+        return
+    given = work.settings.flat()
+    for unused in ([], ["offload_optimizer"], ["offload_model"], ["offload_optimizer", "offload_model"]):
+        limited = replace(work, settings=work.settings.changed(**{x: False for x in unused if given[x] is None}))
+        for choice in search.ranked(limited, LAYOUTS_FOR_LESS_RAM):
+            if search.fits_host(work, choice.estimate):
+                flags = choice.estimate.arrangement.flags
+                yield as_words({name: value for name, value in flags.items() if given[name] is None})
+                return
 
 
 def _suggest_fewer_flags(work: Workload, nearest: Estimate) -> Iterator[str]:

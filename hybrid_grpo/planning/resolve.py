@@ -358,6 +358,8 @@ def _unused_flags(asked: Settings, settings: Settings) -> Iterator[tuple[Sequenc
     """Yield the flags that this run doesn't read, with the reason. `algorithm.validate` lists those of the loss."""
     if settings.model.tuner_type == "full":
         yield ["lora_rank", "lora_alpha", "use_rslora", "lora_dropout", "target_modules"], "with --tuner_type full"
+    if settings.model.tuner_type == "full" or asked.parallel.sequence_parallel is False:
+        yield ["tp_comm_overlap"], "without LoRA and sequence parallelism"
     if not settings.loss.beta:
         yield ["ref_model", "ref_adapters"], "with --beta 0"
     if asked.memory.sleep_level and not settings.sampler.use_vllm:

@@ -56,6 +56,14 @@ def test_too_little_host_ram_is_refused():
         planned(QWEN_72B, gpus(8, host_gib=512), tensor_model_parallel_size=8, vllm_tensor_parallel_size=8)
 
 
+def test_a_plan_that_needs_too_much_host_ram_is_refused_with_the_flags_of_one_that_needs_less():
+    assert planned(QWEN_7B, gpus(2), vllm_tensor_parallel_size=1).estimate.host > 16 * GIB
+    with pytest.raises(UserError, match="of host RAM per node") as refusal:
+        planned(QWEN_7B, gpus(2, host_gib=16), vllm_tensor_parallel_size=1)
+    offer = dict(re.findall(r"--(\w+) (\w+)", str(refusal.value).splitlines()[1]))
+    assert planned(QWEN_7B, gpus(2, host_gib=16), vllm_tensor_parallel_size=1, **offer).fits
+
+
 @pytest.mark.parametrize(
     ("model", "cluster", "flags", "expected"),
     [
