@@ -6,8 +6,9 @@ from itertools import batched
 from statistics import fmean
 from typing import TYPE_CHECKING
 
-from hybrid_grpo.algorithm.advantages import advantages, rollout_logprobs
+from hybrid_grpo.algorithm.advantages import advantages
 from hybrid_grpo.config.resolved import ResolvedSettings
+from hybrid_grpo.distributed.holders import rollout_logprobs, total
 from hybrid_grpo.records import Batch, Metrics, Sample, ScoredGroup, samples_of
 from hybrid_grpo.reporting.metrics import dataset_metrics, group_metrics, rewards_by_data_source
 
@@ -78,7 +79,7 @@ def reward_metrics(groups: Sequence[ScoredGroup], settings: ResolvedSettings) ->
 def _kl(sample: Sample) -> float:
     """Estimate the completion's KL divergence from the reference, summed over its tokens."""
     assert sample.old_logprobs is not None and sample.ref_logprobs is not None
-    return sum(old - ref for old, ref in zip(sample.old_logprobs, sample.ref_logprobs, strict=True))
+    return total(sample.old_logprobs) - total(sample.ref_logprobs)
 
 
 def _mask_out(sample: Sample) -> Sample:

@@ -12,10 +12,11 @@ from hybrid_grpo.batches import reward_metrics
 from hybrid_grpo.checkpoint.format import BufferState, OpenGroup
 from hybrid_grpo.config.resolved import ResolvedSettings
 from hybrid_grpo.data.dataset import ShuffledOrder
+from hybrid_grpo.distributed.holders import collect_on_main
 from hybrid_grpo.distributed.world import World
 from hybrid_grpo.errors import CollectiveError, Stopped, notify
-from hybrid_grpo.records import Batch, Prompt, Sample, ScoredGroup, SFTExample
-from hybrid_grpo.rollout.carried import CarriedGroups, PartialGroups
+from hybrid_grpo.records import Batch, Prompt, Sample, ScoredGroup, SFTExample, groups_of, samples_of
+from hybrid_grpo.rollout.carried import CarriedGroups
 
 type NumberedPrompts = list[tuple[int, Prompt]]  # each prompt with the id that its group will have
 
@@ -38,8 +39,8 @@ class RolloutBuffer:
     """Chooses each generation's prompts, and keeps its batches until their last step.
 
     A generation is all that is sampled at once: `--generation_batch_size` completions, for one step or for several.
-    Every rank holds the same state, and that state does not depend on the layout. The position in the data moves only
-    in `add`, so a run whose rollout fails can still be saved.
+    Every rank has the same state, except that a sample's tokens and texts are only on its holder. A saved state does
+    not depend on the layout. The position in the data moves only in `add`, so a run whose rollout fails can be saved.
 
     With --partial_rollouts, a group is *open* from its start until it is trained on. Twice a generation's groups are
     open in each rollout. Their tokens are in `carried`, which differs between the ranks.
@@ -60,7 +61,7 @@ class RolloutBuffer:
         self._open: Mapping[int, OpenGroup] = {}  # by id, as the last generation left them
         self._opened: dict[int, OpenGroup] = {}  # by id, for the generation under way
         self.carried = CarriedGroups()
-        self._all_carried: PartialGroups = {}  # on the main rank, from `prepare_state` until `state`
+        self._prepared: BufferState | None = None  # on the main rank, from `prepare_state` until `state`
 
     def is_empty(self) -> bool:
         return not self._batches
@@ -167,20 +168,17 @@ class RolloutBuffer:
     def prepare_state(self, world: World) -> None:
         """Bring to the main rank what `state` needs. All ranks call this together."""
         self.wait_for_prefetch()
-        if self._open:
-            parts = world.gather(self.carried.committed)
-            self._all_carried = {group: completions for part in parts for group, completions in part.items()}
+        state = self._own_state()
+        batches = [replace(batch, samples=tuple(collect_on_main(world, batch.samples))) for batch in state.batches]
+        prefetched = groups_of(collect_on_main(world, samples_of(state.prefetched)))
+        parts = world.gather_on_main(state.carried)
+        carried = {group: completions for part in parts for group, completions in part.items()}
+        if world.is_main:
+            self._prepared = replace(state, batches=batches, prefetched=prefetched, carried=carried)
 
     def state(self) -> dict[str, Any]:
-        """Return the state as JSON values, between two steps. A failed or abandoned prefetch is sampled again."""
-        state = BufferState(self._prompts_taken, self._resampled_prompts_taken, self._sft_examples_taken, self._batches)
-        if prefetched := self._prefetched:
-            assert prefetched.result is not None, "prepare_state() comes first"
-            if not isinstance(prefetched.result, Exception):
-                state = replace(state, prefetched=prefetched.result, prefetched_fingerprint=prefetched.fingerprint)
-        if self._open:
-            state = replace(state, open_groups=self._open, carried_fingerprint=self._carried_fingerprint())
-            state, self._all_carried = replace(state, carried=self._all_carried), {}
+        """Return the state as JSON values, between two steps. With several ranks, `prepare_state` comes first."""
+        state, self._prepared = self._prepared or self._own_state(), None
         return state.to_json()
 
     def restore(self, values: Mapping[str, Any]) -> None:
@@ -204,6 +202,18 @@ class RolloutBuffer:
             if state.prefetched_fingerprint == request_fingerprint(prompts, self._settings):
                 self.prefetch(prompts, lambda: list(state.prefetched))
                 self.wait_for_prefetch()
+
+    def _own_state(self) -> BufferState:
+        """Return the state, with only this rank's tokens. A failed or abandoned prefetch is sampled again."""
+        state = BufferState(self._prompts_taken, self._resampled_prompts_taken, self._sft_examples_taken, self._batches)
+        if prefetched := self._prefetched:
+            assert prefetched.result is not None, "prepare_state() comes first"
+            if not isinstance(prefetched.result, Exception):
+                state = replace(state, prefetched=prefetched.result, prefetched_fingerprint=prefetched.fingerprint)
+        if self._open:
+            state = replace(state, open_groups=self._open, carried_fingerprint=self._carried_fingerprint())
+            state = replace(state, carried=self.carried.committed)
+        return state
 
     def _open_prompts(self, count: int, sampled: Sequence[ScoredGroup]) -> NumberedPrompts:
         """Return the `count` oldest open groups that are not among the `sampled`. Opens new ones if there are fewer."""

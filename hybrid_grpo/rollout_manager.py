@@ -5,11 +5,11 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
 
 from hybrid_grpo.algorithm.validate import max_carried_age
 from hybrid_grpo.distributed import stop
 from hybrid_grpo.distributed.background import in_background
+from hybrid_grpo.distributed.holders import distribute_groups
 from hybrid_grpo.distributed.world import World
 from hybrid_grpo.engines import Engines
 from hybrid_grpo.errors import UserError, notify
@@ -97,6 +97,7 @@ class RolloutManager:
     def score(self, rollout: LocalRollout) -> list[ScoredGroup]:
         """Score this rank's groups, and return all ranks' groups in the order of their ids.
 
+        A group's tokens and texts are only on its holder.
         Call this on the main thread, where a reward function may use signals and the GPU.
         """
         with self._logger.timed("reward"):
@@ -104,11 +105,12 @@ class RolloutManager:
                 scored = stop.run_interruptibly(
                     lambda: self._reward_manager.score(rollout.groups, rollout.pending_rewards)
                 )
-            by_rank = self._world.gather((scored, self._reward_manager.take_stats(), rollout.stats))
-        groups, reward_stats, rollout_stats = zip(*by_rank, strict=True)
+            by_rank = self._world.gather((self._reward_manager.take_stats(), rollout.stats))
+            groups = distribute_groups(self._world, scored)
+        reward_stats, rollout_stats = zip(*by_rank, strict=True)
         self._reward_stats += reward_stats
         self._rollout_stats.append(rollout_stats)
-        return sorted(chain(*groups), key=lambda each: each.group.id)
+        return groups
 
     def generate_async(self, prompts: Sequence[tuple[int, Prompt]]) -> Callable[[], list[ScoredGroup]]:
         """Start a rollout, and return a function that waits for it and scores it. Call that function once.

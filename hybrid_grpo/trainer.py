@@ -113,7 +113,7 @@ def _start_and_run(world: World, job: Job, callbacks: Callbacks | None) -> None:
             logger.say(notice)
         stop_before_training(world)
 
-        with checkpointer.saving_on_error():
+        with logger.finishing_writes(), checkpointer.saving_on_error():
             if callbacks:
                 callbacks.begin(buffer, logger, checkpointer, evaluator)
             if _lacks_evaluation(job):

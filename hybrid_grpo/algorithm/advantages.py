@@ -6,10 +6,11 @@ excluded from every statistic, and its advantage is 0.
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, compress
+from itertools import chain
 from statistics import fmean, stdev
 
 from hybrid_grpo.config.algorithm import LossSettings
+from hybrid_grpo.distributed.holders import rollout_logprobs, total
 from hybrid_grpo.records import Sample, Score
 
 STD_EPSILON = 1e-4
@@ -107,14 +108,10 @@ def mask_zero_advantage(samples: Sequence[Sample]) -> list[Sample]:
     return [sample if sample.advantage else replace(sample, filtered=True) for sample in samples]
 
 
-def rollout_logprobs(sample: Sample) -> tuple[float, ...]:
-    """Return the sampler's log-probability of each token that has a loss."""
-    return tuple(compress(sample.completion.logprobs, sample.loss_mask))
-
-
 def skipped_entropy(samples: Sequence[Sample], computed: Sequence[Sample]) -> float:
     """Estimate the summed entropy of the skipped tokens as -sum(rollout log-probabilities).
 
     Ignoring these tokens would hide an entropy collapse, because zero-variance groups tend to have low entropy.
     """
-    return -sum(sum(rollout_logprobs(sample)) for sample, kept in zip(samples, computed, strict=True) if kept.filtered)
+    skipped = (sample for sample, kept in zip(samples, computed, strict=True) if kept.filtered)
+    return -sum(total(rollout_logprobs(sample)) for sample in skipped)

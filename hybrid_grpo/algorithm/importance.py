@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import compress
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from hybrid_grpo.config.algorithm import LossSettings
+from hybrid_grpo.distributed.holders import rollout_logprobs
 from hybrid_grpo.records import Sample
 
 MAX_LOG_RATIO = 20.0
@@ -36,16 +37,19 @@ class LossInputs:
     ) -> "LossInputs":
         """Build the inputs for the samples at `indices` of a step's batch."""
         samples = [batch[i] for i in indices]
-        lengths = tuple(sum(sample.loss_mask) for sample in samples)
+        lengths = tuple(sample.loss_tokens for sample in samples)
 
-        def concatenate(parts: Iterable[Iterable[float] | None]) -> Tensor:
-            return torch.tensor([value for part in parts for value in part or ()], dtype=torch.float32, device=device)
+        def concatenate(parts: Iterable[Sequence[float] | None]) -> Tensor:
+            return torch.tensor(np.concatenate([(), *(part or () for part in parts)], dtype=np.float32), device=device)
+
+        def repeat(values: Sequence[float]) -> Tensor:
+            return torch.tensor(np.array(values, np.float32).repeat(np.array(lengths, np.int64)), device=device)
 
         return cls(
             lengths,
-            concatenate([sample.advantage] * length for sample, length in zip(samples, lengths, strict=True)),
-            concatenate([weights[i]] * length for i, length in zip(indices, lengths, strict=True)),
-            concatenate(compress(sample.completion.logprobs, sample.loss_mask) for sample in samples),
+            repeat([sample.advantage for sample in samples]),
+            repeat([weights[i] for i in indices]),
+            concatenate(map(rollout_logprobs, samples)),
             None if batch[0].old_logprobs is None else concatenate(sample.old_logprobs for sample in samples),
             concatenate(sample.ref_logprobs for sample in samples) if with_kl else None,
             batch[0].old_is_rollout,

@@ -101,7 +101,7 @@ LOSS_TYPES = {
 
 def completion_weights(batch: Sequence[Sample], max_length: int, settings: LossSettings) -> list[float]:
     """Return, for each sample of the step, the weight of each of its tokens in the loss."""
-    return LOSS_TYPES[settings.loss_type].weights([sum(sample.loss_mask) for sample in batch], max_length)
+    return LOSS_TYPES[settings.loss_type].weights([sample.loss_tokens for sample in batch], max_length)
 
 
 def kl_estimate(logprobs: Tensor, inputs: LossInputs, settings: LossSettings) -> Tensor:

@@ -10,20 +10,20 @@ from array import array
 from base64 import b64decode, b64encode
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from hybrid_grpo.arrays import Array
 from hybrid_grpo.checkpoint.folder import TRAINING_STATE, DamagedCheckpoint, unreadable
 from hybrid_grpo.records import (
     Batch,
     Completion,
-    Group,
     Prompt,
     Sample,
     Score,
     ScoredGroup,
     Trajectory,
+    groups_of,
     samples_of,
 )
 from hybrid_grpo.rollout.carried import PartialCompletion, PartialGroups
@@ -136,7 +136,7 @@ class BufferState:
             resampled_prompts_taken=values["spares_taken"],
             sft_examples_taken=values["demonstrations_taken"],
             batches=[decode_batch(batch) for batch in values["pending"]],
-            prefetched=_regroup(decode_batch(prefetched).samples) if prefetched else (),
+            prefetched=groups_of(decode_batch(prefetched).samples) if prefetched else (),
             prefetched_fingerprint=prefetched["order"] if prefetched else "",
             open_groups={each["group"]: OpenGroup(each["resampled"], each["position"]) for each in open_groups},
             carried={
@@ -197,8 +197,8 @@ def _encode_sample(sample: Sample) -> Json:
         "advantage": sample.advantage,
         "steps": sample.steps,
         "filtered": sample.filtered,
-        "old_logprobs": sample.old_logprobs,
-        "ref_logprobs": sample.ref_logprobs,
+        "old_logprobs": _tuple_or_none(sample.old_logprobs),
+        "ref_logprobs": _tuple_or_none(sample.ref_logprobs),
         "old_is_samplers": sample.old_is_rollout,
     }
 
@@ -213,8 +213,8 @@ def _decode_sample(values: Json, prompt: Prompt) -> Sample:
         advantage=values["advantage"],
         steps=tuple(values["steps"]),
         filtered=values["filtered"],
-        old_logprobs=_tuple_or_none(values["old_logprobs"]),
-        ref_logprobs=_tuple_or_none(values["ref_logprobs"]),
+        old_logprobs=_array_or_none(values["old_logprobs"]),
+        ref_logprobs=_array_or_none(values["ref_logprobs"]),
         old_is_rollout=values.get("old_is_samplers", False),
     )
 
@@ -224,12 +224,12 @@ def _encode_completion(completion: Completion) -> Json:
     if episode := completion.trajectory:
         trajectory = {"messages": episode.messages, "spans": episode.spans, "infos": dict(episode.infos)}
     return {
-        "ids": completion.ids,
-        "logprobs": completion.logprobs,
+        "ids": tuple(completion.ids),
+        "logprobs": tuple(completion.logprobs),
         "finish_reason": completion.finish_reason,
         "text": completion.text,
         "policy_version": completion.policy_version,
-        "loss_mask": completion.loss_mask,
+        "loss_mask": None if completion.loss_mask is None else tuple(map(bool, completion.loss_mask)),
         "trajectory": trajectory,
         "routes": None if completion.routes is None else b64encode(completion.routes).decode(),
         **({"policy_versions": completion.policy_versions} if completion.policy_versions else {}),
@@ -242,12 +242,12 @@ def _decode_completion(values: Json) -> Completion:
         spans = tuple((start, end) for start, end in episode["spans"])
         trajectory = Trajectory(messages=tuple(episode["messages"]), spans=spans, infos=episode["infos"])
     return Completion(
-        ids=tuple(values["ids"]),
-        logprobs=tuple(values["logprobs"]),
+        ids=values["ids"],
+        logprobs=values["logprobs"],
         finish_reason=values["finish_reason"],
         text=values["text"],
         policy_version=values["policy_version"],
-        loss_mask=_tuple_or_none(values.get("loss_mask")),
+        loss_mask=values.get("loss_mask"),
         trajectory=trajectory,
         routes=None if values.get("routes") is None else b64decode(values["routes"]),
         policy_versions=tuple((first, version) for first, version in values.get("policy_versions", ())) or None,
@@ -279,10 +279,5 @@ def _tuple_or_none[T](values: Iterable[T] | None) -> tuple[T, ...] | None:
     return None if values is None else tuple(values)
 
 
-def _regroup(samples: Sequence[Sample]) -> list[ScoredGroup]:
-    groups = []
-    for group_id, members in groupby(samples, lambda sample: sample.group):
-        group = list(members)
-        completions, scores = tuple(each.completion for each in group), tuple(each.score for each in group)
-        groups.append(ScoredGroup(Group(group_id, group[0].prompt, completions), scores))
-    return groups
+def _array_or_none(logprobs: Sequence[float] | None) -> Array | None:
+    return None if logprobs is None else Array("d", logprobs)

@@ -138,11 +138,15 @@ def _make_completion(row: Row, encode: Encode) -> Completion:
             f"{row.where}: a row needs the column completion, with the text to score as a string. "
             f"Columns found: {', '.join(row.columns) or 'none'}."
         )
-    if ids is not None and not (isinstance(ids, list) and all(isinstance(token, int) for token in ids)):
+    if ids is not None and not (isinstance(ids, list) and all(map(_is_token_id, ids))):
         raise UserError(f"{row.where}: completion_ids is {ids!r:.60}. Give a list of token ids, or leave it out.")
     reason: Any = row.columns.get("finish_reason") or "stop"
     completion = Completion(tuple(encode(text) if ids is None else ids), (), reason, text, 0)
     return _with_run_fields(completion, row.columns) if _is_from_run(row) else completion
+
+
+def _is_token_id(value: object) -> bool:
+    return isinstance(value, int) and abs(value) < 2**31
 
 
 def _with_run_fields(completion: Completion, line: Mapping[str, Any]) -> Completion:

@@ -1,9 +1,10 @@
-"""This process among the ranks of a job: its device, and small exchanges with the others."""
+"""This process among the ranks of a job: its device, and exchanges of Python objects with the others."""
 
 import os
-from collections.abc import Iterator
+import pickle
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
 
@@ -36,6 +37,10 @@ def check_gpus(uuids: list[str | None]) -> None:
                 f"{problem}. Start one rank per GPU: match torchrun's --nproc-per-node, or srun's --ntasks-per-node, "
                 "to the GPUs of a node, and check CUDA_VISIBLE_DEVICES."
             )
+
+
+def _new_control_group() -> Any:
+    return dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT, group_desc=NO_TIMEOUT)
 
 
 @dataclass(frozen=True)
@@ -71,8 +76,7 @@ class World:
                 raise
             # Not a UserError: a requeued job takes another port, and may well succeed.
             raise RankFailure(f"Port {os.environ['MASTER_PORT']} is in use. Set MASTER_PORT to another.") from error
-        control: Any = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT, group_desc=NO_TIMEOUT)
-        return cls(rank, size, int(os.environ.get("LOCAL_WORLD_SIZE", size)), device, control)
+        return cls(rank, size, int(os.environ.get("LOCAL_WORLD_SIZE", size)), device, _new_control_group())
 
     @classmethod
     def alone(cls) -> "World":
@@ -89,6 +93,48 @@ class World:
         if self.control is not None:
             dist.all_gather_object(values, value, group=self.control)
         return values
+
+    def gather_on_main[T](self, value: T) -> list[T]:
+        """Return every rank's value on the main rank, in rank order, and nothing on the others."""
+        if self.is_main:
+            return [value, *map(self.receive, range(1, self.size))]
+        self.send(value, 0)
+        return []
+
+    def exchange[T](self, outgoing: Sequence[T]) -> list[T]:
+        """Send `outgoing[rank]` to each rank, and return what each rank sent here, in rank order.
+
+        The ranks send to one peer at a time, so a rank never holds the bytes of more than one message each way.
+        """
+        incoming = list(outgoing)
+        for shift in range(1, self.size):
+            target, source = (self.rank + shift) % self.size, (self.rank - shift) % self.size
+            sending = self._start_sending(outgoing[target], target)
+            incoming[source] = self.receive(source)
+            for work in sending:
+                work.wait()
+        return incoming
+
+    def send(self, value: object, target: int) -> None:
+        """Send a value, and wait until the target has called `receive`."""
+        for work in self._start_sending(value, target):
+            work.wait()
+
+    def receive(self, source: int) -> Any:
+        size = torch.empty(1, dtype=torch.int64, device="cpu")
+        dist.recv(size, source, self.control, tag=0)
+        data = bytearray(int(size))
+        dist.recv(torch.frombuffer(data, dtype=torch.uint8), source, self.control, tag=1)
+        return pickle.loads(data)
+
+    def for_another_thread(self) -> "World":
+        """Return this world with a group of its own, as two threads can't share one. All ranks call this together."""
+        return replace(self, control=_new_control_group() if self.size > 1 else None)
+
+    def _start_sending(self, value: object, target: int) -> list[Any]:
+        data = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+        size = torch.tensor([len(data)], device="cpu")
+        return [dist.isend(tensor, target, self.control, tag) for tag, tensor in enumerate((size, data))]
 
     def barrier(self) -> None:
         if self.control is not None:

@@ -5,13 +5,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from heapq import heapreplace
-from itertools import groupby
+from itertools import chain, groupby
 from typing import NamedTuple
 
 from hybrid_grpo.config.engines import MICRO_BATCHES_PER_STAGE
+from hybrid_grpo.distributed.holders import fetch_tokens, summaries_of
 from hybrid_grpo.parallel.groups import ParallelState
-from hybrid_grpo.parallel.packing import Example, PackedSequence, input_tokens, pack, prompt_key
+from hybrid_grpo.parallel.packing import PackedSequence, pack
 from hybrid_grpo.parallel.router_replay import with_routes
+from hybrid_grpo.records import Sample, SFTExample
 
 MIN_EFFICIENT_TOKENS = 1024  # in a shorter micro-batch, a GPU mostly waits for kernel launches
 
@@ -27,16 +29,18 @@ type _Items = list[_Item]
 
 
 @dataclass(frozen=True)
-class MicroBatch:
+class MicroBatch[T]:
     indices: Sequence[int]  # of its examples, among the step's examples
+    examples: Sequence[T]  # with their tokens
     packed: PackedSequence
 
 
-def make_micro_batches(
-    examples: Sequence[Example], parallel: ParallelState, tokens: int | None, min_count: int = 1
-) -> list[MicroBatch]:
+def make_micro_batches[T: (Sample, SFTExample)](
+    examples: Sequence[T], parallel: ParallelState, tokens: int | None, min_count: int = 1
+) -> list[MicroBatch[T]]:
     """Return this rank's micro-batches, packed, each of at most `tokens` tokens unless it is a single example.
 
+    All ranks call this together, and each fetches the tokens of its own micro-batches from their holders.
     A replica with no examples gets `min_count` empty micro-batches, so that it still joins the collectives.
     Expert-parallel ranks exchange tokens in every layer of every micro-batch, so they all get the same number.
     """
@@ -44,19 +48,21 @@ def make_micro_batches(
     multiple = parallel.groups.tp.size() if parallel.sequence_parallel else 1
     padded_to = multiple * cp.size()
     limit = tokens and max(tokens // padded_to, 1) * padded_to
-    examples = with_routes(examples)
     shares_experts = parallel.groups.ep.size() > 1
     partition = partition_by_tokens(examples, dp.rank(), dp.size(), limit, stages, equal_counts=shares_experts)
     if not partition:
         partition = [[] for _ in range(min_count)]
+    examples = fetch_tokens(parallel.world, examples, chain(*partition))
+    routed, device = with_routes(examples), parallel.world.device
+    packed = (pack([routed[i] for i in indices], multiple, device, cp.rank(), cp.size()) for indices in partition)
     return [
-        MicroBatch(indices, pack([examples[i] for i in indices], multiple, parallel.world.device, cp.rank(), cp.size()))
-        for indices in partition
+        MicroBatch(indices, [examples[i] for i in indices], sequence)
+        for indices, sequence in zip(partition, packed, strict=True)
     ]
 
 
 def partition_by_tokens(
-    examples: Sequence[Example],
+    examples: Sequence[Sample | SFTExample],
     replica: int,
     replicas: int,
     limit: int | None,
@@ -68,13 +74,7 @@ def partition_by_tokens(
     A micro-batch has at most `limit` tokens, unless it is a single example.
     With `equal_counts`, all replicas get the same number of micro-batches, some of which may be empty.
     """
-    by_prompt = groupby(enumerate(examples), key=lambda pair: prompt_key(pair[1]))
-    items = [
-        _Item(position, group, len(example.prompt_ids), len(input_tokens(example)))
-        for group, (_, members) in enumerate(by_prompt)
-        for position, example in members
-        if any(example.loss_mask)
-    ]
+    items = _make_items(examples)
     limit = limit or _count_tokens(items)
     shares = _partition_over_replicas(items, replicas)
     considered = range(replicas) if equal_counts else [replica]
@@ -83,6 +83,17 @@ def partition_by_tokens(
     count = max(_count_micro_batches(piece_sizes, limit, stages) for piece_sizes in sizes.values())
     batches = _assign_evenly(sizes[replica], count)
     return [sorted(item.position for piece in batch for item in pieces[replica][piece]) for batch in batches]
+
+
+def _make_items(examples: Sequence[Sample | SFTExample]) -> _Items:
+    """Return an item for each example that has a loss. This reads only summaries, so every rank gets the same."""
+    by_prompt = groupby(enumerate(summaries_of(examples)), key=lambda pair: pair[1].routed_prompt or pair[1].prompt)
+    return [
+        _Item(position, group, shared.tokens, summary.prompt.tokens - shared.tokens + summary.input_tokens)
+        for group, (shared, members) in enumerate(by_prompt)
+        for position, summary in members
+        if examples[position].loss_tokens
+    ]
 
 
 def _partition_over_replicas(items: _Items, replicas: int) -> list[_Items]:

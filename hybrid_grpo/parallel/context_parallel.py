@@ -3,13 +3,14 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, batched, chain, pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-type _Block = tuple[Sequence[int], Sequence[int]]  # queries in the rank's part, and keys in the gathered sequence
+type _Block = tuple[np.ndarray, np.ndarray]  # queries in the rank's part, and keys in the gathered sequence
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class CPPartition:
     """Each CP rank's chunks. The parts are equally long; concatenated in rank order they are the gathered sequence."""
 
     parts: Sequence[Sequence[CPChunk]]
-    places: Sequence[Sequence[int]]  # for each segment, the indices of its tokens in the gathered sequence
+    places: Sequence[np.ndarray]  # for each segment, the indices of its tokens in the gathered sequence
 
 
 def zigzag_split(segments: Sequence[Segment], ranks: int) -> CPPartition:
@@ -54,10 +55,10 @@ def zigzag_split(segments: Sequence[Segment], ranks: int) -> CPPartition:
                 rank = min(chunk, 2 * ranks - 1 - chunk)
                 parts[rank].append(CPChunk(index, range(start, stop), is_second_chunk=chunk >= ranks))
         assigned += segment.length
-    places, start = [[0] * segment.length for segment in segments], 0
+    places, start = [np.empty(segment.length, np.int32) for segment in segments], 0
     for part in parts:
         for index, offsets, _ in part:
-            places[index][offsets.start : offsets.stop] = range(start, start + len(offsets))
+            places[index][offsets.start : offsets.stop] = np.arange(start, start + len(offsets))
             start += len(offsets)
     return CPPartition(parts, places)
 
@@ -108,17 +109,17 @@ def plan_attention(
     segments: Sequence[Segment], partition: CPPartition, rank: int, device: torch.device
 ) -> AttentionPlan:
     """Build the attention calls for one rank's part of a packed sequence."""
-    queries_by_parent: dict[int, list[int]] = defaultdict(list)
+    queries_by_parent: dict[int, list[np.ndarray]] = defaultdict(list)
     preceding: tuple[list[_Block], list[_Block]] = [], []  # for first chunks, and for second chunks
     start = 0
     for index, offsets, is_second_chunk in partition.parts[rank]:
-        queries = range(start, start + len(offsets))
-        start = queries.stop
+        queries = np.arange(start, start + len(offsets))
+        start += len(offsets)
         if (parent := segments[index].parent) is not None:
-            queries_by_parent[parent] += queries
+            queries_by_parent[parent].append(queries)
         if offsets.start:
             preceding[is_second_chunk].append((queries, partition.places[index][: offsets.start]))
-    prompts: list[_Block] = [(queries, partition.places[parent]) for parent, queries in queries_by_parent.items()]
+    prompts = [(np.concatenate(runs), partition.places[parent]) for parent, runs in queries_by_parent.items()]
     lengths = [len(chunk.offsets) for chunk in partition.parts[rank]]
     prefix_calls = tuple(_make_call(blocks, device) for blocks in (prompts, *preceding) if blocks)
     return AttentionPlan(VarlenBlocks.of(lengths, lengths, True, device), prefix_calls)
@@ -138,24 +139,29 @@ def plan_window_attention(
     start = 0
     for index, offsets, _ in partition.parts[rank]:
         parent = segments[index].parent
-        prompt = [] if parent is None else partition.places[parent]
-        history = [*prompt, *partition.places[index]]
-        for piece in batched(offsets, window):
-            queries, end = range(start, start + min(len(piece), window - 1)), len(prompt) + piece[0]
+        prompt = np.empty(0, np.int32) if parent is None else partition.places[parent]
+        history = np.concatenate([prompt, partition.places[index]])
+        for first in range(0, len(offsets), window):
+            piece = offsets[first : first + window]
+            queries, end = np.arange(start, start + min(len(piece), window - 1)), len(prompt) + piece[0]
             keys = history[max(end - window + 1, 0) : end]
             lengths.append(len(piece))
             start += len(piece)
             # Each of the last `cut` queries sees one fewer of the first `cut` keys than the query before it.
             cut = max(len(queries) + len(keys) - (window - 1), 0)
             early, late = queries[: len(queries) - cut], queries[len(queries) - cut :]
-            rectangles += filter(all, [(early, keys), (late, keys[cut:])])
-            triangles += filter(all, [(late[::-1], keys[:cut][::-1])])
+            rectangles += filter(_has_tokens, [(early, keys), (late, keys[cut:])])
+            triangles += filter(_has_tokens, [(late[::-1], keys[:cut][::-1])])
     calls = (_make_call(blocks, device, blocks is triangles) for blocks in (rectangles, triangles) if blocks)
     return AttentionPlan(VarlenBlocks.of(lengths, lengths, True, device), tuple(calls), repeats_keys=True)
 
 
+def _has_tokens(block: _Block) -> bool:
+    return all(map(len, block))
+
+
 def _make_call(blocks: Sequence[_Block], device: torch.device, is_causal: bool = False) -> VarlenCall:
     sides = list(zip(*blocks, strict=True))
-    queries, keys = (torch.tensor(list(chain(*runs)), dtype=torch.int64, device=device) for runs in sides)
+    queries, keys = (torch.tensor(np.concatenate(runs, dtype=np.int64), device=device) for runs in sides)
     query_lengths, key_lengths = ([len(run) for run in runs] for runs in sides)
     return VarlenCall(queries, keys, VarlenBlocks.of(query_lengths, key_lengths, is_causal, device))

@@ -3,11 +3,12 @@
 Consecutive examples with the same prompt share one copy of it, so a group's prompt is computed once.
 """
 
-from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from itertools import compress, groupby
+from itertools import groupby
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,7 +17,14 @@ from hybrid_grpo.records import Sample, SFTExample
 
 type Example = Sample | SFTExample | RoutedSample
 type Span = tuple[Example | None, range]  # positions in an example's prompt and completion, or in the padding
-type _SegmentOffset = tuple[int, int]  # a segment, and an offset within it
+
+
+class _Targets(NamedTuple):
+    """The targets of one example."""
+
+    offsets: np.ndarray  # within the completion
+    prompt_segment: int
+    segment: int | None  # None if the only target is the completion's first token
 
 
 @dataclass(frozen=True)
@@ -24,8 +32,8 @@ class RoutedSample:
     """A sample for router replay: its tokens go to the experts that the sampler chose."""
 
     prompt_ids: tuple[int, ...]
-    ids: tuple[int, ...]
-    loss_mask: tuple[bool, ...]
+    ids: Sequence[int]
+    loss_mask: Sequence[bool]
     routes: memoryview
     prompt_routes: bytes
 
@@ -70,11 +78,6 @@ def prompt_key(example: Example) -> Hashable:
     return example.prompt_ids, example.prompt_routes if isinstance(example, RoutedSample) else None
 
 
-def input_tokens(example: Example) -> tuple[int, ...]:
-    """Return the completion tokens that the model must read: those before the last token that has a loss."""
-    return example.ids[: len(example.ids) - 1 - example.loss_mask[::-1].index(True)]
-
-
 def pack(
     examples: Sequence[Example], multiple: int, device: torch.device, rank: int = 0, ranks: int = 1
 ) -> PackedSequence:
@@ -84,21 +87,21 @@ def pack(
     `multiple`.
     """
 
-    def to_tensor(values: Sequence[int]) -> Tensor:
-        return torch.tensor(values, dtype=torch.int64, device=device)
+    def to_tensor(values: np.ndarray) -> Tensor:
+        return torch.tensor(values.astype(np.int64, copy=False), device=device)
 
-    segments, sources, predictors = _build_segments(examples, multiple * ranks)
+    segments, sources, all_targets = _build_segments(examples, multiple * ranks)
     partition = zigzag_split(segments, ranks)
     spans: list[Span] = []
     for index, offsets, _ in partition.parts[rank]:
         example, positions = sources[index]
         spans.append((example, positions[offsets.start : offsets.stop]))
-    tokens = [token for span in spans for token in _token_ids(*span)]
+    tokens = _join([_token_ids(*span) for span in spans])
 
-    targets = [token for example in examples for token in compress(example.ids, example.loss_mask)]
-    local_indices = [partition.places[index][offset] - rank * len(tokens) for index, offset in predictors]
-    is_own = [0 <= index < len(tokens) for index in local_indices]
-    own_predictors = list(compress(local_indices, is_own))
+    targets = _join([np.asarray(each.ids)[own.offsets] for each, own in zip(examples, all_targets, strict=True)])
+    local_indices = _join([_place_predictors(each, partition) for each in all_targets]) - rank * len(tokens)
+    own_targets = np.flatnonzero((local_indices >= 0) & (local_indices < len(tokens)))
+    own_predictors = local_indices[own_targets]
     sharing_targets, sharing_slots = _find_shared_predictors(own_predictors)
     return PackedSequence(
         length=sum(segment.length for segment in segments),
@@ -109,49 +112,63 @@ def pack(
         cp_rank=rank,
         attention_plan=plan_attention(segments, partition, rank, device),
         tokens=to_tensor(tokens),
-        positions=to_tensor([position for _, span in spans for position in span]),
+        positions=to_tensor(_join([np.arange(span.start, span.stop) for _, span in spans])),
         predictors=to_tensor(own_predictors),
-        targets=to_tensor(list(compress(targets, is_own))),
-        target_indices=to_tensor(list(compress(range(len(targets)), is_own))),
+        targets=to_tensor(targets[own_targets]),
+        target_indices=to_tensor(own_targets),
         sharing_targets=to_tensor(sharing_targets),
         sharing_slots=to_tensor(sharing_slots),
     )
 
 
-def _find_shared_predictors(predictors: Sequence[int]) -> tuple[list[int], list[int]]:
+def _find_shared_predictors(predictors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the values of the fields `sharing_targets` and `sharing_slots`."""
-    shared = (predictor for predictor, uses in Counter(predictors).items() if uses > 1)
-    slots = {predictor: slot for slot, predictor in enumerate(shared)}
-    targets = [target for target, predictor in enumerate(predictors) if predictor in slots]
-    return targets, [slots[predictors[target]] for target in targets]
+    targets = np.flatnonzero(np.bincount(predictors)[predictors] > 1)
+    return targets, np.unique(predictors[targets], return_inverse=True)[1]
 
 
-def _build_segments(
-    examples: Sequence[Example], multiple: int
-) -> tuple[list[Segment], list[Span], list[_SegmentOffset]]:
-    """Return the full sequence's segments, the source of each segment's tokens, and each target's predictor."""
+def _build_segments(examples: Sequence[Example], multiple: int) -> tuple[list[Segment], list[Span], list[_Targets]]:
+    """Return the full sequence's segments, the source of each segment's tokens, and each example's targets."""
     segments: list[Segment] = []
     sources: list[Span] = []
-    predictors: list[_SegmentOffset] = []
+    targets: list[_Targets] = []
 
-    def append(example: Example | None, length: int, parent: int | None = None) -> list[_SegmentOffset]:
+    def append(example: Example | None, length: int, parent: int | None = None) -> int | None:
+        if not length:
+            return None
         first_position = 0 if parent is None else segments[parent].length
-        if length:
-            segments.append(Segment(length, parent))
-            sources.append((example, range(first_position, first_position + length)))
-        return [(len(segments) - 1, offset) for offset in range(length)]
+        segments.append(Segment(length, parent))
+        sources.append((example, range(first_position, first_position + length)))
+        return len(segments) - 1
 
     for _, group in groupby(examples, key=prompt_key):
         members, parent = list(group), len(segments)
-        prompt_end = append(members[0], len(members[0].prompt_ids))[-1]
+        append(members[0], len(members[0].prompt_ids))
         for example in members:
-            predictors += compress(
-                [prompt_end, *append(example, len(input_tokens(example)), parent)], example.loss_mask
-            )
+            offsets = np.flatnonzero(example.loss_mask)
+            # The model reads only the tokens before the last target.
+            targets.append(_Targets(offsets, parent, append(example, int(offsets[-1]), parent)))
     length = sum(segment.length for segment in segments)
     append(None, -length % multiple if length else multiple)
-    return segments, sources, predictors
+    return segments, sources, targets
 
 
-def _token_ids(example: Example | None, span: range) -> Sequence[int]:
-    return (0,) * len(span) if example is None else (example.prompt_ids + example.ids)[span.start : span.stop]
+def _place_predictors(targets: _Targets, partition: CPPartition) -> np.ndarray:
+    """Return the index of each target's predictor in the gathered sequence."""
+    prompt_end = partition.places[targets.prompt_segment][-1:]
+    if targets.segment is None:
+        return prompt_end
+    return np.concatenate([prompt_end, partition.places[targets.segment]])[targets.offsets]
+
+
+def _token_ids(example: Example | None, span: range) -> np.ndarray:
+    """A span lies either in the prompt or in the completion."""
+    if example is None:
+        return np.zeros(len(span), np.int64)
+    if (start := span.start - len(example.prompt_ids)) < 0:
+        return np.array(example.prompt_ids[span.start : span.stop])
+    return np.asarray(example.ids)[start : start + len(span)]
+
+
+def _join(parts: Sequence[np.ndarray]) -> np.ndarray:
+    return np.concatenate([np.empty(0, np.int64), *parts])

@@ -11,17 +11,14 @@ import torch
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor, nn
 
-from hybrid_grpo.algorithm.advantages import (
-    SAMPLER_COMPARISON_METRICS,
-    mask_zero_advantage,
-    rollout_logprobs,
-    skipped_entropy,
-)
+from hybrid_grpo.algorithm.advantages import SAMPLER_COMPARISON_METRICS, mask_zero_advantage, skipped_entropy
 from hybrid_grpo.algorithm.importance import LossInputs
 from hybrid_grpo.algorithm.losses import completion_weights, token_metrics
 from hybrid_grpo.algorithm.schedule import chord_mu
+from hybrid_grpo.arrays import Array
 from hybrid_grpo.config.algorithm import LossSettings
 from hybrid_grpo.distributed import progress
+from hybrid_grpo.distributed.holders import rollout_logprobs, store_logprobs, summaries_of
 from hybrid_grpo.distributed.memory import Phase, explain_oom
 from hybrid_grpo.parallel.balance import MicroBatch, make_micro_batches
 from hybrid_grpo.parallel.groups import ParallelState
@@ -29,13 +26,13 @@ from hybrid_grpo.parallel.lm_head import FusedLMHead
 from hybrid_grpo.parallel.model.build import PackedGPT
 from hybrid_grpo.parallel.model.layers import MicroBatchParams
 from hybrid_grpo.parallel.optimizer import Optimizer
-from hybrid_grpo.parallel.packing import Example, PackedSequence
+from hybrid_grpo.parallel.packing import PackedSequence
 from hybrid_grpo.parallel.router_replay import without_routes
 from hybrid_grpo.records import Metrics, Sample, SFTExample, derive_seed
 
 # (the micro-batch's index, its final hidden states, the lm_head's weight) -> (the loss, a result to return)
 type HeadFn[T] = Callable[[int, Tensor, Tensor], tuple[Tensor, T]]
-type Logprobs = list[tuple[float, ...]]  # for each sample, one per token that has a loss
+type Logprobs = list[Sequence[float]]  # for each sample, one per token that has a loss
 
 
 @explain_oom(Phase.FORWARD_BACKWARD)
@@ -97,7 +94,8 @@ class MicroBatchResult:
 class Policy:
     """The model under training, with its optimizer and its reference model.
 
-    Every rank makes the same calls with the step's global batch, and gets the same results.
+    Every rank makes the same calls with the step's global batch, and gets the same metrics. A sample's tokens and
+    log-probabilities stay with its holder between the calls.
     """
 
     parallel: ParallelState
@@ -161,19 +159,27 @@ class Policy:
 
         This is for a step that skips all its samples. One sample is enough to reveal wrong weights in the sampler.
         """
-        candidates = [sample for sample in samples if any(sample.loss_mask)]
+        candidates = [sample for sample in samples if sample.loss_tokens]
         if not candidates:
             return {}
-        shortest = [min(candidates, key=lambda sample: len(sample.prompt_ids) + len(sample.ids))]
-        inputs = LossInputs.of(shortest, [0.0], [0], False, torch.device("cpu"))
-        by_token = token_metrics(torch.tensor(self._logprobs(self.model, shortest)[0]), inputs, self.settings)
-        return {name: float(values.mean()) for name, values in by_token.items() if name in SAMPLER_COMPARISON_METRICS}
+        lengths = [
+            summary.prompt.tokens + len(each.ids)
+            for each, summary in zip(candidates, summaries_of(candidates), strict=True)
+        ]
+        shortest = [candidates[lengths.index(min(lengths))]]
+        logprobs, metrics = self._logprobs(self.model, shortest)[0], {}
+        holder = shortest[0].completion.holder or 0
+        if holder == self.parallel.world.rank:
+            inputs = LossInputs.of(shortest, [0.0], [0], False, torch.device("cpu"))
+            by_token = token_metrics(torch.tensor(logprobs), inputs, self.settings)
+            metrics = {name: float(by_token[name].mean()) for name in SAMPLER_COMPARISON_METRICS if name in by_token}
+        return self.parallel.world.gather(metrics)[holder]
 
     def _forward_backward(
         self,
         samples: Sequence[Sample],
         masked_samples: Sequence[Sample],
-        micro_batches: Sequence[MicroBatch],
+        micro_batches: Sequence[MicroBatch[Sample]],
         sft_examples: Sequence[SFTExample],
     ) -> list[MicroBatchResult]:
         """Accumulate the step's gradients. CHORD's SFT micro-batches follow the samples' in the same schedule."""
@@ -181,8 +187,12 @@ class Policy:
         loss_weights = completion_weights(samples, self.max_completion_length, self.settings)
         loss_weights = [(1 - mu) * weight for weight in loss_weights]
         device = self.parallel.world.device
+        fetched = list(samples)
+        for micro in micro_batches:
+            for index, sample in zip(micro.indices, micro.examples, strict=True):
+                fetched[index] = sample
         inputs = [
-            LossInputs.of(samples, loss_weights, micro.indices, self._has_kl_loss, device) for micro in micro_batches
+            LossInputs.of(fetched, loss_weights, micro.indices, self._has_kl_loss, device) for micro in micro_batches
         ]
         packed = [micro.packed for micro in micro_batches]
         packed += [micro.packed for micro in self._make_micro_batches(sft_examples, min_count=0)]
@@ -219,19 +229,18 @@ class Policy:
 
         return self._gather_logprobs(samples, micro_batches, run_micro_batches(model, packed, head_fn, backward=False))
 
-    def _make_micro_batches(self, examples: Sequence[Example], min_count: int = 1) -> list[MicroBatch]:
+    def _make_micro_batches[T: (Sample, SFTExample)](
+        self, examples: Sequence[T], min_count: int = 1
+    ) -> list[MicroBatch[T]]:
         return make_micro_batches(examples, self.parallel, self.micro_batch_tokens, min_count)
 
     def _gather_logprobs(
-        self, samples: Sequence[Sample], micro_batches: Sequence[MicroBatch], logprobs: Sequence[Tensor]
+        self, samples: Sequence[Sample], micro_batches: Sequence[MicroBatch[Sample]], logprobs: Sequence[Tensor]
     ) -> Logprobs:
-        """Return every sample's log-probabilities on every rank. `logprobs` is empty except on the last stage."""
-        local: dict[int, tuple[float, ...]] = {}
-        for micro, joined in zip(micro_batches, logprobs, strict=False):
-            pieces = joined.cpu().split([sum(samples[i].loss_mask) for i in micro.indices])
-            local |= {i: tuple(piece.tolist()) for i, piece in zip(micro.indices, pieces, strict=True)}
-        gathered = dict(self._gather_from_replicas(list(local.items())))
-        return [gathered.get(i, ()) for i in range(len(samples))]
+        """Return every sample's log-probabilities. `logprobs` is empty except on the last stage."""
+        sends = self.parallel.groups.tp_cp.rank() == 0  # the TP and CP ranks of a stage hold the same ones
+        computed = _split_logprobs(micro_batches, logprobs) if sends else {}
+        return store_logprobs(self.parallel.world, samples, computed)
 
     def _reduce_metrics(self, results: Sequence[MicroBatchResult], skipped: Metrics) -> Metrics:
         """Sum the metrics over all micro-batches of all replicas, starting from those of the skipped samples."""
@@ -246,6 +255,17 @@ class Policy:
         return list(chain(*self.parallel.world.gather(results if self.parallel.groups.tp_cp.rank() == 0 else [])))
 
 
+def _split_logprobs(micro_batches: Sequence[MicroBatch[Sample]], logprobs: Sequence[Tensor]) -> dict[int, Array]:
+    """Split each micro-batch's log-probabilities, and return them by the index of their sample."""
+    found: dict[int, Array] = {}
+    for micro, joined in zip(micro_batches, logprobs, strict=False):
+        pieces = joined.cpu().split([sample.loss_tokens for sample in micro.examples])
+        for index, piece in zip(micro.indices, pieces, strict=True):
+            found[index] = Array("f", bytes(4 * len(piece)))
+            torch.frombuffer(found[index], dtype=torch.float32).copy_(piece)
+    return found
+
+
 def _set_old_logprobs(samples: Sequence[Sample], logprobs: Logprobs) -> list[Sample]:
     """Return the samples with `logprobs` as their `old_logprobs`.
 
@@ -255,5 +275,5 @@ def _set_old_logprobs(samples: Sequence[Sample], logprobs: Logprobs) -> list[Sam
     return [replace(sample, old_logprobs=values or rollout_logprobs(sample)) for sample, values in pairs]
 
 
-def _count_loss_tokens(examples: Sequence[Example]) -> int:
-    return sum(sum(example.loss_mask) for example in examples)
+def _count_loss_tokens(examples: Sequence[Sample | SFTExample]) -> int:
+    return sum(example.loss_tokens for example in examples)

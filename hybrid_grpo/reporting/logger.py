@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import IO, Any
 
 import torch
@@ -19,6 +19,7 @@ from hybrid_grpo.distributed.watchdog import watched
 from hybrid_grpo.distributed.world import World
 from hybrid_grpo.errors import UserError
 from hybrid_grpo.records import Metrics, Sample
+from hybrid_grpo.reporting.completions import tracker_rows, write_completions
 from hybrid_grpo.reporting.health import HealthChecks
 from hybrid_grpo.reporting.library_logs import redirect_library_logs
 from hybrid_grpo.reporting.metrics import (
@@ -32,7 +33,7 @@ from hybrid_grpo.reporting.metrics import (
 )
 from hybrid_grpo.reporting.run_folder import RunFolder
 from hybrid_grpo.reporting.terminal import Progress, Values, print_line
-from hybrid_grpo.reporting.trackers import Trackers
+from hybrid_grpo.reporting.trackers import Lines, Trackers
 
 NOT_AVERAGED = ("learning_rate", "epoch", "chord/mu", "memory/peak_gib")
 
@@ -53,6 +54,7 @@ class RunLogger:
         self._health_checks = HealthChecks(settings)
         self._warnings: list[tuple[str, str]] = []  # this step's topics and texts
         self._trackers: Trackers | None = None
+        self._background_world = world.for_another_thread() if self._settings.log_completions else None
         with world.sync_errors():
             if world.is_main:
                 self._lock = folder.lock()
@@ -95,8 +97,22 @@ class RunLogger:
             seconds, self._seconds = self._seconds, defaultdict(float, dict.fromkeys(self._seconds, 0.0))
             self._step = step + 1
             if self._world.is_main:
+                self._claim_folder()
+            rows = self._log_completions(step, batch)
+            if self._world.is_main:
                 totals = {"time/step": sum(seconds.values()), "memory/peak_gib": peak / 2**30}
-                self._log(step, batch, metrics | seconds | totals)
+                self._log(step, rows, metrics | seconds | totals)
+
+    @contextmanager
+    def finishing_writes(self) -> Iterator[None]:
+        """Wait for completions.jsonl after the block, however that ends. The process groups must still exist then."""
+        try:
+            yield
+        except BaseException:
+            with suppress(Exception):  # the block's error is the one to report
+                self.folder.wait_for_write()
+            raise
+        self.folder.wait_for_write()
 
     def flush(self, step: int) -> None:
         """Write the steps that no line of logging.jsonl covers yet. One rank may call this alone."""
@@ -151,15 +167,22 @@ class RunLogger:
     def _progress(self) -> Progress:
         return Progress(self._done, self._steps)
 
-    def _log(self, step: int, batch: Sequence[Sample], metrics: Metrics) -> None:
-        self._claim_folder()
+    def _log_completions(self, step: int, batch: Sequence[Sample]) -> Lines:
+        """Start writing the completions, and return the rows for the trackers, on the main rank."""
+        if self._background_world is None:
+            return []
+        self.folder.write_in_background(partial(write_completions, self._background_world, self.folder, step, batch))
+        return tracker_rows(self._world, batch) if self._settings.trackers and self._is_logged(step) else []
+
+    def _is_logged(self, step: int) -> bool:
+        return step in (1, self._steps) or step % self._settings.logging_steps == 0
+
+    def _log(self, step: int, rows: Lines, metrics: Metrics) -> None:
         values = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
         self._unlogged.append(values)
-        if self._settings.log_completions:
-            self.folder.append_completions(step, batch)
         self._progress.step_done(values)
-        if step in (1, self._steps) or step % self._settings.logging_steps == 0:
-            self._log_steps(step, batch)
+        if self._is_logged(step):
+            self._log_steps(step, rows)
         if _was_skipped(values):
             found = f"the loss is {metrics['loss']:.4g} and the gradient's norm is {metrics['grad_norm']:.4g}"
             self.warn(f"Warning: at step {step} {found}, so its update was skipped.", "not_finite")
@@ -172,7 +195,7 @@ class RunLogger:
         while self._warnings:
             self.folder.append_warning(step, *self._warnings.pop(0))
 
-    def _log_steps(self, step: int, batch: Sequence[Sample]) -> None:
+    def _log_steps(self, step: int, rows: Lines) -> None:
         last = self._unlogged[-1]
         line = {**last, **mean_by_name(self._unlogged), **{name: last[name] for name in NOT_AVERAGED if name in last}}
         if len(norms := drop_none(values.get("grad_norm") for values in self._unlogged)) > 1:
@@ -181,8 +204,8 @@ class RunLogger:
             line["skipped_steps"] = skipped
         self._unlogged.clear()
         self._write(step, line)
-        if self._trackers and self._settings.log_completions and batch:
-            self._trackers.log_completions(step, [_tracker_row(sample) for sample in batch])
+        if self._trackers and rows:
+            self._trackers.log_completions(step, rows)
         self._progress.logged(step, line)
 
     def _write(self, step: int, metrics: Values) -> None:
@@ -195,18 +218,6 @@ class RunLogger:
 
 def _was_skipped(step: Values) -> bool:
     return None in (step.get("loss", 0), step.get("grad_norm", 0))
-
-
-def _tracker_row(sample: Sample) -> dict[str, Any]:
-    return {
-        "dataset": sample.prompt.dataset,
-        "row": sample.prompt.row,
-        "prompt": sample.prompt.text,
-        "completion": sample.completion.text,
-        **{f"rewards/{name}": value for name, value in sample.score.rewards.items()},
-        "reward": sample.score.total,
-        "advantage": sample.advantage,
-    }
 
 
 @contextmanager

@@ -7,7 +7,8 @@ import mmap
 import os
 import re
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -15,9 +16,9 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO, Any
 
+from hybrid_grpo.distributed.background import in_background
 from hybrid_grpo.errors import UserError
 from hybrid_grpo.files import flush, write_atomically
-from hybrid_grpo.records import Sample
 from hybrid_grpo.reporting.metrics import RowResult
 
 ARGS, LOG, COMPLETIONS, EVAL_ROWS = "args.json", "logging.jsonl", "completions.jsonl", "eval_completions.jsonl"
@@ -30,6 +31,7 @@ _LINE_START = re.compile(rb'^{"step": (\d+),( "eval_)?', re.MULTILINE)
 class RunFolder:
     path: Path
     _lock: IO[bytes] | None = field(default=None, init=False, repr=False, compare=False)
+    _background_write: Future[None] | None = field(default=None, init=False, repr=False, compare=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RunFolder, (self.path,)  # the lock stays with this process
@@ -107,7 +109,19 @@ class RunFolder:
             with self._writing(path.name), path.open("r+b") as file:
                 file.truncate(_bytes_up_to(file, steps, evaluated))
 
+    def write_in_background(self, write: Callable[[], None]) -> None:
+        """Call `write` on a thread, once the previous write has finished."""
+        self.wait_for_write()
+        self._background_write = in_background(write)
+
+    def wait_for_write(self) -> None:
+        """Wait for the background write. If it has failed, this and every later call raise its error."""
+        if self._background_write:
+            self._background_write.result()
+
     def flush(self) -> None:
+        """Make sure that all that has been logged is on the disk."""
+        self.wait_for_write()
         for path in self._logs():
             flush(path)
 
@@ -133,9 +147,9 @@ class RunFolder:
     def append_warning(self, step: int, topic: str, text: str) -> None:
         self._append(WARNINGS, [{"step": step, "topic": topic, "text": text}])
 
-    def append_completions(self, step: int, batch: Sequence[Sample]) -> None:
-        """Log the completions that this step is the first to train on."""
-        self._append(COMPLETIONS, (_completion_line(step, sample) for sample in batch if sample.steps[0] == step))
+    def append_completions(self, lines: Iterable[bytes]) -> None:
+        with self._writing(COMPLETIONS), (self.path / COMPLETIONS).open("ab") as file:
+            file.writelines(lines)
 
     def append_eval_rows(self, step: int, rows: Sequence[RowResult]) -> None:
         self._append(EVAL_ROWS, ({"step": step, **row.line(with_texts=True)} for row in rows))
@@ -154,7 +168,7 @@ class RunFolder:
     def _append(self, name: str, lines: Iterable[Mapping[str, Any]]) -> None:
         # Escaped to ASCII, so that no reader takes a sampled U+2028 for the end of a line.
         with self._writing(name), (self.path / name).open("a", encoding="ascii") as file:
-            file.writelines(_as_json(line) + "\n" for line in lines)
+            file.writelines(as_json(line) + "\n" for line in lines)
 
 
 def write_advice(error: OSError) -> str:
@@ -170,7 +184,7 @@ def write_advice(error: OSError) -> str:
     return f"{fix}, and resume with --resume_from_checkpoint auto."
 
 
-def _as_json(line: Mapping[str, Any]) -> str:
+def as_json(line: Mapping[str, Any]) -> str:
     """Encode a line as JSON, with null for NaN and infinity, which JSON lacks."""
     try:
         return json.dumps(line, allow_nan=False)
@@ -195,28 +209,3 @@ def _bytes_up_to(log: IO[bytes], step: int, evaluated: bool) -> int:
 
         inside_last_line = bisect_right(range(end), False, key=is_later)
         return data.find(b"\n", inside_last_line) + 1 if inside_last_line else 0
-
-
-def _completion_line(step: int, sample: Sample) -> dict[str, Any]:
-    prompt, completion = sample.prompt, sample.completion
-    line = {
-        "step": step,
-        "steps": sample.steps,
-        "dataset": prompt.dataset,
-        "row": prompt.row,
-        "policy_version": completion.policy_version,
-        **({"policy_versions": completion.policy_versions} if completion.policy_versions else {}),
-        "group": sample.group,
-        "prompt": prompt.text,
-        "completion": completion.text,
-        **(completion.trajectory.logged if completion.trajectory else {}),
-        "prompt_ids": prompt.ids,
-        "completion_ids": completion.ids,
-        **({} if all(sample.loss_mask) else {"loss_mask": [int(kept) for kept in sample.loss_mask]}),
-        "rollout_logprobs": completion.logprobs,
-        "finish_reason": completion.finish_reason,
-        "rewards": dict(sample.score.rewards),
-        "reward": sample.score.total,
-        "advantage": sample.advantage,
-    }
-    return line | {name: value for name, value in sample.score.extras.items() if name not in {*line, "loss_mask"}}

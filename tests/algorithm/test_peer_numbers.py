@@ -35,7 +35,7 @@ def test_losses_and_their_gradients(case):
     weights = completion_weights(samples, MAX_COMPLETION_LENGTH, settings)
     terms = LossInputs.of(samples, weights, range(len(samples)), with_kl=True, device=torch.device("cpu"))
     logprobs = torch.tensor(batch["logps"], requires_grad=True)
-    loss = token_losses(logprobs[torch.tensor([each.loss_mask for each in samples])], terms, settings).sum()
+    loss = token_losses(logprobs[torch.tensor([each.loss_mask for each in samples]).bool()], terms, settings).sum()
     loss.backward()
     assert loss.item() == pytest.approx(case["loss"], abs=1e-6)
     torch.testing.assert_close(logprobs.grad, torch.tensor(case["grad"]).float(), atol=1e-6, rtol=0)
