@@ -1,6 +1,6 @@
 """Logs completions: all of them to completions.jsonl, while the run goes on, and some to the trackers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, groupby
 from typing import Any
 
@@ -22,17 +22,17 @@ def write_completions(world: World, folder: RunFolder, step: int, batch: Sequenc
     """
     samples = (sample for sample in batch if sample.steps[0] == step)
 
-    def groups_as_lines() -> Iterator[bytes]:
+    def each_group() -> Iterator[bytes | Exception]:
         for (_, holder), group in groupby(samples, key=lambda sample: (sample.group, _holder(sample))):
             if holder == world.rank:
-                yield b"".join(encode_line(step, sample) for sample in group)
+                yield _encode_group(step, group)
             elif world.is_main:
                 yield world.receive(holder)
 
-    groups = groups_as_lines()
+    groups = each_group()
     try:
         if world.is_main:
-            folder.append_completions(groups)
+            folder.append_completions(map(_lines_or_raise, groups))
         else:
             for lines in groups:
                 world.send(lines, 0)
@@ -63,6 +63,20 @@ def tracker_rows(world: World, batch: Sequence[Sample]) -> list[dict[str, Any]]:
     }
     rows = {index: row for part in world.gather_on_main(own) for index, row in part.items()}
     return [rows[index] for index in sorted(rows)]
+
+
+def _encode_group(step: int, group: Iterable[Sample]) -> bytes | Exception:
+    """Return the group's lines, or the error. The main rank waits for one or the other."""
+    try:
+        return b"".join(encode_line(step, sample) for sample in group)
+    except Exception as error:
+        return error
+
+
+def _lines_or_raise(lines: bytes | Exception) -> bytes:
+    if isinstance(lines, Exception):
+        raise lines
+    return lines
 
 
 def _holder(sample: Sample) -> int:

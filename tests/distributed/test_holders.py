@@ -74,7 +74,7 @@ def log_in_background(world, path, batch):
     world.barrier()  # the main thread's collectives go on meanwhile
     try:
         folder.flush()
-    except UserError as error:
+    except (UserError, TypeError) as error:
         return str(error)
     return (path / "completions.jsonl").is_file() and (path / "completions.jsonl").read_bytes()
 
@@ -93,12 +93,14 @@ def take_part(world, path):
         "rows": tracker_rows(world, batch),
         "log": log_in_background(world, path, batch),
         "failed log": log_in_background(world, path / "deleted", batch),
+        "unencodable log": log_in_background(world, path / "other", [replace(batch[2], advantage=1j), *batch[3:]]),
     }
 
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    return run_ranks(3, take_part, tmp_path_factory.mktemp("run"))
+    ((path := tmp_path_factory.mktemp("run")) / "other").mkdir()
+    return run_ranks(3, take_part, path)
 
 
 def indices_with_tokens(samples):
@@ -147,6 +149,7 @@ def test_the_log_has_every_line_in_order_by_the_time_that_any_rank_has_finished(
 def test_a_failed_write_is_raised_on_the_main_rank_and_leaves_no_rank_waiting(ranks):
     assert "completions.jsonl can't be written" in ranks[0]["failed log"]
     assert [rank["failed log"] for rank in ranks[1:]] == [False, False]
+    assert "not JSON serializable" in ranks[0]["unencodable log"]
 
 
 def test_a_flush_waits_for_the_background_write_and_the_caller_does_not(tmp_path):
