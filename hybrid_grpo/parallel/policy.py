@@ -25,8 +25,10 @@ from hybrid_grpo.parallel.groups import ParallelState
 from hybrid_grpo.parallel.lm_head import FusedLMHead
 from hybrid_grpo.parallel.model.build import PackedGPT
 from hybrid_grpo.parallel.model.layers import MicroBatchParams
+from hybrid_grpo.parallel.model.linear import keep_stacked_factors
 from hybrid_grpo.parallel.optimizer import Optimizer
 from hybrid_grpo.parallel.packing import PackedSequence
+from hybrid_grpo.parallel.pipeline import schedule_arguments
 from hybrid_grpo.parallel.router_replay import without_routes
 from hybrid_grpo.records import Metrics, Sample, SFTExample, derive_seed
 
@@ -64,15 +66,16 @@ def run_micro_batches[T](
         return output, lambda loss: (loss, torch.tensor(0, dtype=torch.int), results[0])
 
     # Set explicitly, because a reward plugin may have turned gradients off for the whole process.
-    with torch.set_grad_enabled(backward):
+    with torch.set_grad_enabled(backward), keep_stacked_factors():
         return get_forward_backward_func()(
             forward_step_func=forward,
             data_iterator=iter(range(len(packed))),
             model=model,
             num_microbatches=len(packed),
-            seq_length=max(len(sequence.tokens) for sequence in packed),  # stages tell each other the real lengths
+            seq_length=max(len(sequence.tokens) for sequence in packed),
             micro_batch_size=1,
             forward_only=not backward,
+            **schedule_arguments(model, [len(sequence.tokens) for sequence in packed]),
         )
 
 
