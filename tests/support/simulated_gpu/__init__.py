@@ -11,6 +11,7 @@ from importlib import import_module
 
 COUNT_VARIABLE = "SIMULATED_GPUS"
 REPORT_VARIABLE = "SIMULATED_GPU_REPORTS"  # a folder, in which each rank leaves its counters
+PARTS = ("driver", "tensors", "nccl", "graphs", "torch_kernels", "triton_kernels", "triton_caches", "vllm_patches")
 
 
 def install():
@@ -18,7 +19,7 @@ def install():
     from wrapt import register_post_import_hook
 
     def install_parts(torch):
-        for part in ("driver", "tensors", "nccl", "graphs", "torch_kernels", "triton_kernels", "vllm_patches"):
+        for part in PARTS:
             import_module(f"{__name__}.{part}").install()
 
     register_post_import_hook(install_parts, "torch")

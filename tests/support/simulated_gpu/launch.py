@@ -25,6 +25,7 @@ SLOW_IMPORTS = (
     "vllm.model_executor.models.transformers",
     "vllm.model_executor.models.qwen3",
     "vllm.compilation.backends",
+    "tilelang",  # by vLLM's monitor of kernel compilations
     "transformers.models.qwen2.modeling_qwen2",
 )
 
