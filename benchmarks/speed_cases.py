@@ -99,7 +99,7 @@ def write_model(case: Case, folder: Path) -> None:
         for name in ("config.json", "model.safetensors"):
             (folder / name).symlink_to(source.folder / name)
         tokenizer = AutoTokenizer.from_pretrained(case.model)
-    tokenizer.eos_token = None
+    tokenizer.eos_token = tokenizer.chat_template = None  # the template's end of a turn would be a stop token too
     tokenizer.save_pretrained(folder)
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": None}))
 

@@ -12,15 +12,16 @@ type Call = Callable[[Callable[[], None]], Any]
 
 def in_turns(calls: Sequence[Call]) -> list[Any]:
     """Return the result of each `call(pause)`, made in a new process. One runs at a time, until it calls `pause`."""
-    context, results, connections = multiprocessing.get_context("spawn"), {}, []
-    with ExitStack() as processes:
+    context, results, processes, connections = multiprocessing.get_context("spawn"), {}, [], []
+    with ExitStack() as cleanup:
         for call in calls:
             ours, theirs = context.Pipe()
             process = context.Process(target=_serve, args=(call, theirs))
             process.start()
             theirs.close()
-            processes.callback(process.join)
-            processes.callback(process.kill)
+            cleanup.callback(process.join)
+            cleanup.callback(process.kill)
+            processes.append(process)
             connections.append(ours)
         order = list(range(len(calls)))
         while order := [index for index in order if index not in results]:
@@ -32,6 +33,7 @@ def in_turns(calls: Sequence[Call]) -> list[Any]:
                     sys.exit("A run failed. If it has printed no error, the machine may be out of memory.")
                 if has_ended:
                     results[index] = result
+                    processes[index].join()
             order.reverse()  # no call is always the first
     return [results[index] for index in range(len(calls))]
 
