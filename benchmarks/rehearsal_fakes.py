@@ -11,7 +11,6 @@ from unittest.mock import patch
 import torch
 import torch.nn.functional as F
 from megatron.core.optimizer.optimizer import ChainedOptimizer
-from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -131,7 +130,6 @@ def fake_gpu(case: Case) -> Iterator[LiveBytes]:
         return [[tokens * getattr(spec.experts, "per_token", 0) // case.ep] * case.ep] * 2
 
     spec, tokens = case.source().spec, case.row_tokens // (case.tp * case.cp)
-    received = [tokens, 1, spec.hidden]
     stand_ins = [
         patch.object(F, "rms_norm", lambda inputs, shape, weight, eps: _FusedNorm.apply(inputs, weight)),
         patch("hybrid_grpo.parallel.model.attention.choose_kernel", lambda query: VariableLengthFlash()),
@@ -156,7 +154,6 @@ def fake_gpu(case: Case) -> Iterator[LiveBytes]:
         ),
         # What would be read from a tensor.
         patch.object(ChainedOptimizer, "get_grad_norm", lambda optimizer: 1.0),
-        patch.object(P2PCommunicator, "_communicate_shapes", lambda *args: (received, received)),
         patch("hybrid_grpo.parallel.model.moe._split_sizes", evenly_routed),
         patch.object(FakeTensor, "data_ptr", lambda tensor: 0),
         patch.object(FakeTensor, "tolist", lambda tensor: [0] * len(tensor)),
