@@ -56,15 +56,18 @@ class Passes:
         self._full_hidden, self._hidden = shape.gathered_bytes, shape.hidden_values * work.itemsize
         on_stage = pipeline_stages(len(spec.layers), candidate.pp)[stage]
         self._layers: list[tuple[Activations, int]] = []  # each distinct layer of the stage, and how often it occurs
+        lora_stacks = 0  # copies of the adapters, which a pass makes once
         for layer, indices in spec.distinct_layers.items():
             if count := len(set(indices).intersection(on_stage)):
                 self._layers.append((layer.activations(shape), count))
+                lora_stacks += count * work.lora.stacked_values(layer, spec.hidden, candidate.tp) if work.lora else 0
         self._widened = work.widened_bytes(candidate)
         self._vocab_rows = padded_vocab(spec.vocab, candidate.tp) // candidate.tp
         # Megatron's trainable linear layers gather the sequence in one buffer, which is never freed.
         gather_buffer = self._full_hidden if candidate.sequence_parallel and not work.lora else 0
         # All of a step's micro-batches are packed before the first one runs.
-        self._throughout = gather_buffer + PACKED_TOKEN_BYTES * work.replica_tokens(candidate) // candidate.cp
+        packed = PACKED_TOKEN_BYTES * work.replica_tokens(candidate) // candidate.cp
+        self._throughout = gather_buffer + packed + lora_stacks * work.itemsize
 
     def training(self) -> Peak:
         """Return the highest of three peaks: the head, a layer's backward pass, and the embedding's backward pass."""
