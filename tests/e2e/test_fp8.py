@@ -6,10 +6,10 @@ import shutil
 import pytest
 import torch
 from peft import PeftModel
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from tests.support.command import hybrid_grpo, layout, read_lines, train, train_words
-from tests.support.fp8 import write_fp8_model
+from tests.support.fp8 import FP8, widened_tensors, write_fp8_model
 from tests.support.ranks import in_fresh_process
 from tests.support.replay import assert_replays, load
 from tests.support.rewards import checksum
@@ -104,3 +104,18 @@ def test_a_script_gets_its_adapter_on_the_widened_model(tmp_path):
     expected = PeftModel.from_pretrained(load(model), tmp_path / "run/checkpoint-1")(TOKENS).logits
     torch.testing.assert_close(logits, expected)
     assert "eval_reward" in metrics
+
+
+def test_a_vision_language_checkpoint_with_a_draft_head_in_fp8(tmp_path):
+    sizes = {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "num_hidden_layers": 3}
+    model, draft = write_fp8_model(tmp_path / "model", "qwen3_5", **sizes), "mtp.layers.0.mlp.up_proj.weight"
+    tensors = {draft: torch.ones(128, 256).to(FP8), f"{draft}_scale_inv": torch.tensor([[2.0, 3.0]])}
+    save_file(load_file(model / "model.safetensors") | tensors, model / "model.safetensors", {"format": "pt"})
+    assert_replays(train(model, tmp_path, **LORA | layout(1, vllm_tp=1)))
+
+    outcome = hybrid_grpo(["convert", model, tmp_path / "wide"])
+    assert outcome.status == 0, outcome.output
+    found = {name: each for file in (tmp_path / "wide").glob("*.safetensors") for name, each in load_file(file).items()}
+    expected = widened_tensors(model)
+    assert found.keys() == expected.keys() and found[draft].dtype == torch.bfloat16
+    assert all(torch.equal(tensor, expected[name].to(tensor.dtype)) for name, tensor in found.items())

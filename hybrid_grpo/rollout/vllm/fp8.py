@@ -118,8 +118,8 @@ class Fp8Linear(LinearMethodBase):
     def __init__(self, block: list[int] | None) -> None:
         self._block = block
 
-    def create_weights(  # type: ignore[override]
-        self, layer: nn.Module, input_size_per_partition: int, output_partition_sizes: list[int], *_: Any, **__: Any
+    def create_weights(
+        self, layer: Any, input_size_per_partition: int, output_partition_sizes: list[int], *_: Any, **__: Any
     ) -> None:
         shape = sum(output_partition_sizes), input_size_per_partition
         _add_weight(layer, "weight", shape, self._block)
@@ -138,7 +138,7 @@ class Fp8Experts(Fp8MoEMethod):
         FusedMoEMethodBase.__init__(self, moe)
         self._block = block
 
-    def create_weights(  # type: ignore[override]
+    def create_weights(
         self, layer: nn.Module, num_experts: int, hidden_size: int, intermediate_size_per_partition: int, **_: Any
     ) -> None:
         _add_weight(layer, "w13_weight", (num_experts, 2 * intermediate_size_per_partition, hidden_size), self._block)
