@@ -151,7 +151,7 @@ def _unused_flags(settings: Settings, kl_in_reward: bool) -> UnusedFlags:
     elif batch.async_generate or batch.partial_rollouts:
         flag = "--async_generate" if batch.async_generate else "--partial_rollouts"
         yield ["rollout_importance_sampling_mode"], f"with {flag}, whose ratios are to the sampler already"
-    if not batch.partial_rollouts and batch.max_staleness != BatchSettings().max_staleness:
+    if not batch.partial_rollouts and batch.max_staleness != BatchSettings.model_fields["max_staleness"].default:
         yield ["max_staleness"], "without --partial_rollouts true"
     if not batch.dynamic_sample:
         yield ["max_resample_times"], "without --dynamic_sample true"

@@ -268,10 +268,9 @@ def sampling_parameters(request: Request) -> SamplingParams:
 def response_of(output: RequestOutput, preemptions: int | None = None, paused: bool = False) -> Response:
     """Convert a request's last output to a Response. An abort is an error, unless we have `paused` the request."""
     (completion,) = output.outputs
-    finish_reason = "length" if paused and completion.finish_reason == "abort" else completion.finish_reason
-    if finish_reason not in ("stop", "length"):
+    if completion.finish_reason not in ("stop", "length") and not (paused and completion.finish_reason == "abort"):
         raise RuntimeError(f"vLLM ended request {output.request_id} with {completion.finish_reason!r}.")
-    ids = tuple(completion.token_ids)
+    ids, stopped = tuple(completion.token_ids), completion.finish_reason == "stop"
     logprobs = tuple(entry[token].logprob for token, entry in zip(ids, completion.logprobs, strict=True))
     routes = None if completion.routed_experts is None else completion.routed_experts.tobytes()
-    return Response(int(output.request_id), ids, logprobs, finish_reason, preemptions, routes)
+    return Response(int(output.request_id), ids, logprobs, "stop" if stopped else "length", preemptions, routes)
