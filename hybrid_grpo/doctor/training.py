@@ -156,8 +156,11 @@ def check_transformer_engine(visit: CheckContext) -> Iterator[CheckResult]:
     from hybrid_grpo.doctor.trial import Trial
 
     trial, run = Trial(visit.folder), visit.folder / TRANSFORMER_ENGINE
-    flags = trial.read_flags() | {"transformer_impl": TRANSFORMER_ENGINE, "output_dir": str(run)}
-    yield from train_on_all_ranks(world, flags)
+    flags, local_run = trial.full_tuning_flags(), trial.run
+    if trial.read_flags()["tuner_type"] != "full":  # LoRA would run none of its linears
+        local_run = visit.folder / "local"
+        yield from train_on_all_ranks(world, flags | {"output_dir": str(local_run)})
+    yield from train_on_all_ranks(world, flags | {"transformer_impl": TRANSFORMER_ENGINE, "output_dir": str(run)})
     if world.is_main:
         yield compare(run, world.device)
-        yield CheckResult.of_errors("against the local layers", against_run(run, trial.run), limits_for(run))
+        yield CheckResult.of_errors("against the local layers", against_run(run, local_run), limits_for(run))

@@ -85,6 +85,11 @@ class Trial:
     def read_flags(self) -> dict[str, Any]:
         return json.loads(self.flags_file.read_text())
 
+    def full_tuning_flags(self) -> dict[str, Any]:
+        """Return the flags of the same job with all weights trained."""
+        flags = self.read_flags() | {"tuner_type": "full"}
+        return flags | {"learning_rate": _learning_rate(flags, ModelSource.open(str(self.model)).spec.hidden)}
+
     def write_job(self, hidden: int, groups: int, prompt_lengths: Sequence[int], changes: Mapping[str, Any]) -> None:
         """Write the prompts, the reward and the flags.
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -103,7 +104,8 @@ class _LinearAdapters(nn.Module):
         self._dropout = lora.dropout
         # TP ranks that hold the same input must drop the same values.
         part = grid.groups.tp.rank() if frozen.splits_inputs or grid.sequence_parallel else 0
-        self._seed, self._batch_seed = derive_seed(seed, adapted[0], grid.groups.dp_cp.rank(), part), None
+        self._seed = derive_seed(seed, adapted[0], grid.groups.dp_cp.rank(), part)
+        self._batch_seed: int | None = None
 
     def record_dropout_seed(self, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         """Note the micro-batch's seed. Recomputation passes the same seed, and so drops the same values."""
@@ -113,8 +115,9 @@ class _LinearAdapters(nn.Module):
         """Return the update for the current micro-batch."""
         if not self._dropout or self._batch_seed is None:
             return self._update
-        return replace(self._update, scale=self._update.scale / (1 - self._dropout), draw_mask=self._draw_mask)
+        draw_mask = partial(self._draw_mask, derive_seed(self._seed, self._batch_seed))
+        return replace(self._update, scale=self._update.scale / (1 - self._dropout), draw_mask=draw_mask)
 
-    def _draw_mask(self, inputs: Tensor) -> Tensor:
-        generator = torch.Generator(inputs.device).manual_seed(derive_seed(self._seed, self._batch_seed))
+    def _draw_mask(self, seed: int, inputs: Tensor) -> Tensor:
+        generator = torch.Generator(inputs.device).manual_seed(seed)
         return torch.empty_like(inputs, dtype=torch.bool).bernoulli_(1 - self._dropout, generator=generator)
