@@ -166,14 +166,14 @@ class Step:
         def wanted(rank: int, holder: int) -> list[int]:
             return [index for index in shares[rank // self.tp] if samples[index].completion.holder == holder]
 
-        def replies(rank: int, with_reference: bool) -> list[Sample]:
+        def replies(rank: int, for_loss: bool) -> list[Sample]:
             groups = {group: self.held(group).group for group in {samples[index].group for index in wanted(0, rank)}}
             return [
-                tokens_of(replace(sample, prompt=group.prompt, completion=completion, ref_logprobs=reference))
+                tokens_of(replace(sample, prompt=group.prompt, completion=completion, ref_logprobs=reference), for_loss)
                 for index in wanted(0, rank)
                 for sample, group in [(samples[index], groups[samples[index].group])]
                 for completion in [group.completions[index % GROUP_SIZE]]
-                for reference in [Array("f", self.arrays[2]) if with_reference else None]
+                for reference in [Array("f", self.arrays[2])]
             ]
 
         def computed(rank: int, indices: Sequence[int], value: Callable[[], Any]) -> dict[int, Any]:
@@ -182,11 +182,11 @@ class Step:
         self.world.script.extend(
             [
                 lambda rank: wanted(rank, 0),
-                lambda rank: replies(rank, with_reference=False),
+                lambda rank: replies(rank, for_loss=False),
                 lambda rank: computed(rank, shares[rank // self.tp], lambda: Remote(self.tokens, -1.0)),
                 lambda rank: computed(rank, wanted(rank, 0), lambda: Array("f", self.arrays[2])),
                 lambda rank: wanted(rank, 0),
-                lambda rank: replies(rank, with_reference=True),
+                lambda rank: replies(rank, for_loss=True),
                 lambda rank: [],  # the metrics
             ]
         )

@@ -109,8 +109,11 @@ def routes_by_token(prompt_tokens: int, completion: Completion | SFTExample) -> 
     return np.frombuffer(completion.routes, np.uint8).reshape(prompt_tokens + len(completion.ids) - 1, -1)
 
 
-def fetch_tokens[T](world: World, examples: Sequence[T], wanted: Iterable[int]) -> list[T]:
-    """Return the examples, with the per-token values of those at the indices `wanted`, which differ between ranks."""
+def fetch_tokens[T](world: World, examples: Sequence[T], wanted: Iterable[int], for_loss: bool = True) -> list[T]:
+    """Return the examples, with the per-token values of those at the indices `wanted`, which differ between ranks.
+
+    The log-probabilities, which are most of the bytes, are sent only `for_loss`.
+    """
     found: list[Any] = list(examples)
     holders = [example.completion.holder if isinstance(example, Sample) else None for example in examples]
     if all(holder is None for holder in holders):
@@ -119,15 +122,18 @@ def fetch_tokens[T](world: World, examples: Sequence[T], wanted: Iterable[int]) 
     for index in wanted:
         if (holder := holders[index]) is not None:
             requests[holder].append(index)
-    replies = [[tokens_of(found[index]) for index in indices] for indices in world.exchange(requests)]
+    replies = [[tokens_of(found[index], for_loss) for index in indices] for indices in world.exchange(requests)]
     for index, sample in zip(chain(*requests), chain(*world.exchange(replies)), strict=True):
         if holders[index] != world.rank:
             found[index] = sample
     return found
 
 
-def tokens_of(sample: Sample) -> Sample:
+def tokens_of(sample: Sample, for_loss: bool) -> Sample:
     """Return the part of a sample that a pass of the model needs."""
+    if not for_loss:
+        completion = replace(sample.completion, logprobs=Remote(len(sample.ids)))
+        sample = replace(sample, completion=completion, old_logprobs=None, ref_logprobs=None)
     return replace(
         sample,
         prompt=replace(sample.prompt, text=""),

@@ -36,7 +36,7 @@ class MicroBatch[T]:
 
 
 def make_micro_batches[T: (Sample, SFTExample)](
-    examples: Sequence[T], parallel: ParallelState, tokens: int | None, min_count: int = 1
+    examples: Sequence[T], parallel: ParallelState, tokens: int | None, min_count: int = 1, for_loss: bool = True
 ) -> list[MicroBatch[T]]:
     """Return this rank's micro-batches, packed, each of at most `tokens` tokens unless it is a single example.
 
@@ -52,7 +52,7 @@ def make_micro_batches[T: (Sample, SFTExample)](
     partition = partition_by_tokens(examples, dp.rank(), dp.size(), limit, stages, equal_counts=shares_experts)
     if not partition:
         partition = [[] for _ in range(min_count)]
-    examples = fetch_tokens(parallel.world, examples, chain(*partition))
+    examples = fetch_tokens(parallel.world, examples, chain(*partition), for_loss)
     routed, device = with_routes(examples), parallel.world.device
     packed = (pack([routed[i] for i in indices], multiple, device, cp.rank(), cp.size()) for indices in partition)
     return [

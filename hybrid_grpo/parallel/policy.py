@@ -223,7 +223,7 @@ class Policy:
 
     def _logprobs(self, model: PackedGPT, samples: Sequence[Sample]) -> Logprobs:
         """Compute the samples' log-probabilities under `model`, without gradients."""
-        micro_batches = self._make_micro_batches(samples)
+        micro_batches = make_micro_batches(samples, self.parallel, self.micro_batch_tokens, for_loss=False)
         packed = [micro.packed for micro in micro_batches]
 
         def head_fn(index: int, hidden: Tensor, lm_head_weight: Tensor) -> tuple[Tensor, Tensor]:

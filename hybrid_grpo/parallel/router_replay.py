@@ -18,10 +18,12 @@ OWN_CHOICE = -1  # for padding, and for tokens that no sampler has read
 
 def without_routes(samples: Sequence[Sample]) -> list[Sample]:
     """Return the samples without their routes, for a model that chooses its own experts."""
-    found = []
-    for sample in samples:
-        summary = sample.completion.summary and sample.completion.summary._replace(routed_prompt=None)
-        found.append(replace(sample, completion=replace(sample.completion, routes=None, summary=summary)))
+    found = list(samples)
+    for index, sample in enumerate(samples):
+        summary = sample.completion.summary
+        if sample.completion.routes is not None or (summary and summary.routed_prompt):
+            summary = summary and summary._replace(routed_prompt=None)
+            found[index] = replace(sample, completion=replace(sample.completion, routes=None, summary=summary))
     return found
 
 
