@@ -13,6 +13,7 @@ ROOT = Path(__file__).parent.parent
 SLOW = (
     "benchmarks/",
     "checkpoint/convert/test_merge.py",
+    "checkpoint/test_background.py",
     "checkpoint/test_damage.py",
     "checkpoint/test_eval_several.py",
     "checkpoint/test_faults.py",
