@@ -43,13 +43,19 @@ def find_card(name: str) -> Card | None:
 
 
 def named_card(name: str) -> Card:
-    """Return the card that --gpu names."""
-    if card := find_card(name):
-        return card
+    """Return the card that --gpu names. Other words than "80GB" are refused, since they may state another size."""
+    for card in CARDS:
+        names = (card.name, f"{card.name}-80GB") if card.gib == USUAL_CARD.gib else (card.name,)
+        if _letters(name) in map(_letters, names):
+            return card
     raise UserError(
         f"--gpu {name!r} is not a known card. Use one of: {', '.join(card.name for card in CARDS)}. For another card, "
         "name the most similar one and give --gpu_memory_gb. The number of GPUs is --gpus."
     )
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())
 
 
 def _words(name: str) -> set[str]:

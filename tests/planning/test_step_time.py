@@ -214,6 +214,9 @@ def test_a_cards_name_sets_its_memory_unless_that_is_given():
     assert cluster(gpu="H200") == gpus(8, 139.5) and cluster(gpu="H200", gpu_memory_gb=60) == gpus(8, 60)
     with pytest.raises(UserError, match=r"'4' is not a known card. Use one of: H100, .* The number of GPUs is --gpus"):
         cluster(gpu="4")
+    assert cluster(gpu="rtx4090") == gpus(8, 23.5) and cluster(gpu="A100 80GB") == gpus(8, 79)
+    with pytest.raises(UserError, match="not a known card"):
+        cluster(gpu="A100-40G")
 
 
 def test_the_estimates_for_published_runs_are_as_close_as_the_docs_say(capsys):
