@@ -108,8 +108,9 @@ def _start_and_run(world: World, job: Job, callbacks: Callbacks | None) -> None:
         buffer = RolloutBuffer(settings, job.prompts, job.sft_examples)
         rollout = RolloutManager(world, job, engines, reward_manager, logger, buffer.carried)
         evaluator = Evaluator(world, job, rollout.sampling, reward_manager, logger)
-        checkpointer = Checkpointer(world, settings, job.source, job.record, engines.train_engine, buffer, logger)
-        for notice in notices:
+        with collect_notices() as resume_notices:  # every rank has the same
+            checkpointer = Checkpointer(world, settings, job.source, job.record, engines.train_engine, buffer, logger)
+        for notice in notices + resume_notices:
             logger.say(notice)
         stop_before_training(world)
 

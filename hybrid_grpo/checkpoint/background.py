@@ -15,6 +15,7 @@ import torch.distributed as dist
 from hybrid_grpo.config.settings import HealthSettings
 from hybrid_grpo.distributed.background import in_background
 from hybrid_grpo.distributed.world import FOR_EVER, World
+from hybrid_grpo.errors import CollectiveError
 from hybrid_grpo.planning.hardware import node_memory
 
 LEAST_BYTES = 128 * 2**20  # a smaller checkpoint takes about a second at most, and so is written at once
@@ -46,8 +47,12 @@ class BackgroundWriter:
         self._write = in_background(lambda: write(world))
 
     def is_busy(self) -> bool:
-        """Return whether any rank is still writing."""
-        return self._write is not None and not all(self._world.gather(self._write.done()))
+        """Return whether any rank is still writing. Raise an error that ended the write on this rank alone."""
+        if self._write is None:
+            return False
+        if self._write.done() and not isinstance(self._write.exception(), CollectiveError | None):
+            self.wait()  # the other ranks' threads would wait for this one until the next save
+        return not all(self._world.gather(self._write.done()))
 
     def wait(self) -> None:
         """Wait for the write, if there is one, and raise its error. The other ranks need not call this at once."""

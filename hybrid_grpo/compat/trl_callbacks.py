@@ -162,6 +162,8 @@ class ScriptCallbacks:
                 self._call("on_epoch_begin")
             self._call("on_step_begin")
             yield step  # the loop logs, saves and evaluates on its own schedule
+            if any(self._world.gather(bool(self._handler.callbacks or self._best.metric))):
+                self._checkpointer.wait_for_save()  # a callback may read this step's checkpoint, at any event
             self._set_step(step)
             self._call("on_step_end")
             self._serve_requests(step)
@@ -209,7 +211,6 @@ class ScriptCallbacks:
             if self._evaluation.get("step") == step:
                 self._checkpointer.record_eval_reward(self._evaluation.get("eval_reward"))
         if self._announced_save != step == self._checkpointer.saved_step:
-            self._checkpointer.wait_for_save()
             self._announced_save, best = step, self._find_best_checkpoint()
             self._checkpointer.keep = best if self._best.load_at_end else None
             self._call("on_save")

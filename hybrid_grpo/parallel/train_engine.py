@@ -3,12 +3,14 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from itertools import chain
 
 import torch
 
 from hybrid_grpo.config.resolved import ResolvedSettings
 from hybrid_grpo.distributed.memory import Phase, explain_oom
 from hybrid_grpo.distributed.world import World
+from hybrid_grpo.errors import collect_notices, notify
 from hybrid_grpo.models.lora import Lora
 from hybrid_grpo.parallel.extensions import TRANSFORMER_ENGINE, extension, keep_float32_exact
 from hybrid_grpo.parallel.groups import ParallelState
@@ -47,10 +49,13 @@ class TrainEngine:
         self.lora = Lora.of(settings.model, source.spec)
         # For saving a full model in the format of its files:
         self.places = initial_weights.model.files.places
-        with world.sync_errors():
+        with world.sync_errors(), collect_notices() as notices:
             self.carried = {} if self.lora else initial_weights.model.files.map_carried()
             version, tp = settings.parallel.flash_attention_version, self._parallel_state.groups.tp.size()
             select_attention(version, source.spec, tp, self._dtype, world.device)
+        for notice in dict.fromkeys(chain(*world.gather(notices))):  # each rank checks its own GPU
+            if world.is_main:
+                notify(notice)
         model = PackedGPT(source, self._parallel_state, self._dtype, settings.parallel.gradient_checkpointing)
         model.load_constants(initial_weights.model.files.read_constants())
         if self.lora or not resumed:

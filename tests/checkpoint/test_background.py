@@ -1,14 +1,22 @@
 """Checkpoints that are written while the training goes on."""
 
 import json
+import threading
+import time
 
 import pytest
+from transformers import TrainerCallback
 
+from hybrid_grpo import GRPOConfig, GRPOTrainer
 from hybrid_grpo.checkpoint import background
 from hybrid_grpo.checkpoint.folder import Manifest, checkpoints_in
 from hybrid_grpo.config.settings import HealthSettings
 from hybrid_grpo.distributed.world import World
+from hybrid_grpo.resharding.safetensors_io import FileWriter
+from tests.compat import test_scripts
 from tests.support.command import hybrid_grpo, train, train_words
+from tests.support.ranks import in_fresh_process
+from tests.support.rewards import checksum
 from tests.support.tiny import write_tiny_model
 
 SMALL = {"max_completion_length": 3, "global_batch_size": 4}
@@ -95,6 +103,54 @@ def test_evaluation_and_pruning_see_whole_checkpoints(model, tmp_path):
     manifests = {step: Manifest.read(path) for step, path in checkpoints_in(run).items()}
     assert len(manifests) == 3 and manifests[4].eval_reward is not None
     assert Manifest.read(run / "best").eval_reward == max(each.eval_reward or 0 for each in manifests.values())
+
+
+def train_in_a_script(model, run, has_callback):
+    """Returns whether checkpoint-1 was whole when the second step's reward ran, which releases the slow disk."""
+    background.LEAST_BYTES, append, gate, seen = 0, FileWriter.append, threading.Event(), []
+
+    def append_to_a_slow_disk(writer, *args):
+        if not gate.wait(1 if has_callback else 30):
+            gate.set()
+        append(writer, *args)
+
+    def reward(completion_ids, trainer_state):
+        if trainer_state.global_step:
+            seen.append((run / "checkpoint-1").is_dir())
+            gate.set()
+        return checksum(completion_ids)
+
+    class SavesACopy(TrainerCallback):
+        def on_step_end(self, args, state, control, **others):
+            trainer.save_model(run / f"copy-{state.global_step}")
+
+    FileWriter.append = append_to_a_slow_disk
+    config = GRPOConfig(run, **test_scripts.SMALL | {"save_steps": 1})
+    trainer = GRPOTrainer(model, reward, config, test_scripts.CHATS, callbacks=[SavesACopy] * has_callback)
+    trainer.train()
+    return seen
+
+
+@pytest.mark.parametrize("has_callback", [True, False])
+def test_a_script_waits_for_the_write_only_if_a_callback_may_read_the_checkpoint(model, tmp_path, has_callback):
+    assert in_fresh_process(train_in_a_script, model, tmp_path, has_callback) == [has_callback]
+    if has_callback:
+        copy, saved = ((tmp_path / name / "model.safetensors").read_bytes() for name in ("copy-1", "checkpoint-1"))
+        assert copy == saved
+
+
+def test_an_error_on_one_rank_is_raised_while_the_others_still_wait_for_it(monkeypatch):
+    def write(world):
+        raise MemoryError
+
+    monkeypatch.setattr(background.BackgroundWriter, "_own_world", None)
+    monkeypatch.setattr(World, "gather", lambda self, done: [done, False])
+    writer = background.BackgroundWriter(World.alone(), HealthSettings())
+    writer.start(write)
+    with pytest.raises(MemoryError):
+        for _ in range(500):
+            assert writer.is_busy()
+            time.sleep(0.01)
 
 
 def test_only_a_large_checkpoint_that_the_jobs_ram_has_room_for_is_copied(monkeypatch):
