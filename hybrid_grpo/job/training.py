@@ -174,9 +174,12 @@ def check(asked: Settings, world_size: int, local_ranks: int, given: InMemory, *
         )
 
     settings, plan, inputs = resolution.settings, resolution.plan, resolution.data
+    args = settings.flat()
+    if source.spec.quantization and cluster.on_gpu and asked.loss.rollout_importance_sampling_mode == "none":
+        args["rollout_importance_sampling_mode"] = "none"  # given null, --config args.json would turn it on
     record = RunRecord(
         asked=asked.flat(),
-        args=settings.flat(),
+        args=args,
         planned=plan.flags,
         machines=asdict(cluster),
         data=inputs.digests,

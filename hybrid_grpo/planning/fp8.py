@@ -18,8 +18,15 @@ def resolve_fp8(asked: Settings, spec: ModelSpec, vllm_on_gpu: bool) -> Settings
     mode = asked.loss.rollout_importance_sampling_mode
     if spec.quantization:
         _check_training(asked, spec.quantization)
-        # With these two flags, the loss's ratios are to the sampler already.
-        if vllm_on_gpu and mode is None and not (asked.batch.async_generate or asked.batch.partial_rollouts):
+    # With these two flags, the loss's ratios are to the sampler already.
+    if spec.quantization and vllm_on_gpu and not (asked.batch.async_generate or asked.batch.partial_rollouts):
+        if mode and mode.startswith("sequence_product"):
+            notify(
+                f"--rollout_importance_sampling_mode {mode} multiplies the ratios of a completion's tokens, and "
+                "vLLM's FP8 rounding can bring that product near 0 for long completions. Prefer "
+                f"{DEFAULT_CORRECTION} (in GRPOConfig, vllm_importance_sampling_mode)."
+            )
+        if mode is None:
             notify(
                 f"--rollout_importance_sampling_mode is {DEFAULT_CORRECTION}, because vLLM's FP8 kernels also round "
                 "the activations and the trainer doesn't. Pass none to turn it off."

@@ -1,9 +1,13 @@
 """What FP8 changes in a run's flags, before any weights load."""
 
+import json
+
 import pytest
 
 from hybrid_grpo.cli.train import COMMAND
 from hybrid_grpo.errors import UserError, collect_notices
+from hybrid_grpo.job.inputs import InMemory
+from hybrid_grpo.job.training import check
 from hybrid_grpo.models.source import ModelSource
 from hybrid_grpo.planning.hardware import GIB, Cluster
 from hybrid_grpo.planning.resolve import resolve_flags
@@ -31,6 +35,7 @@ def resolve(tmp_path_factory):
         ("--quant_method fp8 --quant_bits 8 --use_vllm true", GPU, "token_truncate"),
         (f"--quant_method fp8 --use_vllm true {MODE} none", GPU, None),
         (f"--quant_method fp8 --use_vllm true {MODE} sequence_mask", GPU, "sequence_mask"),
+        (f"--quant_method fp8 --use_vllm true {MODE} sequence_product_mask", GPU, "sequence_product_mask"),
         ("--quant_method fp8 --use_vllm true --async_generate true", GPU, None),
         ("--quant_method fp8 --use_vllm false", GPU, None),
         ("--quant_method fp8 --use_vllm true", CPU, None),
@@ -43,6 +48,20 @@ def test_importance_sampling_is_the_default_only_where_vllm_rounds_activations(r
     settings, notices = resolve(words, cluster)
     assert settings.loss.rollout_importance_sampling_mode == mode
     assert any("round the activations" in notice for notice in notices) == (mode == "token_truncate")
+    assert any("near 0 for long" in notice for notice in notices) == (mode == "sequence_product_mask")
+
+
+def test_a_runs_args_keep_importance_sampling_off(tmp_path):
+    pytest.importorskip("vllm")
+
+    def job(*words):
+        return check(COMMAND.parse([*map(str, words)]).settings, 1, 1, InMemory(), dry_run=True)
+
+    (tmp_path / "rows.jsonl").write_text('{"prompt": "Row"}\n')
+    files = "--model", write_tiny_model(tmp_path / "model"), "--dataset", tmp_path / "rows.jsonl"
+    flags = f"--reward_funcs format --max_completion_length 4 --gpus 1 --quant_method fp8 --use_vllm true {MODE} none"
+    (tmp_path / "args.json").write_text(json.dumps(job(*files, *flags.split()).record.args))
+    assert job("--config", tmp_path / "args.json").settings.loss.rollout_importance_sampling_mode is None
 
 
 @pytest.mark.parametrize(
