@@ -14,7 +14,7 @@ import torch
 class Meter:
     """Training is all that is neither sampling nor scoring. On a CPU, memory is the process's resident set.
 
-    `pause` is called between steps. Its wall time is not counted, but CPU time that other threads use meanwhile is.
+    `pause` is called between steps. No clock counts it, since even a waiting rank's threads use some CPU time.
     """
 
     def __init__(self, on_gpu: bool, cpu_seconds: bool, pause: Callable[[], object]) -> None:
@@ -39,11 +39,8 @@ class Meter:
         self._steps.append({"step": step, "wall": wall, "cpu": cpu, "train": step - sum(others.values()), **others})
         self._training_peak = max(self._training_peak, self._take_peak())
         self._pause()
-        self._seconds, self._wall_start, self._cpu_start = (
-            defaultdict(float),
-            time.perf_counter(),
-            self._cpu_start + cpu,
-        )
+        self._seconds = defaultdict(float)
+        self._wall_start, self._cpu_start = time.perf_counter(), time.process_time()
 
     def result(self) -> dict[str, float]:
         """Return the median times and the peak memory. The first step is not timed: it makes Adam's state."""

@@ -70,12 +70,13 @@ def test_sides_take_turns_and_none_is_always_the_first(tmp_path, monkeypatch):
 
 def test_a_time_is_the_median_after_the_first_step_and_leaves_out_the_pauses(monkeypatch):
     now = []
-    monkeypatch.setattr("benchmarks.speed_meter.time", SimpleNamespace(perf_counter=lambda: sum(now), process_time=int))
+    clocks = SimpleNamespace(perf_counter=lambda: sum(now), process_time=lambda: sum(now) / 2)
+    monkeypatch.setattr("benchmarks.speed_meter.time", clocks)
     meter = Meter(on_gpu=False, cpu_seconds=False, pause=lambda: now.append(1000))
     for seconds in (100, 1, 20, 3):
         now.append(seconds)
         meter.end_step()
-    assert meter.result()["step_seconds"] == 3
+    assert [meter.result()[f"{name}_seconds"] for name in ("step", "wall", "cpu")] == [3, 3, 1.5]
 
 
 def test_the_flops_behind_mfu_are_those_that_torch_counts(model):
