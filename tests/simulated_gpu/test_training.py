@@ -107,7 +107,8 @@ def test_lora_with_tp_sp_and_vllm_tp_2(tmp_path):
 
 @pytest.mark.parametrize("case", CASES)
 def test_layout(tmp_path, case):
-    _, counters = train(tmp_path, **CASES[case])
+    outcome, counters = train(tmp_path, **CASES[case])
+    assert outcome.output.count("The trainer's attention is") == 1
     assert not [line for rank in counters for line in rank["syncs"] if "pipeline_parallel/" in line]
     assert_matches_transformers(tmp_path / "run", EXPERT_BOUNDS if "moe" in CASES[case].get("family", "") else BOUNDS)
 
