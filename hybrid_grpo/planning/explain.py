@@ -249,7 +249,8 @@ def _suggest_fewer_flags(work: Workload, nearest: Estimate) -> Iterator[str]:
     flat, planned = settings.flat(), [*nearest.arrangement.flags]
     if not settings.sampler.use_vllm:
         planned = [name for name in planned if name not in ("vllm_tensor_parallel_size", "sleep_level")]
-    planned += ["vllm_gpu_memory_utilization", "vllm_kv_cache_gb", *([] if may_split(settings) else ["deepspeed"])]
+    planned += ["vllm_gpu_memory_utilization", "vllm_kv_cache_gb", "vllm_max_num_seqs"]
+    planned += [] if may_split(settings) else ["deepspeed"]
     given = [name for name in planned if flat[name] is not None]
     if not given or not _fits(work, **dict.fromkeys(given)):
         return

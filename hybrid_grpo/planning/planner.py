@@ -23,6 +23,7 @@ from hybrid_grpo.planning.workload import ITEMSIZES, Workload, bytes_of
 
 WORTH_A_LOWER_SHARE = 1.15  # the speed-up for which --vllm_gpu_memory_utilization is lowered
 RUNNERS_UP = 3
+FEW_SEQUENCES = 16  # the planned --vllm_max_num_seqs of a job that has no room for the logits of more
 SERVER_GPU_UTILIZATION = 0.9  # the rest is for receiving weights
 
 
@@ -145,6 +146,8 @@ def best_effort(
     chosen = search.best(work)
     if lower := _with_a_lower_share(work, chosen):
         return lower
+    if not chosen and (with_few := search.best(few := replace(work, sequence_limit=FEW_SEQUENCES))):
+        return _plan_of(few, with_few)
     return _plan_of(work, chosen) if chosen else Plan(work, search.leanest(work), fits=False)
 
 

@@ -3,6 +3,7 @@
 import pytest
 
 from hybrid_grpo.config.engines import SamplerSettings
+from hybrid_grpo.errors import UserError
 from hybrid_grpo.planning.hardware import usable_bytes
 from hybrid_grpo.planning.planner import plan_sampler
 from hybrid_grpo.planning.resolve import resolve_flags
@@ -39,6 +40,13 @@ def test_it_is_a_replicas_share_of_the_batch_as_far_as_the_cache_holds_it(flags,
 def test_a_large_batch_keeps_the_layout_that_256_sequences_get():
     flags = {"tuner_type": "lora", "global_batch_size": 2048}
     assert planned(QWEN_72B, gpus(4), **flags).flags == planned(QWEN_72B, gpus(4), **flags, vllm_max_num_seqs=256).flags
+
+
+def test_it_falls_before_a_job_is_refused():
+    flags = SHORT | {"global_batch_size": 256}
+    assert planned(QWEN_7B, gpus(1, 19), **flags).flags["vllm_max_num_seqs"] == 16
+    with pytest.raises(UserError, match="leave out --vllm_max_num_seqs"):
+        planned(QWEN_7B, gpus(1, 24), **flags, vllm_max_num_seqs=4096)
 
 
 def test_evaluation_is_not_held_to_a_small_training_batch():
