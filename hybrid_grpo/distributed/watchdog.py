@@ -209,11 +209,15 @@ class _Watchdog(threading.Thread):
         exit_now(show_error(RankFailure(message)))
 
     def _stops_on_request(self, message: str | None) -> bool:
-        """Ask the ranks to abandon their rollout and save, and return whether they start to. Prints any `message`."""
+        """Return whether the ranks start to abandon their rollout and save.
+
+        The rank that has the `message` prints it, and then asks all ranks to stop. A request from another rank could
+        end the hang before the message is printed.
+        """
         if message:
             watchdog_process.append_to_log(self._log, f"hybrid-grpo: error: {message}\n")
             show_error(RankFailure(message))
-        stop.request_after_hang()
+            stop.request_after_hang()
         for _ in range(int((self._grace + stop.ASYNC_GRACE_SECONDS) / self._tick)):
             self._tell_helper(f"within {4 * self._grace}")
             if self.finished.wait(self._tick) or self._any_rank_advanced():
