@@ -88,6 +88,11 @@ class SamplerSettings(SettingsGroup):
         return int(self.sync_bucket_mb * 2**20)
 
 
+def _version_number(value: object) -> object:
+    """Convert a command line's text. Any other value is left for the field to refuse."""
+    return int(value) if isinstance(value, str) and value.isdecimal() else value
+
+
 class ParallelSettings(SettingsGroup):
     """Trainer parallelism (planned unless given; the remaining ranks are data parallel)"""
 
@@ -121,7 +126,7 @@ class ParallelSettings(SettingsGroup):
         "local",
         description="use Megatron's own linear layers, or Transformer Engine's, which have not run on a GPU yet",
     )
-    flash_attention_version: Annotated[Literal[2, 4], BeforeValidator(int)] | None = Field(
+    flash_attention_version: Annotated[Literal[2, 4], BeforeValidator(_version_number)] | None = Field(
         None,
         description="FlashAttention's version for training on a GPU (default: 4 on Hopper and Blackwell if it passes a "
         "check at start-up, else 2)",
