@@ -10,14 +10,13 @@ All ranks call the functions that take a `World` together.
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, groupby
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from xxhash import xxh3_128_digest
 
 from hybrid_grpo.arrays import Array, Remote
 from hybrid_grpo.config.engines import VLLM_BLOCK_TOKENS
-from hybrid_grpo.distributed.world import World
 from hybrid_grpo.records import (
     Completion,
     Group,
@@ -29,12 +28,15 @@ from hybrid_grpo.records import (
     Trajectory,
 )
 
+if TYPE_CHECKING:  # `report` and `--help` import this module, and must not wait for torch
+    from hybrid_grpo.distributed.world import World
+
 # What the metrics read of a score's extras and of an episode's infos:
 METRIC_EXTRAS = ("data_source",)
 METRIC_INFOS = ("num_turns", "timed_out", "num_tool_calls", "num_tool_failures")
 
 
-def distribute_groups(world: World, own: Sequence[ScoredGroup]) -> list[ScoredGroup]:
+def distribute_groups(world: "World", own: Sequence[ScoredGroup]) -> list[ScoredGroup]:
     """Send this rank's groups to their holders, and return all ranks' groups in the order of their ids.
 
     The holders take turns, so that all ranks share the memory and the logging, however few of them score.
@@ -109,7 +111,7 @@ def routes_by_token(prompt_tokens: int, completion: Completion | SFTExample) -> 
     return np.frombuffer(completion.routes, np.uint8).reshape(prompt_tokens + len(completion.ids) - 1, -1)
 
 
-def fetch_tokens[T](world: World, examples: Sequence[T], wanted: Iterable[int], for_loss: bool = True) -> list[T]:
+def fetch_tokens[T](world: "World", examples: Sequence[T], wanted: Iterable[int], for_loss: bool = True) -> list[T]:
     """Return the examples, with the per-token values of those at the indices `wanted`, which differ between ranks.
 
     The log-probabilities, which are most of the bytes, are sent only `for_loss`.
@@ -143,7 +145,7 @@ def tokens_of(sample: Sample, for_loss: bool) -> Sample:
 
 
 def store_logprobs(
-    world: World, samples: Sequence[Sample], computed: Mapping[int, Sequence[float]]
+    world: "World", samples: Sequence[Sample], computed: Mapping[int, Sequence[float]]
 ) -> list[Sequence[float]]:
     """Send the log-probabilities that this rank has `computed`, by index, to the samples' holders.
 
@@ -181,7 +183,7 @@ def rollout_logprobs(sample: Sample) -> Sequence[float]:
     return Array("d", np.asarray(completion.logprobs)[np.flatnonzero(completion.loss_mask)].tobytes())
 
 
-def collect_on_main(world: World, samples: Sequence[Sample]) -> list[Sample]:
+def collect_on_main(world: "World", samples: Sequence[Sample]) -> list[Sample]:
     """Return the samples, whole on the main rank, and unchanged on the others."""
     held = {index: sample for index, sample in enumerate(samples) if sample.completion.holder == world.rank}
     whole = {index: sample for part in world.gather_on_main(held) for index, sample in part.items()}
