@@ -10,6 +10,7 @@ from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.models.common.embeddings import RotaryEmbedding
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.transformer.moe import token_dispatcher
 from megatron.core.transformer.transformer_config import TransformerConfig
 
 from hybrid_grpo.config.engines import ParallelSettings
@@ -27,6 +28,10 @@ def stock_model(world, model_folder, tp_size, pp_size=1, dtype=torch.float32, ep
     grid = ParallelState.start(world, ParallelSettings(**sizes), 0)
     # Megatron's cache of angles names a CUDA device.
     RotaryEmbedding._get_cached_emb = lambda self, length, offset, *_: self._get_emb_and_scale(length, offset)
+    # Megatron converts only a GPU's split sizes to NumPy, and an all-to-all takes no tensor of sizes.
+    token_dispatcher.maybe_move_tensor_to_cpu = lambda value, as_numpy=False, **_: (
+        value.numpy() if as_numpy and torch.is_tensor(value) else value
+    )
     config = TransformerConfig(
         num_layers=hf.num_hidden_layers,
         hidden_size=hf.hidden_size,
