@@ -11,7 +11,10 @@ type Call = Callable[[Callable[[], None]], Any]
 
 
 def in_turns(calls: Sequence[Call]) -> list[Any]:
-    """Return the result of each `call(pause)`, made in a new process. One runs at a time, until it calls `pause`."""
+    """Return the result of each `call(pause)`, made in a new process. One runs at a time, until it calls `pause`.
+
+    The order is fixed, so that every step follows another process's step and none finds the caches warm.
+    """
     context, results, processes, connections = multiprocessing.get_context("spawn"), {}, [], []
     with ExitStack() as cleanup:
         for call in calls:
@@ -34,7 +37,6 @@ def in_turns(calls: Sequence[Call]) -> list[Any]:
                 if has_ended:
                     results[index] = result
                     processes[index].join()
-            order.reverse()  # no call is always the first
     return [results[index] for index in range(len(calls))]
 
 

@@ -65,7 +65,7 @@ def test_sides_take_turns_and_none_is_always_the_first(tmp_path, monkeypatch):
     assert in_turns([partial(side, "a"), partial(side, "b")]) == ["a", "b"]
     with pytest.raises(SystemExit, match="A run failed"):
         in_turns([partial(side, None), partial(side, "c")])
-    assert (tmp_path / "log").read_text() == "a1 b1 b2 a2 a3 b3 "
+    assert (tmp_path / "log").read_text() == "a1 b1 a2 b2 a3 b3 "
 
 
 def test_a_time_is_the_median_after_the_first_step_and_leaves_out_the_pauses(monkeypatch):
