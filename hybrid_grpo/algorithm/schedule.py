@@ -31,6 +31,10 @@ def prompts_per_generation(settings: BatchSettings, processes: int) -> int:
     return prompts_per_step(settings, processes) * batches_per_generation(settings, processes)
 
 
+def optimizer_steps_per_generation(settings: BatchSettings, processes: int) -> int:
+    return batches_per_generation(settings, processes) * settings.num_iterations
+
+
 def groups_in_flight(settings: BatchSettings, processes: int) -> int:
     """Return the most unfinished groups that the sampler holds in training, over all of its replicas."""
     return (2 if settings.partial_rollouts else 1) * prompts_per_generation(settings, processes)
@@ -44,7 +48,7 @@ def sft_examples_per_step(settings: BatchSettings, processes: int) -> int:
 def total_steps(settings: BatchSettings, processes: int, prompts: int) -> int:
     """Return the run's optimizer steps. Epochs are rounded up to whole generation batches."""
     generations = ceil(prompts * settings.num_train_epochs / prompts_per_generation(settings, processes))
-    return settings.max_steps or generations * batches_per_generation(settings, processes) * settings.num_iterations
+    return settings.max_steps or generations * optimizer_steps_per_generation(settings, processes)
 
 
 def interval_steps(interval: float, strategy: Strategy | None, epoch_steps: int, steps: int) -> int:

@@ -9,6 +9,7 @@ from hybrid_grpo.algorithm.importance import CORRECTIONS
 from hybrid_grpo.algorithm.losses import LOSS_TYPES
 from hybrid_grpo.algorithm.schedule import (
     batches_per_generation,
+    optimizer_steps_per_generation,
     prompts_per_generation,
     prompts_per_step,
     requested_batch_size,
@@ -70,16 +71,12 @@ def max_carried_age(batch: BatchSettings, processes: int) -> int:
 
     That generation's last update comes two generations' steps later, less one.
     """
-    return batch.max_staleness - (2 * _steps_per_generation(batch, processes) - 1)
-
-
-def _steps_per_generation(batch: BatchSettings, processes: int) -> int:
-    return batches_per_generation(batch, processes) * batch.num_iterations
+    return batch.max_staleness - (2 * optimizer_steps_per_generation(batch, processes) - 1)
 
 
 def _check_partial_rollouts(asked: Settings, processes: int) -> bool:
     """Refuse what --partial_rollouts can't work with, and return whether --max_staleness lets it carry anything."""
-    batch, steps = asked.batch, _steps_per_generation(asked.batch, processes)
+    batch, steps = asked.batch, optimizer_steps_per_generation(asked.batch, processes)
     if asked.episodes.name:
         raise UserError(
             f"--partial_rollouts can't pause the episodes of the {asked.episodes.subject}, because a checkpoint can't "
